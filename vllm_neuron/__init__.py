@@ -1,0 +1,30 @@
+"""The vLLM backend for AWS Inferentia2 and Trainium1. vLLM imports this first, so it stays light."""
+
+from __future__ import annotations
+
+import glob
+import os
+
+__version__ = "0.1.0"
+
+
+def _is_wanted() -> bool:
+    return bool(
+        glob.glob("/dev/neuron*")
+        or os.environ.get("VLLM_NEURON_FRAMEWORK")
+        or os.environ.get("VLLM_NEURON_PYTHON")
+        or os.environ.get("VLLM_NEURON_CPU_MODE", "").lower() not in ("", "0", "false")
+    )
+
+
+def register() -> str | None:
+    """The ``vllm.platform_plugins`` entry point."""
+    return "vllm_neuron.platform.NeuronPlatform" if _is_wanted() else None
+
+
+def _patch_vllm() -> None:
+    """The ``vllm.general_plugins`` entry point."""
+    if _is_wanted():
+        from vllm_neuron.compat import patches
+
+        patches.install()

@@ -1,0 +1,1 @@
+"""What both engine generations share. Never imports vLLM or a framework."""

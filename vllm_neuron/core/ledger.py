@@ -1,0 +1,54 @@
+"""What each block of a paged cache really holds."""
+
+from __future__ import annotations
+
+from vllm_neuron.core.sequence import Sequence
+
+
+class Ledger:
+    """Checks the scheduler's prefix hits.
+
+    The scheduler cannot know that the device restarted, that a row failed, or that an adapter's
+    name now means other weights; and V0 counts a prompt's blocks as computed after its first
+    chunk. In each case a hit is cut back to the blocks that are right.
+    """
+
+    def __init__(self, block_size: int) -> None:
+        self._size = block_size
+        self._contents: dict[int, int] = {}
+
+    def trusted(self, sequence: Sequence) -> int:
+        """How many of the sequence's tokens are in its blocks already."""
+        self._hash(sequence, len(sequence.tokens) // self._size)
+        count = 0
+        for block, content in zip(sequence.blocks, sequence.block_hashes, strict=False):
+            if self._contents.get(block) != content:
+                break
+            count += 1
+        sequence.sealed = count
+        return count * self._size
+
+    def open(self, sequence: Sequence, start: int, end: int) -> None:
+        """Positions ``start`` to ``end`` are about to be written."""
+        first = start // self._size
+        sequence.sealed = min(sequence.sealed, first)
+        for block in sequence.blocks[first : (end - 1) // self._size + 1]:
+            self._contents.pop(block, None)
+
+    def seal(self, sequence: Sequence, length: int) -> None:
+        """The first ``length`` positions are right."""
+        full = length // self._size
+        if full > sequence.sealed:
+            self._hash(sequence, full)
+            for index in range(sequence.sealed, full):
+                self._contents[sequence.blocks[index]] = sequence.block_hashes[index]
+            sequence.sealed = full
+
+    def clear(self) -> None:
+        self._contents.clear()
+
+    def _hash(self, sequence: Sequence, blocks: int) -> None:
+        hashes = sequence.block_hashes
+        for index in range(len(hashes), blocks):
+            tokens = sequence.tokens[index * self._size : (index + 1) * self._size]
+            hashes.append(hash((hashes[-1] if hashes else sequence.adapter, *tokens)))

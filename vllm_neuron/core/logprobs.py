@@ -1,0 +1,33 @@
+"""The log-probabilities reported for one position."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_neuron.core.selection import ranked
+from vllm_neuron.device.interface import Logits
+
+
+class Logprobs(NamedTuple):
+    """The position's own token first, then the likeliest in order."""
+
+    tokens: list[int]
+    values: list[float]
+    rank: int  # Of the position's own token, from 1.
+
+
+def report(
+    logits: Logits, token: int, count: int, mode: str, others: Sequence[int] = ()
+) -> Logprobs:
+    """``count`` of -1 is the whole vocabulary. ``others`` replace the likeliest."""
+    count = len(logits) if count < 0 else min(count, len(logits))
+    tokens = [token, *(others or ranked(logits, count).tolist())]
+    values = logits[tokens]
+    if mode.endswith("logprobs"):
+        peak = logits.max()
+        shifted = logits - peak
+        values = values - peak - np.log(np.exp(shifted, out=shifted).sum())
+    return Logprobs(tokens, values.tolist(), int(np.count_nonzero(logits >= logits[token])))

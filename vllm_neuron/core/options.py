@@ -1,0 +1,92 @@
+"""A request's sampling options, apart from any vLLM release."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from vllm_neuron.device.interface import GREEDY, DeviceSampling, Logits
+
+# Takes the sequence's tokens so far and its logits, which it may change in place.
+Processor = Callable[[list[int], Logits], Logits]
+
+# NxDI masks with -3000 and then divides by the temperature: far above this, masked tokens leak.
+_HOTTEST_ON_DEVICE = 20.0
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is no limit.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    min_p_last: bool = False  # V0 applies min_p after top-p, V1 before.
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_tokens: Sequence[int] = ()
+    bad_words: Sequence[Sequence[int]] = ()
+    min_tokens: int = 0
+    max_tokens: int | None = None
+    stop_tokens: Collection[int] = ()  # Held back until min_tokens.
+    ending_tokens: Collection[int] = ()  # Those of them that end the request.
+    has_grammar: bool = False
+    processors: Sequence[Processor] = ()
+    late_processors: Sequence[Processor] = ()  # Keep the argmax, and run after the temperature.
+    logprobs: int | None = None
+    logprob_tokens: Sequence[int] = ()  # Report these in place of the likeliest.
+    prompt_logprobs: int | None = None
+    logprobs_mode: str = "raw_logprobs"
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature == 0 or self.top_k == 1
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether the argmax of the raw logits is all that the request needs."""
+        return (
+            self.is_greedy
+            and not (self._edits_logits() or self.min_tokens)
+            and self.logprobs is None
+            and self.prompt_logprobs is None
+        )
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    def on_device(self, top_k_limit: int, approximate: bool) -> DeviceSampling | None:
+        """How a device's sampler serves these options once min_tokens is met, if it can.
+
+        It is exact for greedy and plain top-k. It cuts top-p one token early and knows no
+        token past ``top_k_limit``: those requests need ``approximate``.
+        """
+        if not top_k_limit or self._edits_logits():
+            return None
+        if self.logprobs is not None and self.logprobs_mode.startswith("processed"):
+            return None
+        if self.is_greedy:
+            return GREEDY
+        if self.seed is not None or self.min_p or self.late_processors:
+            return None
+        if self.temperature > _HOTTEST_ON_DEVICE or top_k_limit == 1:
+            return None
+        if 0 < self.top_k <= top_k_limit and self.top_p == 1:
+            return DeviceSampling(self.top_k, 1.0, self.temperature)
+        if approximate:
+            top_k = min(self.top_k or top_k_limit, top_k_limit)
+            return DeviceSampling(top_k, max(self.top_p, 1e-30), self.temperature)
+        return None
+
+    def _edits_logits(self) -> bool:
+        return bool(
+            self.has_penalties
+            or self.logit_bias
+            or self.allowed_tokens
+            or self.bad_words
+            or self.has_grammar
+            or self.processors
+        )

@@ -1,0 +1,96 @@
+"""Says a step's Work as Rows, and chooses for each between the device's sampler and ours."""
+
+from __future__ import annotations
+
+from vllm_neuron.core.logprobs import report
+from vllm_neuron.core.residency import Residency
+from vllm_neuron.core.sequence import Sequence, Work
+from vllm_neuron.device.buckets import at_or_below
+from vllm_neuron.device.interface import GREEDY, LAST_SAMPLED, Device, Row, Want
+
+# Prompt positions scored at once. It bounds the logits in memory.
+SCORING_PIECE = 256
+
+
+class Planner:
+    def __init__(self, device: Device, residency: Residency) -> None:
+        self._device = device
+        self._residency = residency
+
+    def plan(self, work: Work) -> Row | None:
+        """The Row for ``work``, if any. Prompt logprobs and lost positions are computed here and now."""
+        sequence, end = work.sequence, work.end
+        is_first = sequence.slot is None
+        slot = self._residency.seat(sequence) if sequence.slot is None else sequence.slot
+        start = min(work.start, sequence.held)
+        want = self._want(work)
+        if sequence.is_scoring:
+            if is_first:
+                sequence.prompt_logprobs = []
+            self._score(sequence, slot, min(end, sequence.prompt_len - 1))
+            start = end - 1
+        elif work.drafts and want is not Want.RUN and (is_first or start < end - 1):
+            if end > 1:
+                self._device.submit([self._row(sequence, slot, min(start, end - 2), end - 1)])()
+            start, is_first = end - 1, False
+        elif want is Want.NOTHING and self._device.caps.resumes_at and sequence.held < end:
+            # The next chunk would compute the rest again.
+            end = at_or_below(self._device.caps.resumes_at, end)
+            if end <= start:
+                return None
+        row = self._row(sequence, slot, start, end, want, is_first)
+        if work.drafts and want is not Want.RUN:
+            row.tokens += work.drafts
+        if ledger := self._residency.ledger:
+            ledger.open(sequence, start, row.end)
+            if row.is_prefill:  # Later rows of this step may hit these blocks.
+                ledger.seal(sequence, end)
+        return row
+
+    def _want(self, work: Work) -> Want:
+        sequence, options = work.sequence, work.sequence.options
+        if work.end < len(sequence.tokens):
+            return Want.NOTHING
+        if sequence.fused:
+            return Want.RUN
+        on_device = sequence.on_device
+        if options.min_tokens and work.end - sequence.prompt_len < options.min_tokens:
+            on_device = None
+        if work.drafts:
+            is_plain = on_device == GREEDY and options.logprobs is None
+            return Want.ALL_TOKENS if is_plain else Want.ALL_LOGITS
+        if on_device is None:
+            return Want.LOGITS
+        return Want.TOKEN if options.logprobs is None else Want.TOKEN_AND_LOGITS
+
+    def _row(
+        self,
+        sequence: Sequence,
+        slot: int,
+        start: int,
+        end: int,
+        want: Want = Want.NOTHING,
+        is_first: bool = True,
+    ) -> Row:
+        tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
+        row = Row(slot, start, tokens, want, sequence.on_device or GREEDY)
+        if sequence.adapter:
+            row.adapter = self._residency.adapter_row(sequence.adapter, sequence.last_step)
+        if self._residency.ledger:
+            row.blocks = sequence.blocks
+            if is_first or len(tokens) > 1:
+                row.prefix = sequence.tokens[:start]
+        sequence.held = end
+        return row
+
+    def _score(self, sequence: Sequence, slot: int, end: int) -> None:
+        """Score the prompt's positions before ``end``, whatever the prefix cache holds."""
+        options, scores = sequence.options, sequence.prompt_logprobs
+        mode = options.logprobs_mode
+        for first in range(len(scores), end, SCORING_PIECE):
+            last = min(first + SCORING_PIECE, end)
+            row = self._row(sequence, slot, first, last, Want.ALL_LOGITS)
+            (result,) = self._device.submit([row])()
+            assert result.logits is not None
+            for logits, token in zip(result.logits, sequence.tokens[first + 1 :], strict=False):
+                scores.append(report(logits, token, options.prompt_logprobs or 0, mode))

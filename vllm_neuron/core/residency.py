@@ -1,0 +1,67 @@
+"""Which sequences and adapters are on the device, and where."""
+
+from __future__ import annotations
+
+from vllm_neuron.core.adapters import Adapters
+from vllm_neuron.core.ledger import Ledger
+from vllm_neuron.core.sequence import Adapter, Sequence
+from vllm_neuron.device.interface import Device
+from vllm_neuron.device.peft import AdapterError
+from vllm_neuron.device.spec import Spec
+
+
+class Residency:
+    """Taking a sequence's slot away is always safe: its next row recomputes what was lost."""
+
+    def __init__(self, device: Device, spec: Spec) -> None:
+        self.ledger = Ledger(spec.paging.block_size) if spec.paging else None
+        self.adapters = Adapters(device, spec.lora) if spec.lora else None
+        self._slots: list[Sequence | None] = [None] * spec.slots
+
+    def seat(self, sequence: Sequence) -> int:
+        """Give the sequence a slot, and find how much of it the cache holds."""
+        if None not in self._slots:
+            # V0 does not say what it has preempted, nor always what has finished.
+            self.vacate(min(self._seated(), key=lambda each: each.last_step))
+        sequence.slot = slot = self._slots.index(None)
+        self._slots[slot] = sequence
+        sequence.held = self.ledger.trusted(sequence) if self.ledger else 0
+        return slot
+
+    def vacate(self, sequence: Sequence) -> None:
+        if sequence.slot is not None:
+            self._slots[sequence.slot] = None
+        sequence.slot, sequence.held, sequence.held_by_draft = None, 0, 0
+
+    def running_adapters(self) -> set[Adapter | None]:
+        return {sequence.adapter for sequence in self._seated()}
+
+    def adapter_row(self, adapter: Adapter, step: int) -> int:
+        """The adapter's row of the device's table. If need be, sequences not in ``step`` yield."""
+        if self.adapters is None:
+            raise AdapterError("LoRA is not enabled. Start with --enable-lora.")
+        row = self.adapters.row(adapter)
+        if row is None:
+            row = self.adapters.load(adapter, self.running_adapters())
+        if row is None:
+            for sequence in self._seated():
+                if sequence.adapter and sequence.last_step < step:
+                    self.vacate(sequence)
+            row = self.adapters.load(adapter, self.running_adapters())
+        if row is None:
+            raise AdapterError(
+                "Every LoRA row on the device is in use. Give each adapter an id of its own, "
+                "or raise max_loras."
+            )
+        return row
+
+    def forget_device(self) -> None:
+        for sequence in self._seated():
+            self.vacate(sequence)
+        if self.ledger:
+            self.ledger.clear()
+        if self.adapters:
+            self.adapters.forget_device()
+
+    def _seated(self) -> list[Sequence]:
+        return [sequence for sequence in self._slots if sequence]

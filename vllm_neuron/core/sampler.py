@@ -1,0 +1,125 @@
+"""The host's sampler: every option, in vLLM's order."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_neuron.core import selection
+from vllm_neuron.core.logprobs import Logprobs, report
+from vllm_neuron.core.options import Options
+from vllm_neuron.core.penalties import Penalties
+from vllm_neuron.core.selection import Indices
+from vllm_neuron.device.interface import Logits
+
+Bitmask = NDArray[np.int32]  # A grammar's: one bit a token, set where it is allowed.
+
+_BANNED = np.float32(-np.inf)
+# Lower exponents give subnormal floats, which are slow, and weigh nothing beside 1.
+_LOWEST_EXPONENT = np.float32(-87)
+
+
+class Sampler:
+    """Samples for one sequence."""
+
+    def __init__(self, options: Options, prompt: list[int], seed: int) -> None:
+        self._options = options
+        self._prompt_len = len(prompt)
+        self._seed = seed
+        self._penalties = Penalties(options, prompt) if options.has_penalties else None
+        self._biased = np.array(list(options.logit_bias), np.intp)
+        self._bias = np.array(list(options.logit_bias.values()), np.float32)
+        self._allowed = np.array(options.allowed_tokens, np.intp)
+
+    def sample(
+        self, tokens: list[int], logits: Logits, grammar: Bitmask | None = None
+    ) -> tuple[int, Logprobs | None]:
+        """The token after ``tokens``. Leaves ``logits`` as they are."""
+        options = self._options
+        if grammar is not None:
+            logits = _masked(logits, grammar)
+        scores = self._edit(tokens, logits.copy())
+        token = int(scores.argmax())
+        if not math.isfinite(scores[token]):
+            raise ValueError(
+                "No token can be sampled: the request's constraints exclude them all, "
+                "or its logits are not finite."
+            )
+        kept = None
+        if options.temperature:
+            if options.temperature != 1:
+                scores *= np.float32(1 / options.temperature)
+            for processor in options.late_processors:
+                scores = processor(tokens, scores)
+            kept, weights = self._truncate(scores)
+            token = selection.draw(weights, self._uniform(len(tokens) - self._prompt_len))
+            token = token if kept is None else int(kept[token])
+        if options.logprobs is None:
+            return token, None
+        if options.logprobs_mode.startswith("processed"):
+            logits = scores if kept is None else _only(scores, kept)
+        return token, self.report(logits, token)
+
+    def report(self, logits: Logits, token: int) -> Logprobs:
+        options = self._options
+        count = options.logprobs or 0
+        return report(logits, token, count, options.logprobs_mode, options.logprob_tokens)
+
+    def _edit(self, tokens: list[int], scores: Logits) -> Logits:
+        options, generated = self._options, len(tokens) - self._prompt_len
+        if len(self._allowed):
+            scores = _only(scores, self._allowed)
+        for *opening, last in options.bad_words:
+            if len(opening) <= generated and tokens[len(tokens) - len(opening) :] == opening:
+                scores[last] = _BANNED
+        if generated < options.min_tokens:
+            scores[list(options.stop_tokens)] = _BANNED
+        if len(self._biased):
+            scores[self._biased] += self._bias
+        for processor in options.processors:
+            scores = processor(tokens, scores)
+        if self._penalties:
+            self._penalties.apply(tokens, scores)
+        return scores
+
+    def _truncate(self, scores: Logits) -> tuple[Indices | None, Logits]:
+        """The tokens that survive top-k, min-p and top-p (None: all), and their weights."""
+        options = self._options
+        kept = None
+        if 0 < options.top_k < len(scores):
+            kept = selection.at_least_kth(scores, options.top_k)
+            scores = scores[kept]
+        weights = scores - scores.max()
+        if weights.min() < _LOWEST_EXPONENT:
+            np.putmask(weights, weights < _LOWEST_EXPONENT, _BANNED)
+        np.exp(weights, out=weights)
+
+        def narrow(indices: Indices) -> tuple[Indices, Logits]:
+            return indices if kept is None else kept[indices], weights[indices]
+
+        if options.min_p and not options.min_p_last:
+            kept, weights = narrow(np.flatnonzero(weights >= options.min_p))
+        if options.top_p < 1:
+            kept, weights = narrow(selection.nucleus(weights, options.top_p))
+        if options.min_p and options.min_p_last:
+            kept, weights = narrow(np.flatnonzero(weights >= options.min_p))
+        return kept, weights
+
+    def _uniform(self, position: int) -> float:
+        """Depends on seed and position alone, so batching, preemption and drafts change nothing."""
+        digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=8).digest()
+        return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _only(scores: Logits, kept: Indices) -> Logits:
+    rest = np.full_like(scores, _BANNED)
+    rest[kept] = scores[kept]
+    return rest
+
+
+def _masked(logits: Logits, grammar: Bitmask) -> Logits:
+    allowed = np.unpackbits(grammar.view(np.uint8), count=len(logits), bitorder="little")
+    return np.where(allowed.view(np.bool_), logits, _BANNED)

@@ -1,0 +1,1 @@
+"""The narrow interface between the engines and the frameworks. Never imports vLLM."""

@@ -1,0 +1,256 @@
+"""The cases that every Device must pass, against Hugging Face's own output.
+
+Tokens are forced, so that one near tie cannot send the rest of a case astray.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_neuron.device.buckets import ladder
+from vllm_neuron.device.interface import (
+    LAST_SAMPLED,
+    Device,
+    DeviceSampling,
+    Logits,
+    Result,
+    Row,
+    Want,
+)
+from vllm_neuron.device.spec import Spec
+
+# The largest error allowed in a logit, in standard deviations of that position's logits.
+TOLERANCES = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
+
+
+class MismatchError(AssertionError):
+    pass
+
+
+class Checker:
+    """Drives a device with random sequences, and compares all that it returns."""
+
+    def __init__(self, device: Device, spec: Spec, reference: Any) -> None:
+        self.device, self.spec = device, spec
+        self.worst = 0.0
+        self.compared = 0
+        self.held: dict[int, list[int]] = {}
+        self._reference = reference
+        self._random = random.Random(0)
+        self.blocks: dict[int, list[int]] = {slot: [] for slot in range(spec.slots)}
+        if spec.paging:
+            order = self._random.sample(range(spec.num_blocks), spec.num_blocks)
+            self.blocks = {slot: order[slot :: spec.slots] for slot in range(spec.slots)}
+
+    @property
+    def usual(self) -> Want:
+        caps = self.device.caps
+        if not caps.logits:
+            return Want.TOKEN
+        return Want.TOKEN_AND_LOGITS if caps.top_k else Want.LOGITS
+
+    def row(self, slot: int, count: int, start: int | None = None, want: Want | None = None) -> Row:
+        """``count`` fresh tokens for a slot, from ``start`` or else from where it ends."""
+        before = self.held.get(slot, [])[:start]
+        vocabulary = self._reference.config.vocab_size
+        tokens = [self._random.randrange(vocabulary) for _ in range(count)]
+        want = self.usual if want is None else want
+        return Row(slot, len(before), tokens, want, blocks=self.blocks[slot])
+
+    def chunk(self, slot: int, count: int, want: Want | None = None) -> Row:
+        row = self.row(slot, count, want=want)
+        row.prefix = list(self.held[slot]) if self.spec.paging else ()
+        return row
+
+    def run(self, *rows: Row) -> list[Result]:
+        return self.check(list(rows), self.device.submit(list(rows))())
+
+    def check(self, rows: list[Row], results: list[Result]) -> list[Result]:
+        for row, result in zip(rows, results, strict=True):
+            self.held[row.slot] = self.held.get(row.slot, [])[: row.start] + row.tokens
+            if row.want is not Want.NOTHING:
+                self._compare(row, result)
+        return results
+
+    def _compare(self, row: Row, result: Result) -> None:
+        every = row.want in (Want.ALL_TOKENS, Want.ALL_LOGITS)
+        count = len(row.tokens) if every else 1
+        if row.want is Want.RUN:
+            count = len(result.tokens)
+            self.held[row.slot] += result.tokens[:-1]
+        expected = self._expected(self.held[row.slot], count)
+        spread = expected.std(-1)
+        errors = []
+        if row.want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
+            if result.logits is None or result.logits.shape != expected.shape:
+                raise MismatchError(f"{_describe(row)} has no logits of shape {expected.shape}")
+            errors.append(np.abs(result.logits - expected).max(-1) / spread)
+        if row.want not in (Want.LOGITS, Want.ALL_LOGITS):
+            if len(result.tokens) != count or not count:
+                raise MismatchError(f"{_describe(row)} gave {len(result.tokens)} tokens")
+            floor = np.sort(expected)[:, -row.sampling.top_k]
+            errors.append((floor - expected[range(count), result.tokens]) / spread)
+        error = float(np.max(errors))
+        self.compared += count
+        self.worst = max(self.worst, error)
+        if not error <= TOLERANCES[self.spec.dtype]:
+            raise MismatchError(f"{_describe(row)} is off by {error:.3g} standard deviations")
+
+    def _expected(self, tokens: list[int], count: int) -> Logits:
+        with torch.no_grad():
+            output = self._reference(input_ids=torch.tensor([tokens]), use_cache=False)
+        logits: Logits = output.logits[0, -count:].float().numpy()
+        return logits
+
+
+def _describe(row: Row) -> str:
+    return f"Slot {row.slot}, positions {row.start} to {row.end - 1} ({row.want.name})"
+
+
+def prompt_lengths(checker: Checker) -> None:
+    """One token, two, each side of every bucket's edge, and the limit; then two decodes."""
+    limit = checker.spec.max_len
+    edges = [*ladder(16, limit), *(checker.spec.prefill_buckets or ())]
+    lengths = {1, 2, *(edge + offset for edge in edges for offset in (-1, 0, 1))}
+    for index, length in enumerate(sorted(each for each in lengths if each <= limit)):
+        slot = index % checker.spec.slots
+        checker.run(checker.row(slot, length, start=0))
+        for _ in range(min(2, limit - length)):
+            checker.run(checker.row(slot, 1))
+
+
+def staggered_batches(checker: Checker) -> None:
+    """Arrivals among decodes, rows out of order, live slots left out, and slots reused."""
+    chance, live = random.Random(1), set()
+    longest = max(min(checker.spec.max_len - 16, 40), 1)
+    for _ in range(16):
+        rows = []
+        for slot in chance.sample(range(checker.spec.slots), checker.spec.slots):
+            if chance.random() < (0.1 if slot in live else 0.4):
+                rows.append(checker.row(slot, chance.choice([1, chance.randint(1, longest)]), 0))
+                live.add(slot)
+            elif slot in live and chance.random() < 0.7:
+                rows.append(checker.row(slot, 1))
+        if rows:
+            checker.run(*rows)
+
+
+def greedy_beside_sampled(checker: Checker) -> None:
+    """Each row stays within its own top-k, in a full batch that arrives backwards."""
+    limit = checker.device.caps.top_k
+    for start in 0, None, None, None:
+        slots = reversed(range(checker.spec.slots))
+        rows = [checker.row(slot, 1 if start is None else 3 + slot % 8, start) for slot in slots]
+        for row in rows:
+            if row.slot % 2 and limit:
+                row.sampling = DeviceSampling(min(1 + row.slot, limit), 1.0, 1.0 + row.slot % 5)
+        checker.run(*rows)
+
+
+def every_position(checker: Checker) -> None:
+    """Scoring a prompt in two pieces leaves a longer neighbour as it was."""
+    if not checker.device.caps.logits:
+        return
+    last, limit = checker.spec.slots - 1, checker.spec.max_len
+    checker.run(checker.row(0, min(limit - 2, 140), start=0))
+    checker.run(checker.row(last, min(limit // 2, 37), start=0, want=Want.ALL_LOGITS))
+    checker.run(checker.chunk(last, 5, Want.ALL_LOGITS))
+    checker.run(*(checker.row(slot, 1) for slot in sorted({0, last})))
+
+
+def drafts_and_rejections(checker: Checker) -> None:
+    """Rows of several widths share a call, a lower start undoes drafts, and the limit holds."""
+    width, caps = checker.spec.lookahead + 1, checker.device.caps
+    if width == 1 or not (caps.verifies and caps.logits):
+        return
+    slots = range(min(checker.spec.slots, 3))
+    checker.run(*(checker.row(slot, 4 + slot, start=0) for slot in slots))
+    for turn in range(4):
+        rows = []
+        for slot in slots:
+            want = Want.ALL_TOKENS if (slot + turn) % 2 and caps.top_k else Want.ALL_LOGITS
+            start = len(checker.held[slot]) - (turn and slot % 2)
+            rows.append(checker.row(slot, max(width - slot, 1), start, want))
+        checker.run(*rows[turn % 2 :] or rows)
+    checker.run(checker.row(0, checker.spec.max_len - 2, start=0))
+    checker.run(checker.row(0, 2, want=Want.ALL_LOGITS))
+
+
+def fed_back_tokens(checker: Checker) -> None:
+    """A decode that is launched before the last one's tokens are read takes those tokens."""
+    if not checker.device.caps.chains:
+        return
+    slots = list(range(checker.spec.slots))
+    checker.run(*(checker.row(slot, 2 + slot % 8, start=0) for slot in slots))
+    rows = [checker.row(slot, 1) for slot in slots]
+    pending = checker.device.submit(rows)
+    for turn in range(3):
+        following = [
+            Row(row.slot, row.end, [LAST_SAMPLED], row.want, blocks=row.blocks)
+            for row in rows[turn == 1 and len(rows) > 1 :]
+        ]
+        launched = checker.device.submit(following)
+        results = zip(rows, checker.check(rows, pending()), strict=True)
+        sampled = {row.slot: result.tokens for row, result in results}
+        for row in following:
+            row.tokens = sampled[row.slot]
+        rows, pending = following, launched
+    checker.check(rows, pending())
+
+
+def chunks_and_prefix_hits(checker: Checker) -> None:
+    """Unaligned chunks, a last chunk of one token, and hits on blocks of the same step."""
+    paging, limit = checker.spec.paging, checker.spec.max_len
+    if not paging or limit < paging.block_size + 8:
+        return
+    checker.run(checker.row(0, 3, start=0, want=Want.NOTHING))
+    checker.run(checker.chunk(0, limit - 8))
+    checker.run(checker.chunk(0, 1))
+    checker.run(checker.row(0, 1))
+    other = checker.spec.slots - 1
+    for shared in {1, (limit - 8) // paging.block_size}:
+        for fresh in 1, 5:
+            first = checker.row(0, shared * paging.block_size + 2, start=0)
+            if not other:  # The hit comes after its source has finished.
+                checker.run(first)
+            checker.held[other] = first.tokens[:-2]
+            hit = checker.chunk(other, fresh)
+            hit.blocks = [*first.blocks[:shared], *checker.blocks[other][shared:]]
+            checker.run(*([first, hit] if other else [hit]))
+            decode = checker.row(other, 1)
+            decode.blocks = hit.blocks
+            checker.run(decode)
+
+
+def fused_runs(checker: Checker) -> None:
+    """Accepted runs are the greedy tokens, beside plain rows and up to the limit."""
+    if not checker.device.caps.fuses:
+        return
+    limit, slots = checker.spec.max_len, range(min(checker.spec.slots, 3))
+    wants = [Want.RUN, checker.usual, Want.RUN]
+    rows = [checker.row(slot, (1, 6, limit - 3)[slot], 0, wants[slot]) for slot in slots]
+    for turn in range(6):
+        active = rows[turn == 2 and len(rows) > 1 :]
+        for row, result in zip(active, checker.run(*active), strict=True):
+            rows.remove(row)
+            if len(checker.held[row.slot]) < limit:
+                following = checker.row(row.slot, 1, want=row.want)
+                following.tokens = result.tokens[-1:] or following.tokens
+                rows.append(following)
+
+
+CASES: list[Callable[[Checker], None]] = [
+    prompt_lengths,
+    staggered_batches,
+    greedy_beside_sampled,
+    every_position,
+    drafts_and_rejections,
+    fed_back_tokens,
+    chunks_and_prefix_hits,
+    fused_runs,
+]

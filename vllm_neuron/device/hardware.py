@@ -1,0 +1,63 @@
+"""This machine's NeuronCores, as the driver and the runtime's variables tell."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from vllm_neuron.device.interface import UnsupportedError
+
+DEV = Path("/dev")
+SYSFS = Path("/sys/devices/virtual/neuron_device")
+CORE_BYTES = 16 << 30  # Inferentia2 and Trainium1 alike.
+_CORES_PER_CHIP = 2
+
+
+def chips() -> list[str]:
+    """A container sees the host's whole sysfs, but only its own device files."""
+    return sorted(path.name for path in DEV.glob("neuron[0-9]*"))
+
+
+def installed_cores() -> int:
+    counts = (SYSFS / chip / "core_count" for chip in chips())
+    return sum(int(count.read_text()) if count.is_file() else _CORES_PER_CHIP for count in counts)
+
+
+def parse_cores(text: str) -> list[int]:
+    """``3``, ``0-7``, ``0,1,4-5``."""
+    cores: list[int] = []
+    for part in text.split(","):
+        first, dash, last = (each.strip() for each in part.partition("-"))
+        if not first.isdecimal() or (dash and not (last.isdecimal() and int(last) >= int(first))):
+            raise UnsupportedError(
+                f"NEURON_RT_VISIBLE_CORES is {text!r}. Give numbers or ranges, as in 0-7 or 0,1,4-5."
+            )
+        cores += range(int(first), int(last or first) + 1)
+    if len(set(cores)) < len(cores):
+        raise UnsupportedError(f"NEURON_RT_VISIBLE_CORES ({text}) names a core twice.")
+    return cores
+
+
+def format_cores(cores: list[int]) -> str:
+    if len(cores) > 1 and cores == list(range(cores[0], cores[-1] + 1)):
+        return f"{cores[0]}-{cores[-1]}"
+    return ",".join(map(str, cores))
+
+
+def visible_cores() -> list[int] | None:
+    """None where nothing says, as on a machine that only compiles."""
+    if text := os.environ.get("NEURON_RT_VISIBLE_CORES"):
+        return parse_cores(text)
+    if text := os.environ.get("NEURON_RT_NUM_CORES"):
+        if not text.isdecimal():
+            raise UnsupportedError(f"NEURON_RT_NUM_CORES is {text!r}. Give a number of cores.")
+        return list(range(int(text)))
+    return list(range(installed_cores())) or None
+
+
+def host_bytes() -> int:
+    """Memory that this process may use: the machine's, or its container's limit."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.is_file() else ""
+    return min(total, int(text)) if text.isdecimal() else total

@@ -1,0 +1,166 @@
+"""Reads a PEFT LoRA adapter, and refuses one that would not be applied exactly."""
+
+from __future__ import annotations
+
+import json
+import math
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+
+from vllm_neuron.device.model import projections, skeleton
+from vllm_neuron.device.spec import Spec
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# Settings under which an adapter is more than W + scale * B @ A.
+_NOT_APPLIED = (
+    "use_dora",
+    "modules_to_save",
+    "lora_bias",
+    "layer_replication",
+    "trainable_token_indices",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "arrow_config",
+)
+
+
+class AdapterError(ValueError):
+    """Fails one request or one load, never the server."""
+
+
+class Factors(NamedTuple):
+    down: torch.Tensor  # [rank, input]
+    up: torch.Tensor  # [output, rank], already scaled
+
+
+def adaptable(spec: Spec) -> dict[str, tuple[int, int]]:
+    """The layers that get adapter tables, with their input and output widths.
+
+    Experts get none: they see a choice of tokens, which no longer says whose they are.
+    """
+    wanted = spec.lora.target_modules if spec.lora else None
+    return {
+        name: widths
+        for name, widths in projections(skeleton(spec.model)).items()
+        if ".experts." not in name and (wanted is None or name.rpartition(".")[2] in wanted)
+    }
+
+
+def stamp(path: str) -> tuple[str | int, ...]:
+    """Changes when the adapter at ``path`` does."""
+    files = (Path(path, name) for name in ("adapter_config.json", *_WEIGHT_FILES))
+    stats = (file.stat() for file in files if file.is_file())
+    return (path, *(value for stat in stats for value in (stat.st_size, stat.st_mtime_ns)))
+
+
+def read_adapter(
+    path: str, layers: Mapping[str, tuple[int, int]], max_rank: int
+) -> dict[str, Factors]:
+    """Factors by layer name, checked against ``layers`` as :func:`adaptable` gives them."""
+    try:
+        config = _read_config(Path(path))
+        pairs = _read_pairs(Path(path))
+        return {
+            name: _factors(name, pair, config, layers, max_rank) for name, pair in pairs.items()
+        }
+    except AdapterError as error:
+        raise AdapterError(f"The LoRA adapter at {path} cannot be used: {error}") from error
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise AdapterError(
+            f"adapter_config.json is missing or unreadable ({error}). "
+            "Give the folder that PEFT's save_pretrained wrote."
+        ) from error
+    if not isinstance(config, dict) or config.get("peft_type", "LORA") != "LORA":
+        raise AdapterError("its peft_type is not LORA. Merge it into the model instead.")
+    used = [key for key in _NOT_APPLIED if config.get(key)]
+    if config.get("bias", "none") != "none":
+        used.append("bias")
+    # These initialisations change the base weights, which the adapter does not carry.
+    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
+        used.append(f"init_lora_weights={config['init_lora_weights']}")
+    if used:
+        raise AdapterError(
+            f"it uses {', '.join(used)}, which this backend does not apply. "
+            "Merge it into the model with PEFT's merge_and_unload."
+        )
+    return config
+
+
+def _read_pairs(folder: Path) -> dict[str, dict[str, torch.Tensor]]:
+    file = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
+    if file is None:
+        raise AdapterError(f"it has no {' or '.join(_WEIGHT_FILES)}.")
+    try:
+        if file.suffix == ".bin":
+            tensors = dict(torch.load(file, map_location="cpu", weights_only=True))
+        else:
+            tensors = safetensors.torch.load(file.read_bytes())
+    except (
+        safetensors.SafetensorError, OSError, RuntimeError, EOFError, TypeError, ValueError,
+        pickle.UnpicklingError,
+    ) as error:  # fmt: skip
+        raise AdapterError(f"{file.name} is truncated or damaged ({error}).") from error
+    pairs: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in tensors.items():
+        if not (match := _TENSOR_NAME.fullmatch(key)):
+            raise AdapterError(
+                f"it holds {key}, and only the LoRA factors of linear layers are applied. "
+                "Merge it into the model with PEFT's merge_and_unload."
+            )
+        pairs.setdefault(match[1], {})[match[2]] = tensor
+    if not pairs:
+        raise AdapterError(f"{file.name} holds no tensors.")
+    return pairs
+
+
+def _factors(
+    name: str,
+    pair: dict[str, torch.Tensor],
+    config: dict[str, Any],
+    layers: Mapping[str, tuple[int, int]],
+    max_rank: int,
+) -> Factors:
+    if name not in layers:
+        kinds = sorted({layer.rpartition(".")[2] for layer in layers})
+        raise AdapterError(
+            f"it adapts {name}, which is not among this model's adaptable layers "
+            f"({', '.join(kinds)}). It is for another base model, or for other target_modules."
+        )
+    if len(pair) < 2 or any(each.dim() != 2 or not len(each) for each in pair.values()):
+        raise AdapterError(f"{name} lacks one of its two factors.")
+    down, up = pair["A"].float(), pair["B"].float()
+    rank = len(down)
+    if (down.shape[1], *up.shape) != (*layers[name], rank):
+        raise AdapterError(
+            f"{name} maps {down.shape[1]} to {len(up)} features, and this model's maps "
+            f"{layers[name][0]} to {layers[name][1]}. It is for another base model."
+        )
+    if rank > max_rank:
+        raise AdapterError(f"its rank {rank} is over max_lora_rank ({max_rank}). Raise that flag.")
+    up = up * (_alpha(name, config) / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    if not (down.isfinite().all() and up.isfinite().all()):
+        raise AdapterError(f"{name} has weights that are not finite.")
+    return Factors(down, up)
+
+
+def _alpha(name: str, config: dict[str, Any]) -> float:
+    try:
+        for pattern, alpha in (config.get("alpha_pattern") or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", name):
+                return float(alpha)
+        return float(config["lora_alpha"])
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+        raise AdapterError("adapter_config.json has no valid lora_alpha.") from error

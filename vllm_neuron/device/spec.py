@@ -1,0 +1,104 @@
+"""Everything that a Device is built from."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+NXDI = "neuronx-distributed-inference"
+TNX = "transformers-neuronx"
+STATIC = "torch-neuronx"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: str  # A hub id until the worker has downloaded it, then a folder.
+    config: dict[str, Any]  # config.json, with the user's hf_overrides.
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Paging:
+    block_size: int
+    num_blocks: int
+    chunk: int  # The scheduler's token budget: prefill graphs need be no longer.
+
+
+@dataclass(frozen=True)
+class Lora:
+    max_loras: int
+    max_rank: int
+    target_modules: list[str] | None = None  # None: every projection of attention and MLP.
+    preloaded: dict[str, str] = field(default_factory=dict)  # Name to path.
+
+    @property
+    def table_size(self) -> int:
+        """vLLM schedules up to ``max_loras`` adapters without counting the pinned ones."""
+        return 2 * self.max_loras
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: str  # "ngram", "draft_model" or "eagle"
+    tokens: int
+    draft: Checkpoint | None = None
+    fused: bool = False
+    lookup_min: int = 0
+    lookup_max: int = 0
+
+
+@dataclass(frozen=True)
+class Spec:
+    framework: str
+    model: Checkpoint
+    dtype: str
+    max_len: int
+    slots: int
+    tp: int = 1
+    cpu: bool = False
+    sampling: str = "exact"  # or "device" or "host"
+    paging: Paging | None = None  # None: each slot has a cache line of its own.
+    prefill_buckets: list[int] | None = None
+    decode_buckets: list[int] | None = None
+    scoring_width: int = 0
+    speculation: Speculation | None = None
+    lora: Lora | None = None
+    quantization: str | None = None  # "s8" or "f8e4m3fn": quantize the weights while loading.
+    overrides: dict[str, Any] = field(default_factory=dict)  # The library's own settings.
+
+    @property
+    def lookahead(self) -> int:
+        return self.speculation.tokens if self.speculation else 0
+
+    @property
+    def block_size(self) -> int:
+        """The block that vLLM's scheduler counts in. For a slot cache, a whole sequence."""
+        return self.paging.block_size if self.paging else self.max_len + self.lookahead
+
+    @property
+    def num_blocks(self) -> int:
+        """A slot cache has one over: V1's null block, or the free one that V0's decodes want."""
+        return self.paging.num_blocks if self.paging else self.slots + 1
+
+    def require_blocks(self, on_device: int, on_host: int) -> None:
+        if (on_device, on_host) != (self.num_blocks, 0):
+            raise ValueError(
+                f"The graphs are built for {self.num_blocks} device blocks and no host blocks, "
+                f"not {on_device} and {on_host}. Size the cache with max_num_seqs."
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Spec:
+        parts = {**data, "model": Checkpoint(**data["model"])}
+        if paging := data["paging"]:
+            parts["paging"] = Paging(**paging)
+        if lora := data["lora"]:
+            parts["lora"] = Lora(**lora)
+        if speculation := data["speculation"]:
+            draft = speculation["draft"] and Checkpoint(**speculation["draft"])
+            parts["speculation"] = Speculation(**{**speculation, "draft": draft})
+        return cls(**parts)
