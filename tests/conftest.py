@@ -1,0 +1,27 @@
+import os
+import tempfile
+
+import pytest
+
+from tests.support import sdk
+
+sdk.activate()
+for name in [name for name in os.environ if name.startswith("VLLM_NEURON_")]:
+    del os.environ[name]
+# vLLM picks its platform once, at import. Each engine then sets its own framework.
+os.environ["VLLM_NEURON_CPU_MODE"] = "1"
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+os.environ["VLLM_CACHE_ROOT"] = str(sdk.HOME / "test-cache" / sdk.VLLM)
+os.environ["VLLM_RPC_BASE_PATH"] = tempfile.gettempdir()
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from tests.support.models import Models
+
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def llama(models):
+    return models.get("llama")

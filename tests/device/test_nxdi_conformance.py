@@ -1,0 +1,46 @@
+"""NxDI against Hugging Face. The cases close its traps of padding, order and idle slots."""
+
+import pytest
+
+from tests.support.devices import NGRAM, conforms, make_spec
+from vllm_neuron.device.spec import NXDI
+
+BUILDS = {
+    "slots": {},
+    "one-slot": {"slots": 1},
+    "odd-length": {"max_len": 100},
+    "host-sampling": {"sampling": "host"},
+    "tp2": {"tp": 2},
+    "tp4-copies-kv-heads": {"tp": 4},
+    "synchronous": {"overrides": {"async_mode": False}},
+    "no-bucketing": {"overrides": {"enable_bucketing": False}},
+    "own-buckets": {"prefill_buckets": [24, 100], "decode_buckets": [50]},
+    "short-prefill-graph": {"max_len": 140, "overrides": {"max_context_length": 128}},
+    "fused-qkv": {"tp": 2, "overrides": {"fused_qkv": True}},
+    "scoring-graph": {"scoring_width": 32},
+    "speculation-graph": {"speculation": NGRAM},
+    "speculation-graph-host": {"speculation": NGRAM, "sampling": "host"},
+    "paged": {"paged": True},
+    "paged-one-slot": {"paged": True, "slots": 1},
+    "paged-short": {"paged": True, "max_len": 64},
+    "paged-long": {"paged": True, "max_len": 700, "slots": 2},
+    "paged-tp2-host": {"paged": True, "tp": 2, "sampling": "host"},
+}
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_build(llama, build):
+    conforms(make_spec(NXDI, llama, **BUILDS[build]), llama)
+
+
+@pytest.mark.parametrize("sampling", ["exact", "host"])
+def test_padded_heads_and_vocabulary(models, sampling):
+    model = models.get(
+        "llama", vocab_size=515, hidden_size=72, num_attention_heads=9, num_key_value_heads=3
+    )
+    conforms(make_spec(NXDI, model, tp=2, sampling=sampling, max_len=64), model)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision(llama, dtype):
+    conforms(make_spec(NXDI, llama, dtype=dtype, max_len=64), llama)

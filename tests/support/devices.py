@@ -1,0 +1,36 @@
+"""Devices for tests below vLLM."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from tests.support import sdk
+from vllm_neuron import frameworks
+from vllm_neuron.device import conformance
+from vllm_neuron.device.spec import STATIC, Paging, Spec, Speculation
+
+NGRAM = Speculation("ngram", 3, lookup_min=1, lookup_max=3)
+
+
+def make_spec(framework, model, paged=False, **changes):
+    if framework != STATIC:
+        sdk.require(framework)
+    spec = Spec(framework, model.checkpoint, "float32", 256, 4, cpu=framework == STATIC)
+    spec = replace(spec, **changes)
+    if paged:
+        blocks = spec.slots * -(-(spec.max_len + spec.lookahead) // 16) + 1
+        spec = replace(spec, paging=Paging(16, blocks, chunk=128))
+    return spec
+
+
+def opened(spec):
+    assert frameworks.support(spec.framework).objection(spec) is None
+    return closing(frameworks.open_device(spec))
+
+
+def conforms(spec, model, cases=conformance.CASES):
+    with opened(spec) as device:
+        checker = conformance.Checker(device, spec, model.hf)
+        for case in cases:
+            case(checker)
+    assert checker.compared > 10
+    return device.caps

@@ -1,0 +1,116 @@
+"""Tiny random checkpoints, and Hugging Face's answers for them."""
+
+import json
+import random
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from vllm_neuron.device.spec import Checkpoint
+
+VOCABULARY = 512
+EOS = 1  # Token 0 stays an ordinary token, which the libraries like to use as padding.
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.2,
+    "bos_token_id": EOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def prompt(length, seed=0):
+    chance = random.Random(f"{length} {seed}")
+    return [chance.randrange(2, VOCABULARY) for _ in range(length)]
+
+
+def tokenizer():
+    """Byte-level, so that it can spell any text and any grammar."""
+    core = tokenizers.ByteLevelBPETokenizer()
+    chance = random.Random(0)
+    words = ["".join(chance.choices("etaoinshrdlu", k=chance.randint(2, 6))) for _ in range(3000)]
+    core.train_from_iterator(
+        [" ".join(words)], VOCABULARY, special_tokens=["<zero>", "</s>"], show_progress=False
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core._tokenizer, eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+class Model:
+    def __init__(self, path, hf):
+        self.path = str(path)
+        self.hf = hf.eval()
+
+    @property
+    def checkpoint(self):
+        return Checkpoint(self.path, json.loads(Path(self.path, "config.json").read_text()))
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self.hf(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+
+    def greedy(self, tokens, count, edit=lambda output, logits: logits):
+        """With no cache and no stop. ``edit`` may change each step's logits."""
+        output = []
+        for _ in range(count):
+            output.append(int(edit(output, self.logits([*tokens, *output])[-1]).argmax()))
+        return output
+
+    def with_adapter(self, name, seed, **settings):
+        """A PEFT adapter's folder, and this model with it merged."""
+        import copy
+
+        import peft
+
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(init_lora_weights=False, **settings)
+        adapted = peft.get_peft_model(copy.deepcopy(self.hf), config)
+        folder = Path(self.path + "-adapters", name)
+        adapted.save_pretrained(folder)
+        return Model(folder, adapted.merge_and_unload())
+
+    def perturbed(self, name, noise):
+        """A draft that is often right: these weights and a little noise."""
+        import copy
+
+        torch.manual_seed(1)
+        hf = copy.deepcopy(self.hf)
+        for parameter in hf.parameters():
+            parameter.data += noise * torch.randn_like(parameter)
+        return save(hf, Path(f"{self.path}-{name}"))
+
+
+def save(hf, folder):
+    hf.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return Model(folder, hf)
+
+
+class Models:
+    def __init__(self, folder):
+        self._folder = folder
+        self._made = {}
+
+    def get(self, model_type, seed=0, **changes):
+        """A change to ``...`` leaves that size out."""
+        key = repr((model_type, seed, changes))
+        if key not in self._made:
+            torch.manual_seed(seed)
+            sizes = {name: value for name, value in (SIZES | changes).items() if value is not ...}
+            config = transformers.AutoConfig.for_model(model_type, **sizes)
+            hf = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+            for parameter in hf.parameters():
+                if parameter.dim() == 1:  # Biases start at 0 and norms at 1, which hides faults.
+                    parameter.data += 0.1 * torch.randn_like(parameter)
+            self._made[key] = save(hf, self._folder / f"{model_type}-{len(self._made)}")
+        return self._made[key]

@@ -1,0 +1,190 @@
+"""From a Spec to NxDI's model class and its configuration."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+from typing import Any
+
+import torch
+from neuronx_distributed_inference.models.config import OnDeviceSamplingConfig
+from neuronx_distributed_inference.modules.lora_serving import LoraServingConfig
+from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
+
+from vllm_neuron.device.buckets import covering, ladder, round_up
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.keys import require_known
+from vllm_neuron.device.model import load_config
+from vllm_neuron.device.peft import adaptable
+from vllm_neuron.device.spec import Paging, Spec
+from vllm_neuron.frameworks.nxdi import kv_heads, overrides, support
+
+# NxDI's smallest bucket, and what its kernels and cache tiling want lengths to be a multiple of.
+TILE = 128
+_GLOBAL_TOP_K = 256
+_PREFIX_STEPS = 8
+
+
+def model_class(model_type: str) -> Any:
+    if found := support.registered_class(model_type):
+        return found
+    module, name, *_ = support.ARCHITECTURES[model_type]
+    path = f"neuronx_distributed_inference.models.{module}"
+    try:
+        return getattr(importlib.import_module(path), name)
+    except ModuleNotFoundError as error:
+        if not path.startswith(error.name or ""):
+            raise
+        raise UnsupportedError(
+            f"This NxDI release has no {model_type} model. Use NxDI 0.8, "
+            "or VLLM_NEURON_FRAMEWORK=torch-neuronx."
+        ) from error
+
+
+def wide_width(spec: Spec) -> int:
+    """Tokens a row of the speculation graph takes, which also scores prompts. 0 without one."""
+    return spec.lookahead + 1 if spec.speculation else spec.scoring_width
+
+
+def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
+    hf_config = load_config(spec.model)
+    config_class = cls.get_config_cls()
+    neuron_config_class = config_class.get_neuron_config_cls()
+    overrides.check(spec.overrides, neuron_config_class)
+    settings = _shapes(spec) | _lora(spec) | copy.deepcopy(spec.overrides)
+    settings |= _buckets(spec, settings) | _sampling(spec, hf_config.vocab_size) | extra
+    if getattr(hf_config, "sliding_window", None) and not support.window(
+        spec.model.config, spec.max_len
+    ):
+        hf_config.sliding_window = None  # No sequence outgrows it, so a plain cache is the same.
+    if kv_heads.needs_copies(spec):
+        hf_config.num_key_value_heads = hf_config.num_attention_heads
+    if hf_config.pad_token_id is None:
+        hf_config.pad_token_id = 0
+    try:
+        neuron_config = neuron_config_class(**settings)
+        return config_class(neuron_config, load_config=load_pretrained_config(hf_config=hf_config))
+    except (AssertionError, ValueError) as error:
+        raise UnsupportedError(f"NxDI refuses these settings: {error}") from error
+
+
+def _shapes(spec: Spec) -> dict[str, Any]:
+    width = wide_width(spec)
+    # A wide row at the last position writes past it. A scoring call also has NxDI write zeros
+    # to the last position of every other line.
+    line = round_up(spec.max_len + width, max(TILE, spec.paging.block_size if spec.paging else 0))
+    settings: dict[str, Any] = {
+        "tp_degree": spec.tp,
+        "torch_dtype": getattr(torch, spec.dtype),
+        "batch_size": spec.slots,
+        "ctx_batch_size": 1,
+        "is_continuous_batching": True,
+        "seq_len": line,
+        "max_context_length": line,
+        "enable_bucketing": True,
+        "speculation_length": width,
+    }
+    if spec.scoring_width and not spec.lora:  # Adapters are laid out for a whole batch.
+        settings["spec_batch_size"] = 1
+    if spec.paging:
+        settings |= {
+            "is_block_kv_layout": True,
+            "is_prefix_caching": True,
+            "pa_block_size": spec.paging.block_size,
+            "pa_num_blocks": spec.paging.num_blocks,
+        }
+    return settings
+
+
+def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
+    if not settings["enable_bucketing"]:
+        return {}
+    line, longest = settings["seq_len"], settings["max_context_length"]
+    prefill = settings.get("context_encoding_buckets") or spec.prefill_buckets
+    decode = settings.get("token_generation_buckets") or spec.decode_buckets
+    if not spec.paging:
+        buckets = {
+            "context_encoding_buckets": covering(prefill or ladder(TILE, longest), longest),
+            "token_generation_buckets": covering(decode or ladder(TILE, line), line),
+        }
+    else:
+        block = spec.paging.block_size
+        buckets = _paged_prefill_buckets(spec.paging, settings, prefill)
+        decode = [round_up(size, block) for size in decode or ladder(TILE, line)]
+        buckets["token_generation_buckets"] = covering(decode, line)
+    # A graph takes an input of either length for a decode.
+    if clash := {1, settings["speculation_length"]} & set(buckets["context_encoding_buckets"]):
+        raise UnsupportedError(
+            f"NxDI cannot tell a prefill bucket of {min(clash)} tokens from its other graphs. "
+            "Choose other context_encoding_buckets."
+        )
+    return buckets
+
+
+def _paged_prefill_buckets(
+    paging: Paging, settings: dict[str, Any], chosen: list[int] | None
+) -> dict[str, Any]:
+    """There is a graph for each pair of a length and a prefix, so both lists are short.
+
+    A prefill starts exactly at a prefix, so the longest length must reach from each to the next.
+    """
+    line, longest, block = settings["seq_len"], settings["max_context_length"], paging.block_size
+    step = round_up(line // _PREFIX_STEPS, max(TILE, block))
+    lengths = chosen or ladder(TILE, max(round_up(paging.chunk, TILE), step), 4)
+    lengths = sorted({min(size, longest) for size in lengths})
+    reach = lengths[-1] // block * block
+    if not reach:
+        raise UnsupportedError(
+            f"The longest prefill bucket ({lengths[-1]}) is shorter than a block ({block}). "
+            "Choose longer buckets, or a smaller --block-size."
+        )
+    wanted = settings.get("prefix_buckets") or range(min(step, reach), line, min(step, reach))
+    prefixes = [0]
+    for mark in covering([round_up(size, block) for size in wanted], line):
+        prefixes += [*range(prefixes[-1] + reach, mark, reach), mark]
+    return {"context_encoding_buckets": lengths, "prefix_buckets": prefixes[1:-1]}
+
+
+def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
+    """Tokens and logits from one graph, so that each request can take either."""
+    chosen = dict(spec.overrides.get("on_device_sampling_config") or {})
+    require_known(
+        chosen, overrides.keys_read_by(OnDeviceSamplingConfig), "on_device_sampling_config"
+    )
+    if spec.sampling == "host":
+        if vocabulary % spec.tp == 0:
+            return {"on_device_sampling_config": None, "output_logits": False, "async_mode": False}
+        # With no sampler in the graph, NxDI masks the last real token in place of the padding.
+        chosen = {"dynamic": False}
+    if not spec.overrides.get("output_logits", True):
+        raise UnsupportedError(
+            "override_neuron_config cannot turn output_logits off: penalties, seeds, grammars and "
+            "logprobs need them. They are copied to the host only in steps that use them."
+        )
+    # Each rank offers global_topk candidates. do_sample adds nothing to dynamic, and would make
+    # the speculation graph return one position.
+    defaults = {"dynamic": True, "global_topk": min(_GLOBAL_TOP_K, vocabulary // spec.tp)}
+    return {
+        "on_device_sampling_config": OnDeviceSamplingConfig(
+            **(defaults | chosen | {"do_sample": False})
+        ),
+        "output_logits": True,
+        "async_mode": spec.overrides.get("async_mode", True),
+    }
+
+
+def _lora(spec: Spec) -> dict[str, Any]:
+    """An empty adapter table, which ``lora.py`` fills. Its row 0 stays zero: the base model."""
+    if not spec.lora:
+        return {}
+    if spec.overrides.get("fused_qkv"):
+        raise UnsupportedError("NxDI applies no q, k or v adapter under fused_qkv. Turn it off.")
+    config = LoraServingConfig(
+        max_loras=spec.lora.table_size + 1,
+        max_lora_rank=spec.lora.max_rank,
+        target_modules=sorted({name.rpartition(".")[2] for name in adaptable(spec)}),
+        lora_shard_linear_layer=spec.lora.max_rank % spec.tp == 0,
+    )
+    config.batch_size = spec.slots
+    # The compiler would lay these out anew, and rows written later would not match.
+    return {"lora_config": config, "weights_to_skip_layout_optimization": [r".*lora.*"]}

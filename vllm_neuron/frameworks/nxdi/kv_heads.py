@@ -1,0 +1,31 @@
+"""Lets NxDI pad the heads of a model with grouped-query attention.
+
+When the ranks can neither split nor evenly copy the key and value heads, NxDI gives each query
+head its own. If it must then pad the heads too, as for 9 heads on 2 cores, it pads to the wrong
+size and cannot load. So the copies are made here, and NxDI pads a plain multi-head model.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from vllm_neuron.device.spec import Spec
+
+_KEY_OR_VALUE = re.compile(r"\.[kv]_proj\.(weight|bias|scale)$")
+
+
+def needs_copies(spec: Spec) -> bool:
+    heads = spec.model.config.get("num_attention_heads", 0)
+    kv_heads = spec.model.config.get("num_key_value_heads") or heads
+    return bool(kv_heads < heads and heads % spec.tp and spec.tp % kv_heads)
+
+
+def copy_heads(weights: dict[str, Any], spec: Spec) -> None:
+    heads, kv_heads = (
+        spec.model.config[f"num_{kind}_heads"] for kind in ("attention", "key_value")
+    )
+    for name, tensor in weights.items():
+        if _KEY_OR_VALUE.search(name) and tensor.numel() > 1:
+            by_head = tensor.unflatten(0, (kv_heads, -1))
+            weights[name] = by_head.repeat_interleave(heads // kv_heads, 0).flatten(0, 1)

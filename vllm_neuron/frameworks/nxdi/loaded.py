@@ -1,0 +1,47 @@
+"""What the devices over either kind of cache have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_neuron.device.interface import Caps, UnsupportedError
+from vllm_neuron.device.model import Shape, load_config
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.nxdi.calls import Calls
+from vllm_neuron.frameworks.nxdi.lora import AdapterTable
+
+
+class Loaded:
+    """Reads the model's own configuration, which says what was really built."""
+
+    def __init__(self, model: Any, spec: Spec, cached_tokens: int, verifies: bool) -> None:
+        config = model.neuron_config
+        sampler = config.on_device_sampling_config
+        top_k = 0
+        if sampler:
+            draws = sampler.dynamic and not sampler.deterministic and sampler.global_topk
+            top_k = sampler.global_topk if draws else 1
+        per_token = Shape.of(spec.model).cache_bytes_per_token(spec.dtype, spec.tp) * spec.tp
+        self.caps = Caps(
+            cache_bytes=per_token * cached_tokens,
+            top_k=top_k,
+            logits=not sampler or config.output_logits,
+            chains=config.async_mode,
+            verifies=verifies,
+        )
+        self.slots: int = config.batch_size
+        self._model = model
+        self._calls = Calls(model, load_config(spec.model).vocab_size)
+        self._adapters = AdapterTable(model, spec) if spec.lora else None
+
+    def set_adapter(self, index: int, path: str | None) -> None:
+        if self._adapters is None:
+            raise UnsupportedError("LoRA is not enabled. Start with --enable-lora.")
+        self._calls.wait()
+        self._adapters.write(index + 1, path)
+
+    def close(self) -> None:
+        self._calls.wait()
+        self._model.traced_model = None
+        for graph in self._model.models:
+            graph.model = None

@@ -1,0 +1,69 @@
+"""Writes adapters into the rows of NxDI's adapter table, with no recompile.
+
+NxDI's own calls for this do nothing in 0.8 and are missing in 0.5. Writing a row of the loaded
+weights is how its dynamic mode swaps adapters.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from vllm_neuron.device.model import Shape
+from vllm_neuron.device.peft import Factors, adaptable, read_adapter
+from vllm_neuron.device.spec import Spec
+
+_LAYER = re.compile(r"layers\.(\d+)\..*?(\w+)$")
+_TABLE = re.compile(r"(.*)\.lora_([AB])\.weight")
+
+
+class AdapterTable:
+    def __init__(self, model: Any, spec: Spec) -> None:
+        assert spec.lora is not None
+        self._max_rank = spec.lora.max_rank
+        self._layers = adaptable(spec)
+        self._head_dim = Shape.of(spec.model).head_dim
+        self._ranks = model.traced_model.nxd_model.weights
+        names = {_place(name): name for name in self._layers}
+        self._tables = {
+            table: (names[_place(match[1])], match[2])
+            for table in self._ranks[0]
+            if (match := _TABLE.fullmatch(table))
+        }
+
+    def write(self, row: int, path: str | None) -> None:
+        adapter = read_adapter(path, self._layers, self._max_rank) if path else {}
+        for table, (layer, side) in self._tables.items():
+            whole = self._matrix(adapter.get(layer), layer, side)
+            for rank, weights in enumerate(self._ranks):
+                target = weights[table]
+                target[row] = self._shard(whole, target.shape[1:], rank).to(target.dtype)
+
+    def _matrix(self, factors: Factors | None, layer: str, side: str) -> torch.Tensor:
+        """[input, output], as NxDI keeps it, padded to the greatest rank."""
+        inputs, outputs = self._layers[layer]
+        shape = (inputs, self._max_rank) if side == "A" else (self._max_rank, outputs)
+        matrix = torch.zeros(shape)
+        if factors:
+            values = (factors.down if side == "A" else factors.up).T
+            matrix[: values.shape[0], : values.shape[1]] = values
+        return matrix
+
+    def _shard(self, matrix: torch.Tensor, shape: torch.Size, rank: int) -> torch.Tensor:
+        for dim, size in enumerate(shape):
+            if size == matrix.shape[dim]:
+                continue
+            copies = size * len(self._ranks) // matrix.shape[dim]
+            if copies > 1:  # Key and value heads are copied when the ranks cannot split them.
+                heads = matrix.unflatten(dim, (-1, self._head_dim))
+                matrix = heads.repeat_interleave(copies, dim).flatten(dim, dim + 1)
+            matrix = matrix.narrow(dim, rank * size, size)
+        return matrix.contiguous()
+
+
+def _place(name: str) -> tuple[str, ...]:
+    """Layer number and projection: all that NxDI's module names share with Hugging Face's."""
+    match = _LAYER.search(name)
+    return match.groups() if match else (name,)

@@ -1,0 +1,47 @@
+"""Checks the user's NeuronConfig keys, which NxDI would drop with only a log line."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.keys import require_known
+
+_OTHER_SPECULATION = "use --speculative-config"
+# Key: the one value that works, and why no other does.
+_FIXED: dict[str, tuple[Any, str]] = {
+    "is_continuous_batching": (True, "vLLM batches continuously"),
+    "ctx_batch_size": (1, "NxDI prefills one sequence at a time under continuous batching"),
+    "padding_side": ("right", "continuous batching needs right padding"),
+    "allow_input_truncation": (False, "it would cut prompts silently"),
+    "on_cpu": (False, "use VLLM_NEURON_CPU_MODE=1"),
+    "token_generation_batches": (None, "NxDI's batch buckets fail on a batch with gaps"),
+    "windowed_context_encoding_size": (None, "use --enable-chunked-prefill"),
+    "chunked_prefill_config": (None, "use --enable-chunked-prefill"),
+    "is_medusa": (False, _OTHER_SPECULATION),
+    "token_tree_config": (None, _OTHER_SPECULATION),
+    "lora_config": (None, "use --enable-lora"),
+    "pp_degree": (1, "use --tensor-parallel-size"),
+    "tensor_replacement_config": (None, "it is a debugging aid that reads its inputs from files"),
+}
+
+
+def keys_read_by(config_class: type) -> set[str]:
+    """NxDI's config classes take ``**kwargs``, so their source is the only list."""
+    keys: set[str] = set()
+    for each in config_class.__mro__[:-1]:
+        keys |= set(inspect.signature(each).parameters) - {"kwargs"}
+        keys |= set(re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", inspect.getsource(each)))
+    return keys
+
+
+def check(overrides: Mapping[str, Any], config_class: type) -> None:
+    for key, (value, reason) in _FIXED.items():
+        if overrides.get(key, value) != value:
+            raise UnsupportedError(
+                f"override_neuron_config cannot set {key} to {overrides[key]!r}: {reason}."
+            )
+    require_known(overrides, keys_read_by(config_class), "override_neuron_config")

@@ -1,0 +1,1 @@
+"""Any Hugging Face causal language model, as graphs of static shapes."""
