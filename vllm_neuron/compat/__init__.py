@@ -1,0 +1,1 @@
+"""Every difference between vLLM releases, and every patch of vLLM, each with its reason."""

@@ -1,0 +1,96 @@
+"""Finds what the user chose, which a finished VllmConfig no longer tells from its defaults."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from contextvars import ContextVar
+from typing import Any
+
+from vllm_neuron.compat import versions
+from vllm_neuron.compat.wrapping import around
+from vllm_neuron.settings import overrides, resolve
+
+_given: ContextVar[dict[str, Any] | None] = ContextVar("vllm_neuron_given", default=None)
+
+
+def given_for(config: Any) -> dict[str, Any]:
+    """Of a VllmConfig built without EngineArgs, every value that we read counts as chosen."""
+    if (given := _given.get()) is not None:
+        return given
+    model, scheduler, cache = config.model_config, config.scheduler_config, config.cache_config
+    values = {
+        "additional_config": config.additional_config,
+        "override_neuron_config": getattr(model, "override_neuron_config", None),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
+        "max_model_len": model.max_model_len,
+        "max_num_seqs": scheduler.max_num_seqs,
+        "enable_prefix_caching": bool(cache.enable_prefix_caching),
+        "gpu_memory_utilization": cache.gpu_memory_utilization,
+        "num_gpu_blocks_override": cache.num_gpu_blocks_override,
+        "kv_transfer_config": config.kv_transfer_config,
+    }
+    if (stages := config.parallel_config.pipeline_parallel_size) > 1:
+        values["pipeline_parallel_size"] = stages
+    return resolve.prepare({name: value for name, value in values.items() if value is not None})
+
+
+def install() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    @around(EngineArgs, "create_engine_config")
+    def _(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        given = resolve.prepare(_chosen(args))
+        token = _given.set(given)
+        try:
+            return original(_for_vllm(args, given), *rest, **options)
+        finally:
+            _given.reset(token)
+
+
+def _chosen(args: Any) -> dict[str, Any]:
+    chosen = {}
+    for field in dataclasses.fields(args):
+        value = getattr(args, field.name)
+        # A default may be wrapped in a pydantic field.
+        default = getattr(field.default, "default", field.default)
+        if value is not None and value != default and value not in ({}, []):
+            chosen[field.name] = value
+    return chosen
+
+
+def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
+    """A copy without what vLLM would refuse before the platform is asked."""
+    args = copy.copy(args)
+    for name in overrides.AS_FLAGS.values():
+        if name in given:
+            setattr(args, name, given[name])
+    args.additional_config = {
+        key: value
+        for key, value in (args.additional_config or {}).items()
+        if key != resolve.SPEC_KEY
+    }
+    args.distributed_executor_backend = "uni"
+    args.quantization = None  # neuron_quant, which only 0.9.2 knows.
+    args.max_num_batched_tokens = None  # Checked against a length that we have yet to cut.
+    args.model_impl = "auto"
+    if hasattr(args, "swap_space"):
+        args.swap_space = 0  # Never used, and checked against host memory for every core.
+    if args.speculative_config:
+        args.speculative_config = _speculative_config(dict(args.speculative_config), given)
+    elif not versions.IS_V0 and "async_scheduling" not in given:
+        args.async_scheduling = True  # Off by default in 0.13.
+    return args
+
+
+def _speculative_config(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    model = str(config.get("model") or "ngram")
+    if not config.get("method") and model not in ("ngram", "[ngram]"):
+        # 0.16 does not infer it.
+        config["method"] = "eagle" if "eagle" in model.lower().rpartition("/")[2] else "draft_model"
+    given["speculative_config"] = dict(config)
+    if config.get("method") == "draft_model" and (0, 13) <= versions.RELEASE < (0, 15):
+        # These refuse draft models. Their scheduler only needs to know that drafts will come.
+        return {"method": "ngram", "num_speculative_tokens": config.get("num_speculative_tokens")}
+    return config

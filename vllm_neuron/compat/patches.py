@@ -1,0 +1,55 @@
+"""Installs every patch of vLLM, once in each process."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import os
+from typing import Any
+
+from vllm_neuron.compat import arguments, versions
+from vllm_neuron.compat.wrapping import around
+from vllm_neuron.settings import environment
+
+
+@functools.cache
+def install() -> None:
+    _share_vllms_log()
+    _declare_variables()
+    _allow_padded_heads()
+    arguments.install()
+    if versions.IS_V0:
+        from vllm_neuron.compat import v0
+
+        v0.install()
+    else:
+        from vllm_neuron.compat import v1
+
+        v1.install()
+
+
+def _share_vllms_log() -> None:
+    """vLLM configures only loggers under its own name, and ours do not import vLLM."""
+    logging.getLogger("vllm_neuron").parent = logging.getLogger("vllm")
+
+
+def _declare_variables() -> None:
+    """Newer releases warn of, or fail on, a VLLM_ variable that they do not know."""
+    from vllm import envs
+
+    for variable in environment.VARIABLES:
+        if variable.name.startswith("VLLM_"):
+            read = functools.partial(os.environ.get, variable.name)
+            envs.environment_variables.setdefault(variable.name, read)
+
+
+def _allow_padded_heads() -> None:
+    """vLLM wants the tensor-parallel degree to divide the heads. The Neuron libraries pad them."""
+    from vllm.config import ModelConfig
+
+    @around(ModelConfig, "verify_with_parallel_config")
+    def _(original: Any, model_config: Any, parallel_config: Any) -> Any:
+        unsplit = copy.copy(parallel_config)
+        unsplit.tensor_parallel_size = 1
+        return original(model_config, unsplit)

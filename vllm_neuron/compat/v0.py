@@ -1,0 +1,37 @@
+"""Patches of vLLM 0.9.2."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.engine.llm_engine import LLMEngine
+from vllm.sampling_params import SamplingParams
+
+from vllm_neuron.engine import admission
+from vllm_neuron.compat.wrapping import around
+
+
+def install() -> None:
+    _admit_requests()
+
+
+def _admit_requests() -> None:
+    """V0 never calls the platform's validate_request."""
+
+    @around(LLMEngine, "_add_processed_request")
+    def _(
+        original: Any,
+        engine: Any,
+        request_id: str,
+        processed_inputs: Any,
+        params: Any,
+        **rest: Any,
+    ) -> Any:
+        gate = admission.gate_of(engine.vllm_config)
+        gate.check(processed_inputs.get("prompt_token_ids"), params)
+        if rest["lora_request"]:
+            rest["lora_request"] = gate.check_adapter(rest["lora_request"])
+        if isinstance(params, SamplingParams) and params.max_tokens is None:
+            params = params.clone()  # The processor of several tokens a step subtracts from it.
+            params.max_tokens = engine.model_config.max_model_len
+        return original(engine, request_id, processed_inputs, params, **rest)

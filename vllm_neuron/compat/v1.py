@@ -1,0 +1,132 @@
+"""Patches of the V1 engine, and the types that differ between its releases."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from vllm.v1 import kv_cache_interface
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+from vllm_neuron.engine import admission
+from vllm_neuron.compat.wrapping import around
+
+try:  # 0.35 answers a plain ValueError with an empty 500.
+    from vllm.exceptions import VLLMValidationError as _BadRequest
+except ImportError:
+    _BadRequest = ValueError
+
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
+
+
+class StepOutput(ModelRunnerOutput):
+    """``failures`` gives, by request id, why a request must end alone."""
+
+    failures: dict[str, str]
+
+
+def step_output(request_ids: list[str], failures: dict[str, str], **fields: Any) -> StepOutput:
+    if "req_id_to_index" in _OUTPUT_FIELDS:  # Gone in 0.35.
+        fields["req_id_to_index"] = {each: index for index, each in enumerate(request_ids)}
+    empty = {"sampled_token_ids": [], "logprobs": None, "prompt_logprobs_dict": {}}  # For 0.13.
+    output = StepOutput(req_ids=request_ids, **{**empty, "pooler_output": [], **fields})
+    output.failures = failures
+    return output
+
+
+def cache_description(block_size: int) -> tuple[dict[str, Any], int]:
+    """A token-sized stand-in layer, and its bytes a block. The scheduler only counts blocks."""
+    sizes = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if hasattr(kv_cache_interface, "KVCacheLayerConfig"):
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+        spec = kv_cache_interface.AttentionSpec(**sizes)
+        return {"neuron": FullAttentionManager.layer_config(spec)}, spec.page_size_bytes
+    spec = kv_cache_interface.FullAttentionSpec(**sizes)
+    return {"neuron": spec}, spec.page_size_bytes
+
+
+def compilation_times(seconds: float) -> Any:
+    from vllm.v1.worker import worker_base
+
+    times = getattr(worker_base, "CompilationTimes", None)
+    return times and times(language_model=seconds, encoder=0.0)
+
+
+def install() -> None:
+    _admit_requests()
+    _fail_single_requests()
+    _finish_steps_on_demand()
+
+
+def _admit_requests() -> None:
+    """The platform's validate_request sees neither the engine's settings nor the adapter."""
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    @around(InputProcessor, "process_inputs")
+    def _(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+        request = original(processor, *args, **kwargs)
+        gate = admission.gate_of(processor.vllm_config)
+        try:
+            gate.check(request.prompt_token_ids, request.sampling_params)
+            if request.lora_request:
+                request.lora_request = gate.check_adapter(request.lora_request)
+        except ValueError as error:
+            raise _BadRequest(str(error)) from error
+        return request
+
+
+def _fail_single_requests() -> None:
+    """A worker has no way to fail one request: an exception from it ends the server."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    @around(Scheduler, "update_from_output")
+    def _(original: Any, scheduler: Any, scheduled: Any, output: Any) -> Any:
+        failed = [
+            (request, cause)
+            for request_id, cause in getattr(output, "failures", {}).items()
+            if (request := scheduler.requests.get(request_id)) and not request.is_finished()
+        ]
+        for request, _ in failed:
+            scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+        outputs = original(scheduler, scheduled, output)
+        for request, cause in failed:
+            ending = EngineCoreOutput(
+                request.request_id, [], finish_reason=FinishReason.ERROR, stop_reason=cause
+            )
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
+        return outputs
+
+
+class _OnDemand(Future[Any]):
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        super().__init__()
+        self._compute = compute
+
+    def result(self, timeout: float | None = None) -> Any:
+        if not self.done():
+            self.set_result(self._compute())
+        return super().result()
+
+
+class _OnDemandExecutor:
+    submit = _OnDemand
+
+
+def _finish_steps_on_demand() -> None:
+    """0.13 and 0.16 collect a step on a second thread, while the first launches the next.
+
+    The Neuron runtime is not documented to allow that. Collect on demand, as 0.35 does.
+    """
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    @around(UniProcExecutor, "_init_executor")
+    def _(original: Any, executor: Any) -> None:
+        original(executor)
+        if getattr(executor, "async_output_thread", None):
+            executor.async_output_thread = _OnDemandExecutor()

@@ -1,0 +1,87 @@
+"""Refuses a request before it is scheduled, if it could not be served as asked."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vllm_neuron.device.peft import adaptable, read_adapter, stamp
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.engine.options import refuse_unknown_fields
+from vllm_neuron.settings.checkpoint import adapter_folder
+from vllm_neuron.settings.resolve import spec_of
+
+_NUMBERS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
+
+
+def gate_of(vllm_config: Any) -> Gate:
+    """One for each configuration, so that what it learns of the model is kept."""
+    holder = vllm_config.model_config
+    if not hasattr(holder, "_neuron_gate"):
+        holder._neuron_gate = Gate(spec_of(vllm_config), holder.get_vocab_size())
+    gate: Gate = holder._neuron_gate
+    return gate
+
+
+class Gate:
+    def __init__(self, spec: Spec, vocabulary: int) -> None:
+        self._spec = spec
+        self._vocabulary = vocabulary
+        self._good_adapters: dict[str, tuple[str | int, ...]] = {}
+
+    def check(self, prompt: Sequence[int] | None, params: Any) -> None:
+        if not prompt:
+            raise ValueError("The prompt is empty. Send text or token ids.")
+        self._require_tokens("The prompt", (min(prompt), max(prompt)))
+        if not hasattr(params, "temperature"):
+            return
+        refuse_unknown_fields(params)
+        biases = params.logit_bias or {}
+        numbers = [(name, getattr(params, name)) for name in _NUMBERS]
+        for name, value in (*numbers, *(("logit_bias", bias) for bias in biases.values())):
+            # Minus infinity is a common way to ban a token.
+            if not math.isfinite(value) and not (name == "logit_bias" and value < 0):
+                raise ValueError(f"{name} must be a finite number, not {value}.")
+        self._require_tokens("logit_bias", map(int, biases))
+        self._require_tokens("allowed_token_ids", params.allowed_token_ids or ())
+        self._require_tokens("logprob_token_ids", getattr(params, "logprob_token_ids", None) or ())
+        for word in params.bad_words_token_ids or ():
+            self._require_tokens("bad_words", word)
+
+    def check_adapter(self, request: Any) -> Any:
+        """The LoRARequest, with a path that holds an adapter for this model."""
+        lora = self._spec.lora
+        if lora is None:
+            raise ValueError("LoRA is not enabled. Start with --enable-lora.")
+        request = copy.copy(request)
+        request.lora_path = path = adapter_folder(request.lora_name, request.lora_path, lora)
+        current = stamp(path)
+        files_gone = current == (path,)  # The worker may still hold it.
+        if path not in self._good_adapters or not (
+            files_gone or self._good_adapters[path] == current
+        ):
+            read_adapter(path, self._layers, lora.max_rank)
+            self._good_adapters[path] = current
+        return request
+
+    @functools.cached_property
+    def _layers(self) -> dict[str, tuple[int, int]]:
+        return adaptable(self._spec)
+
+    def _require_tokens(self, where: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self._vocabulary:
+                raise ValueError(
+                    f"{where} has the token id {token}, which is out of vocabulary. "
+                    f"This model's ids run from 0 to {self._vocabulary - 1}."
+                )

@@ -1,0 +1,92 @@
+"""Accounts for every field of vLLM's SamplingParams, and turns them into the core's Options."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from vllm_neuron.compat import versions
+from vllm_neuron.core.options import Options
+
+# Honoured by our samplers.
+SAMPLED = frozenset(
+    """
+    temperature top_k top_p min_p seed repetition_penalty frequency_penalty presence_penalty
+    logit_bias allowed_token_ids bad_words min_tokens logprobs logprob_token_ids prompt_logprobs
+    structured_outputs guided_decoding logits_processors extra_args best_of
+    """.split()
+)
+# Honoured by vLLM itself, before or after the worker.
+ENGINE = frozenset(
+    """
+    n stop stop_token_ids ignore_eos max_tokens detokenize skip_special_tokens
+    spaces_between_special_tokens include_stop_str_in_output truncate_prompt_tokens output_kind
+    output_text_buffer_length flat_logprobs skip_clone skip_reading_prefix_cache stream_interval
+    repetition_detection
+    """.split()
+)
+# By field: what to do instead.
+REFUSED = {
+    "watermarking": "Leave it unset.",
+    "prompt_logprob_token_ids": "Use prompt_logprobs.",
+    "prompt_logprob_start": "Use prompt_logprobs, and drop the first entries.",
+    "thinking_token_budget": "Limit the whole answer with max_tokens.",
+    "routed_experts_prompt_start": "Leave it unset.",
+    "trace_decode_token_ids": "Append the tokens to the prompt, and use prompt_logprobs.",
+}
+
+_GREEDY_BELOW = 1e-5  # vLLM's threshold.
+
+
+@functools.cache
+def _other_fields(params_class: Any) -> dict[str, Any]:
+    """With their defaults. A field that a later vLLM adds lands here, and so is never ignored."""
+    defaults = params_class()
+    return {
+        name: getattr(defaults, name)
+        for name in params_class.__struct_fields__
+        if name not in SAMPLED and name not in ENGINE and not name.startswith("_")
+    }
+
+
+def refuse_unknown_fields(params: Any) -> None:
+    for name, default in _other_fields(type(params)).items():
+        value = getattr(params, name)
+        is_set = value is not None and value is not False if default is None else value != default
+        if is_set:
+            remedy = REFUSED.get(name, "Leave it unset.")
+            raise ValueError(f"The sampling parameter {name} is not supported on Neuron. {remedy}")
+
+
+def options_of(params: Any, model_config: Any, **processors: Any) -> Options:
+    """V0 has turned logit_bias, allowed tokens, bad words and grammars into processors by now."""
+    vocabulary = model_config.get_vocab_size()
+    stop_tokens = {token for token in params.all_stop_token_ids if 0 <= token < vocabulary}
+    logprobs, logprob_tokens = params.logprobs, getattr(params, "logprob_token_ids", None) or ()
+    if logprobs is None and (logprob_tokens or getattr(params, "_real_n", None)):
+        logprobs = 0  # best_of ranks its candidates by their logprobs.
+    return Options(
+        temperature=0 if params.temperature < _GREEDY_BELOW else params.temperature,
+        top_k=params.top_k if 0 < params.top_k < vocabulary else 0,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        min_p_last=versions.IS_V0,
+        seed=params.seed,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        logit_bias={int(token): bias for token, bias in (params.logit_bias or {}).items()},
+        allowed_tokens=params.allowed_token_ids or (),
+        bad_words=[word for word in params.bad_words_token_ids or () if word],
+        min_tokens=params.min_tokens,
+        max_tokens=params.max_tokens,
+        stop_tokens=stop_tokens,
+        ending_tokens=set(params.stop_token_ids or ()) if params.ignore_eos else stop_tokens,
+        has_grammar=getattr(params, "structured_outputs", None) is not None,
+        logprobs=logprobs,
+        logprob_tokens=logprob_tokens,
+        prompt_logprobs=params.prompt_logprobs,
+        # V0 has no such setting, and reports the distribution that it sampled from.
+        logprobs_mode=getattr(model_config, "logprobs_mode", "processed_logprobs"),
+        **processors,
+    )

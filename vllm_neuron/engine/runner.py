@@ -1,0 +1,91 @@
+"""What the runners of both engines do alike: open the device, and manage adapters."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron import frameworks
+from vllm_neuron.core.sequence import Adapter
+from vllm_neuron.core.stepper import Stepper
+from vllm_neuron.device.spec import TNX, Spec
+from vllm_neuron.settings.checkpoint import adapter_folder, download
+from vllm_neuron.settings.resolve import spec_of
+
+logger = logging.getLogger(__name__)
+
+
+def downloaded(vllm_config: Any) -> Spec:
+    spec = spec_of(vllm_config)
+    where = vllm_config.load_config.download_dir, vllm_config.model_config.hf_token
+    speculation = spec.speculation
+    if speculation and speculation.draft:
+        speculation = replace(speculation, draft=download(speculation.draft, *where))
+    return replace(spec, model=download(spec.model, *where), speculation=speculation)
+
+
+class RunnerBase:
+    stepper: Stepper
+
+    def __init__(self, vllm_config: Any) -> None:
+        self.vllm_config = vllm_config
+        self.model_config = vllm_config.model_config
+        self.spec = spec_of(vllm_config)
+        self.load_seconds = 0.0
+
+    def load_model(self) -> None:
+        started = time.monotonic()
+        spec = downloaded(self.vllm_config)
+        self.stepper = Stepper(frameworks.open_device(spec), spec, self.model_config.seed)
+        self.load_seconds = time.monotonic() - started
+        logger.info(
+            "Loaded %s on %s%s in %.0f s, with a %s cache.",
+            self.spec.model.path, spec.framework, " in CPU mode" * spec.cpu, self.load_seconds,
+            "paged" if spec.paging else "slot",
+        )  # fmt: skip
+        for path in spec.lora.preloaded.values() if spec.lora else ():
+            self.stepper.load_adapter(self.stepper.adapters.identify(0, path))
+
+    def get_model(self) -> Any:
+        raise NotImplementedError("On Neuron the model is a set of compiled graphs, not a module.")
+
+    def adapter_of(self, request: Any) -> Adapter | None:
+        """Registers it on first sight, since offline use never calls ``add_lora``."""
+        if request is None:
+            return None
+        adapter = self.stepper.adapters.identify(request.lora_int_id, request.lora_path)
+        self.stepper.adapters.register(request.lora_int_id, adapter)
+        return adapter
+
+    def add_lora(self, lora_request: Any) -> bool:
+        self._require_lora()
+        assert self.spec.lora is not None
+        path = adapter_folder(lora_request.lora_name, lora_request.lora_path, self.spec.lora)
+        adapter = self.stepper.adapters.identify(lora_request.lora_int_id, path)
+        self.stepper.load_adapter(adapter)
+        return self.stepper.adapters.register(lora_request.lora_int_id, adapter)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        self._require_lora()
+        return self.stepper.remove_adapter(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        self._require_lora()
+        self.stepper.load_adapter(self.stepper.adapters.pin(lora_id))
+        return True
+
+    def list_loras(self) -> set[int]:
+        self._require_lora()
+        return self.stepper.adapters.ids()
+
+    def close(self) -> None:
+        if stepper := vars(self).pop("stepper", None):
+            stepper.close()
+
+    def _require_lora(self) -> None:
+        if self.spec.framework == TNX:
+            raise NotImplementedError(f"{TNX} has no LoRA. Use NxDI or torch-neuronx.")
+        if self.spec.lora is None:
+            raise ValueError("LoRA is not enabled. Start with --enable-lora.")

@@ -1,0 +1,40 @@
+"""What the workers of both engines do alike."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_neuron.device.model import Shape
+from vllm_neuron.device.spec import Spec
+
+
+class SharedWorker:
+    model_runner: Any
+    cache_config: Any
+    _spec: Spec
+
+    def load_model(self) -> None:
+        self.model_runner.load_model()
+
+    def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
+        self._spec.require_blocks(num_gpu_blocks, num_cpu_blocks)
+        self.cache_config.num_gpu_blocks = num_gpu_blocks
+        self.cache_config.num_cpu_blocks = num_cpu_blocks
+
+    def get_cache_block_size_bytes(self) -> int:
+        """Keys and values of one block, over all layers and cores."""
+        spec = self._spec
+        per_core = Shape.of(spec.model).cache_bytes_per_token(spec.dtype, spec.tp)
+        return per_core * spec.tp * spec.block_size
+
+    def add_lora(self, lora_request: Any) -> bool:
+        return bool(self.model_runner.add_lora(lora_request))
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return bool(self.model_runner.remove_lora(lora_id))
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return bool(self.model_runner.pin_lora(lora_id))
+
+    def list_loras(self) -> set[int]:
+        return set(self.model_runner.list_loras())

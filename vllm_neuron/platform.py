@@ -1,0 +1,49 @@
+"""The platform that vLLM loads. It does so while importing itself, so the rest is imported late."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_neuron.compat import versions
+
+versions.require_supported()
+
+
+class NeuronPlatform(Platform):
+    # 0.9.2 takes override_neuron_config only from a platform of its own Neuron kind.
+    _enum = getattr(PlatformEnum, "NEURON", PlatformEnum.OOT)
+    # vLLM makes torch devices of both, and every tensor that it sees is on the host.
+    device_name = "cpu"
+    device_type = "cpu"
+    ray_device_key = "neuron_cores"
+    simple_compile_backend = "eager"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "neuron"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def is_async_output_supported(cls, enforce_eager: bool | None) -> bool:
+        return True
+
+    @classmethod
+    def inference_mode(cls) -> Any:
+        return torch.no_grad()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm_neuron.compat import arguments, patches
+        from vllm_neuron.settings import resolve
+
+        patches.install()
+        # vLLM calls this for placeholders with no model, and again in the engine's process.
+        if vllm_config.model_config and resolve.SPEC_KEY not in vllm_config.additional_config:
+            resolve.resolve(vllm_config, arguments.given_for(vllm_config))

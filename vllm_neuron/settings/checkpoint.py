@@ -1,0 +1,105 @@
+"""Finds a model's config.json, and later its weights, in a folder or on the hub."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.peft import AdapterError
+from vllm_neuron.device.spec import Checkpoint, Lora
+
+
+def read_config(path: str, revision: str | None = None, token: Any = None) -> dict[str, Any]:
+    try:
+        file = Path(path, "config.json")
+        if not Path(path).exists():
+            file = Path(
+                huggingface_hub.hf_hub_download(path, "config.json", revision=revision, token=token)
+            )
+        config = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UnsupportedError(
+            f"{path} has no readable config.json ({error}). "
+            "Give a hub id or a folder in Hugging Face's format."
+        ) from error
+    if not isinstance(config, dict) or "model_type" not in config:
+        raise UnsupportedError(f"The config.json of {path} has no model_type.")
+    return config
+
+
+def describe(path: str, revision: str | None, model_config: Any) -> Checkpoint:
+    config = read_config(path, revision, model_config.hf_token)
+    return Checkpoint(path, config, revision, model_config.trust_remote_code)
+
+
+def describe_target(model_config: Any) -> Checkpoint:
+    """The served model, with the user's changes to its configuration."""
+    path = model_config.model
+    checkpoint = describe(model_config.hf_config_path or path, model_config.revision, model_config)
+    changes = model_config.hf_overrides or {}
+    if callable(changes):
+        raise UnsupportedError("hf_overrides must be a dictionary on Neuron, not a function.")
+    config = checkpoint.config | changes
+    for key in "rope_scaling", "rope_theta":  # Flags of their own in vLLM 0.9.2.
+        if value := getattr(model_config, key, None):
+            config[key] = value
+    refuse_unreadable(config, path)
+    return replace(checkpoint, path=path, config=config)
+
+
+def refuse_unreadable(config: dict[str, Any], path: str) -> None:
+    if quantization := config.get("quantization_config"):
+        raise UnsupportedError(
+            f"{path} is quantized in the {quantization.get('quant_method')} format, which this "
+            "backend cannot read. Use the float checkpoint, with --quantization neuron_quant "
+            "for 8-bit weights."
+        )
+    if config.get("is_encoder_decoder") or {"vision_config", "audio_config"} & set(config):
+        raise UnsupportedError(
+            f"{path} ({config['model_type']}) is a multimodal or encoder-decoder model. This "
+            "backend runs text decoders: Llama, Mistral, Mixtral, Qwen, Gemma, Phi, GPT-2 and "
+            "the others in docs/models.md."
+        )
+
+
+def download(checkpoint: Checkpoint, folder: str | None = None, token: Any = None) -> Checkpoint:
+    """The libraries need a local folder: they drop the revision, or fail, on a hub id."""
+    if Path(checkpoint.path).is_dir():
+        return checkpoint
+    for weights in "*.safetensors", "pytorch_model*.bin":
+        local = huggingface_hub.snapshot_download(
+            checkpoint.path,
+            revision=checkpoint.revision,
+            cache_dir=folder,
+            token=token,
+            allow_patterns=["*.json", weights, *(["*.py"] if checkpoint.trust_remote_code else [])],
+            ignore_patterns=["*/*", "consolidated*"],
+        )
+        if any(Path(local).glob(weights)):
+            return replace(checkpoint, path=local)
+    raise UnsupportedError(f"{checkpoint.path} has no safetensors or PyTorch weights.")
+
+
+def adapter_folder(name: str, path: str, lora: Lora) -> str:
+    """Where an adapter's files are. One listed in the overrides is chosen by name alone."""
+    folder = Path(lora.preloaded.get(name, path)).expanduser()
+    if folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
+        return str(folder.absolute())
+    return _download_adapter(path)
+
+
+@functools.cache
+def _download_adapter(hub_id: str) -> str:
+    try:
+        return huggingface_hub.snapshot_download(hub_id, allow_patterns=["adapter_*"])
+    except (OSError, ValueError) as error:
+        raise AdapterError(
+            f"The LoRA adapter {hub_id} is neither a folder nor a hub id that downloads ({error})."
+        ) from error

@@ -1,0 +1,110 @@
+"""Sampling mode, speculation and LoRA, from vLLM's configuration and the overrides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.spec import STATIC, Lora, Spec, Speculation
+from vllm_neuron.settings import environment
+from vllm_neuron.settings.checkpoint import describe
+from vllm_neuron.settings.overrides import take_adapters
+
+_SPECULATIVE_KEYS = (
+    "method",
+    "model",
+    "num_speculative_tokens",
+    "prompt_lookup_max",
+    "prompt_lookup_min",
+    "revision",
+    "max_model_len",
+    "draft_tensor_parallel_size",
+)
+
+
+def sampling_mode(overrides: dict[str, Any]) -> str:
+    mode = environment.SAMPLING.get()
+    is_off = bool(environment.DEVICE_SAMPLING_DISABLED.get())
+    for key in "on_device_sampling_config", "on_device_generation":
+        if key in overrides and overrides[key] is None:
+            is_off = True
+            del overrides[key]
+    if is_off and mode not in (None, "host"):
+        raise UnsupportedError(
+            f"VLLM_NEURON_SAMPLING={mode}, but sampling on the device is switched off by "
+            "NEURON_ON_DEVICE_SAMPLING_DISABLED or an override. Remove one of them."
+        )
+    return "host" if is_off else mode or "exact"
+
+
+def lora(config: Any, given: Mapping[str, Any], overrides: dict[str, Any]) -> Lora | None:
+    preloaded = take_adapters(overrides)
+    modules = overrides.pop("target_modules", None) or given.get("lora_target_modules")
+    if config.lora_config is None:
+        if preloaded or modules:
+            raise UnsupportedError("override_neuron_config has LoRA keys. Pass --enable-lora too.")
+        return None
+    limits = config.lora_config.max_loras, config.lora_config.max_lora_rank
+    return Lora(*limits, sorted(modules) if modules else None, preloaded)
+
+
+def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
+    overrides, resolved = dict(spec.overrides), config.speculative_config
+    eagle = overrides.pop("enable_eagle_speculation", False)
+    length = overrides.pop("speculation_length", None)
+    overrides.pop("trace_tokengen_model", None)  # NxDI no longer reads it, and derives its value.
+    fused = overrides.get("enable_fused_speculation")
+    if resolved is None:
+        if eagle or length or fused:
+            raise UnsupportedError(
+                "override_neuron_config has speculation keys. Pass --speculative-config too."
+            )
+        return replace(spec, overrides=overrides)
+    asked = given.get("speculative_config") or {}
+    _refuse_unsupported(spec, asked, length, resolved.num_speculative_tokens)
+    method = "eagle" if eagle else asked.get("method") or resolved.method
+    tokens = resolved.num_speculative_tokens
+    if method in ("ngram", "[ngram]"):
+        lookup = resolved.prompt_lookup_min, resolved.prompt_lookup_max
+        speculation = Speculation("ngram", tokens, None, False, *lookup)
+    elif method in ("draft_model", "eagle"):
+        path = asked.get("model") or resolved.model
+        draft = describe(path, asked.get("revision"), config.model_config)
+        sizes = spec.model.config.get("vocab_size"), draft.config.get("vocab_size")
+        if sizes[0] != sizes[1]:
+            raise UnsupportedError(
+                f"The draft model {path} has a vocabulary of {sizes[1]} tokens and the target "
+                f"one of {sizes[0]}. Use a draft with the target's tokenizer."
+            )
+        can_fuse = spec.framework != STATIC and spec.sampling != "host" and not spec.lora
+        if (fused or method == "eagle") and not can_fuse:
+            raise UnsupportedError(
+                "Fused speculation and EAGLE need NxDI or transformers-neuronx with sampling on "
+                "the device, and no LoRA. Use a plain draft model or ngram."
+            )
+        is_fused = method == "eagle" or (can_fuse and fused is not False)
+        speculation = Speculation(method, tokens, draft, is_fused)
+    else:
+        raise UnsupportedError(
+            f"The speculative method {method} is not supported on Neuron. "
+            "Use draft_model, ngram or eagle."
+        )
+    return replace(spec, speculation=speculation, overrides=overrides)
+
+
+def _refuse_unsupported(spec: Spec, asked: Mapping[str, Any], length: Any, tokens: int) -> None:
+    problem = None
+    if unknown := [key for key in asked if key not in _SPECULATIVE_KEYS and asked[key]]:
+        problem = f"{unknown[0]} is not supported on Neuron; remove it"
+    elif (asked.get("draft_tensor_parallel_size") or spec.tp) != spec.tp:
+        problem = "the draft runs on the target's cores; remove draft_tensor_parallel_size"
+    elif (asked.get("max_model_len") or spec.max_len) < spec.max_len:
+        problem = "the draft is built for the target's length; remove max_model_len"
+    elif length not in (None, tokens, tokens + 1):
+        problem = "the speculation_length override disagrees with it; remove the override"
+    elif spec.scoring_width:
+        problem = "its graph also scores prompts; unset VLLM_NEURON_SCORING_WIDTH"
+    if problem:
+        raise UnsupportedError(f"--speculative-config cannot be honoured: {problem}.")

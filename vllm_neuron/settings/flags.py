@@ -1,0 +1,82 @@
+"""The engine arguments that a user gave, and the refusal of those that cannot be honoured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_neuron.device.interface import UnsupportedError
+
+_NO_SUCH = "This backend does not have that feature; remove the flag."
+_USE_TP = "Split the model over cores with --tensor-parallel-size"
+_ONE_HOST = "One engine runs on one host; start a server on each."
+_NO_OFFLOAD = "Neuron graphs cannot read weights or cache from host memory; remove the flag."
+
+# By argument: the remedy when it differs from vLLM's default.
+REFUSED = {
+    "pipeline_parallel_size": f"{_USE_TP}, or replicate it with --data-parallel-size.",
+    "prefill_context_parallel_size": f"{_USE_TP}, or set NxDI's cp_degree override.",
+    "decode_context_parallel_size": f"{_USE_TP}, or set NxDI's flash_decoding_enabled override.",
+    "enable_expert_parallel": f"{_USE_TP}, or set NxDI's moe_ep_degree override.",
+    "nnodes": _ONE_HOST,
+    "device_ids": "Choose cores with NEURON_RT_VISIBLE_CORES.",
+    "kv_transfer_config": "Disaggregated prefill is not supported; remove the flag.",
+    "cpu_offload_gb": _NO_OFFLOAD,
+    "offload_group_size": _NO_OFFLOAD,
+    "kv_offloading_size": _NO_OFFLOAD,
+    "kv_cache_dtype": "The cache has the model's dtype, unless the kv_cache_quant override is set.",
+    "num_scheduler_steps": "Steps overlap with the device already; remove the flag.",
+    "num_lookahead_slots": "Use --speculative-config.",
+    "model_loader_extra_config": "The framework loads the weights itself; remove the flag.",
+    "model_weights": "Give the weights' folder or hub id as the model.",
+    **dict.fromkeys(
+        (
+            "calculate_kv_scales",
+            "diffusion_config",
+            "ec_transfer_config",
+            "enable_dbo",
+            "enable_eplb",
+            "enable_extensible_kv_cache",
+            "enable_lora_bias",
+            "enable_lora_embedding_modules",
+            "enable_prompt_adapter",
+            "enable_prompt_embeds",
+            "enable_return_routed_experts",
+            "enable_sleep_mode",
+            "enable_trace_replay",
+            "kv_sharing_fast_prefill",
+            "long_lora_scaling_factors",
+            "masked_token_ids",
+            "model_class_overrides",
+            "override_attention_dtype",
+            "prefix_match_unit",
+            "quantization_config",
+            "return_sampling_mask",
+            "watermark_config",
+            "weight_transfer_config",
+        ),
+        _NO_SUCH,
+    ),
+}
+
+# By argument: the other values that work, and the remedy for the rest.
+LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
+    "distributed_executor_backend": (
+        ("uni", "mp"),
+        "One process drives all of an engine's NeuronCores; remove the flag.",
+    ),
+    "data_parallel_backend": (("mp",), _ONE_HOST),
+    "load_format": (("hf", "safetensors", "pt"), "Use a safetensors or PyTorch checkpoint."),
+    "preemption_mode": (("recompute",), _NO_OFFLOAD),
+    "quantization": (("neuron_quant",), "Use --quantization neuron_quant on a float checkpoint."),
+    "device": (("neuron", "cpu"), "Remove the flag."),
+    "lora_dtype": ((), "Adapters have the model's dtype; remove the flag."),
+}
+
+
+def refuse_unsupported(given: Mapping[str, Any]) -> None:
+    for name, value in given.items():
+        allowed, remedy = LIMITED.get(name, ((), REFUSED.get(name)))
+        if remedy and value and value not in allowed:
+            flag = "--" + name.replace("_", "-")
+            raise UnsupportedError(f"{flag} ({value}) is not supported on Neuron. {remedy}")

@@ -1,0 +1,66 @@
+"""Chooses the framework."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from vllm_neuron import frameworks
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron.frameworks import installed
+from vllm_neuron.settings import environment
+
+logger = logging.getLogger(__name__)
+
+_HOW_TO_INSTALL = (
+    "The frameworks, and how to install each from this project's folder:\n"
+    + "".join(
+        f"  {name}: pip install '.[{extra}]' --extra-index-url {installed.INDEX}\n"
+        for name, extra in installed.EXTRAS.items()
+    )
+    + "The packages of these names on PyPI are placeholders. "
+    "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
+)
+
+
+def candidates(model_impl: str | None = None) -> list[str]:
+    """The frameworks that the user's settings and packages leave, best first."""
+    named = environment.FRAMEWORK.get()
+    if named and named not in installed.EXTRAS:
+        raise UnsupportedError(f"VLLM_NEURON_FRAMEWORK={named} is unknown. {_HOW_TO_INSTALL}")
+    cpu_mode = environment.CPU_MODE.get()
+    if cpu_mode or model_impl == "transformers":
+        if named not in (None, STATIC):
+            cause = "VLLM_NEURON_CPU_MODE=1" if cpu_mode else "--model-impl transformers"
+            raise UnsupportedError(
+                f"{cause} runs the {STATIC} framework, but VLLM_NEURON_FRAMEWORK is {named}. "
+                "Unset one of them."
+            )
+        if cpu_mode:
+            return [STATIC]
+        named = STATIC
+    wanted = [named] if named else list(installed.EXTRAS)
+    found = [name for name in wanted if installed.is_installed(name)]
+    if not found:
+        what = f"The framework {named} is not" if named else "No Neuron framework is"
+        raise UnsupportedError(f"{what} installed. {_HOW_TO_INSTALL}")
+    if conflict := installed.torch_conflict():
+        raise UnsupportedError(f"{conflict} Install the vLLM release that goes with your SDK.")
+    return found
+
+
+def choose(spec: Spec, names: list[str]) -> Spec:
+    """``spec`` with the first of ``names`` that runs it right."""
+    objections: list[str] = []
+    for name in names:
+        candidate = replace(spec, framework=name)
+        objection = frameworks.support(name).objection(candidate)
+        if objection is None:
+            if objections:
+                logger.warning("Falling back to %s. %s", name, " ".join(objections))
+            return candidate
+        objections.append(f"{name} cannot run {spec.model.path}: {objection}.")
+    if STATIC not in names:
+        objections.append(f"Try VLLM_NEURON_FRAMEWORK={STATIC}, which runs most architectures.")
+    raise UnsupportedError(" ".join(objections))

@@ -1,0 +1,140 @@
+"""Resolves a VllmConfig to a Spec, and makes vLLM's scheduler agree with it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from vllm_neuron.compat import versions
+from vllm_neuron.device import hardware
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.settings import cache, environment, features, flags, framework
+from vllm_neuron.settings.checkpoint import describe_target
+from vllm_neuron.settings.overrides import fold_into_flags, gather
+
+logger = logging.getLogger(__name__)
+
+# In additional_config, which vLLM carries to the worker's process.
+SPEC_KEY = "neuron_spec"
+
+
+def spec_of(config: Any) -> Spec:
+    return Spec.from_dict(config.additional_config[SPEC_KEY])
+
+
+def prepare(given: dict[str, Any]) -> dict[str, Any]:
+    """Check the user's arguments before vLLM reads a model. Returns them with overrides merged."""
+    flags.refuse_unsupported(given)
+    framework.candidates(given.get("model_impl"))
+    given, overrides = dict(given), gather(given)
+    fold_into_flags(overrides, given)
+    if given.get("max_model_len") == -1:  # vLLM's "as long as fits".
+        del given["max_model_len"]
+    return given | {"override_neuron_config": overrides}
+
+
+def resolve(config: Any, given: Mapping[str, Any]) -> None:
+    """``given`` is from :func:`prepare`: only what the user chose, by EngineArgs' names."""
+    model = config.model_config
+    if model.runner_type != "generate":
+        raise UnsupportedError(
+            f"The {model.runner_type} runner is not supported on Neuron, which generates text. "
+            "Serve a causal language model."
+        )
+    overrides = dict(given["override_neuron_config"])
+    cpu = bool(environment.CPU_MODE.get())
+    dtype = str(model.dtype).removeprefix("torch.")
+    if cpu and "dtype" not in given and dtype != "float32":
+        logger.info("CPU mode computes in float32, which most CPUs run faster than %s.", dtype)
+        dtype = "float32"
+    max_len = model.max_model_len
+    spec = Spec(
+        framework="",
+        model=describe_target(model),
+        dtype=dtype,
+        max_len=max_len if "max_model_len" in given else min(max_len, cache.DEFAULT_MAX_LEN),
+        slots=given.get("max_num_seqs", cache.DEFAULT_SLOTS),
+        tp=config.parallel_config.tensor_parallel_size,
+        cpu=cpu,
+        sampling=features.sampling_mode(overrides),
+        prefill_buckets=environment.PREFILL_BUCKETS.get(),
+        decode_buckets=environment.DECODE_BUCKETS.get(),
+        scoring_width=environment.SCORING_WIDTH.get() or 0,
+        lora=features.lora(config, given, overrides),
+        quantization=given.get("quantization") and (environment.QUANT_DTYPE.get() or "s8"),
+        overrides=overrides,
+    )
+    names = framework.candidates(given.get("model_impl"))
+    spec = features.with_speculation(replace(spec, framework=names[0]), config, given)
+    spec = framework.choose(spec, names)
+    _require_cores(spec, config.parallel_config)
+    spec = cache.size(spec, given, paged_by_default=not versions.IS_V0)
+    if "max_model_len" not in given or "max_num_seqs" not in given:
+        logger.info(
+            "Graphs have static shapes: building for max_model_len=%d (the model takes %d) and "
+            "max_num_seqs=%d. Pass either flag to choose.",
+            spec.max_len, max_len, spec.slots,
+        )  # fmt: skip
+    _apply(spec, config, given)
+
+
+def _require_cores(spec: Spec, parallel: Any) -> None:
+    replicas = parallel.data_parallel_size_local or 1
+    if replicas > 1 and versions.IS_V0:
+        raise UnsupportedError("--data-parallel-size needs vLLM 0.13 or later. Upgrade vLLM.")
+    cores = None if spec.cpu else hardware.visible_cores()
+    if cores is not None and len(cores) < spec.tp * replicas:
+        raise UnsupportedError(
+            f"tensor_parallel_size {spec.tp} x data_parallel_size {replicas} needs "
+            f"{spec.tp * replicas} NeuronCores, and {len(cores)} are visible. Lower either flag, "
+            "or widen NEURON_RT_VISIBLE_CORES."
+        )
+
+
+def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
+    config.additional_config = {**(config.additional_config or {}), SPEC_KEY: spec.to_dict()}
+    config.model_config.max_model_len = spec.max_len
+    config.model_config.dtype = getattr(torch, spec.dtype)
+
+    parallel = config.parallel_config
+    parallel.distributed_executor_backend = "uni"
+    if parallel.worker_cls == "auto":
+        parallel.worker_cls = f"vllm_neuron.{'v0' if versions.IS_V0 else 'v1'}.worker.NeuronWorker"
+
+    paged_default = bool(spec.paging) and not versions.IS_V0
+    kv = config.cache_config
+    kv.block_size = spec.block_size
+    kv.num_gpu_blocks_override = spec.num_blocks
+    kv.enable_prefix_caching = given.get("enable_prefix_caching", paged_default)
+    kv.sliding_window = None  # Or V0 would reuse blocks, which the graphs do not expect.
+
+    is_chunked = given.get("enable_chunked_prefill", paged_default)
+    if is_chunked and versions.IS_V0 and spec.speculation:
+        raise UnsupportedError(
+            "vLLM 0.9.2 cannot chunk prefills under speculation. Remove --enable-chunked-prefill."
+        )
+    decoding = spec.slots * (1 + spec.lookahead)
+    if is_chunked and spec.paging:
+        budget = max(given.get("max_num_batched_tokens", spec.paging.chunk), decoding)
+    else:
+        if given.get("long_prefill_token_threshold"):
+            raise UnsupportedError(
+                "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
+            )
+        budget = max(given.get("max_num_batched_tokens", 0), spec.max_len + decoding)
+    if budget != given.get("max_num_batched_tokens", budget):
+        logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)
+    versions.set_scheduler_limits(config.scheduler_config, spec, budget, is_chunked)
+
+    if spec.speculation and not versions.IS_V0:
+        if given.get("async_scheduling"):
+            raise UnsupportedError(
+                "Drafts are made from the last step's tokens, so --async-scheduling cannot go "
+                "with speculation. Remove it."
+            )
+        config.scheduler_config.async_scheduling = False

@@ -1,0 +1,1 @@
+"""The worker for vLLM 0.9.2."""

@@ -1,0 +1,173 @@
+"""Between V0's sequence metadata and the core."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.sampler import SamplerOutput
+from vllm.sequence import (
+    VLLM_INVALID_TOKEN_ID,
+    CompletionSequenceGroupOutput,
+    Logprob,
+    SequenceOutput,
+)
+from vllm.worker.model_runner_base import InputProcessingError, ModelRunnerBase
+
+from vllm_neuron.core.logprobs import Logprobs
+from vllm_neuron.core.options import Processor
+from vllm_neuron.core.sequence import Outcome, Sequence, Work
+from vllm_neuron.device.interface import Logits
+from vllm_neuron.engine.options import options_of
+from vllm_neuron.engine.runner import RunnerBase
+
+_NOT_ASKED = 0.0
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    groups: list[Any]
+    async_callback: Callable[[], None] | None = None
+
+
+class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
+    def __init__(self, vllm_config: Any) -> None:
+        ModelRunnerBase.__init__(self, vllm_config)
+        RunnerBase.__init__(self, vllm_config)
+        self._sequences: dict[int, Sequence] = {}  # By sequence id: request ids are reused.
+        self._sequence_ids: dict[str, int] = {}
+        self._undelivered: dict[int, Outcome] = {}
+
+    def make_model_input_from_broadcasted_tensor_dict(self, tensor_dict: Any) -> ModelInput:
+        raise NotImplementedError("One worker drives every core, so nothing is broadcast.")
+
+    def prepare_model_input(
+        self,
+        seq_group_metadata_list: list[Any],
+        virtual_engine: int = 0,
+        finished_requests_ids: list[str] | None = None,
+    ) -> ModelInput:
+        for request_id in finished_requests_ids or ():
+            self._forget(request_id)
+        return ModelInput(seq_group_metadata_list)
+
+    def execute_model(self, model_input: ModelInput, *_: Any, **__: Any) -> list[SamplerOutput]:
+        groups = model_input.groups
+        ids = [group.get_first_seq_id() for group in groups]
+        if ids[0] in self._undelivered:
+            outcomes = [self._undelivered[each] for each in ids]
+        else:
+            outcomes = self._step(model_input, ids)
+        self._undelivered = {}
+        for group, outcome in zip(groups, outcomes, strict=True):
+            if outcome.error:
+                self._fail(group.request_id, outcome.error, groups, ids, outcomes)
+        return self._outputs(groups, ids, outcomes)
+
+    def _step(self, model_input: ModelInput, ids: list[int]) -> list[Outcome]:
+        works = [self._work(*pair) for pair in zip(model_input.groups, ids, strict=True)]
+        step = self.stepper.launch(self._with_drafts(works))
+        if model_input.async_callback:  # vLLM processes the last step while the device works.
+            model_input.async_callback()
+        outcomes = self.stepper.finish(step)
+        if len(self._sequences) > self.spec.slots:  # V0 does not report every ending.
+            for request_id, each in list(self._sequence_ids.items()):
+                if self._sequences[each].slot is None:
+                    self._forget(request_id)
+        return outcomes
+
+    def _with_drafts(self, works: list[Work]) -> list[Work]:
+        return works
+
+    def _outputs(
+        self, groups: list[Any], ids: list[int], outcomes: list[Outcome]
+    ) -> list[SamplerOutput]:
+        return [SamplerOutput([group_output(*pair) for pair in zip(ids, outcomes, strict=True)])]
+
+    def _fail(
+        self,
+        request_id: str,
+        error: Exception,
+        groups: list[Any],
+        ids: list[int],
+        outcomes: list[Outcome],
+    ) -> None:
+        """vLLM aborts the request, then runs the step again for the others, whose tokens we keep."""
+        parent = request_id.partition("_parallel_sample_")[0]
+        for group, each, outcome in zip(groups, ids, outcomes, strict=True):
+            if group.request_id.partition("_parallel_sample_")[0] == parent:
+                self._forget(group.request_id)
+                outcome = Outcome()
+            self._undelivered[each] = outcome
+        raise InputProcessingError(parent, str(error)) from ValueError(str(error))
+
+    def _work(self, group: Any, sequence_id: int) -> Work:
+        data = group.seq_data[sequence_id]
+        sequence = self._sequences.get(sequence_id)
+        start = data.get_num_computed_tokens()
+        end = start + group.token_chunk_size
+        # A stop may cut a run of accepted tokens short, and preemption starts again from 0.
+        if sequence is None or start == 0 or len(sequence.tokens) != data.get_len():
+            sequence = self._admit(group, sequence_id)
+        if self.spec.paging:
+            self.stepper.set_blocks(sequence, list(group.block_tables[sequence_id]))
+            if group.is_prompt:
+                hit = len(group.computed_block_nums or ()) * self.spec.block_size
+                start = min(max(start, hit), end - 1)
+        return Work(sequence, start, end)
+
+    def _admit(self, group: Any, sequence_id: int) -> Sequence:
+        self._forget(group.request_id)
+        data, params = group.seq_data[sequence_id], group.sampling_params
+        prompt = data.prompt_token_ids
+        processors = [_adapt(each, prompt) for each in params.logits_processors or ()]
+        options = options_of(params, self.model_config, processors=processors)
+        adapter = self.adapter_of(group.lora_request)
+        sequence = self.stepper.admit(list(data.get_token_ids()), len(prompt), options, adapter)
+        self._sequence_ids[group.request_id] = sequence_id
+        self._sequences[sequence_id] = sequence
+        return sequence
+
+    def _forget(self, request_id: str) -> None:
+        if (sequence_id := self._sequence_ids.pop(request_id, None)) is not None:
+            self.stepper.release(self._sequences.pop(sequence_id))
+
+
+def group_output(sequence_id: int, outcome: Outcome, position: int = 0) -> Any:
+    """A position with no token is padding, which vLLM skips."""
+    token = outcome.tokens[position] if position < len(outcome.tokens) else VLLM_INVALID_TOKEN_ID
+    if position < len(outcome.logprobs):
+        logprobs = _by_token(outcome.logprobs[position])
+    else:
+        logprobs = {token: Logprob(_NOT_ASKED)}
+    scored = outcome.prompt_logprobs
+    return CompletionSequenceGroupOutput(
+        samples=[SequenceOutput(sequence_id, token, logprobs)],
+        prompt_logprobs=None if scored is None else [_by_token(each) for each in scored],
+        step_index=position,
+    )
+
+
+def _by_token(logprobs: Logprobs) -> dict[int, Logprob]:
+    ranks = [logprobs.rank, *range(1, len(logprobs.tokens))]
+    entries = zip(logprobs.tokens, logprobs.values, ranks, strict=True)
+    return {token: Logprob(value, rank) for token, value, rank in entries}
+
+
+def _adapt(processor: Callable[..., torch.Tensor], prompt: tuple[int, ...]) -> Processor:
+    """V0's processors take the output so far, with or without the prompt before it."""
+
+    @functools.cache  # Late, so that something that is not callable fails its own request.
+    def leading() -> tuple[Any, ...]:
+        return (prompt,) if len(inspect.signature(processor).parameters) == 3 else ()
+
+    def process(tokens: list[int], logits: Logits) -> Logits:
+        row = torch.from_numpy(logits)
+        row.copy_(processor(*leading(), tuple(tokens[len(prompt) :]), row))
+        return logits
+
+    return process

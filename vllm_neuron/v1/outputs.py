@@ -1,0 +1,53 @@
+"""A step's outcomes as V1 takes them."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors
+
+from vllm_neuron.compat import v1 as compat
+from vllm_neuron.core.logprobs import Logprobs
+from vllm_neuron.core.stepper import Step, Stepper
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    def __init__(self, stepper: Stepper, step: Step, request_ids: list[str]) -> None:
+        self._stepper = stepper
+        self._step = step
+        self._request_ids = request_ids
+
+    def get_output(self) -> Any:
+        outcomes = self._stepper.finish(self._step)
+        by_request = list(zip(self._request_ids, outcomes, strict=True))
+        logprobs = None
+        if sampled := [each for outcome in outcomes for each in outcome.logprobs]:
+            offsets = list(accumulate((len(outcome.logprobs) for outcome in outcomes), initial=0))
+            logprobs = LogprobsLists(*_arrays(sampled), offsets)
+        return compat.step_output(
+            self._request_ids,
+            failures={each: str(outcome.error) for each, outcome in by_request if outcome.error},
+            sampled_token_ids=[outcome.tokens for outcome in outcomes],
+            logprobs=logprobs,
+            prompt_logprobs_dict={
+                each: LogprobsTensors(*map(torch.from_numpy, _arrays(outcome.prompt_logprobs)))
+                for each, outcome in by_request
+                if outcome.prompt_logprobs
+            },
+        )
+
+    def get_kv_connector_output(self) -> None:
+        return None
+
+
+def _arrays(positions: list[Logprobs]) -> tuple[Any, Any, Any]:
+    """Token ids, values and ranks. vLLM reads only as many columns as each request asked for."""
+    shape = len(positions), max(len(each.tokens) for each in positions)
+    tokens, values = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
+    for row, each in enumerate(positions):
+        tokens[row, : len(each.tokens)] = each.tokens
+        values[row, : len(each.tokens)] = each.values
+    return tokens, values, np.array([each.rank for each in positions], np.int32)

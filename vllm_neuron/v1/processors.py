@@ -1,0 +1,50 @@
+"""V1's custom logits processors, which are written for a whole batch.
+
+Each running request has instances of its own, and is their batch of one. So a processor that
+raises fails one request, and requests that it does not concern stay on the device.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_neuron.compat import logits_processors as compat
+from vllm_neuron.core.options import Processor
+from vllm_neuron.device.interface import Logits
+
+
+class CustomProcessors:
+    def __init__(self, vllm_config: Any) -> None:
+        self._config = vllm_config
+        self._classes = compat.load_classes(vllm_config)
+        self._idle = [self._instantiate()]  # A constructor that fails does so at start.
+        self._attached: dict[str, list[compat.Driver]] = {}
+
+    def attach(self, request_id: str, params: Any, prompt: list[int]) -> dict[str, list[Processor]]:
+        """The request's processors, as keywords for Options."""
+        found: dict[str, list[Processor]] = {"processors": [], "late_processors": []}
+        if not self._classes:
+            return found
+        drivers = self._idle.pop() if self._idle else self._instantiate()
+        self._attached[request_id] = drivers
+        for driver in drivers:
+            try:
+                if driver.start(params, prompt):
+                    found["late_processors" if driver.is_late else "processors"].append(driver)
+            except Exception as error:  # A user's code may raise anything.
+                found["processors"].append(_raising(error))
+        return found
+
+    def detach(self, request_id: str) -> None:
+        if drivers := self._attached.pop(request_id, None):
+            self._idle.append(drivers)
+
+    def _instantiate(self) -> list[compat.Driver]:
+        return [compat.driver(each, self._config) for each in self._classes]
+
+
+def _raising(error: Exception) -> Processor:
+    def fail(tokens: list[int], logits: Logits) -> Logits:
+        raise error
+
+    return fail

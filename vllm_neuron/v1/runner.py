@@ -1,0 +1,104 @@
+"""Between V1's scheduler output and the core."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.v1.outputs import DraftTokenIds
+
+from vllm_neuron.compat import v1 as compat
+from vllm_neuron.core.sequence import Sequence, Work
+from vllm_neuron.core.stepper import Step
+from vllm_neuron.engine.options import options_of
+from vllm_neuron.engine.runner import RunnerBase
+from vllm_neuron.v1.outputs import PendingOutput
+from vllm_neuron.v1.processors import CustomProcessors
+
+
+class NeuronModelRunner(RunnerBase):
+    """``execute_model`` launches a step, and collecting ``sample_tokens``' result finishes it.
+
+    Under async scheduling vLLM launches the next step in between.
+    """
+
+    def __init__(self, vllm_config: Any) -> None:
+        super().__init__(vllm_config)
+        self._overlaps = bool(vllm_config.scheduler_config.async_scheduling)
+        self._processors = CustomProcessors(vllm_config)
+        self._requests: dict[str, Any] = {}  # Outlive preemption, unlike the sequences.
+        self._sequences: dict[str, Sequence] = {}
+        self._works: dict[str, Work] = {}
+        self._step: Step | None = None
+
+    def execute_model(self, scheduled: Any) -> Any:
+        if scheduled.preempted_req_ids:
+            self.stepper.drain()  # The scheduler still takes their tokens from the last step.
+        for request_id in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
+            self._release(request_id)
+        for request_id in scheduled.finished_req_ids:
+            self._requests.pop(request_id, None)
+        starts = self._update_new(scheduled.scheduled_new_reqs)
+        starts |= self._update_running(scheduled.scheduled_cached_reqs)
+        self._works = {}
+        for request_id, count in scheduled.num_scheduled_tokens.items():
+            start, drafts = (
+                starts[request_id],
+                scheduled.scheduled_spec_decode_tokens.get(request_id),
+            )
+            end = start + count - len(drafts or ())
+            self._works[request_id] = Work(self._sequences[request_id], start, end, drafts or [])
+        if not self._works:
+            return compat.step_output([], {})
+        self._step = self.stepper.launch(list(self._works.values()))
+        return None
+
+    def sample_tokens(self, grammar: Any) -> Any:
+        step, self._step = self._step, None
+        if step is None:  # execute_model raised, and the engine reports that.
+            return None
+        row = 0
+        for request_id in grammar.structured_output_request_ids if grammar else ():
+            work = self._works[request_id]
+            # A copy: vLLM fills the same array for the next step.
+            work.grammar = grammar.grammar_bitmask[row : row + 1 + len(work.drafts)].copy()
+            row += len(work.grammar)
+        pending = PendingOutput(self.stepper, step, list(self._works))
+        return pending if self._overlaps else pending.get_output()
+
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        drafts = self.stepper.propose([work.sequence for work in self._works.values()])
+        return DraftTokenIds(list(self._works), drafts)
+
+    def _update_new(self, requests: list[Any]) -> dict[str, int]:
+        for request in requests:
+            self._requests[request.req_id] = request
+            # 0.35 sends a preempted request as a new one, with its output so far.
+            tokens = getattr(request, "prefill_token_ids", None) or request.prompt_token_ids
+            self._admit(request, tokens, request.block_ids[0])
+        return {request.req_id: request.num_computed_tokens for request in requests}
+
+    def _update_running(self, running: Any) -> dict[str, int]:
+        resumed = getattr(running, "resumed_req_ids", ())
+        for request_id, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
+            if request_id in resumed:
+                self._admit(
+                    self._requests[request_id], running.all_token_ids[request_id], blocks[0]
+                )
+            elif blocks:
+                self._sequences[request_id].blocks += blocks[0]
+        return dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+
+    def _admit(self, request: Any, tokens: list[int], blocks: list[int]) -> None:
+        self._release(request.req_id)
+        params, prompt = request.sampling_params, request.prompt_token_ids
+        processors = self._processors.attach(request.req_id, params, prompt)
+        options = options_of(params, self.model_config, **processors)
+        adapter = self.adapter_of(request.lora_request)
+        sequence = self.stepper.admit(list(tokens), len(prompt), options, adapter)
+        sequence.blocks = list(blocks)
+        self._sequences[request.req_id] = sequence
+
+    def _release(self, request_id: str) -> None:
+        if sequence := self._sequences.pop(request_id, None):
+            self.stepper.release(sequence)
+            self._processors.detach(request_id)

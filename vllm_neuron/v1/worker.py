@@ -1,0 +1,77 @@
+"""NeuronWorker for the V1 engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from vllm.v1.worker.worker_base import WorkerBase
+
+from vllm_neuron.compat import v1 as compat
+from vllm_neuron.settings.resolve import spec_of
+from vllm_neuron.v1.runner import NeuronModelRunner
+from vllm_neuron.engine.worker import SharedWorker
+
+
+class NeuronWorker(SharedWorker, WorkerBase):
+    """One worker drives all of the engine's NeuronCores."""
+
+    def __init__(
+        self,
+        vllm_config: Any,
+        local_rank: int,
+        rank: int,
+        distributed_init_method: str,
+        is_driver_worker: bool = False,
+    ) -> None:
+        super().__init__(vllm_config, local_rank, rank, distributed_init_method, is_driver_worker)
+        self._spec = spec_of(vllm_config)
+        self._layers, self._page_bytes = compat.cache_description(self._spec.block_size)
+        self.model_runner = NeuronModelRunner(vllm_config)
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        torch.manual_seed(self.model_config.seed or 0)
+
+    def get_model(self) -> Any:
+        return self.model_runner.get_model()
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        return self._layers
+
+    get_kv_cache_layer_configs = get_kv_cache_spec  # Its name in 0.35.
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC"]
+
+    def determine_available_memory(self) -> int:
+        """What makes vLLM count ``max_num_seqs + 1`` blocks for a slot cache."""
+        return self._page_bytes * self._spec.num_blocks
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self.initialize_cache(kv_cache_config.num_blocks, 0)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """Loading has done both."""
+        return compat.compilation_times(self.model_runner.load_seconds)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        return self.model_runner.execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return self.model_runner.sample_tokens(grammar_output)
+
+    def take_draft_token_ids(self) -> Any:
+        return self.model_runner.take_draft_token_ids()
+
+    def execute_dummy_batch(self) -> None:
+        """Data-parallel replicas share no collective, so an idle one has nothing to keep up."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def shutdown(self) -> None:
+        self.model_runner.close()
