@@ -1,0 +1,36 @@
+"""Records what NxD would compile."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+from nxdi_on_cpu.program import Program, shapes_of
+from nxdi_on_cpu.runtime import Runtime
+
+
+def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Program:
+    if initialize_model_weights:
+        raise NotImplementedError("Only NxDI's compile-then-load sequence is supported")
+    if log := os.environ.get("SDK_ON_CPU_COMPILE_LOG"):  # Lets a test count compilations.
+        with open(log, "a") as file:
+            print(os.getpid(), file=file)
+    program = Program(
+        layout={
+            "tensor_model_parallel_size": builder.tp_degree,
+            "pipeline_model_parallel_size": builder.pp_degree,
+            "expert_model_parallel_size": builder.ep_degree,
+        },
+        world_size=builder.world_size,
+        extra_groups=builder.init_custom_process_group_fn,
+        recipes={},
+        routes={},
+    )
+    for tag, entry in builder.model_collection.items():
+        program.recipes[tag] = copy.copy(entry.model_instance)
+        program.recipes[tag].module = program.recipes[tag].input_output_aliases = None
+        for bucket, example in enumerate(entry.example_inputs):
+            program.routes[shapes_of(example)] = tag, bucket, [t.dtype for t in example]
+    Runtime(program)  # Errors in building the modules belong to compile time.
+    return program

@@ -1,0 +1,72 @@
+"""Puts the stand-in where the libraries look for the SDK."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from nxdi_on_cpu.compiler import trace
+from nxdi_on_cpu.operators import MARKERS, cumsum_kernel, hlo_call, rms_norm
+from nxdi_on_cpu.placeholders import REPLACED, Finder, Placeholder
+from nxdi_on_cpu.program import MAGIC
+from nxdi_on_cpu.ranks import REDUCE, all_gather, all_reduce, reduce_scatter
+from nxdi_on_cpu.runtime import Runtime
+
+
+def install(platform: str = "trn1") -> None:
+    """Stand in for the Neuron SDK in this process. Further calls do nothing.
+
+    NxD treats Inf2 as ``"trn1"``; releases for SDK 2.25 know it by no other name.
+    """
+    if any(isinstance(finder, Finder) for finder in sys.meta_path):
+        return
+    if loaded := [name for name in REPLACED if name in sys.modules]:
+        raise RuntimeError(f"install() must run before {loaded[0]} is imported")
+
+    os.environ["USE_TORCH_XLA"] = "0"  # Keeps transformers and accelerate off the placeholder.
+    target = {"get_platform_target": lambda *_: platform}
+    members: dict[str, dict[str, Any]] = {
+        "torch_neuronx": {"__version__": f"{torch.__version__}.cpu"},
+        "torch_neuronx.utils": target,
+        "torch_neuronx.utils.utils": target,
+        "torch_neuronx.xla_impl.ops": {
+            "Argmax": SimpleNamespace(apply=torch.argmax),
+            "RmsNorm": SimpleNamespace(apply=rms_norm),
+            "TopK": SimpleNamespace(apply=torch.topk),
+            "xla_hlo_call": hlo_call,
+        },
+        "torch_neuronx.xla_impl.base": {"xla_hlo_call": hlo_call},
+        "torch_neuronx.xla_impl.custom_call_targets": {name: name for name in MARKERS},
+        "neuronxcc.nki._private_kernels.cumsum": {"cumsum": cumsum_kernel},
+        "nkilib.core.cumsum.cumsum": {"cumsum": cumsum_kernel},
+        "torch_xla.core.xla_model": {
+            **{f"REDUCE_{name.upper()}": name for name in REDUCE},
+            "all_gather": all_gather,
+            "all_reduce": all_reduce,
+            "reduce_scatter": reduce_scatter,
+            "xla_device": lambda: torch.device("cpu"),
+        },
+    }
+    sys.meta_path.insert(0, Finder(members))
+    torch.classes.neuron = Placeholder("torch.classes.neuron")  # type: ignore[attr-defined]
+
+    from neuronx_distributed.trace.model_builder import ModelBuilder
+    from neuronx_distributed_inference.models.model_wrapper import ModelWrapper
+
+    jit_load = torch.jit.load
+
+    def load(path: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(path, (str, os.PathLike)) and os.path.isfile(path):
+            with open(path, "rb") as file:
+                if file.read(len(MAGIC)) == MAGIC:
+                    return Runtime(pickle.load(file))
+        return jit_load(path, *args, **kwargs)
+
+    torch.jit.load = load  # type: ignore[assignment]
+    ModelBuilder.trace = trace
+    ModelWrapper.is_neuron = lambda self: isinstance(self.model, Runtime)

@@ -1,0 +1,145 @@
+"""Runs a program's modules eagerly, a thread for each rank."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from nxdi_on_cpu.operators import XlaTypes
+from nxdi_on_cpu.program import Program, shapes_of
+from nxdi_on_cpu.ranks import Exchange, this_rank
+from nxdi_on_cpu.world import World
+
+
+class DeviceTensor(Tensor):
+    """An asynchronous result; NxDI recognises these by their device type."""
+
+    device = torch.device("privateuseone")
+
+    def cpu(self, *_: Any, **__: Any) -> Tensor:
+        return self.as_subclass(Tensor)
+
+
+class Runtime:
+    """A loaded program, found at ``model.traced_model``."""
+
+    def __init__(self, program: Program) -> None:
+        from neuronx_distributed.parallel_layers import parallel_state
+        from neuronx_distributed.utils.model_utils import init_on_device
+
+        self.nxd_model = self
+        self.weights: list[dict[str, Tensor]] = []
+        self.state: list[dict[str, Tensor]] = []  # KV cache and other aliased tensors
+        self.last_graph: tuple[str, int] | None = None  # Tag and bucket index, for tests.
+        self._program = program
+        self._rng = torch.Generator().manual_seed(0)  # Callers cannot seed a device.
+        self._groups = dict(vars(parallel_state))
+        self._ranks = [copy.deepcopy(program.recipes) for _ in range(program.world_size)]
+        with self._parallel(), init_on_device(torch.device("meta"), False, True):
+            parallel_state.initialize_model_parallel(**program.layout, skip_collective_init=True)
+            parallel_state.set_aot_mode(True)
+            if program.extra_groups:
+                program.extra_groups()
+            for graphs in self._ranks:
+                for graph in graphs.values():
+                    graph.load_module()
+            self._groups = dict(vars(parallel_state))
+
+    @contextmanager
+    def _parallel(self) -> Iterator[None]:
+        """Swap in this program's process groups; the caller's own stay untouched."""
+        from neuronx_distributed.parallel_layers import parallel_state
+
+        outside = dict(vars(parallel_state))
+        vars(parallel_state).update(self._groups)
+        try:
+            with mock.patch.object(torch, "distributed", World(self._program.world_size)):
+                yield
+        finally:
+            vars(parallel_state).update(outside)
+
+    def initialize(self, checkpoints: list[dict[str, Tensor]], start_rank: Tensor) -> None:
+        """Bind each rank's weights and zeroed state, by name, to all of its graphs."""
+        self.weights = [{k: v.detach().clone() for k, v in c.items()} for c in checkpoints]
+        self.state = [{} for _ in checkpoints]
+        for graphs, weights, state in zip(self._ranks, self.weights, self.state, strict=True):
+            for graph in graphs.values():
+                module, aliases = graph.get(0)
+                for name, param in list(module.named_parameters()):
+                    if param in aliases:
+                        value = state.setdefault(name, torch.zeros_like(param, device="cpu"))
+                    elif name in weights and not weights[name].is_meta:
+                        value = weights[name]
+                    elif name.endswith(".rank"):
+                        continue  # Models that never read a rank table do not ship one.
+                    else:
+                        raise RuntimeError(f"The checkpoint has no data for {name}")
+                    if (value.shape, value.dtype) != (param.shape, param.dtype):
+                        raise RuntimeError(f"{name} does not fit the compiled shape or dtype")
+                    bound = torch.nn.Parameter(value, requires_grad=False)
+                    vars(bound).update(vars(param))
+                    owner, _, leaf = name.rpartition(".")
+                    module.get_submodule(owner)._parameters[leaf] = bound
+
+    def __call__(self, *inputs: Tensor) -> Tensor | list[Tensor]:
+        return self.forward(inputs)
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor | list[Tensor]:
+        outputs = self._run([inputs] * len(self._ranks))[0]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def forward_async(self, ranked: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
+        """Same results as on a device, but finished by the time it returns."""
+        return [[t.as_subclass(DeviceTensor) for t in outputs] for outputs in self._run(ranked)]
+
+    forward_ranked = forward_async
+
+    def _run(self, ranked: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
+        shapes = shapes_of(ranked[0])
+        if shapes not in self._program.routes:
+            raise ValueError(f"No graph was compiled for input shapes {shapes}")
+        tag, bucket, dtypes = self._program.routes[shapes]
+        if [t.dtype for t in ranked[0]] != dtypes:
+            raise TypeError(f"{tag} was compiled for {dtypes}, not {[t.dtype for t in ranked[0]]}")
+        self.last_graph = tag, bucket
+        exchange = Exchange(len(ranked))
+        seed = int(torch.randint(2**62, (), generator=self._rng))
+
+        def run_rank(index: int) -> list[Tensor]:
+            this_rank.index, this_rank.exchange = index, exchange
+            this_rank.rng = torch.Generator().manual_seed(seed)
+            try:
+                module, aliases = self._ranks[index][tag].get(bucket)
+                return _execute(module, aliases, ranked[index])
+            except BaseException:
+                exchange.barrier.abort()
+                raise
+
+        with self._parallel(), ThreadPoolExecutor(len(ranked)) as pool:
+            futures = [pool.submit(run_rank, index) for index in range(len(ranked))]
+        # Raise the cause first, not the broken barrier that it leaves for the other ranks.
+        for future in futures:
+            if not isinstance(future.exception(), threading.BrokenBarrierError):
+                future.result()
+        return [future.result() for future in futures]
+
+
+def _execute(module: Any, aliases: dict[Tensor, int], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Run one graph. Aliased outputs overwrite their state; the rest are returned."""
+    with torch.inference_mode():
+        with XlaTypes():
+            outputs = module(*(t.as_subclass(Tensor).clone() for t in inputs))
+        outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        for state, index in aliases.items():
+            if outputs[index].shape != state.shape:
+                raise ValueError(f"Output {index} does not fit the state that it aliases")
+            state.copy_(outputs[index])
+    return [t.clone() for index, t in enumerate(outputs) if index not in aliases.values()]
