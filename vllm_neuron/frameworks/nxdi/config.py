@@ -18,6 +18,7 @@ from vllm_neuron.device.model import load_config
 from vllm_neuron.device.peft import adaptable
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.frameworks.nxdi import kv_heads, overrides, support
+from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
 
 # NxDI's smallest bucket, and what its kernels and cache tiling want lengths to be a multiple of.
 TILE = 128
@@ -28,12 +29,11 @@ _PREFIX_STEPS = 8
 def model_class(model_type: str) -> Any:
     if found := support.registered_class(model_type):
         return found
-    module, name, *_ = support.ARCHITECTURES[model_type]
-    path = f"neuronx_distributed_inference.models.{module}"
+    architecture = ARCHITECTURES[model_type]
     try:
-        return getattr(importlib.import_module(path), name)
+        return getattr(importlib.import_module(architecture.module), architecture.name)
     except ModuleNotFoundError as error:
-        if not path.startswith(error.name or ""):
+        if not (error.name or "").startswith("neuronx_distributed_inference.models."):
             raise
         raise UnsupportedError(
             f"This NxDI release has no {model_type} model. Use NxDI 0.8, "
@@ -53,10 +53,18 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
     overrides.check(spec.overrides, neuron_config_class)
     settings = _shapes(spec) | _lora(spec) | copy.deepcopy(spec.overrides)
     settings |= _buckets(spec, settings) | _sampling(spec, hf_config.vocab_size) | extra
-    if getattr(hf_config, "sliding_window", None) and not support.window(
-        spec.model.config, spec.max_len
-    ):
+    if (ring := support.ring(spec)) and settings["enable_bucketing"]:
+        # A prefill gathers a whole window from its bucket, and would read past a shorter one.
+        least = min(round_up(ring, TILE), settings["max_context_length"])
+        settings["context_encoding_buckets"] = sorted(
+            {size if size >= ring else least for size in settings["context_encoding_buckets"]}
+        )
+    if getattr(hf_config, "sliding_window", None) and not support.window(spec):
         hf_config.sliding_window = None  # No sequence outgrows it, so a plain cache is the same.
+    if getattr(hf_config, "head_dim", None) is None:  # NxDI would take a None for the size.
+        hf_config.head_dim = hf_config.hidden_size // hf_config.num_attention_heads
+    if (getattr(hf_config, "rope_scaling", None) or {}).get("rope_type") == "default":
+        hf_config.rope_scaling = None
     if kv_heads.needs_copies(spec):
         hf_config.num_key_value_heads = hf_config.num_attention_heads
     if hf_config.pad_token_id is None:

@@ -26,7 +26,7 @@ class ContiguousGraphs(Loaded):
         self.wide_takes_one_row = self.width > 1 and config.spec_batch_size < config.batch_size
         if self.wide_takes_one_row:  # NxDI's asynchronous call assumes a whole batch.
             model.speculation_model.async_mode = False
-        self.is_ring = support.window(spec.model.config, spec.max_len) is not None
+        self.is_ring = support.ring(spec) is not None
         if self.is_ring:
             self.caps = replace(self.caps, chains=False)
         self._prefill_buckets = model.context_encoding_model.neuron_config.buckets

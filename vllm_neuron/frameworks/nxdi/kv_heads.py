@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
 
 _KEY_OR_VALUE = re.compile(r"\.[kv]_proj\.(weight|bias|scale)$")
@@ -25,7 +26,13 @@ def copy_heads(weights: dict[str, Any], spec: Spec) -> None:
     heads, kv_heads = (
         spec.model.config[f"num_{kind}_heads"] for kind in ("attention", "key_value")
     )
-    for name, tensor in weights.items():
-        if _KEY_OR_VALUE.search(name) and tensor.numel() > 1:
-            by_head = tensor.unflatten(0, (kv_heads, -1))
+    names = [name for name in weights if _KEY_OR_VALUE.search(name)]
+    if not names:
+        raise UnsupportedError(
+            f"NxDI cannot pad this model's {heads} heads for a tensor_parallel_size of {spec.tp}, "
+            f"since its checkpoint has no separate k_proj and v_proj. Choose a divisor of {heads}."
+        )
+    for name in names:
+        if weights[name].numel() > 1:
+            by_head = weights[name].unflatten(0, (kv_heads, -1))
             weights[name] = by_head.repeat_interleave(heads // kv_heads, 0).flatten(0, 1)

@@ -2,57 +2,31 @@
 
 from __future__ import annotations
 
+import re
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from vllm_neuron.device.model import with_classic_rope
+from vllm_neuron.device.model import load_config, with_classic_rope
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.nxdi.architectures import (
+    ARCHITECTURES,
+    UNUSABLE,
+    Architecture,
+    Release,
+)
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
+_MAIN_RELEASE = (0, 8)
 
 
-class Architecture(NamedTuple):
-    module: str  # Under neuronx_distributed_inference.models.
-    name: str
-    paged: bool = True
-    lora: bool = False
-    # Settings of config.json that the class does not read, so that it would run them wrongly.
-    ignores: tuple[str, ...] = ()
-
-
-_LLAMA = Architecture("llama.modeling_llama", "NeuronLlamaForCausalLM", lora=True)
-
-# By model_type.
-ARCHITECTURES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": Architecture(
-        "qwen2.modeling_qwen2",
-        "NeuronQwen2ForCausalLM",
-        ignores=("rope_scaling", "sliding_window", "head_dim"),
-    ),
-    "qwen3": Architecture(
-        "qwen3.modeling_qwen3",
-        "NeuronQwen3ForCausalLM",
-        ignores=("rope_scaling", "sliding_window", "attention_bias"),
-    ),
-    "mixtral": Architecture(
-        "mixtral.modeling_mixtral",
-        "NeuronMixtralForCausalLM",
-        ignores=("rope_scaling", "sliding_window", "head_dim"),
-    ),
-    "qwen3_moe": Architecture(
-        "qwen3_moe.modeling_qwen3_moe",
-        "NeuronQwen3MoeForCausalLM",
-        ignores=("rope_scaling", "sliding_window", "attention_bias", "mlp_only_layers"),
-    ),
-    "dbrx": Architecture("dbrx.modeling_dbrx", "NeuronDbrxForCausalLM"),
-    "gemma3_text": Architecture("gemma3.modeling_gemma3", "NeuronGemma3ForCausalLM", paged=False),
-    "gpt_oss": Architecture("gpt_oss.modeling_gpt_oss", "NeuronGptOssForCausalLM", paged=False),
-    "llama4_text": Architecture(
-        "llama4.modeling_llama4_text", "NeuronLlama4TextForCausalLM", paged=False
-    ),
-}
+def release() -> Release:
+    """Of the installed NxDI, read from its source: a checkout has no package metadata."""
+    folder = installed.package_folder("neuronx_distributed_inference")
+    text = file.read_text() if folder and (file := folder / "_version.py").is_file() else ""
+    found = re.search(r"__version__\W+(\d+)\.(\d+)", text)
+    return (int(found[1]), int(found[2])) if found else _MAIN_RELEASE
 
 
 def registered_class(model_type: str) -> Any:
@@ -63,46 +37,144 @@ def registered_class(model_type: str) -> Any:
     return found if is_users else None
 
 
-def window(config: dict[str, Any], max_len: int) -> int | None:
+def architecture_of(spec: Spec) -> Architecture | None:
+    """None for a user's own class, of which nothing is known."""
+    model_type = spec.model.config["model_type"]
+    return None if registered_class(model_type) else ARCHITECTURES.get(model_type)
+
+
+def window(spec: Spec) -> int | None:
     """The sliding window or attention chunk, if a sequence can outgrow it."""
-    size = config.get("sliding_window") or config.get("attention_chunk_size")
-    is_used = config.get("use_sliding_window", not config["model_type"].startswith("qwen"))
-    return size if size and is_used and size < max_len else None
+    config = load_config(spec.model)
+    size = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    is_used = (
+        config.model_type != "llama"  # Hugging Face's Llama has none, whatever config.json says.
+        and getattr(config, "use_sliding_window", True)
+        and set(getattr(config, "layer_types", None) or ()) != {"full_attention"}
+    )
+    return size if size and is_used and size < spec.max_len else None
+
+
+def ring(spec: Spec) -> int | None:
+    """The window, if the cache holds no more than that and wraps around."""
+    architecture = architecture_of(spec)
+    return window(spec) if architecture is None or architecture.ring else None
 
 
 def objection(spec: Spec) -> str | None:
     """Why NxDI cannot run this model."""
-    config = with_classic_rope(spec.model.config)
-    model_type = config["model_type"]
+    model_type = spec.model.config["model_type"]
     if registered_class(model_type):
         return None
+    if model_type in UNUSABLE:
+        return UNUSABLE[model_type]
     if model_type not in ARCHITECTURES:
         return f"it has no text model of type {model_type!r} (it has {', '.join(ARCHITECTURES)})"
     architecture = ARCHITECTURES[model_type]
-    in_use = {**config, "sliding_window": window(config, spec.max_len)}
-    if config.get("head_dim") and config["head_dim"] * config["num_attention_heads"] == config.get(
-        "hidden_size"
-    ):
-        del in_use["head_dim"]
-    if ignored := [key for key in architecture.ignores if in_use.get(key)]:
-        return f"its {model_type} class ignores this model's {' and '.join(ignored)}"
-    rope = config.get("rope_scaling") or {}
-    if (kind := rope.get("rope_type", rope.get("type"))) in ("dynamic", "longrope"):
-        return f"{kind} RoPE scaling changes with the length, which a compiled graph cannot"
-    if spec.lora and not architecture.lora:
-        return f"its {model_type} class does not apply LoRA adapters"
-    if spec.lora and config["num_attention_heads"] % spec.tp:
-        return f"it does not pad LoRA adapters for a tensor_parallel_size of {spec.tp}"
+    if release() < architecture.since:
+        return f"it has no {model_type} model before release {_name(architecture.since)}"
+    config = _settings(spec)
+    for check in _ignored_settings, _local_attention, _sharding, _features:
+        for fault in check(spec, config, architecture):
+            return f"its {model_type} class {fault}"
     return None
+
+
+def _settings(spec: Spec) -> dict[str, Any]:
+    """config.json with its defaults, and None for what merely repeats other settings."""
+    loaded = load_config(spec.model)
+    config = with_classic_rope(loaded.to_dict())
+    config["num_attention_heads"] = loaded.num_attention_heads
+    if config.get("head_dim") == loaded.hidden_size // loaded.num_attention_heads:
+        config["head_dim"] = None
+    if step := config.get("interleave_moe_layer_step"):
+        regular = list(range(step - 1, loaded.num_hidden_layers, step))
+        if config.get("moe_layers") == regular:
+            config["moe_layers"] = None
+    return config
+
+
+def _look_up(config: Any, path: str, default: Any = None) -> Any:
+    for key in path.split("."):
+        if key not in config:
+            return default
+        config = config[key]
+    return config
+
+
+def _ignored_settings(
+    spec: Spec, config: dict[str, Any], architecture: Architecture
+) -> Iterator[str]:
+    for key, assumed in architecture.assumes.items():
+        value = _look_up(config, key, assumed)
+        if value != assumed and (value or assumed):
+            yield f"ignores this model's {key} ({value})"
+    rope = config.get("rope_scaling") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", *architecture.rope_types):
+        yield f"does not apply this model's rope_scaling ({kind})"
+    if config.get("attn_temperature_tuning") and spec.max_len >= (floor := config["floor_scale"]):
+        yield f"ignores attn_temperature_tuning, so max_model_len must be below {floor}"
+
+
+def _local_attention(
+    spec: Spec, config: dict[str, Any], architecture: Architecture
+) -> Iterator[str]:
+    if not (size := window(spec)):
+        return
+    key = "sliding_window" if config.get("sliding_window") else "attention_chunk_size"
+    remedy = f"so max_model_len must be at most {size}"
+    if architecture.window_since is None:
+        yield f"does not apply {key}, {remedy}"
+    elif release() < architecture.window_since:
+        yield f"ignores {key} before release {_name(architecture.window_since)}, {remedy}"
+    if spec.overrides.get("flash_decoding_enabled"):
+        yield f"cannot combine {key} with flash_decoding_enabled, {remedy}"
+    if not architecture.ring:
+        if max(spec.lookahead + 1, spec.scoring_width) > size:
+            yield f"cannot speculate on or score more than its {key} ({size}) at once"
+        return
+    if "full_attention" in (config.get("layer_types") or ()):
+        yield f"ignores layer_types and gives every layer the {key}, {remedy}"
+    if spec.speculation or spec.scoring_width:
+        yield f"has no graph for speculation or scoring past the {key}, {remedy}"
+    # What an idle write has damaged is prefilled again, in one call.
+    if spec.overrides.get("max_context_length", spec.max_len) < spec.max_len:
+        yield f"needs a max_context_length of max_model_len to run past the {key}"
+
+
+def _sharding(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+    heads = () if architecture.pads_heads else ("num_attention_heads",)
+    for key in *heads, *architecture.unpadded:
+        if (size := _look_up(config, key)) % spec.tp:
+            yield f"does not pad {key} ({size}) for a tensor_parallel_size of {spec.tp}"
+
+
+def _features(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+    if (spec.speculation or spec.scoring_width) and not architecture.wide:
+        yield "has no graph for speculation or scoring"
+    if not spec.lora:
+        return
+    if architecture.lora_since is None:
+        yield "does not apply LoRA adapters"
+    elif release() < architecture.lora_since:
+        yield f"does not apply LoRA adapters before release {_name(architecture.lora_since)}"
+    if config["num_attention_heads"] % spec.tp:
+        yield f"does not pad LoRA adapters for a tensor_parallel_size of {spec.tp}"
+
+
+def _name(release: Release) -> str:
+    return ".".join(map(str, release))
 
 
 def paging_objection(spec: Spec) -> str | None:
     """Why this model and these settings cannot have a paged cache."""
-    config = spec.model.config
-    architecture = ARCHITECTURES.get(config["model_type"])
+    architecture = architecture_of(spec)
     if spec.speculation or spec.scoring_width:
         return "NxDI's graphs for speculation and scoring cannot read a paged cache"
-    if (architecture and not architecture.paged) or window(config, spec.max_len):
+    if architecture and not architecture.paged:
+        return f"NxDI's {spec.model.config['model_type']} class has no paged cache"
+    if window(spec):
         return "NxDI has no paged cache for models with local attention"
     for key in "flash_decoding_enabled", "k_cache_transposed":
         if spec.overrides.get(key):

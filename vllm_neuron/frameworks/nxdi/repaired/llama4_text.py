@@ -1,0 +1,31 @@
+"""Llama 4's text model alone. NxDI's class expects to be a part of the multimodal one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from neuronx_distributed_inference.models.config import InferenceConfig, MoENeuronConfig
+from neuronx_distributed_inference.models.llama4 import modeling_llama4_text as shipped
+
+
+class Config(InferenceConfig):
+    def add_derived_config(self) -> None:
+        super().add_derived_config()
+        # No sequence outgrows a chunk, but a cache line is rounded up and may.
+        self.attention_chunk_size = self.neuron_config.seq_len
+
+    @classmethod
+    def get_neuron_config_cls(cls) -> Any:
+        return MoENeuronConfig
+
+
+class NeuronLlama4TextForCausalLM(shipped.NeuronLlama4TextForCausalLM):
+    @classmethod
+    def get_config_cls(cls) -> Any:
+        return Config
+
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(weights: dict[str, Any], config: Config) -> Any:
+        head = "embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
+        weights["language_model.lm_head.weight"] = weights[head]
+        return shipped.NeuronLlama4TextForCausalLM.convert_hf_to_neuron_state_dict(weights, config)
