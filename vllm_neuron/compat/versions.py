@@ -9,6 +9,7 @@ from packaging.version import Version
 from vllm.version import __version__
 
 from vllm_neuron.compat.releases import verdict
+from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
 
 RELEASE = Version(__version__).release[:3]
@@ -30,3 +31,14 @@ def set_scheduler_limits(scheduler: Any, spec: Spec, budget: int, is_chunked: bo
     # 0.35 derives this before the platform is asked; a longer prompt would wait for ever.
     if getattr(scheduler, "max_num_scheduled_tokens", None) is not None:
         scheduler.max_num_scheduled_tokens = budget
+
+
+def fit_v0_scheduler(config: Any, is_chunked: bool) -> None:
+    has_priorities = config.scheduler_config.policy == "priority"
+    if is_chunked and (has_priorities or config.speculative_config):
+        lost = "ignores priorities" if has_priorities else "cannot speculate"
+        raise UnsupportedError(
+            f"vLLM 0.9.2 {lost} under --enable-chunked-prefill. Remove that flag, or upgrade vLLM."
+        )
+    if has_priorities:  # It would preempt a sequence whose last token it has yet to process.
+        config.model_config.use_async_output_proc = False

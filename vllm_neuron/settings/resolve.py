@@ -114,10 +114,8 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
     kv.sliding_window = None  # Or V0 would reuse blocks, which the graphs do not expect.
 
     is_chunked = given.get("enable_chunked_prefill", paged_default)
-    if is_chunked and versions.IS_V0 and spec.speculation:
-        raise UnsupportedError(
-            "vLLM 0.9.2 cannot chunk prefills under speculation. Remove --enable-chunked-prefill."
-        )
+    if versions.IS_V0:
+        versions.fit_v0_scheduler(config, is_chunked)
     decoding = spec.slots * (1 + spec.lookahead)
     if is_chunked and spec.paging:
         budget = max(given.get("max_num_batched_tokens", spec.paging.chunk), decoding)

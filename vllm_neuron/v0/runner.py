@@ -117,6 +117,8 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
             self.stepper.set_blocks(sequence, list(group.block_tables[sequence_id]))
             if group.is_prompt:
                 hit = len(group.computed_block_nums or ()) * self.spec.block_size
+                if start == 0:
+                    data.update_num_cached_tokens(min(hit, data.get_len() - 1))
                 start = min(max(start, hit), end - 1)
         return Work(sequence, start, end)
 

@@ -1,0 +1,217 @@
+"""From flags to a Spec, through vLLM's own EngineArgs. No engine is started."""
+
+import copy
+import json
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.platforms import current_platform
+
+from tests.support import sdk
+from tests.support.engines import configure, only_on
+from vllm_neuron.device.spec import NXDI, TNX
+from vllm_neuron.frameworks import installed
+from vllm_neuron.settings.resolve import spec_of
+
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def described(llama, tmp_path):
+    """A model that has a config.json and no weights."""
+
+    def make(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(llama.checkpoint.config | changes))
+        return SimpleNamespace(path=str(tmp_path))
+
+    return make
+
+
+@pytest.fixture
+def log(caplog):
+    logger = logging.getLogger("vllm_neuron")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+def overriding(**overrides):
+    return {"additional_config": {"override_neuron_config": overrides}}
+
+
+def test_we_win_over_the_in_tree_backend():
+    assert type(current_platform).__module__ == "vllm_neuron.platform"
+
+
+def test_defaults_are_cut_with_a_log_line(described, log):
+    config = configure(described(max_position_embeddings=131072))
+    assert (config.model_config.max_model_len, config.scheduler_config.max_num_seqs) == (4096, 8)
+    assert "max_model_len=4096 (the model takes 131072) and max_num_seqs=8" in log.text
+    assert config.cache_config.enable_prefix_caching == (not sdk.IS_V0)
+
+
+def test_a_choice_that_equals_vllms_default_is_kept(llama):
+    assert spec_of(configure(llama, max_num_seqs=256)).slots == 256
+
+
+def test_defaults_shrink_to_what_fits(described):
+    arguments = {"tensor_parallel_size": 2, "dtype": "bfloat16", "max_num_seqs": 64}
+    assert spec_of(configure(described(**LLAMA_8B), "neuron", **arguments)).max_len == 1024
+
+
+def test_what_cannot_fit_is_refused_with_sizes_that_do(described):
+    arguments = {"tensor_parallel_size": 2, "dtype": "bfloat16", "enable_prefix_caching": False}
+    model = described(**LLAMA_8B)
+    with pytest.raises(ValueError, match=r"needs 39\.5 GiB.*14\.4 GiB.*--max-num-seqs 3"):
+        configure(model, "neuron", max_model_len=32768, max_num_seqs=16, **arguments)
+    assert configure(model, "neuron", max_model_len=32768, max_num_seqs=3, **arguments)
+
+
+@pytest.mark.parametrize("block_size", [8, 16, 100])
+def test_a_slot_cache_takes_any_block_size(llama, block_size):
+    config = configure(llama, max_model_len=100, enable_prefix_caching=False, block_size=block_size)
+    assert (config.cache_config.block_size, spec_of(config).paging) == (100, None)
+    assert not config.scheduler_config.enable_chunked_prefill
+
+
+def test_a_small_token_budget_without_chunking_is_raised(llama):
+    config = configure(llama, enable_prefix_caching=False, max_num_batched_tokens=64, max_num_seqs=2)
+    assert config.scheduler_config.max_num_batched_tokens >= 1024
+
+
+def test_paging_that_a_framework_lacks_is_off_by_default_and_refused_if_asked(llama, log):
+    env = {"VLLM_NEURON_SCORING_WIDTH": "32"} if sdk.FRAMEWORK == NXDI else {}
+    config = configure(llama, "neuron", env)
+    assert not (config.cache_config.enable_prefix_caching or spec_of(config).paging)
+    assert sdk.IS_V0 or "Prefix caching and chunked prefill are off" in log.text
+    with pytest.raises(ValueError, match="--enable-chunked-prefill cannot be honoured"):
+        configure(llama, "neuron", env, enable_chunked_prefill=True)
+
+
+@pytest.mark.parametrize("spelling", ["override_neuron_config", "override-neuron-config"])
+def test_overrides_win_and_are_left_unchanged(llama, spelling):
+    only_on(NXDI, "neuron")
+    chosen = {"batch_size": 3, "seq_len": 200, "tp_degree": 2, "torch_dtype": torch.float16}
+    additional = {spelling: chosen | {"on_device_sampling_config": None, "fused_qkv": True}}
+    before = copy.deepcopy(additional)
+    config = configure(llama, "neuron", max_num_seqs=9, additional_config=additional)
+    spec = spec_of(config)
+    assert (spec.slots, spec.max_len, spec.tp, spec.dtype) == (3, 200, 2, "float16")
+    assert (spec.sampling, spec.overrides) == ("host", {"fused_qkv": True})
+    assert (config.scheduler_config.max_num_seqs, additional) == (3, before)
+
+
+def test_limits_and_overrides_by_variable(llama):
+    env = {
+        "VLLM_NEURON_MAX_NUM_SEQS": "2",
+        "VLLM_NEURON_MAX_MODEL_LEN": "300",
+        "VLLM_NEURON_OVERRIDES": '{"on_device_sampling_config": null}',
+        "NEURON_CONTEXT_LENGTH_BUCKETS": "64,,32,",
+    }
+    spec = spec_of(configure(llama, env=env, max_num_seqs=128))
+    assert (spec.slots, spec.max_len, spec.sampling) == (2, 300, "host")
+    assert spec.prefill_buckets == [32, 64]
+
+
+@pytest.mark.parametrize(
+    ("env", "mode"),
+    [
+        ({}, "exact"),
+        ({"VLLM_NEURON_SAMPLING": "device"}, "device"),
+        ({"NEURON_ON_DEVICE_SAMPLING_DISABLED": "1"}, "host"),
+        ({"NEURON_ON_DEVICE_SAMPLING_DISABLED": "0"}, "exact"),
+    ],
+)
+def test_sampling_modes(llama, env, mode):
+    assert spec_of(configure(llama, env=env)).sampling == mode
+
+
+def test_a_degree_that_does_not_divide_the_heads(llama):
+    assert spec_of(configure(llama, "neuron", tensor_parallel_size=8)).tp == 8
+
+
+def test_hf_overrides_reach_the_device(llama):
+    config = configure(llama, hf_overrides={"rms_norm_eps": 0.5})
+    assert spec_of(config).model.config["rms_norm_eps"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "message"),
+    [
+        ({"pipeline_parallel_size": 2}, {}, "--pipeline-parallel-size.*--tensor-parallel-size"),
+        ({"cpu_offload_gb": 1}, {}, "--cpu-offload-gb"),
+        ({"kv_cache_dtype": "fp8"}, {}, "--kv-cache-dtype"),
+        ({"quantization": "awq"}, {}, "neuron_quant"),
+        ({"load_format": "dummy"}, {}, "--load-format"),
+        ({"distributed_executor_backend": "ray"}, {}, "--distributed-executor-backend"),
+        ({"enable_prompt_embeds": True}, {}, "--enable-prompt-embeds"),
+        ({"tensor_parallel_size": 2}, {}, "CPU mode has no NeuronCores"),
+        ({"num_gpu_blocks_override": 3, "enable_prefix_caching": True}, {}, "cannot hold one"),
+        ({"num_gpu_blocks_override": 99, "enable_prefix_caching": False}, {}, "slot cache"),
+        ({"additional_config": {"neuron_config": {}}}, {}, "override_neuron_config"),
+        (overriding(max_batch_size=7), {}, "must equal max_num_seqs"),
+        (overriding(speculation_length=4), {}, "--speculative-config"),
+        ({}, {"VLLM_NEURON_SAMPLING": "fast"}, "`exact`, `device` or `host`"),
+        ({}, {"VLLM_NEURON_FRAMEWORK": "nxd"}, "(?s)nxd is unknown.*transformers-neuronx: pip"),
+        ({}, {"VLLM_NEURON_FRAMEWORK": NXDI}, "Unset one of them"),
+    ],
+)
+def test_refusals(llama, arguments, env, message):
+    with pytest.raises(ValueError, match=message):
+        configure(llama, env=env, **arguments)
+
+
+@pytest.mark.skipif(not sdk.IS_V0, reason="V1 can do both")
+def test_v0_cannot_chunk_by_priority(llama):
+    with pytest.raises(ValueError, match="ignores priorities"):
+        configure(llama, enable_chunked_prefill=True, scheduling_policy="priority")
+
+
+def test_too_few_cores(llama):
+    with pytest.raises(ValueError, match="needs 8 NeuronCores, and 2 are visible"):
+        configure(llama, "neuron", {"NEURON_RT_VISIBLE_CORES": "0-1"}, tensor_parallel_size=8)
+
+
+def test_a_quantized_checkpoint_is_refused_by_its_format(described):
+    model = described(quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
+    with pytest.raises(ValueError, match="in the fp8 format"):
+        configure(model)
+
+
+def test_a_multimodal_model_is_refused_with_what_runs(described):
+    with pytest.raises(ValueError, match=r"multimodal.*Llama, Mistral"):
+        configure(described(vision_config={}))
+
+
+def test_a_placeholder_counts_as_uninstalled(llama, tmp_path, monkeypatch):
+    other, package = (TNX, "transformers_neuronx")
+    if sdk.FRAMEWORK == TNX:
+        other, package = NXDI, "neuronx_distributed_inference"
+    if installed.is_installed(other):
+        pytest.skip(f"{other} is really installed")
+    (tmp_path / package).mkdir()
+    (tmp_path / package / "__init__.py").write_text("raise ImportError('a placeholder')")
+    monkeypatch.syspath_prepend(tmp_path)
+    env = {"VLLM_NEURON_CPU_MODE": "0", "VLLM_NEURON_FRAMEWORK": other}
+    with pytest.raises(ValueError, match=f"(?s){other} is not installed.*{installed.INDEX}"):
+        configure(llama, env=env)
+
+
+def test_a_torch_that_the_sdk_was_not_built_for(llama, tmp_path, monkeypatch):
+    folder = tmp_path / "torch_neuronx-2.1.2.2.4.0.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text("Name: torch-neuronx\nVersion: 2.1.2.2.4.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match=r"torch-neuronx 2\.1\.2\S* was built for another torch"):
+        configure(llama, "neuron")

@@ -1,0 +1,88 @@
+"""Many HTTP clients at once, some of them bad."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import sdk
+from tests.support.models import VOCABULARY, prompt
+from tests.support.server import serve
+from vllm_neuron.frameworks import installed
+
+BAD = [
+    {"prompt": [5] * 80},
+    {"prompt": [5, VOCABULARY + 7]},
+    {"prompt": [5, -3]},
+    {"prompt": ""},
+    {"temperature": -1},
+    {"temperature": "inf"},
+    {"logit_bias": {"99999": 5}},
+    {"allowed_token_ids": [VOCABULARY]},
+    {"logprobs": 500},
+    {"model": "another"},
+]
+
+
+@pytest.fixture(scope="module")
+def server(llama, tmp_path_factory):
+    where = "neuron" if installed.is_installed(sdk.FRAMEWORK) else "cpu"
+    flags = ["--served-model-name", "m", "--max-model-len", "64", "--max-num-seqs", "4"]
+    flags += ["--block-size", "16", "--enable-auto-tool-choice", "--tool-call-parser", "pythonic"]
+    with serve(llama.path, where, tmp_path_factory.mktemp("server"), *flags) as running:
+        yield running
+
+
+def test_sixteen_clients_with_hang_ups_and_bad_requests(server, llama):
+    def client(index):
+        answers = []
+        for turn in range(3):
+            body = {"model": "m", "prompt": prompt(4 + index, turn), "max_tokens": 40}
+            if (index + turn) % 3 == 0:
+                streamed = body | {"stream": True, "ignore_eos": True}
+                with server.http.stream("POST", "/v1/completions", json=streamed) as response:
+                    assert next(response.iter_lines()).startswith("data:")
+            bad = body | BAD[(index + 3 * turn) % len(BAD)] | {"stream": turn == 1}
+            response = server.http.post("/v1/completions", json=bad)
+            assert 400 <= response.status_code < 500, (bad, response.text)
+            answers.append((body["prompt"], server.complete(body["prompt"], 5 + index)))
+        return answers
+
+    with ThreadPoolExecutor(16) as pool:
+        for index, answers in enumerate(pool.map(client, range(16))):
+            for given, tokens in answers:
+                assert tokens == llama.greedy(given, 5 + index)
+    assert server.is_healthy()
+
+
+def test_echo_with_logprobs(server, llama):
+    given = prompt(12)
+    choice = server.client.completions.create(
+        model="m", prompt=given, echo=True, logprobs=1, max_tokens=1, temperature=0
+    ).choices[0]
+    expected = llama.logits(given).log_softmax(-1)[range(11), given[1:]].tolist()
+    assert choice.logprobs.token_logprobs[1:12] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_tool_call_beside_a_plain_request(server, llama):
+    schema = {
+        "type": "object",
+        "properties": {"c": {"enum": ["red"]}},
+        "required": ["c"],
+        "additionalProperties": False,
+    }
+    from tests.support.models import tokenizer
+
+    with ThreadPoolExecutor() as pool:
+        plain = pool.submit(server.complete, prompt(9), 50)
+        reply = server.client.chat.completions.create(
+            model="m",
+            messages=[{"role": "user", "content": "hi"}],
+            tools=[{"type": "function", "function": {"name": "paint", "parameters": schema}}],
+            tool_choice={"type": "function", "function": {"name": "paint"}},
+            temperature=0,
+            # A random model would fill its turn with the white space that JSON allows.
+            logit_bias=dict.fromkeys(map(str, tokenizer().encode('{":}')), 50),
+        )
+    assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {"c": "red"}
+    assert plain.result() == llama.greedy(prompt(9), 50)

@@ -1,0 +1,78 @@
+"""A real `vllm serve` on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+
+from tests.support.engines import variables
+
+START_SECONDS = 3600 if Path("/dev/neuron0").exists() else 420  # A real compile is slow.
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process = process
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(base_url=self.url, timeout=300)
+        self._log = log
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def is_healthy(self):
+        try:
+            return self.http.get("/health").status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def complete(self, tokens, count, **options):
+        """Token ids, which the server spells out in its logprobs."""
+        body = {"model": "m", "prompt": tokens, "max_tokens": count, "temperature": 0}
+        body |= {"ignore_eos": True, "logprobs": 0, "return_tokens_as_token_ids": True}
+        response = self.http.post("/v1/completions", json=body | options)
+        assert response.status_code == 200, response.text
+        spelt = response.json()["choices"][0]["logprobs"]["tokens"]
+        return [int(each.removeprefix("token_id:")) for each in spelt]
+
+
+@contextmanager
+def serve(model, where, folder, *flags, env=None):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = os.environ | variables(where) | (env or {})
+    del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, *flags]
+    log = folder / "server.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            env=environment,
+            cwd=folder,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    server = Server(process, port, log)
+    try:
+        deadline = time.monotonic() + START_SECONDS
+        while not server.is_healthy():
+            assert process.poll() is None and time.monotonic() < deadline, server.log[-6000:]
+            time.sleep(0.3)
+        yield server
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,75 @@
+"""When the plugin claims vLLM, and which vLLM releases it takes."""
+
+import subprocess
+import sys
+
+import pytest
+
+import vllm_neuron
+from vllm_neuron.compat.releases import TESTED, verdict
+from vllm_neuron.device import hardware
+from vllm_neuron.device.interface import UnsupportedError
+
+PLATFORM = "vllm_neuron.platform.NeuronPlatform"
+
+
+@pytest.fixture
+def plain_machine(monkeypatch):
+    monkeypatch.delenv("VLLM_NEURON_CPU_MODE")
+    monkeypatch.setattr(vllm_neuron.glob, "glob", lambda pattern: [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "claims"),
+    [
+        ("VLLM_NEURON_CPU_MODE", "1", True),
+        ("VLLM_NEURON_CPU_MODE", "0", False),
+        ("VLLM_NEURON_FRAMEWORK", "torch-neuronx", True),
+        ("VLLM_NEURON_FRAMEWORK", "", False),
+        ("VLLM_NEURON_PYTHON", "/opt/sdk/bin/python", True),
+        ("NEURON_CC_FLAGS", "-O1", False),
+    ],
+)
+def test_variables(plain_machine, monkeypatch, name, value, claims):
+    monkeypatch.setenv(name, value)
+    assert vllm_neuron.register() == (PLATFORM if claims else None)
+
+
+def test_a_device_file(plain_machine, monkeypatch):
+    monkeypatch.setattr(vllm_neuron.glob, "glob", lambda pattern: [pattern.replace("*", "0")])
+    assert vllm_neuron.register() == PLATFORM
+
+
+def test_the_entry_point_imports_nothing_heavy():
+    code = "import sys, vllm_neuron; vllm_neuron.register(); print({'torch', 'vllm'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("version", [*TESTED, "0.16.0+cpu"])
+def test_tested_releases_are_silent(version):
+    assert verdict(version) is None
+
+
+@pytest.mark.parametrize("version", ["0.14.1", "0.36.0rc1", "1.0.0"])
+def test_untried_releases_warn(version):
+    assert version in verdict(version)
+
+
+@pytest.mark.parametrize("version", ["0.8.5", "0.9.1", "0.10.2", "0.12.0"])
+def test_other_releases_are_refused(version):
+    with pytest.raises(RuntimeError, match=rf"{version}\. It supports 0\.9\.2, 0\.13\.0"):
+        verdict(version)
+
+
+@pytest.mark.parametrize(
+    ("text", "cores"), [("3", [3]), ("0-3", [0, 1, 2, 3]), ("0, 1,4-5", [0, 1, 4, 5])]
+)
+def test_core_lists(text, cores):
+    assert hardware.parse_cores(text) == cores
+    assert hardware.parse_cores(hardware.format_cores(cores)) == cores
+
+
+@pytest.mark.parametrize("text", ["a", "3-1", "0,,1", "-1", "0-2,2"])
+def test_bad_core_lists(text):
+    with pytest.raises(UnsupportedError, match="NEURON_RT_VISIBLE_CORES"):
+        hardware.parse_cores(text)
