@@ -28,6 +28,7 @@ BAD = [
 def server(llama, tmp_path_factory):
     where = "neuron" if installed.is_installed(sdk.FRAMEWORK) else "cpu"
     flags = ["--served-model-name", "m", "--max-model-len", "64", "--max-num-seqs", "4"]
+    flags += ["--dtype", "float32"]
     flags += ["--block-size", "16", "--enable-auto-tool-choice", "--tool-call-parser", "pythonic"]
     with serve(llama.path, where, tmp_path_factory.mktemp("server"), *flags) as running:
         yield running

@@ -1,0 +1,54 @@
+# Each target installs what it needs under .venv/, with one environment for each vLLM release.
+VLLM ?= 0.16.0
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+ARGS ?=
+
+ENV := .venv/vllm-$(VLLM)
+UV := .venv/uv/bin/uv
+export UV_NATIVE_TLS ?= true
+
+ifeq ($(wildcard /dev/neuron*),)
+  MODE := VLLM_NEURON_CPU_MODE=1
+  PACKAGE := -e .
+else
+  PACKAGE := -e '.[nxdi]' -c requirements/sdk-2.28.txt --index-strategy unsafe-best-match \
+    --extra-index-url https://pip.repos.neuron.amazonaws.com
+endif
+
+.PHONY: demo serve test lint benchmark install
+.SECONDARY:
+
+demo: $(ENV)/.installed
+	$(MODE) $(ENV)/bin/python examples/demo.py $(MODEL)
+
+serve: $(ENV)/.installed
+	$(MODE) $(ENV)/bin/vllm serve $(MODEL) $(ARGS)
+
+test: $(ENV)/.with-test
+	$(ENV)/bin/python -m pytest $(ARGS)
+
+lint: $(ENV)/.with-lint
+	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/mypy
+	$(ENV)/bin/lint-imports
+
+benchmark: $(ENV)/.with-test $(ENV)/.with-benchmark
+	$(ENV)/bin/python -m benchmarks.$(NAME) $(ARGS)
+
+install: $(ENV)/.with-test
+
+$(UV): requirements/uv.txt
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet -r $<
+	touch $@
+
+$(ENV)/.installed: pyproject.toml requirements/vllm-$(VLLM).txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(ENV)
+	$(UV) pip install --quiet --python $(ENV) -r requirements/vllm-$(VLLM).txt $(PACKAGE)
+	touch $@
+
+$(ENV)/.with-%: requirements/%.txt $(ENV)/.installed
+	$(UV) pip install --quiet --python $(ENV) -r $< -r requirements/vllm-$(VLLM).txt
+	touch $@
