@@ -51,7 +51,10 @@ def test_greedy_rows_beside_sampled_ones(shared):
     shared.assert_greedy(*greedy)
     for request in sampled:
         logits = shared.model.logits(request.prompt + request.tokens)[len(request.prompt) - 1 : -1]
-        ranks = [int((row >= row[token]).sum()) for row, token in zip(logits, request.tokens, strict=True)]
+        ranks = [
+            int((row >= row[token]).sum())
+            for row, token in zip(logits, request.tokens, strict=True)
+        ]
         assert 1 < max(ranks) <= request.params.top_k
 
 

@@ -60,7 +60,9 @@ def test_the_scoring_graph_takes_32_tokens_a_call(llama):
         assert len(calls) == 1 + 192 // 32 + 1
         expected = llama.logits(given).log_softmax(-1)[range(193), given[1:]].tolist()
         reported = zip(request.output.prompt_logprobs[1:], given[1:], strict=True)
-        assert [each[token].logprob for each, token in reported] == pytest.approx(expected, abs=1e-4)
+        assert [each[token].logprob for each, token in reported] == pytest.approx(
+            expected, abs=1e-4
+        )
 
 
 @pytest.mark.skipif(sdk.IS_V0, reason="V0 takes processors with each request")

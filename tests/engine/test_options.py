@@ -64,13 +64,17 @@ def test_penalties(shared):
     requests = [
         Request(
             prompt(60 + i),
-            params(14, repetition_penalty=each[0], frequency_penalty=each[1], presence_penalty=each[2]),
+            params(
+                14, repetition_penalty=each[0], frequency_penalty=each[1], presence_penalty=each[2]
+            ),
             arrives=i,
         )
         for i, each in enumerate(settings)
     ]
     for request, each in zip(shared.run(*requests), settings, strict=True):
-        assert request.tokens == shared.model.greedy(request.prompt, 14, penalised(request.prompt, *each))
+        assert request.tokens == shared.model.greedy(
+            request.prompt, 14, penalised(request.prompt, *each)
+        )
         assert (request.tokens == shared.model.greedy(request.prompt, 14)) == (each == (1, 0, 0))
 
 
@@ -85,7 +89,9 @@ def test_bias_allowed_tokens_and_min_tokens(shared):
     greedy = shared.model.greedy
     assert biased.tokens == greedy(biased.prompt, 8, with_values(lambda _: {0: 3.5, 44: 3.0}))
     assert biased.tokens != greedy(biased.prompt, 8)
-    assert limited.tokens == greedy(limited.prompt, 8, with_values(lambda _: dict.fromkeys(allowed, 1e3)))
+    assert limited.tokens == greedy(
+        limited.prompt, 8, with_values(lambda _: dict.fromkeys(allowed, 1e3))
+    )
     assert held.tokens == [*greedy(held.prompt, 3, with_values(lambda _: {EOS: -1e3})), EOS]
     shared.assert_greedy(plain)
 
@@ -146,7 +152,12 @@ def test_truncated_distributions(shared, cut):
 
 
 def test_each_request_is_routed_by_itself(shared):
-    settings = [{}, {"temperature": 0.7, "top_k": 50}, {"temperature": 1.0}, {"presence_penalty": 1}]
+    settings = [
+        {},
+        {"temperature": 0.7, "top_k": 50},
+        {"temperature": 1.0},
+        {"presence_penalty": 1},
+    ]
     shared.run(*(Request(prompt(3 + i), params(2, **each)) for i, each in enumerate(settings)))
     wants = {len(row.tokens): row.want for row in shared.rows if row.start == 0}
     greedy = Want.LOGITS if shared.is_tnx else Want.TOKEN
@@ -164,7 +175,9 @@ def test_logprobs_and_ranks(shared):
     assert requests[1].completion.logprobs is None
     for request in requests[0], *requests[2:]:
         logits = shared.model.logits(request.prompt + request.tokens)[len(request.prompt) - 1 : -1]
-        for reported, row, token in zip(request.completion.logprobs, logits, request.tokens, strict=True):
+        for reported, row, token in zip(
+            request.completion.logprobs, logits, request.tokens, strict=True
+        ):
             assert_logprobs(reported, row, token, request.params.logprobs)
 
 
@@ -224,7 +237,9 @@ def test_structured_output(shared):
     plain, as_json, pattern, choice, rule = shared.run(
         Request(prompt(3), params(20)),
         Request(prompt(4), params(99, **grammar(json=schema), **free, **steer)),
-        Request(prompt(5), params(20, **grammar(regex=r"[0-9]{3}-[a-c]{2}"), temperature=1.0, **free)),
+        Request(
+            prompt(5), params(20, **grammar(regex=r"[0-9]{3}-[a-c]{2}"), temperature=1.0, **free)
+        ),
         Request(prompt(6), params(20, **grammar(choice=["north", "south"]), **free), arrives=2),
         Request(prompt(7), params(20, **grammar(grammar='root ::= "x=" ("1" | "2")'), **free)),
     )

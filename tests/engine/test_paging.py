@@ -69,7 +69,9 @@ def test_prompt_logprobs_span_chunks_and_hits(tight):
     (request,) = tight.run(Request(given, params(1, prompt_logprobs=0)))
     expected = tight.model.logits(given).log_softmax(-1)[range(149), given[1:]]
     reported = zip(request.output.prompt_logprobs[1:], given[1:], strict=True)
-    assert [each[token].logprob for each, token in reported] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert [each[token].logprob for each, token in reported] == pytest.approx(
+        expected.tolist(), abs=1e-4
+    )
 
 
 def test_preempted_requests_resume_with_the_same_tokens(tight):

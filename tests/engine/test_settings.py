@@ -86,7 +86,9 @@ def test_a_slot_cache_takes_any_block_size(llama, block_size):
 
 
 def test_a_small_token_budget_without_chunking_is_raised(llama):
-    config = configure(llama, enable_prefix_caching=False, max_num_batched_tokens=64, max_num_seqs=2)
+    config = configure(
+        llama, enable_prefix_caching=False, max_num_batched_tokens=64, max_num_seqs=2
+    )
     assert config.scheduler_config.max_num_batched_tokens >= 1024
 
 

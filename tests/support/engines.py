@@ -28,7 +28,7 @@ def variables(where):
 
 
 def only_on(framework, where):
-    if where != "cpu" and sdk.FRAMEWORK != framework:
+    if where != "cpu" and framework != sdk.FRAMEWORK:
         pytest.skip(f"needs {framework}")
 
 

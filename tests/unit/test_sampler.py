@@ -43,7 +43,9 @@ def reference(logits, options, prompt, output):
         weights[weights < options.min_p] = 0
     if options.top_p < 1:
         order = np.argsort(weights, kind="stable")
-        weights[order[:-1][np.cumsum(weights[order])[:-1] <= (1 - options.top_p) * weights.sum()]] = 0
+        weights[
+            order[:-1][np.cumsum(weights[order])[:-1] <= (1 - options.top_p) * weights.sum()]
+        ] = 0
     weights[weights < options.min_p] = 0
     return weights / weights.sum()
 

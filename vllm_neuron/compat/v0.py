@@ -7,8 +7,8 @@ from typing import Any
 from vllm.engine.llm_engine import LLMEngine
 from vllm.sampling_params import SamplingParams
 
-from vllm_neuron.engine import admission
 from vllm_neuron.compat.wrapping import around
+from vllm_neuron.engine import admission
 
 
 def install() -> None:

@@ -13,8 +13,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
-from vllm_neuron.engine import admission
 from vllm_neuron.compat.wrapping import around
+from vllm_neuron.engine import admission
 
 try:  # 0.35 answers a plain ValueError with an empty 500.
     from vllm.exceptions import VLLMValidationError as _BadRequest

@@ -9,10 +9,10 @@ from vllm.model_executor import set_random_seed
 from vllm.worker.worker_base import LocalOrDistributedWorkerBase, WorkerBase, WorkerInput
 
 from vllm_neuron.device.spec import TNX
+from vllm_neuron.engine.worker import SharedWorker
 from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.v0.multi_step import MultiStepNeuronModelRunner
 from vllm_neuron.v0.runner import NeuronModelRunner
-from vllm_neuron.engine.worker import SharedWorker
 
 
 class NeuronWorker(SharedWorker, LocalOrDistributedWorkerBase):

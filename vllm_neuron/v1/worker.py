@@ -8,9 +8,9 @@ import torch
 from vllm.v1.worker.worker_base import WorkerBase
 
 from vllm_neuron.compat import v1 as compat
+from vllm_neuron.engine.worker import SharedWorker
 from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.v1.runner import NeuronModelRunner
-from vllm_neuron.engine.worker import SharedWorker
 
 
 class NeuronWorker(SharedWorker, WorkerBase):
