@@ -1,4 +1,4 @@
-"""The vLLM backend for AWS Inferentia2 and Trainium1. vLLM imports this first, so it stays light."""
+"""The vLLM backend for AWS Inferentia2 and Trainium1. vLLM imports this first: keep it light."""
 
 from __future__ import annotations
 

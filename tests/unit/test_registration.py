@@ -41,7 +41,7 @@ def test_a_device_file(plain_machine, monkeypatch):
 
 
 def test_the_entry_point_imports_nothing_heavy():
-    code = "import sys, vllm_neuron; vllm_neuron.register(); print({'torch', 'vllm'} & set(sys.modules))"
+    code = "import sys, vllm_neuron as v; v.register(); print({'torch', 'vllm'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -18,7 +18,7 @@ class Planner:
         self._residency = residency
 
     def plan(self, work: Work) -> Row | None:
-        """The Row for ``work``, if any. Prompt logprobs and lost positions are computed here and now."""
+        """The work's Row, if any. Prompt logprobs and lost positions are computed at once."""
         sequence, end = work.sequence, work.end
         is_first = sequence.slot is None
         slot = self._residency.seat(sequence) if sequence.slot is None else sequence.slot

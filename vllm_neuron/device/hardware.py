@@ -30,7 +30,7 @@ def parse_cores(text: str) -> list[int]:
         first, dash, last = (each.strip() for each in part.partition("-"))
         if not first.isdecimal() or (dash and not (last.isdecimal() and int(last) >= int(first))):
             raise UnsupportedError(
-                f"NEURON_RT_VISIBLE_CORES is {text!r}. Give numbers or ranges, as in 0-7 or 0,1,4-5."
+                f"NEURON_RT_VISIBLE_CORES is {text!r}. Give numbers or ranges, as in 0,1,4-7."
             )
         cores += range(int(first), int(last or first) + 1)
     if len(set(cores)) < len(cores):

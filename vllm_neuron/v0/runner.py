@@ -96,7 +96,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
         ids: list[int],
         outcomes: list[Outcome],
     ) -> None:
-        """vLLM aborts the request, then runs the step again for the others, whose tokens we keep."""
+        """vLLM aborts the request, then repeats the step for the others, whose tokens we keep."""
         parent = request_id.partition("_parallel_sample_")[0]
         for group, each, outcome in zip(groups, ids, outcomes, strict=True):
             if group.request_id.partition("_parallel_sample_")[0] == parent:

@@ -49,7 +49,7 @@ class NeuronWorker(SharedWorker, LocalOrDistributedWorkerBase):
         set_random_seed(self.model_config.seed)
 
     def init_distributed_environment(self) -> None:
-        """vLLM's base class asks for its process groups, though the framework does the splitting."""
+        """vLLM's base class asks for its process groups, though the framework splits the model."""
         init_distributed_environment(
             world_size=1,
             rank=self.rank,

@@ -1,4 +1,4 @@
-"""Calls NxDI's graphs below its ``forward``, which would wait for the device and copy all logits."""
+"""Calls NxDI's graphs below its ``forward``, which waits for the device and copies all logits."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ IMPLEMENTATION = "vllm_neuron"
 
 class Cache(Protocol):
     def exchange(self, index: int, new: Tensor, writes: Tensor, table: Tensor) -> Tensor:
-        """Store ``new`` [B, heads, T, D] in buffer ``index``; return ``table``'s [B, heads, L, D]."""
+        """Store ``new`` [B, heads, T, D] in buffer ``index``; return ``table``'s part of it."""
 
 
 @dataclass
