@@ -49,6 +49,8 @@ $(ENV)/.installed: pyproject.toml requirements/vllm-$(VLLM).txt | $(UV)
 	$(UV) pip install --quiet --python $(ENV) -r requirements/vllm-$(VLLM).txt $(PACKAGE)
 	touch $@
 
+$(ENV)/.with-test: requirements/uv.txt
+
 $(ENV)/.with-%: requirements/%.txt $(ENV)/.installed
 	$(UV) pip install --quiet --python $(ENV) -r $< -r requirements/vllm-$(VLLM).txt
 	touch $@
