@@ -7,7 +7,7 @@ import dataclasses
 from contextvars import ContextVar
 from typing import Any
 
-from vllm_neuron.compat import versions
+from vllm_neuron.compat import streaming, versions
 from vllm_neuron.compat.wrapping import around
 from vllm_neuron.settings import overrides, resolve
 
@@ -37,10 +37,12 @@ def given_for(config: Any) -> dict[str, Any]:
 
 
 def install() -> None:
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
     @around(EngineArgs, "create_engine_config")
     def _(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        if isinstance(args, AsyncEngineArgs):  # Only a server pays for importing the routes.
+            streaming.install()
         given = resolve.prepare(_chosen(args))
         token = _given.set(given)
         try:

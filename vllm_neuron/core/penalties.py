@@ -16,7 +16,7 @@ class Penalties:
         used = dict.fromkeys(prompt) if options.repetition_penalty != 1 else {}
         self._place = {token: place for place, token in enumerate(used)}
         self._tokens = np.array(list(used), np.intp)
-        self._subtracted = np.zeros(len(used), np.float32)
+        self._subtracted: Logits = np.zeros(len(used), np.float32)
         self._generated: set[int] = set()
         self._counted = len(prompt)
 

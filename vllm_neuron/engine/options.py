@@ -50,7 +50,7 @@ def _other_fields(params_class: Any) -> dict[str, Any]:
 
 
 def refuse_unknown_fields(params: Any) -> None:
-    for name, default in _other_fields(type(params)).items():
+    for name, default in _other_fields(params.__class__).items():
         value = getattr(params, name)
         is_set = value is not None and value is not False if default is None else value != default
         if is_set:

@@ -1,0 +1,1 @@
+"""Run one with `make benchmark NAME=step_time`. docs/performance.md has the results."""

@@ -1,0 +1,56 @@
+"""Gives a refused streaming request its 4xx status.
+
+Except in 0.16, vLLM sends "200 OK" before the engine has seen the request, and then the refusal
+as an event. So the response waits, briefly, for its first event.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import importlib
+import json
+from collections.abc import AsyncGenerator
+from http import HTTPStatus
+from typing import Any
+
+from vllm_neuron.compat import versions
+from vllm_neuron.compat.wrapping import around
+
+# A refusal comes at once. A request that is queued for longer gets its headers after this.
+_PATIENCE_SECONDS = 5
+_HANDLERS = (
+    ("serving_completion", "completion.serving", "OpenAIServingCompletion", "create_completion"),
+    ("serving_chat", "chat_completion.serving", "OpenAIServingChat", "create_chat_completion"),
+)
+
+
+@functools.cache
+def install() -> None:
+    for old, new, owner, method in _HANDLERS:
+        name = old if versions.RELEASE < (0, 14) else new
+        module = importlib.import_module(f"vllm.entrypoints.openai.{name}")
+        around(getattr(module, owner), method)(_refuse_before_streaming)
+
+
+async def _refuse_before_streaming(original: Any, handler: Any, *args: Any, **kwargs: Any) -> Any:
+    events = await original(handler, *args, **kwargs)
+    if not isinstance(events, AsyncGenerator):
+        return events
+    first = asyncio.ensure_future(anext(events))
+    try:
+        await asyncio.wait([first], timeout=_PATIENCE_SECONDS)
+    except asyncio.CancelledError:  # The client hung up, and this aborts its request.
+        first.cancel()
+        raise
+    if first.done() and first.result().startswith('data: {"error"'):
+        await events.aclose()
+        error = json.loads(first.result().removeprefix("data: "))["error"]
+        return handler.create_error_response(error["message"], error["type"], HTTPStatus(error["code"]))
+    return _resume(first, events)
+
+
+async def _resume(first: asyncio.Future[str], rest: AsyncGenerator[str]) -> AsyncGenerator[str]:
+    yield await first
+    async for event in rest:
+        yield event
