@@ -1,9 +1,11 @@
 """Tiny random checkpoints, and Hugging Face's answers for them."""
 
+import copy
 import json
 import random
 from pathlib import Path
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -68,8 +70,6 @@ class Model:
 
     def with_adapter(self, name, seed, **settings):
         """A PEFT adapter's folder, and this model with it merged."""
-        import copy
-
         import peft
 
         torch.manual_seed(seed)
@@ -81,13 +81,37 @@ class Model:
 
     def perturbed(self, name, noise):
         """A draft that is often right: these weights and a little noise."""
-        import copy
-
         torch.manual_seed(1)
         hf = copy.deepcopy(self.hf)
         for parameter in hf.parameters():
             parameter.data += noise * torch.randn_like(parameter)
         return save(hf, Path(f"{self.path}-{name}"))
+
+    def favouring(self, token):
+        """A model that often says ``token``."""
+        hf = copy.deepcopy(self.hf)
+        hf.lm_head.weight.data[token] *= 8
+        return save(hf, Path(f"{self.path}-favouring-{token}"))
+
+
+def eagle_pair(models):
+    """A target, and a draft in EAGLE's published format that is often right.
+
+    The draft is the target's one layer, fed the embedding and a trace of the hidden state.
+    """
+    base = models.get("llama", num_hidden_layers=1)
+    hf = copy.deepcopy(base.hf)
+    table, layer = hf.model.embed_tokens.weight.data, hf.model.layers[0]
+    table /= table.square().mean(-1, keepdim=True).sqrt()
+    for norm in layer.input_layernorm, hf.model.norm:
+        norm.weight.data.fill_(1)
+    layer.self_attn.o_proj.weight.data *= 0.2
+    folder = Path(f"{base.path}-eagle")
+    hf.config.save_pretrained(folder)
+    weights = {f"layers.0.{name}": each for name, each in layer.state_dict().items() if "input_layernorm" not in name}
+    weights["fc.weight"] = torch.cat([torch.eye(64), 0.01 * torch.eye(64)], 1)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return save(hf, Path(f"{base.path}-target")), Model(folder, hf)
 
 
 def save(hf, folder):

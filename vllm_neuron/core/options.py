@@ -11,7 +11,7 @@ from vllm_neuron.device.interface import GREEDY, DeviceSampling, Logits
 Processor = Callable[[list[int], Logits], Logits]
 
 # NxDI masks with -3000 and then divides by the temperature: far above this, masked tokens leak.
-_HOTTEST_ON_DEVICE = 20.0
+HOTTEST_ON_DEVICE = 20.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ class Options:
             return GREEDY
         if self.seed is not None or self.min_p or self.late_processors:
             return None
-        if self.temperature > _HOTTEST_ON_DEVICE or top_k_limit == 1:
+        if self.temperature > HOTTEST_ON_DEVICE or top_k_limit == 1:
             return None
         if 0 < self.top_k <= top_k_limit and self.top_p == 1:
             return DeviceSampling(self.top_k, 1.0, self.temperature)

@@ -11,7 +11,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.spec import Checkpoint
+from vllm_neuron.device.spec import Checkpoint, Spec
 
 
 def with_classic_rope(config: dict[str, Any]) -> dict[str, Any]:
@@ -118,6 +118,11 @@ class Shape:
     def cache_bytes_per_token(self, dtype: str, tp: int) -> int:
         """On each core."""
         return 2 * self.layers * self.kv_heads_per_core(tp) * self.head_dim * itemsize(dtype)
+
+
+def cache_bytes(spec: Spec, tokens: int) -> int:
+    """Over all cores."""
+    return Shape.of(spec.model).cache_bytes_per_token(spec.dtype, spec.tp) * spec.tp * tokens
 
 
 def itemsize(dtype: str) -> int:

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 NXDI = "neuronx-distributed-inference"
 TNX = "transformers-neuronx"
 STATIC = "torch-neuronx"
+
+# The overrides that suit any model. The others are tuned for the target.
+_DRAFT_OVERRIDES = (
+    "context_encoding_buckets",
+    "token_generation_buckets",
+    "enable_bucketing",
+    "skip_warmup",
+    "async_mode",
+    "logical_nc_config",
+    "compilation_worker_count",
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Speculation:
-    method: str  # "ngram", "draft_model" or "eagle"
+    method: str  # "ngram", "draft_model" or "eagle"; "verify" for a target whose draft is apart.
     tokens: int
     draft: Checkpoint | None = None
     fused: bool = False
@@ -70,6 +81,39 @@ class Spec:
     @property
     def lookahead(self) -> int:
         return self.speculation.tokens if self.speculation else 0
+
+    @property
+    def wide_width(self) -> int:
+        """Tokens that a row of the graph for speculation or scoring takes. 0 without one."""
+        return self.lookahead + 1 if self.speculation else self.scoring_width
+
+    @property
+    def is_fused(self) -> bool:
+        return bool(self.speculation and self.speculation.fused)
+
+    @property
+    def draft(self) -> Checkpoint:
+        assert self.speculation and self.speculation.draft
+        return self.speculation.draft
+
+    @property
+    def returns_logits(self) -> bool:
+        """TNX's graphs return tokens or logits, and its wide graph is for logits."""
+        needs_them = self.sampling != "device" or self.wide_width > 0
+        return self.framework != TNX or (needs_them and not self.is_fused)
+
+    def for_draft(self) -> Spec:
+        """The draft model as a model of its own."""
+        overrides = {key: self.overrides[key] for key in _DRAFT_OVERRIDES if key in self.overrides}
+        plain = replace(self, paging=None, speculation=None, lora=None, quantization=None)
+        return replace(plain, model=self.draft, sampling="device", overrides=overrides)
+
+    def parts(self) -> list[Spec]:
+        """What is built and loaded apart: the target, then its draft, then both fused."""
+        if not self.speculation or self.speculation.method != "draft_model":
+            return [self]
+        target = replace(self, speculation=Speculation("verify", self.lookahead))
+        return [target, self.for_draft(), *([self] if self.is_fused else [])]
 
     @property
     def block_size(self) -> int:

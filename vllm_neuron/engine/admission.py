@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from vllm_neuron.core.options import HOTTEST_ON_DEVICE
 from vllm_neuron.device.peft import adaptable, read_adapter, stamp
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
@@ -22,6 +23,15 @@ _NUMBERS = (
     "frequency_penalty",
     "presence_penalty",
 )
+# The options that need logits, with the value at which each is off.
+_OFF: dict[str, Any] = {
+    **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty", "min_tokens"), 0),
+    "repetition_penalty": 1,
+    **dict.fromkeys(
+        """seed logit_bias allowed_token_ids bad_words logprobs logprob_token_ids prompt_logprobs
+        structured_outputs guided_decoding logits_processors _real_n""".split()
+    ),
+}
 
 
 def gate_of(vllm_config: Any) -> Gate:
@@ -37,6 +47,7 @@ class Gate:
     def __init__(self, spec: Spec, vocabulary: int) -> None:
         self._spec = spec
         self._vocabulary = vocabulary
+        self._has_logits = spec.parts()[0].returns_logits
         self._good_adapters: dict[str, tuple[str | int, ...]] = {}
 
     def check(self, prompt: Sequence[int] | None, params: Any) -> None:
@@ -57,6 +68,21 @@ class Gate:
         self._require_tokens("logprob_token_ids", getattr(params, "logprob_token_ids", None) or ())
         for word in params.bad_words_token_ids or ():
             self._require_tokens("bad_words", word)
+        if not self._has_logits:
+            self._require_device_sampler(params)
+
+    def _require_device_sampler(self, params: Any) -> None:
+        needs = [name for name, off in _OFF.items() if getattr(params, name, off) not in (off, {}, [])]
+        if params.temperature == 0:
+            needs = [name for name in needs if name not in ("seed", "min_p")]
+        if params.temperature > HOTTEST_ON_DEVICE:
+            needs.append(f"a temperature over {HOTTEST_ON_DEVICE:g}")
+        if needs:
+            raise ValueError(
+                f"This request needs logits for {', '.join(needs).replace('_real_n', 'best_of')}, and "
+                "transformers-neuronx returns none while it samples on the device. "
+                "Start the server with VLLM_NEURON_SAMPLING=exact."
+            )
 
     def check_adapter(self, request: Any) -> Any:
         """The LoRARequest, with a path that holds an adapter for this model."""

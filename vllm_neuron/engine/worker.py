@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_neuron.device.model import Shape
+from vllm_neuron.device.model import cache_bytes
 from vllm_neuron.device.spec import Spec
 
 
@@ -23,9 +23,7 @@ class SharedWorker:
 
     def get_cache_block_size_bytes(self) -> int:
         """Keys and values of one block, over all layers and cores."""
-        spec = self._spec
-        per_core = Shape.of(spec.model).cache_bytes_per_token(spec.dtype, spec.tp)
-        return per_core * spec.tp * spec.block_size
+        return cache_bytes(self._spec, self._spec.block_size)
 
     def add_lora(self, lora_request: Any) -> bool:
         return bool(self.model_runner.add_lora(lora_request))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import importlib
+import tempfile
+from pathlib import Path
 from types import ModuleType
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import NXDI, STATIC, Spec
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Spec
+from vllm_neuron.frameworks.speculative import SpeculativeDevice
 
-_PACKAGES = {NXDI: "nxdi", STATIC: "static"}
+_PACKAGES = {NXDI: "nxdi", TNX: "tnx", STATIC: "static"}
 
 
 def support(framework: str) -> ModuleType:
@@ -18,6 +21,15 @@ def support(framework: str) -> ModuleType:
 
 def open_device(spec: Spec) -> Device:
     """Compile if need be, and load."""
+    devices = [_open(part) for part in spec.parts()]
+    return devices[0] if len(devices) == 1 else SpeculativeDevice(spec, *devices)
+
+
+def _open(spec: Spec) -> Device:
     module = importlib.import_module(f"{__name__}.{_PACKAGES[spec.framework]}.load")
-    device: Device = module.load(spec)
+    if spec.cpu:
+        return module.load(spec)
+    with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as folder:
+        module.build(spec, Path(folder))
+        device: Device = module.load(spec, Path(folder))
     return device

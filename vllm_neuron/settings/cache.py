@@ -29,12 +29,6 @@ def budget(spec: Spec, given: Mapping[str, Any]) -> int:
 def size(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
     """Cut the sizes that the user left open to what fits, and refuse what does not."""
     footprint, available = memory.Footprint.of(spec), budget(spec, given)
-    if spec.speculation and spec.speculation.fused and spec.speculation.method != "eagle":
-        is_forced = spec.overrides.get("enable_fused_speculation")
-        if not is_forced and footprint.total(spec.slots * spec.max_len) > available:
-            logger.info("Speculation is not fused: a second copy of the models would not fit.")
-            spec = replace(spec, speculation=replace(spec.speculation, fused=False))
-            footprint = memory.Footprint.of(spec)
     if cache_bytes := given.get("kv_cache_memory_bytes"):
         available = min(available, footprint.weights + cache_bytes)
     is_paged = _is_paged(spec, given, paged_by_default)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.spec import STATIC, Lora, Spec, Speculation
+from vllm_neuron.device.spec import Lora, Spec, Speculation
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.checkpoint import describe
 from vllm_neuron.settings.overrides import take_adapters
@@ -27,6 +27,13 @@ _SPECULATIVE_KEYS = (
 def sampling_mode(overrides: dict[str, Any]) -> str:
     mode = environment.SAMPLING.get()
     is_off = bool(environment.DEVICE_SAMPLING_DISABLED.get())
+    if overrides.get("on_device_generation") is not None:  # TNX's key for its sampler.
+        if is_off or mode not in (None, "device"):
+            raise UnsupportedError(
+                "The on_device_generation override means VLLM_NEURON_SAMPLING=device, and "
+                "another mode is set. Remove one of them."
+            )
+        mode = "device"
     for key in "on_device_sampling_config", "on_device_generation":
         if key in overrides and overrides[key] is None:
             is_off = True
@@ -55,7 +62,7 @@ def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
     eagle = overrides.pop("enable_eagle_speculation", False)
     length = overrides.pop("speculation_length", None)
     overrides.pop("trace_tokengen_model", None)  # NxDI no longer reads it, and derives its value.
-    fused = overrides.get("enable_fused_speculation")
+    fused = overrides.pop("enable_fused_speculation", None)
     if resolved is None:
         if eagle or length or fused:
             raise UnsupportedError(
@@ -78,14 +85,9 @@ def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
                 f"The draft model {path} has a vocabulary of {sizes[1]} tokens and the target "
                 f"one of {sizes[0]}. Use a draft with the target's tokenizer."
             )
-        can_fuse = spec.framework != STATIC and spec.sampling != "host" and not spec.lora
-        if (fused or method == "eagle") and not can_fuse:
-            raise UnsupportedError(
-                "Fused speculation and EAGLE need NxDI or transformers-neuronx with sampling on "
-                "the device, and no LoRA. Use a plain draft model or ngram."
-            )
-        is_fused = method == "eagle" or (can_fuse and fused is not False)
-        speculation = Speculation(method, tokens, draft, is_fused)
+        if method == "eagle" and (spec.lora or fused is False):
+            raise UnsupportedError("EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram.")
+        speculation = Speculation(method, tokens, draft, fused=method == "eagle")
     else:
         raise UnsupportedError(
             f"The speculative method {method} is not supported on Neuron. "

@@ -55,7 +55,7 @@ def choose(spec: Spec, names: list[str]) -> Spec:
     objections: list[str] = []
     for name in names:
         candidate = replace(spec, framework=name)
-        objection = frameworks.support(name).objection(candidate)
+        objection = _objection(candidate)
         if objection is None:
             if objections:
                 logger.warning("Falling back to %s. %s", name, " ".join(objections))
@@ -64,3 +64,12 @@ def choose(spec: Spec, names: list[str]) -> Spec:
     if STATIC not in names:
         objections.append(f"Try VLLM_NEURON_FRAMEWORK={STATIC}, which runs most architectures.")
     raise UnsupportedError(" ".join(objections))
+
+
+def _objection(spec: Spec) -> str | None:
+    support = frameworks.support(spec.framework)
+    objection: str | None = support.objection(spec)
+    has_draft = spec.speculation and spec.speculation.draft
+    if not objection and has_draft and (of_draft := support.objection(spec.for_draft())):
+        return f"for the draft {spec.draft.path}, {of_draft}"
+    return objection

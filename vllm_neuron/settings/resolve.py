@@ -13,7 +13,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.device import hardware
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.settings import cache, environment, features, flags, framework
+from vllm_neuron.settings import cache, environment, features, flags, framework, fusing
 from vllm_neuron.settings.checkpoint import describe_target
 from vllm_neuron.settings.overrides import fold_into_flags, gather
 
@@ -70,8 +70,8 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         overrides=overrides,
     )
     names = framework.candidates(given.get("model_impl"))
-    spec = features.with_speculation(replace(spec, framework=names[0]), config, given)
-    spec = framework.choose(spec, names)
+    spec = framework.choose(features.with_speculation(spec, config, given), names)
+    spec = fusing.decide(spec, given)
     _require_cores(spec, config.parallel_config)
     spec = cache.size(spec, given, paged_by_default=not versions.IS_V0)
     if "max_model_len" not in given or "max_num_seqs" not in given:

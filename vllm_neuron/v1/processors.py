@@ -10,13 +10,16 @@ from typing import Any
 
 from vllm_neuron.compat import logits_processors as compat
 from vllm_neuron.core.options import Processor
-from vllm_neuron.device.interface import Logits
+from vllm_neuron.device.interface import Logits, UnsupportedError
+from vllm_neuron.settings.resolve import spec_of
 
 
 class CustomProcessors:
     def __init__(self, vllm_config: Any) -> None:
         self._config = vllm_config
         self._classes = compat.load_classes(vllm_config)
+        if self._classes and not spec_of(vllm_config).parts()[0].returns_logits:
+            raise UnsupportedError("Logits processors need logits. Set VLLM_NEURON_SAMPLING=exact.")
         self._idle = [self._instantiate()]  # A constructor that fails does so at start.
         self._attached: dict[str, list[compat.Driver]] = {}
 

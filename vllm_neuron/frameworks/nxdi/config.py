@@ -41,11 +41,6 @@ def model_class(model_type: str) -> Any:
         ) from error
 
 
-def wide_width(spec: Spec) -> int:
-    """Tokens a row of the speculation graph takes, which also scores prompts. 0 without one."""
-    return spec.lookahead + 1 if spec.speculation else spec.scoring_width
-
-
 def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
     hf_config = load_config(spec.model)
     config_class = cls.get_config_cls()
@@ -77,7 +72,7 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
 
 
 def _shapes(spec: Spec) -> dict[str, Any]:
-    width = wide_width(spec)
+    width = spec.wide_width
     # A wide row at the last position writes past it. A scoring call also has NxDI write zeros
     # to the last position of every other line.
     line = round_up(spec.max_len + width, max(TILE, spec.paging.block_size if spec.paging else 0))

@@ -8,29 +8,50 @@ import logging
 import os
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.weights import Weights
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
 from vllm_neuron.frameworks.nxdi import kv_heads
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
+from vllm_neuron.frameworks.nxdi.fused import FusedGraphs, fused_config
 from vllm_neuron.frameworks.nxdi.paged import PagedDevice
 
 _WARM_UP_SECONDS = 10
 
 
-def load(spec: Spec) -> Device:
-    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD for SDK 2.25 needs it at degree 4.
-    cls = _private_class(spec)
-    model = cls(spec.model.path, inference_config(spec, cls))
-    if model.neuron_config.speculation_length:
-        model.enable_token_generation()  # NxDI builds its wide graph in place of this one.
-    _compile_and_load(model)
+def build(spec: Spec, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as scratch:
+        # NxD empties this folder, and its default is shared by every process.
+        os.environ["BASE_COMPILE_WORK_DIR"] = f"{scratch}/work"
+        _create(spec).compile(str(folder))
+
+
+def load(spec: Spec, folder: Path) -> Device:
+    model = _create(spec)
+    model.load(str(folder), skip_warmup=True)
+    if not model.neuron_config.skip_warmup:
+        _warm_up(model)
     if spec.paging:
         return PagedDevice(model, spec)
-    return FixedBatchDevice(ContiguousGraphs(model, spec))
+    return FixedBatchDevice((FusedGraphs if spec.is_fused else ContiguousGraphs)(model, spec))
+
+
+def _create(spec: Spec) -> Any:
+    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD for SDK 2.25 needs it at degree 4.
+    cls = _private_class(spec)
+    if spec.is_fused:
+        return cls(spec.model.path, fused_config(spec, cls))
+    model = cls(spec.model.path, inference_config(spec, cls))
+    if spec.wide_width:
+        model.enable_token_generation()  # NxDI builds its wide graph in place of this one.
+    return model
 
 
 def _private_class(spec: Spec) -> Any:
@@ -38,21 +59,25 @@ def _private_class(spec: Spec) -> Any:
     base = model_class(spec.model.config["model_type"])
 
     def convert(weights: dict[str, Any], config: Any) -> Any:
-        if kv_heads.needs_copies(spec):
-            kv_heads.copy_heads(weights, spec)
+        is_draft = spec.is_fused and not config.fused_spec_config
+        own = spec.for_draft() if is_draft else spec
+        if config.neuron_config.is_eagle_draft:
+            _complete_eagle(weights, Weights(spec.model.path))
+        if kv_heads.needs_copies(own):
+            kv_heads.copy_heads(weights, own)
         return base.convert_hf_to_neuron_state_dict(weights, config)
 
     return type(base.__name__, (base,), {"convert_hf_to_neuron_state_dict": staticmethod(convert)})
 
 
-def _compile_and_load(model: Any) -> None:
-    with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as folder:
-        # NxD empties this folder, and its default is shared by every process.
-        os.environ["BASE_COMPILE_WORK_DIR"] = f"{folder}/work"
-        model.compile(f"{folder}/build")
-        model.load(f"{folder}/build", skip_warmup=True)
-    if not model.neuron_config.skip_warmup:
-        _warm_up(model)
+def _complete_eagle(weights: dict[str, Any], target: Weights) -> None:
+    """Published EAGLE drafts leave out what they share with their target."""
+    embedding = "model.embed_tokens.weight"
+    head = "lm_head.weight" if "lm_head.weight" in target else embedding
+    for own, shared in ("embed_tokens.weight", embedding), ("lm_head.weight", head):
+        if own not in weights:
+            weights[own] = target[shared]
+    weights.setdefault("fc.bias", torch.zeros_like(weights["fc.weight"][:, 0]))
 
 
 def _warm_up(model: Any) -> None:

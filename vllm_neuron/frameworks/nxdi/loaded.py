@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_neuron.device.interface import Caps, UnsupportedError
-from vllm_neuron.device.model import Shape, load_config
+from vllm_neuron.device.model import cache_bytes, load_config
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi.calls import Calls
 from vllm_neuron.frameworks.nxdi.lora import AdapterTable
@@ -14,6 +14,8 @@ from vllm_neuron.frameworks.nxdi.lora import AdapterTable
 class Loaded:
     """Reads the model's own configuration, which says what was really built."""
 
+    calls_class = Calls
+
     def __init__(self, model: Any, spec: Spec, cached_tokens: int, verifies: bool) -> None:
         config = model.neuron_config
         sampler = config.on_device_sampling_config
@@ -21,9 +23,8 @@ class Loaded:
         if sampler:
             draws = sampler.dynamic and not sampler.deterministic and sampler.global_topk
             top_k = sampler.global_topk if draws else 1
-        per_token = Shape.of(spec.model).cache_bytes_per_token(spec.dtype, spec.tp) * spec.tp
         self.caps = Caps(
-            cache_bytes=per_token * cached_tokens,
+            cache_bytes=cache_bytes(spec, cached_tokens),
             top_k=top_k,
             logits=not sampler or config.output_logits,
             chains=config.async_mode,
@@ -31,7 +32,7 @@ class Loaded:
         )
         self.slots: int = config.batch_size
         self._model = model
-        self._calls = Calls(model, load_config(spec.model).vocab_size)
+        self._calls = self.calls_class(model, load_config(spec.model).vocab_size)
         self._adapters = AdapterTable(model, spec) if spec.lora else None
 
     def set_adapter(self, index: int, path: str | None) -> None:

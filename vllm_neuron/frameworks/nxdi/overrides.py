@@ -7,11 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.keys import require_known
+from vllm_neuron.device.keys import require_fixed, require_known
 
 _OTHER_SPECULATION = "use --speculative-config"
-# Key: the one value that works, and why no other does.
 _FIXED: dict[str, tuple[Any, str]] = {
     "is_continuous_batching": (True, "vLLM batches continuously"),
     "ctx_batch_size": (1, "NxDI prefills one sequence at a time under continuous batching"),
@@ -39,9 +37,5 @@ def keys_read_by(config_class: type) -> set[str]:
 
 
 def check(overrides: Mapping[str, Any], config_class: type) -> None:
-    for key, (value, reason) in _FIXED.items():
-        if overrides.get(key, value) != value:
-            raise UnsupportedError(
-                f"override_neuron_config cannot set {key} to {overrides[key]!r}: {reason}."
-            )
+    require_fixed(overrides, _FIXED)
     require_known(overrides, keys_read_by(config_class), "override_neuron_config")

@@ -153,6 +153,11 @@ def _sharding(spec: Spec, config: dict[str, Any], architecture: Architecture) ->
 def _features(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
     if (spec.speculation or spec.scoring_width) and not architecture.wide:
         yield "has no graph for speculation or scoring"
+    if spec.speculation and spec.speculation.method == "eagle":
+        if architecture.name != "NeuronLlamaForCausalLM":
+            yield "has no EAGLE draft; use a draft model or ngram"
+        if spec.draft.config.get("hidden_size") != config["hidden_size"]:
+            yield "needs an EAGLE draft that was trained for this model's hidden_size"
     if not spec.lora:
         return
     if architecture.lora_since is None:

@@ -1,0 +1,51 @@
+"""Draft models, fused graphs and EAGLE, below vLLM."""
+
+import pytest
+
+from tests.support import sdk
+from tests.support.devices import conforms, make_spec, opened
+from tests.support.models import eagle_pair, prompt
+from vllm_neuron.device import conformance
+from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.spec import NXDI, Speculation
+
+
+def runs(device, model, length, steps=6):
+    """Each fused call's tokens, checked against Hugging Face."""
+    tokens, start, counts = prompt(length), 0, []
+    for _ in range(steps):
+        (result,) = device.submit([Row(0, start, tokens[start:], Want.RUN)])()
+        assert result.tokens == model.greedy(tokens, len(result.tokens))
+        counts.append(len(result.tokens))
+        tokens += result.tokens
+        start = len(tokens) - 1
+    return counts
+
+
+def test_a_fused_draft_of_another_size(models, llama):
+    draft = models.get("llama", hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
+    speculation = Speculation("draft_model", 5, draft.checkpoint, fused=True)
+    spec = make_spec(sdk.FRAMEWORK, llama, speculation=speculation, tp=2, max_len=128)
+    assert conforms(spec, llama, [conformance.fused_runs, conformance.drafts_and_rejections]).fuses
+
+
+def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):
+    model = models.get("llama").favouring(0)
+    speculation = Speculation("draft_model", 3, model.checkpoint, fused=True)
+    with opened(make_spec(sdk.FRAMEWORK, model, speculation=speculation, slots=1, max_len=64)) as device:
+        assert 0 in model.greedy(prompt(9), 21)[1:]
+        assert runs(device, model, 9) == [1, 4, 4, 4, 4, 4]
+        (guess,) = device.submit([Row(0, 0, prompt(9), Want.DRAFTS)])()
+        assert guess.tokens == model.greedy(prompt(9), 3)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_eagle(models, tp):
+    target, draft = eagle_pair(models)
+    speculation = Speculation("eagle", 3, draft.checkpoint, fused=True)
+    spec = make_spec(NXDI, target, speculation=speculation, tp=tp, max_len=140)
+    with opened(spec) as device:
+        assert max(runs(device, target, 60, 10)) > 2
+        checker = conformance.Checker(device, spec, target.hf)
+        for case in conformance.CASES:
+            case(checker)

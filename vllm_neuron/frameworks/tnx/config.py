@@ -1,0 +1,128 @@
+"""From a Spec to a TNX model that is not yet compiled."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import transformers_neuronx
+from transformers_neuronx.config import (
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    KVCacheQuantizationConfig,
+    NeuronConfig,
+    QuantizationConfig,
+)
+
+from vllm_neuron.device.buckets import covering, ladder, round_up
+from vllm_neuron.device.interface import GREEDY, DeviceSampling, UnsupportedError
+from vllm_neuron.device.keys import require_fixed, require_known
+from vllm_neuron.device.model import load_config
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.tnx.support import CLASSES
+
+_TILE = 128
+_GLOBAL_TOP_K = 256
+_AMP = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_FIXED: dict[str, tuple[Any, str]] = {
+    "padding_side": ("right", "continuous batching needs right padding"),
+    "cache_layout": ("SBH", "the other layout is for TNX's paged attention"),
+    "sparse_attn": (None, "TNX's Llama, Mistral and Mixtral do not read it"),
+    "shard_over_sequence": (False, "it changes the length of a cache line"),
+    "output_all_logits": (False, "use prompt_logprobs"),
+    "log_softmax_scores": (False, "use logprobs"),
+    "is_eagle_target": (False, "EAGLE needs NxDI"),
+    "is_eagle_draft": (False, "EAGLE needs NxDI"),
+    "has_pre_attention_norm": (True, "only EAGLE drafts lack that norm"),
+}
+
+
+def create(spec: Spec) -> Any:
+    """Built from our own reading of config.json: ``from_pretrained`` would read it again."""
+    config = load_config(spec.model)
+    # A wide or fused row at the last position writes past it, and TNX does not check.
+    line = round_up(spec.max_len + spec.wide_width, _TILE)
+    prefill = covering(spec.prefill_buckets or ladder(_TILE, line), line)
+    try:
+        model = getattr(transformers_neuronx, CLASSES[config.model_type])(
+            config,
+            tp_degree=spec.tp,
+            amp=_AMP[spec.dtype],
+            batch_size=spec.slots,
+            n_positions=covering(spec.decode_buckets or ladder(_TILE, line), line),
+            # A graph for one token would be taken for a decode.
+            context_length_estimate=sorted({max(size, 2) for size in prefill}),
+            neuron_config=NeuronConfig(**_settings(spec, config)),
+        )
+    except (AssertionError, NotImplementedError, ValueError) as error:
+        raise UnsupportedError(f"transformers-neuronx refuses these settings: {error}") from error
+    model.load_state_dict_dir(spec.model.path)
+    if spec.wide_width and not spec.is_fused:
+        model.enable_speculative_decoder(spec.wide_width)
+    return model
+
+
+def generation_config(samplings: Sequence[DeviceSampling], **others: Any) -> Any:
+    """One setting for each slot. Always a new object: loading replaces the lists in it."""
+    top_k, top_p, temperature = map(list, zip(*samplings, strict=True))
+    return GenerationConfig(
+        do_sample=True,
+        dynamic=True,
+        per_batch_line=True,
+        top_k=top_k,
+        top_p=top_p,
+        temperature=temperature,
+        **others,
+    )
+
+
+def _settings(spec: Spec, config: Any) -> dict[str, Any]:
+    chosen, amp = dict(spec.overrides), _AMP[spec.dtype]
+    require_fixed(chosen, _FIXED)
+    require_known(chosen, _parameters(NeuronConfig), "override_neuron_config")
+    is_dense = config.model_type != "mixtral"  # Whose class has the other layout alone.
+    layout = "BSH" if is_dense else "HSB"
+    settings = {"attention_layout": layout, "collectives_layout": layout, "fuse_qkv": is_dense}
+    settings |= chosen
+    if spec.quantization:
+        chosen["quant"] = {"quant_dtype": spec.quantization} | (chosen.get("quant") or {})
+    for key, kind in ("quant", QuantizationConfig), ("kv_cache_quant", KVCacheQuantizationConfig):
+        if chosen.get(key) is not None:
+            require_known(chosen[key], _parameters(kind), key)
+            # The default is float16, whatever the model's dtype.
+            settings[key] = kind(**{"dequant_dtype": amp} | chosen[key])
+    settings["continuous_batching"] = _batching(spec, chosen.get("continuous_batching") or {})
+    settings["on_device_generation"] = _sampler(spec, config.vocab_size)
+    if spec.is_fused:
+        settings["on_device_embedding"] = True
+    return settings
+
+
+def _batching(spec: Spec, chosen: dict[str, Any]) -> Any:
+    sizes = "max_num_seqs", "batch_size_for_shared_caches"
+    for key, value in chosen.items():
+        if value and value != {**dict.fromkeys(sizes, spec.slots), "max_model_len": spec.max_len}.get(key):
+            raise UnsupportedError(
+                f"The continuous_batching override cannot set {key} to {value}. "
+                "Remove it: --max-num-seqs and --max-model-len size the cache."
+            )
+    return ContinuousBatchingConfig(batch_size_for_shared_caches=spec.slots)
+
+
+def _sampler(spec: Spec, vocabulary: int) -> Any:
+    """A graph returns tokens or logits, never both."""
+    if spec.returns_logits:
+        return None
+    chosen = spec.overrides.get("on_device_generation") or {}
+    require_known(chosen, _parameters(GenerationConfig), "on_device_generation")
+    # The other keys are defaults, which each request's own settings replace.
+    return generation_config(
+        [GREEDY] * spec.slots,
+        global_top_k=min(chosen.get("global_top_k") or _GLOBAL_TOP_K, vocabulary // spec.tp),
+        deterministic=chosen.get("deterministic", False),
+    )
+
+
+def _parameters(config_class: type) -> set[str]:
+    return set(inspect.signature(config_class).parameters) - {"kwargs"}

@@ -1,0 +1,104 @@
+"""Calls TNX's graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_neuron.device.interface import GREEDY, Caps, Logits, Row, UnsupportedError
+from vllm_neuron.device.model import cache_bytes
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.fixed_batch import Ints
+from vllm_neuron.frameworks.tnx.config import generation_config
+
+
+class _Tokens:
+    def __init__(self, runs: list[list[int]]) -> None:
+        self.tokens = runs.__getitem__
+
+    def logits(self, index: int) -> Logits:
+        raise UnsupportedError("These graphs return no logits. Set VLLM_NEURON_SAMPLING=exact.")
+
+
+class _Logits:
+    def __init__(self, logits: torch.Tensor) -> None:
+        self._logits = logits.float().numpy()  # [rows, positions, vocabulary], not contiguous.
+
+    def tokens(self, index: int) -> list[int]:
+        tokens: list[int] = self._logits[index].argmax(-1).tolist()
+        return tokens
+
+    def logits(self, index: int) -> Logits:
+        return np.ascontiguousarray(self._logits[index])
+
+
+class Graphs:
+    reach = 1
+    wide_takes_one_row = False
+    is_ring = False
+
+    def __init__(self, model: Any, spec: Spec) -> None:
+        self.slots = spec.slots
+        self.line: int = model.token_buckets[-1]
+        self.longest_prefill: int = model.context_buckets[-1]
+        self.width = 1 if spec.is_fused else spec.wide_width or 1
+        sampler = model.neuron_config.on_device_generation
+        self.caps = Caps(
+            cache_bytes=cache_bytes(spec, self.slots * self.line),
+            top_k=0 if sampler is None else 1 if sampler.deterministic else sampler.global_top_k,
+            logits=sampler is None,
+            verifies=self.width > 1,
+        )
+        self._model = model
+        self._sampling = [GREEDY] * spec.slots
+        self._every_slot = torch.arange(spec.slots)
+
+    def prefill(self, row: Row) -> Any:
+        count = len(row.tokens)
+        # TNX takes a lone token for a decode, and reads the row's greatest position.
+        ids, positions = torch.zeros(2, 1, max(count, 2), dtype=torch.long)
+        ids[0, :count], positions[0, :count] = torch.tensor(row.tokens), torch.arange(count)
+        return self._call([row], ids, positions, torch.tensor([row.slot]))
+
+    def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Any:
+        tokens = torch.from_numpy(ids).long()
+        positions = torch.from_numpy(starts)[:, None] + torch.arange(ids.shape[1])
+        if ids.shape[1] == 1:
+            return self._call(rows, tokens, positions, self._every_slot)
+        logits = self._model.speculative_forward(tokens, positions, self._every_slot, self.width)
+        return _Logits(logits.permute(2, 0, 1))
+
+    def set_adapter(self, index: int, path: str | None) -> None:
+        raise NotImplementedError("transformers-neuronx has no LoRA.")
+
+    def close(self) -> None:
+        self._model = None
+
+    @torch.no_grad()
+    def _call(self, rows: Sequence[Row], *inputs: torch.Tensor) -> Any:
+        if self.caps.logits:
+            return _Logits(self._model(*inputs)[:, None])
+        if any(self._sampling[row.slot] != row.sampling for row in rows):
+            for row in rows:  # By slot, in a prefill too.
+                self._sampling[row.slot] = row.sampling
+            self._model.update_generation_config(generation_config(self._sampling))
+        return _Tokens(self._model(*inputs).reshape(-1, 1).tolist())
+
+
+class FusedGraphs(Graphs):
+    """Every row is greedy, as the models' samplers were built."""
+
+    def __init__(self, decoder: Any, spec: Spec) -> None:
+        super().__init__(decoder.target, spec)
+        self.reach = spec.wide_width
+        self.caps = replace(self.caps, fuses=True)
+        self._model = decoder
+
+    @torch.no_grad()
+    def _call(self, rows: Sequence[Row], *inputs: torch.Tensor) -> Any:
+        tokens, counts = self._model.speculative_iteration(*inputs)
+        return _Tokens([run[:count] for run, (count,) in zip(tokens.tolist(), counts.tolist(), strict=True)])

@@ -1,0 +1,51 @@
+"""Which models TNX runs right, judged from config.json and without importing TNX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vllm_neuron.device.model import load_config, with_classic_rope
+from vllm_neuron.device.spec import Spec
+
+# By model_type. Mistral's own class adds only a window that must cover the whole cache, and
+# lacks Llama's RoPE scaling and speculation graph.
+CLASSES = {"llama": "LlamaForSampling", "mistral": "LlamaForSampling", "mixtral": "MixtralForSampling"}
+# Settings of config.json that no class reads, with the value that all act on.
+_ASSUMED = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
+
+
+def objection(spec: Spec) -> str | None:
+    """Why TNX cannot run this model."""
+    model_type = spec.model.config["model_type"]
+    if model_type not in CLASSES:
+        return f"it batches continuously only {', '.join(CLASSES)}, not {model_type}"
+    return next(_faults(spec), None)
+
+
+def _faults(spec: Spec) -> Iterator[str]:
+    if spec.lora:
+        yield "it has no LoRA; remove --enable-lora, or merge the adapter into the model"
+    if spec.speculation and spec.speculation.method == "eagle":
+        yield "EAGLE needs NxDI; use a draft model or ngram"
+    config = with_classic_rope(load_config(spec.model).to_dict())
+    is_mixtral = config["model_type"] == "mixtral"
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    for key, assumed in (_ASSUMED | {"head_dim": head_dim}).items():
+        if (config.get(key) or assumed) != assumed:
+            yield f"it ignores this model's {key} ({config[key]})"
+    rope = config.get("rope_scaling") or {}
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind != "default" and (is_mixtral or kind != "llama3"):
+        yield f"it does not apply this model's rope_scaling ({kind})"
+    window = config.get("sliding_window")
+    if config["model_type"] != "llama" and window and window < spec.max_len:
+        yield f"it does not apply sliding_window, so max_model_len must be at most {window}"
+    if is_mixtral:
+        if spec.speculation or spec.scoring_width:
+            yield "its mixtral class has no graph for speculation or scoring"
+        if (experts := config["num_local_experts"]) % spec.tp and spec.tp % experts:
+            yield f"it cannot split {experts} experts for a tensor_parallel_size of {spec.tp}"
+
+
+def paging_objection(spec: Spec) -> str | None:
+    return "transformers-neuronx has no paged cache"
