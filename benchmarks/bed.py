@@ -50,7 +50,11 @@ def apart(variables: dict[str, str], function: Callable[..., T], *args: Any, **k
 def wide_llama() -> Iterator[str]:
     """Llama 3's vocabulary on a tiny body, whose size the paced device ignores."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Models(Path(folder)).get("llama", vocab_size=VOCABULARY, max_position_embeddings=4096).path
+        path = (
+            Models(Path(folder))
+            .get("llama", vocab_size=VOCABULARY, max_position_embeddings=4096)
+            .path
+        )
         words = {f"w{index}": index for index in range(VOCABULARY)}
         core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w1")

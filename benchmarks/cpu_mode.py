@@ -48,7 +48,10 @@ def rates() -> list[float]:
 
     with bed.opened(MODEL, max_num_seqs=BATCH, max_model_len=LENGTH) as llm:
         turns = [
-            (_decode_rate(lambda count, turn=turn: _generate(llm, 16, count, turn)), _decode_rate(theirs))
+            (
+                _decode_rate(lambda count, turn=turn: _generate(llm, 16, count, turn)),
+                _decode_rate(theirs),
+            )
             for turn in range(5)
         ]
     return [statistics.median(column) for column in zip(*turns, strict=True)]

@@ -22,7 +22,14 @@ def host_ms(model: str, batch: int, contexts: tuple[int, ...]) -> list[list[Any]
     arguments = {"max_num_batched_tokens": batch * length, "enable_prefix_caching": False}
     with bed.opened(model, max_num_seqs=batch, max_model_len=length, **arguments) as llm:
         return [
-            [batch, context, *(bed.step_ms(llm, [each] * batch, 20, context) for each in (bed.GREEDY, bed.PENALISED))]
+            [
+                batch,
+                context,
+                *(
+                    bed.step_ms(llm, [each] * batch, 20, context)
+                    for each in (bed.GREEDY, bed.PENALISED)
+                ),
+            ]
             for context in contexts
         ]
 
@@ -32,7 +39,11 @@ def first_token_ms(model: str) -> list[list[Any]]:
 
     def timed(llm: Any, tokens: list[int]) -> float:
         started = time.perf_counter()
-        llm.generate({"prompt_token_ids": tokens}, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
+        llm.generate(
+            {"prompt_token_ids": tokens},
+            SamplingParams(max_tokens=1, temperature=0),
+            use_tqdm=False,
+        )
         return (time.perf_counter() - started) * 1e3
 
     with bed.opened(model, max_model_len=4096, enable_prefix_caching=True) as llm:

@@ -47,7 +47,9 @@ def plot(measured: list[float], file: str) -> None:
 
     figure = Figure(figsize=(6, 2.6), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(CASES), measured, label="measured"), fmt="%.2f", label_type="center")
+    axes.bar_label(
+        axes.barh(list(CASES), measured, label="measured"), fmt="%.2f", label_type="center"
+    )
     targets = [target for *_, target in CASES.values()]
     axes.scatter(targets, list(CASES), marker="|", s=300, color="black", label="target")
     axes.set_xlabel(f"Step time over device time (simulated device, batch {BATCH})")

@@ -25,3 +25,16 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(models):
     return models.get("llama")
+
+
+@pytest.fixture(scope="session")
+def adapters(llama):
+    """Of different ranks, scales and target modules."""
+    return [
+        llama.with_adapter("a", 1, r=2, lora_alpha=4, target_modules=["q_proj", "v_proj"]),
+        llama.with_adapter("b", 2, r=8, lora_alpha=2, use_rslora=True, target_modules="all-linear"),
+        llama.with_adapter(
+            "c", 3, r=4, target_modules=["k_proj", "down_proj"], rank_pattern={"k_proj": 3},
+            alpha_pattern={"down_proj": 2},
+        ),
+    ]  # fmt: skip

@@ -32,7 +32,9 @@ def test_a_fused_draft_of_another_size(models, llama):
 def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):
     model = models.get("llama").favouring(0)
     speculation = Speculation("draft_model", 3, model.checkpoint, fused=True)
-    with opened(make_spec(sdk.FRAMEWORK, model, speculation=speculation, slots=1, max_len=64)) as device:
+    with opened(
+        make_spec(sdk.FRAMEWORK, model, speculation=speculation, slots=1, max_len=64)
+    ) as device:
         assert 0 in model.greedy(prompt(9), 21)[1:]
         assert runs(device, model, 9) == [1, 4, 4, 4, 4, 4]
         (guess,) = device.submit([Row(0, 0, prompt(9), Want.DRAFTS)])()

@@ -163,7 +163,7 @@ def test_a_hub_id_loads_the_chosen_revision(hub, framework):
 def test_a_wrong_revision_is_an_error(hub):
     with pytest.raises(UnsupportedError, match=HUB_ID):
         read_config(HUB_ID, "v3")
-    with pytest.raises((UnsupportedError, OSError)):
+    with pytest.raises(UnsupportedError, match="cannot be downloaded"):
         download(Checkpoint(HUB_ID, read_config(HUB_ID), "v3"))
 
 

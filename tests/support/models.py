@@ -90,7 +90,7 @@ class Model:
     def favouring(self, token):
         """A model that often says ``token``."""
         hf = copy.deepcopy(self.hf)
-        hf.lm_head.weight.data[token] *= 8
+        hf.lm_head.weight.data[token] *= 3
         return save(hf, Path(f"{self.path}-favouring-{token}"))
 
 
@@ -108,7 +108,11 @@ def eagle_pair(models):
     layer.self_attn.o_proj.weight.data *= 0.2
     folder = Path(f"{base.path}-eagle")
     hf.config.save_pretrained(folder)
-    weights = {f"layers.0.{name}": each for name, each in layer.state_dict().items() if "input_layernorm" not in name}
+    weights = {
+        f"layers.0.{name}": each
+        for name, each in layer.state_dict().items()
+        if "input_layernorm" not in name
+    }
     weights["fc.weight"] = torch.cat([torch.eye(64), 0.01 * torch.eye(64)], 1)
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return save(hf, Path(f"{base.path}-target")), Model(folder, hf)

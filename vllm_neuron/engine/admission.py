@@ -72,7 +72,9 @@ class Gate:
             self._require_device_sampler(params)
 
     def _require_device_sampler(self, params: Any) -> None:
-        needs = [name for name, off in _OFF.items() if getattr(params, name, off) not in (off, {}, [])]
+        needs = [
+            name for name, off in _OFF.items() if getattr(params, name, off) not in (off, {}, [])
+        ]
         if params.temperature == 0:
             needs = [name for name in needs if name not in ("seed", "min_p")]
         if params.temperature > HOTTEST_ON_DEVICE:

@@ -11,7 +11,9 @@ from vllm_neuron.device.spec import Spec
 class SpeculativeDevice:
     """Fused graphs are greedy and return no logits, so other requests draft and verify."""
 
-    def __init__(self, spec: Spec, target: Device, draft: Device, fused: Device | None = None) -> None:
+    def __init__(
+        self, spec: Spec, target: Device, draft: Device, fused: Device | None = None
+    ) -> None:
         self._spec = spec
         self._target, self._draft, self._fused = target, draft, fused
         self._parts = [each for each in (target, draft, fused) if each]

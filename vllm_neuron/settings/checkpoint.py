@@ -74,14 +74,21 @@ def download(checkpoint: Checkpoint, folder: str | None = None, token: Any = Non
     if Path(checkpoint.path).is_dir():
         return checkpoint
     for weights in "*.safetensors", "pytorch_model*.bin":
-        local = huggingface_hub.snapshot_download(
-            checkpoint.path,
-            revision=checkpoint.revision,
-            cache_dir=folder,
-            token=token,
-            allow_patterns=["*.json", weights, *(["*.py"] if checkpoint.trust_remote_code else [])],
-            ignore_patterns=["*/*", "consolidated*"],
-        )
+        code = ["*.py"] if checkpoint.trust_remote_code else []
+        try:
+            local = huggingface_hub.snapshot_download(
+                checkpoint.path,
+                revision=checkpoint.revision,
+                cache_dir=folder,
+                token=token,
+                allow_patterns=["*.json", weights, *code],
+                ignore_patterns=["*/*", "consolidated*"],
+            )
+        except (OSError, ValueError) as error:
+            raise UnsupportedError(
+                f"{checkpoint.path} cannot be downloaded ({error}). Check its id and revision, "
+                "your token and the free disk space."
+            ) from error
         if any(Path(local).glob(weights)):
             return replace(checkpoint, path=local)
     raise UnsupportedError(f"{checkpoint.path} has no safetensors or PyTorch weights.")

@@ -86,7 +86,9 @@ def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
                 f"one of {sizes[0]}. Use a draft with the target's tokenizer."
             )
         if method == "eagle" and (spec.lora or fused is False):
-            raise UnsupportedError("EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram.")
+            raise UnsupportedError(
+                "EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram."
+            )
         speculation = Speculation(method, tokens, draft, fused=method == "eagle")
     else:
         raise UnsupportedError(

@@ -22,7 +22,9 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
     fused = replace(spec, speculation=replace(spec.speculation, fused=True))
     obstacle = _obstacle(fused, cache.budget(spec, given))
     if obstacle and asked:
-        raise UnsupportedError(f"enable_fused_speculation cannot be honoured: {obstacle}. Remove it.")
+        raise UnsupportedError(
+            f"enable_fused_speculation cannot be honoured: {obstacle}. Remove it."
+        )
     if obstacle and spec.speculation.draft:
         logger.info("The draft and the target run in turn, not fused: %s.", obstacle)
     return spec if obstacle else fused

@@ -189,5 +189,7 @@ def _lora(spec: Spec) -> dict[str, Any]:
         lora_shard_linear_layer=spec.lora.max_rank % spec.tp == 0,
     )
     config.batch_size = spec.slots
+    if support.release() < (0, 8):
+        return {"lora_config": config}
     # The compiler would lay these out anew, and rows written later would not match.
     return {"lora_config": config, "weights_to_skip_layout_optimization": [r".*lora.*"]}

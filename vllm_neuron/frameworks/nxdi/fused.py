@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from neuronx_distributed_inference.models.config import FusedSpecNeuronConfig, OnDeviceSamplingConfig
+from neuronx_distributed_inference.models.config import (
+    FusedSpecNeuronConfig,
+    OnDeviceSamplingConfig,
+)
 
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import Spec
@@ -38,14 +41,16 @@ def fused_config(spec: Spec, cls: Any) -> Any:
         draft,
         cls,
         **shared(),
-        **({"is_eagle_draft": True, "enable_eagle_speculation": True} if is_eagle(spec) else {"speculation_length": 0}),
+        **(
+            {"is_eagle_draft": True, "enable_eagle_speculation": True}
+            if is_eagle(spec)
+            else {"speculation_length": 0}
+        ),
     )
     if is_eagle(spec):
         draft_config.fc_bias = True  # EAGLE's checkpoints differ; a missing one is zeros.
         draft_config.tie_word_embeddings = False
-    config.fused_spec_config = FusedSpecNeuronConfig(
-        cls._model_cls, draft_config, spec.draft.path
-    )
+    config.fused_spec_config = FusedSpecNeuronConfig(cls._model_cls, draft_config, spec.draft.path)
     return config
 
 
@@ -76,7 +81,9 @@ class FusedGraphs(ContiguousGraphs):
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Output:
         # Idle rows must fit the bucket too: the graph indexes its mask by every row's position.
-        output = self._calls.decode(self._model.fused_spec_model, rows, ids, starts, int(starts.max()))
+        output = self._calls.decode(
+            self._model.fused_spec_model, rows, ids, starts, int(starts.max())
+        )
         assert isinstance(output, _Runs)
         output.starts = starts
         return output

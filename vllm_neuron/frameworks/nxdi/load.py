@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from neuronx_distributed.parallel_layers import parallel_state
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
@@ -47,6 +48,7 @@ def _create(spec: Spec) -> Any:
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD for SDK 2.25 needs it at degree 4.
     cls = _private_class(spec)
     if spec.is_fused:
+        parallel_state._SPECULATIVE_DRAFT_GROUP = None  # NxD keeps the last fused model's.
         return cls(spec.model.path, fused_config(spec, cls))
     model = cls(spec.model.path, inference_config(spec, cls))
     if spec.wide_width:

@@ -102,7 +102,10 @@ def _settings(spec: Spec, config: Any) -> dict[str, Any]:
 def _batching(spec: Spec, chosen: dict[str, Any]) -> Any:
     sizes = "max_num_seqs", "batch_size_for_shared_caches"
     for key, value in chosen.items():
-        if value and value != {**dict.fromkeys(sizes, spec.slots), "max_model_len": spec.max_len}.get(key):
+        if value and value != {
+            **dict.fromkeys(sizes, spec.slots),
+            "max_model_len": spec.max_len,
+        }.get(key):
             raise UnsupportedError(
                 f"The continuous_batching override cannot set {key} to {value}. "
                 "Remove it: --max-num-seqs and --max-model-len size the cache."

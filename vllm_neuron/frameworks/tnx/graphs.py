@@ -101,4 +101,6 @@ class FusedGraphs(Graphs):
     @torch.no_grad()
     def _call(self, rows: Sequence[Row], *inputs: torch.Tensor) -> Any:
         tokens, counts = self._model.speculative_iteration(*inputs)
-        return _Tokens([run[:count] for run, (count,) in zip(tokens.tolist(), counts.tolist(), strict=True)])
+        return _Tokens(
+            [run[:count] for run, (count,) in zip(tokens.tolist(), counts.tolist(), strict=True)]
+        )

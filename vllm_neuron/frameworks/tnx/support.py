@@ -9,7 +9,11 @@ from vllm_neuron.device.spec import Spec
 
 # By model_type. Mistral's own class adds only a window that must cover the whole cache, and
 # lacks Llama's RoPE scaling and speculation graph.
-CLASSES = {"llama": "LlamaForSampling", "mistral": "LlamaForSampling", "mixtral": "MixtralForSampling"}
+CLASSES = {
+    "llama": "LlamaForSampling",
+    "mistral": "LlamaForSampling",
+    "mixtral": "MixtralForSampling",
+}
 # Settings of config.json that no class reads, with the value that all act on.
 _ASSUMED = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 

@@ -1,0 +1,168 @@
+"""Each adapter equals its merged weights, in any batch, with no recompile."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from vllm.lora.request import LoRARequest
+
+from tests.support import sdk
+from tests.support.engines import PAGED, SLOT_CACHE, Request, configure, engine, only_on, params
+from tests.support.models import prompt
+from vllm_neuron.device.spec import NXDI, TNX
+
+LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "max_model_len": 160}
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+BUILDS = {
+    "cpu-paged": ("cpu", PAGED),
+    "neuron-slots-tp2-ngram": (
+        "neuron",
+        SLOT_CACHE
+        | {"tensor_parallel_size": 2, "speculative_config": NGRAM | {"prompt_lookup_min": 1}},
+    ),
+    "neuron-paged-tp4": ("neuron", PAGED | {"tensor_parallel_size": 4}),
+}
+_numbers = itertools.count(1)
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def adapted(request, llama):
+    where, arguments = BUILDS[request.param]
+    only_on(NXDI, where)
+    with engine(llama, where, **LORA, **arguments) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def unloaded(request):
+    yield
+    if "adapted" in request.fixturenames:
+        worker = request.getfixturevalue("adapted").worker
+        for number in worker.list_loras():
+            worker.remove_lora(number)
+
+
+def lora(adapter, number=None):
+    number = number or next(_numbers)
+    return LoRARequest(f"adapter-{number}", number, str(getattr(adapter, "path", adapter)))
+
+
+def using(request, tokens, count=8, **others):
+    return Request(tokens, params(count), extra={"lora_request": request}, **others)
+
+
+def test_adapters_and_the_base_model_share_a_batch(adapted, adapters):
+    """Three adapters take turns on two rows. Common prompts must not hit each other's blocks."""
+    models, loras = [None, *adapters], [None, *map(lora, adapters)]
+    requests = [
+        using(loras[i % 4], prompt(130) + prompt(i) if i < 8 else prompt(i), 5 + i, arrives=i)
+        for i in range(12)
+    ]
+    for index, request in enumerate(adapted.run(*requests)):
+        adapted.assert_greedy(request, model=models[index % 4])
+    assert len({tuple(each.greedy(prompt(130), 5)) for each in (adapted.model, *adapters)}) == 4
+    assert any(len({row.adapter for row in call}) == 3 for call in adapted.calls)
+    assert adapted.worker.list_loras() == {each.lora_int_id for each in loras[1:]}
+
+
+def test_prompt_logprobs_use_the_adapter(adapted, adapters):
+    given = prompt(9)
+    request = Request(
+        given, params(1, prompt_logprobs=0), extra={"lora_request": lora(adapters[1])}
+    )
+    reported = zip(adapted.run(request)[0].output.prompt_logprobs[1:], given[1:], strict=True)
+    expected = adapters[1].logits(given).log_softmax(-1)[range(8), given[1:]].tolist()
+    assert [each[token].logprob for each, token in reported] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_least_recently_used_leaves_and_a_pinned_one_stays(adapted, adapters, monkeypatch):
+    worker, written = adapted.worker, []
+    device = worker.model_runner.stepper.device
+    write = device.set_adapter
+    monkeypatch.setattr(
+        device, "set_adapter", lambda row, path: (written.append(path), write(row, path))
+    )
+    a, b, c = map(lora, adapters)
+
+    def loads(*loras):
+        written.clear()
+        for each in loras:
+            adapted.run(using(each, prompt(4), 1))
+        return [each for each in (a, b, c) if each.lora_path in written]
+
+    assert worker.add_lora(a) and worker.add_lora(b) and not worker.add_lora(b)
+    assert loads(b, a, c, a) == [c]
+    assert worker.pin_lora(a.lora_int_id)
+    assert loads(b, c, b, a) == [b, c]
+    assert worker.remove_lora(a.lora_int_id) and not worker.remove_lora(a.lora_int_id)
+    assert worker.list_loras() == {b.lora_int_id, c.lora_int_id}
+    with pytest.raises(ValueError, match="not loaded"):
+        worker.pin_lora(a.lora_int_id)
+
+
+def test_one_id_and_name_for_two_adapters(adapted, adapters):
+    requests = adapted.run(
+        *(using(lora(each, 900), prompt(135), arrives=9 * i) for i, each in enumerate(adapters[:2]))
+    )
+    for request, model in zip(requests, adapters, strict=False):
+        adapted.assert_greedy(request, model=model)
+
+
+def test_a_bad_adapter_fails_alone(adapted, adapters, llama, models, tmp_path):
+    def edited(name, **changes):
+        folder = shutil.copytree(adapters[0].path, tmp_path / name)
+        config = json.loads((folder / "adapter_config.json").read_text())
+        (folder / "adapter_config.json").write_text(json.dumps(config | changes))
+        return folder
+
+    cut = edited("cut") / "adapter_model.safetensors"
+    cut.write_bytes(cut.read_bytes()[:-100])
+    causes = {
+        "missing": tmp_path / "nowhere",
+        "truncated": cut.parent,
+        "another base model": models.get("llama", hidden_size=32).with_adapter("other", 0, r=2),
+        "over max_lora_rank": llama.with_adapter("wide", 0, r=16),
+        "use_dora": edited("dora", use_dora=True),
+        "modules_to_save": edited("head", modules_to_save=["lm_head"]),
+    }
+    for cause, adapter in causes.items():
+        with pytest.raises(Exception, match=cause):
+            adapted.run(using(lora(adapter), prompt(3)))
+        with pytest.raises(ValueError, match=cause):
+            adapted.worker.add_lora(lora(adapter))
+    assert adapted.worker.list_loras() == set()
+    adapted.assert_greedy(*adapted.run(using(lora(adapters[0]), prompt(3))), model=adapters[0])
+
+
+def test_adapters_from_the_override_keys(llama, adapters, tmp_path):
+    first, second, third = (Path(each.path) for each in adapters)
+    listing = {
+        "lora-ckpt-dir": str(second.parent),
+        "lora-ckpt-paths": {"b": second.name},
+        "lora-ckpt-paths-cpu": {"c": third.name},
+    }
+    (tmp_path / "lora.json").write_text(json.dumps(listing))
+    overrides = {
+        "lora_modules": [{"name": "a", "path": first}],
+        "lora_ckpt_json": tmp_path / "lora.json",
+    }
+    overrides = json.loads(json.dumps(overrides, default=str))
+    with engine(llama, **LORA, additional_config={"override_neuron_config": overrides}) as running:
+        requests = [using(LoRARequest(name, i + 1, " "), prompt(5)) for i, name in enumerate("abc")]
+        for request, model in zip(running.run(*requests), adapters, strict=True):
+            running.assert_greedy(request, model=model)
+
+
+def test_tnx_refuses_lora(llama):
+    sdk.require(TNX)
+    with pytest.raises(ValueError, match="no LoRA"):
+        configure(llama, "neuron", enable_lora=True)
+    with engine(llama, "neuron", max_model_len=64) as running:
+        worker = running.worker
+        for method in worker.add_lora, worker.remove_lora, worker.pin_lora:
+            with pytest.raises(NotImplementedError):
+                method(1)
+        with pytest.raises(NotImplementedError):
+            worker.list_loras()
