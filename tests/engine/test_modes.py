@@ -47,7 +47,7 @@ def test_device_mode_keeps_top_p_on_the_device(llama):
         running.assert_greedy(greedy, nucleus)
         assert {row.want for row in running.rows} == {Want.TOKEN}
         if running.is_tnx:
-            with pytest.raises(Exception, match="seed.*VLLM_NEURON_SAMPLING=exact"):
+            with pytest.raises(Exception, match=r"seed.*VLLM_NEURON_SAMPLING=exact"):
                 running.run(Request(prompt(3), params(temperature=1.0, seed=1)))
 
 

@@ -1,6 +1,8 @@
 """Speculation changes the speed and never the answer."""
 
+import functools
 import math
+from itertools import pairwise
 
 import pytest
 from prometheus_client import REGISTRY
@@ -44,13 +46,15 @@ def speculating(request, models, pair):
         yield running
 
 
+@functools.cache
 def looping(model):
-    """A prompt whose answer repeats itself, so that lookup is right too."""
-    for seed in range(200):
-        answer = model.greedy(given := prompt(6, seed), 24)
-        if len(set(zip(answer, answer[1:], strict=False))) < 16:
-            return given
-    return prompt(6)
+    """A prompt whose answer varies and repeats itself, so that lookup is right too."""
+
+    def novelty(given):
+        answer = model.greedy(given, 24)
+        return len(set(pairwise(answer))) if len(set(answer)) > 3 else 24
+
+    return min((prompt(6, seed) for seed in range(12)), key=novelty)
 
 
 def test_greedy_output_is_unchanged_up_to_the_limit(speculating):
@@ -141,7 +145,7 @@ def test_a_seed_gives_the_tokens_of_plain_decoding(pair):
 
 
 def test_a_draft_with_another_vocabulary_is_refused(llama, models):
-    with pytest.raises(ValueError, match="(?i)vocab"):
+    with pytest.raises(ValueError, match=r"(?i)vocab"):
         configure(llama, speculative_config=drafted_by(models.get("llama", vocab_size=515)))
 
 

@@ -117,7 +117,7 @@ def prompt_lengths(checker: Checker) -> None:
     limit = checker.spec.max_len
     edges = [*ladder(16, limit), *(checker.spec.prefill_buckets or ())]
     lengths = {1, 2, *(edge + offset for edge in edges for offset in (-1, 0, 1))}
-    for index, length in enumerate(sorted(each for each in lengths if each <= limit)):
+    for index, length in enumerate(sorted(each for each in lengths if 0 < each <= limit)):
         slot = index % checker.spec.slots
         checker.run(checker.row(slot, length, start=0))
         for _ in range(min(2, limit - length)):

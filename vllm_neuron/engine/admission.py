@@ -80,8 +80,9 @@ class Gate:
         if params.temperature > HOTTEST_ON_DEVICE:
             needs.append(f"a temperature over {HOTTEST_ON_DEVICE:g}")
         if needs:
+            listing = ", ".join(needs).replace("_real_n", "best_of")
             raise ValueError(
-                f"This request needs logits for {', '.join(needs).replace('_real_n', 'best_of')}, and "
+                f"This request needs logits for {listing}, and "
                 "transformers-neuronx returns none while it samples on the device. "
                 "Start the server with VLLM_NEURON_SAMPLING=exact."
             )
