@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_neuron.compat import versions
+from vllm_neuron.compat import spellings, versions
 
 versions.require_supported()
+spellings.accept_keywords()
 
 
 class NeuronPlatform(Platform):
@@ -37,6 +38,11 @@ class NeuronPlatform(Platform):
     @classmethod
     def inference_mode(cls) -> Any:
         return torch.no_grad()
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        if parser is not None:
+            spellings.accept_flags(parser)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

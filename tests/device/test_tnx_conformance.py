@@ -94,5 +94,8 @@ def test_lora_is_refused(llama):
     ],
 )
 def test_bad_overrides(llama, overrides, message):
-    with pytest.raises(ValueError, match=message):
-        opened(make_spec(TNX, llama, overrides=overrides))
+    with (
+        pytest.raises(ValueError, match=message),
+        opened(make_spec(TNX, llama, overrides=overrides)),
+    ):
+        pass

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import sdk
-from tests.support.engines import PAGED, SLOT_CACHE, Request, engine, only_on, params
+from tests.support.engines import PAGED, SLOT_CACHE, Request, engine, metric, params
 from tests.support.models import prompt
 from vllm_neuron.device.interface import LAST_SAMPLED, Want
 from vllm_neuron.device.spec import NXDI
@@ -52,15 +52,10 @@ def test_device_mode_keeps_top_p_on_the_device(llama):
 
 
 def test_the_scoring_graph_takes_32_tokens_a_call(llama):
-    only_on(NXDI, "neuron")
     with engine(llama, "neuron", {"VLLM_NEURON_SCORING_WIDTH": "32"}) as running:
-        from vllm_neuron.frameworks.nxdi.calls import Calls
-
-        given, calls, call = prompt(194), [], Calls._call
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Calls, "_call", lambda *a, **k: (calls.append(1), call(*a, **k))[1])
-            (request,) = running.run(Request(given, params(1, prompt_logprobs=0)))
-        assert len(calls) == 1 + 192 // 32 + 1
+        given, before = prompt(194), metric("neuron:graph_calls_total")
+        (request,) = running.run(Request(given, params(1, prompt_logprobs=0)))
+        assert metric("neuron:graph_calls_total") - before == 1 + 192 // 32 + 1
         expected = llama.logits(given).log_softmax(-1)[range(193), given[1:]].tolist()
         reported = zip(request.output.prompt_logprobs[1:], given[1:], strict=True)
         assert [each[token].logprob for each, token in reported] == pytest.approx(

@@ -5,11 +5,10 @@ import math
 from itertools import pairwise
 
 import pytest
-from prometheus_client import REGISTRY
 
 from tests.engine.test_options import assert_logprobs, grammar, penalised
 from tests.support import sdk
-from tests.support.engines import Request, configure, engine, only_on, params
+from tests.support.engines import Request, configure, engine, metric, only_on, params
 from tests.support.models import eagle_pair, prompt
 from vllm_neuron.device.interface import Want
 from vllm_neuron.device.spec import NXDI
@@ -66,11 +65,7 @@ def test_greedy_output_is_unchanged_up_to_the_limit(speculating):
 
 
 def test_a_step_gives_several_tokens_and_the_metrics_count_them(speculating):
-    def accepted():
-        name = "vllm:spec_decode_num_accepted_tokens_total"
-        samples = (each for metric in REGISTRY.collect() for each in metric.samples)
-        return sum(each.value for each in samples if each.name == name)
-
+    accepted = functools.partial(metric, "vllm:spec_decode_num_accepted_tokens_total")
     before = accepted()
     (request,) = speculating.run(Request(looping(speculating.model), params(24)))
     speculating.assert_greedy(request)

@@ -8,7 +8,6 @@ import pytest
 from tests.support import sdk
 from tests.support.models import VOCABULARY, prompt
 from tests.support.server import serve
-from vllm_neuron.frameworks import installed
 
 BAD = [
     {"prompt": [5] * 80},
@@ -26,7 +25,7 @@ BAD = [
 
 @pytest.fixture(scope="module")
 def server(llama, tmp_path_factory):
-    where = "neuron" if installed.is_installed(sdk.FRAMEWORK) else "cpu"
+    where = "neuron" if sdk.is_present() else "cpu"
     flags = ["--served-model-name", "m", "--max-model-len", "64", "--max-num-seqs", "4"]
     flags += ["--dtype", "float32"]
     flags += ["--block-size", "16", "--enable-auto-tool-choice", "--tool-call-parser", "pythonic"]

@@ -1,10 +1,13 @@
 """Devices for tests below vLLM."""
 
-from contextlib import closing
+import os
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from unittest import mock
 
 from tests.support import sdk
 from vllm_neuron import frameworks
+from vllm_neuron.builds.opening import Opener, Places
 from vllm_neuron.device import conformance
 from vllm_neuron.device.spec import STATIC, Paging, Spec, Speculation
 
@@ -13,7 +16,7 @@ NGRAM = Speculation("ngram", 3, lookup_min=1, lookup_max=3)
 
 def make_spec(framework, model, paged=False, **changes):
     if framework != STATIC:
-        sdk.require(framework)
+        sdk.require(framework, in_process=True)
     spec = Spec(framework, model.checkpoint, "float32", 256, 4, cpu=framework == STATIC)
     spec = replace(spec, **changes)
     if paged:
@@ -22,13 +25,19 @@ def make_spec(framework, model, paged=False, **changes):
     return spec
 
 
-def opened(spec):
+@contextmanager
+def opened(spec, **places):
     assert frameworks.support(spec.framework).objection(spec) is None
-    return closing(frameworks.open_device(spec))
+    variables = {"VLLM_NEURON_PYTHON": places["python"]} if places.get("python") else {}
+    with mock.patch.dict(os.environ, variables):
+        opener = Opener(Places(**places))
+        device = opener.open(spec)
+    with closing(opener), closing(device):
+        yield device
 
 
-def conforms(spec, model, cases=conformance.CASES):
-    with opened(spec) as device:
+def conforms(spec, model, cases=conformance.CASES, **places):
+    with opened(spec, **places) as device:
         checker = conformance.Checker(device, spec, model.hf)
         for case in cases:
             case(checker)

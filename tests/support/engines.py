@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import pytest
+from prometheus_client import REGISTRY
 from vllm import LLM, EngineArgs, SamplingParams
 
 from tests.support import sdk
@@ -20,11 +21,14 @@ _ids = itertools.count()
 
 
 def variables(where):
-    """``where`` is "cpu", or "neuron" for this run's AWS library."""
+    """``where`` is "cpu", "neuron" for this run's AWS library, or "child" for that in a child."""
     if where == "cpu":
         return {"VLLM_NEURON_CPU_MODE": "1"}
     sdk.require()
-    return {"VLLM_NEURON_CPU_MODE": "0", "VLLM_NEURON_FRAMEWORK": sdk.FRAMEWORK}
+    chosen = {"VLLM_NEURON_CPU_MODE": "0", "VLLM_NEURON_FRAMEWORK": sdk.FRAMEWORK}
+    if where == "child" or sdk.IN_CHILD:
+        chosen["VLLM_NEURON_PYTHON"] = sdk.child_python()
+    return chosen
 
 
 def only_on(framework, where):
@@ -51,6 +55,16 @@ def engine(model, where="cpu", env=None, **arguments):
         running.worker.model_runner.close()
         del running.llm
         gc.collect()
+
+
+def metric(name, **labels):
+    """The sum of this process's series that have the name and the labels."""
+    samples = (each for family in REGISTRY.collect() for each in family.samples)
+    return sum(
+        each.value
+        for each in samples
+        if each.name == name and labels.items() <= each.labels.items()
+    )
 
 
 def params(max_tokens=8, **options):

@@ -1,8 +1,11 @@
 """Finds AWS's libraries: installed, or as source under ~/.cache/vllm-neuron/sdk/<name>/."""
 
+import fcntl
+import functools
 import importlib.metadata
 import os
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -30,13 +33,15 @@ IS_V0 = VLLM == "0.9.2"
 NAME = os.environ.get("TEST_SDK") or ("nxdi-0.5" if IS_V0 else "nxdi-0.8")
 FRAMEWORK = TNX if NAME == "tnx" else NXDI
 FOLDER = HOME / "sdk" / NAME
+# The newest vLLM's torch and transformers cannot host the libraries, so they run in a child.
+IN_CHILD = tuple(map(int, VLLM.split(".")[:2])) > (0, 16)
 IS_REAL = installed.version(FRAMEWORK) is not None and installed.is_installed(FRAMEWORK)
 
 
 def activate():
     """Put the set and the stand-in on this process's path and on its children's."""
     os.environ.update(LOOPBACK)
-    if IS_REAL or not FOLDER.is_dir():
+    if IS_REAL or IN_CHILD or not FOLDER.is_dir():
         return
     paths = [str(FOLDER), str(STAND_IN)]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
@@ -44,8 +49,34 @@ def activate():
     runpy.run_path(str(STAND_IN / "sitecustomize.py"))
 
 
-def require(framework=FRAMEWORK):
+def is_present():
+    return IS_REAL or FOLDER.is_dir() or "TEST_PYTHON" in os.environ
+
+
+def require(framework=FRAMEWORK, in_process=False):
     if framework != FRAMEWORK:
         pytest.skip(f"this run tests {NAME}; TEST_SDK chooses another set")
-    if not installed.is_installed(framework):
+    if not is_present():
         pytest.skip(f"{framework} is neither installed nor in {FOLDER}")
+    if in_process and IN_CHILD:
+        pytest.skip(f"{framework} runs in a child beside vLLM {VLLM}")
+
+
+@functools.cache
+def child_python():
+    """An interpreter that has the SDK, and neither vLLM nor this package. TEST_PYTHON names one."""
+    require()
+    if IS_REAL or "TEST_PYTHON" in os.environ:
+        return os.environ.get("TEST_PYTHON", sys.executable)
+    folder = HOME / "children" / NAME
+    folder.parent.mkdir(exist_ok=True)
+    requirements = STAND_IN.parents[1] / "requirements" / f"child-{NAME.partition('-')[0]}.txt"
+    uv = functools.partial(subprocess.run, check=True, env={"UV_NATIVE_TLS": "true", **os.environ})
+    with (folder.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "bin/python").exists():
+            uv([sys.executable, "-m", "uv", "venv", "-q", "--clear", "-p", sys.executable, folder])
+        uv([sys.executable, "-m", "uv", "pip", "install", "-q", "-p", folder, "-r", requirements])
+    (packages,) = folder.glob("lib/python*/site-packages")
+    (packages / "sdk.pth").write_text(f"{FOLDER}\n{STAND_IN}\n")
+    return str(folder / "bin/python")

@@ -7,7 +7,7 @@ import dataclasses
 from contextvars import ContextVar
 from typing import Any
 
-from vllm_neuron.compat import streaming, versions
+from vllm_neuron.compat import exit_status, streaming, versions
 from vllm_neuron.compat.wrapping import around
 from vllm_neuron.settings import overrides, resolve
 
@@ -43,6 +43,7 @@ def install() -> None:
     def _(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
         if isinstance(args, AsyncEngineArgs):  # Only a server pays for importing the routes.
             streaming.install()
+            exit_status.install()
         given = resolve.prepare(_chosen(args))
         token = _given.set(given)
         try:
@@ -74,6 +75,8 @@ def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
         if key != resolve.SPEC_KEY
     }
     args.distributed_executor_backend = "uni"
+    if getattr(args, "device", None) == "neuron":
+        args.device = "auto"
     args.quantization = None  # neuron_quant, which only 0.9.2 knows.
     args.max_num_batched_tokens = None  # Checked against a length that we have yet to cut.
     args.model_impl = "auto"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import importlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -14,12 +16,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 from vllm_neuron.compat.wrapping import around
-from vllm_neuron.engine import admission
+from vllm_neuron.engine import admission, metrics
 
-try:  # 0.35 answers a plain ValueError with an empty 500.
-    from vllm.exceptions import VLLMValidationError as _BadRequest
-except ImportError:
-    _BadRequest = ValueError
+_BadRequest: type[Exception] = ValueError
+with contextlib.suppress(ImportError):  # 0.35 answers a plain ValueError with an empty 500.
+    _BadRequest = importlib.import_module("vllm.exceptions").VLLMValidationError
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 
@@ -28,14 +29,20 @@ class StepOutput(ModelRunnerOutput):
     """``failures`` gives, by request id, why a request must end alone."""
 
     failures: dict[str, str]
+    stats: dict[str, Any] | None
 
 
-def step_output(request_ids: list[str], failures: dict[str, str], **fields: Any) -> StepOutput:
+def step_output(
+    request_ids: list[str],
+    failures: dict[str, str],
+    stats: dict[str, Any] | None = None,
+    **fields: Any,
+) -> StepOutput:
     if "req_id_to_index" in _OUTPUT_FIELDS:  # Gone in 0.35.
         fields["req_id_to_index"] = {each: index for index, each in enumerate(request_ids)}
     empty = {"sampled_token_ids": [], "logprobs": None, "prompt_logprobs_dict": {}}  # For 0.13.
     output = StepOutput(req_ids=request_ids, **{**empty, "pooler_output": [], **fields})
-    output.failures = failures
+    output.failures, output.stats = failures, stats
     return output
 
 
@@ -61,6 +68,7 @@ def compilation_times(seconds: float) -> Any:
 def install() -> None:
     _admit_requests()
     _fail_single_requests()
+    _carry_stats()
     _finish_steps_on_demand()
 
 
@@ -101,6 +109,28 @@ def _fail_single_requests() -> None:
             )
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
         return outputs
+
+
+def _carry_stats() -> None:
+    """/metrics is served by another process. Ours ride in a field that only KV connectors use."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    @around(Scheduler, "update_from_output")
+    def _send(original: Any, scheduler: Any, scheduled: Any, output: Any) -> Any:
+        outputs = original(scheduler, scheduled, output)
+        for each in outputs.values():
+            if each.scheduler_stats and getattr(output, "stats", None):
+                model = scheduler.vllm_config.model_config.served_model_name
+                each.scheduler_stats.kv_connector_stats = {"model": model, "stats": output.stats}
+        return outputs
+
+    @around(StatLoggerManager, "record")
+    def _take(original: Any, manager: Any, scheduler_stats: Any, *args: Any, **kwargs: Any) -> Any:
+        if carried := scheduler_stats and scheduler_stats.kv_connector_stats:
+            scheduler_stats.kv_connector_stats = None
+            metrics.record(carried["model"], kwargs.get("engine_idx") or 0, carried["stats"])
+        return original(manager, scheduler_stats, *args, **kwargs)
 
 
 class _OnDemand(Future[Any]):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from vllm_neuron.core.sequence import Adapter
-from vllm_neuron.device.interface import Device
-from vllm_neuron.device.peft import AdapterError, stamp
+from vllm_neuron.device.interface import AdapterError, Device
+from vllm_neuron.device.peft import stamp
 from vllm_neuron.device.spec import Lora
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.ledger import Ledger
 from vllm_neuron.core.sequence import Adapter, Sequence
-from vllm_neuron.device.interface import Device
-from vllm_neuron.device.peft import AdapterError
+from vllm_neuron.device.interface import AdapterError, Device
 from vllm_neuron.device.spec import Spec
 
 
@@ -32,6 +31,10 @@ class Residency:
         if sequence.slot is not None:
             self._slots[sequence.slot] = None
         sequence.slot, sequence.held, sequence.held_by_draft = None, 0, 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._seated()
 
     def running_adapters(self) -> set[Adapter | None]:
         return {sequence.adapter for sequence in self._seated()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from collections import deque
 from collections.abc import Callable
@@ -16,11 +17,24 @@ from vllm_neuron.core.planner import Planner
 from vllm_neuron.core.residency import Residency
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.sequence import Adapter, Outcome, Sequence, Work
-from vllm_neuron.device.interface import Device, DeviceLostError, Pending, Result, Row, Want
-from vllm_neuron.device.peft import AdapterError
+from vllm_neuron.core.stats import Meter
+from vllm_neuron.device.interface import (
+    AdapterError,
+    Device,
+    DeviceLostError,
+    Pending,
+    Result,
+    Row,
+    Want,
+)
 from vllm_neuron.device.spec import Spec
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+# A device that is lost this often, and never runs that many steps in between, is not coming back.
+_MOST_LOSSES, _HEALTHY_STEPS = 4, 8
 
 _SAMPLED_ON_DEVICE = (Want.TOKEN, Want.TOKEN_AND_LOGITS)
 
@@ -41,12 +55,14 @@ class Stepper:
         self.device = device
         self._spec = spec
         self._seeds = random.Random(seed)
+        self.meter = Meter(device)
         self._residency = Residency(device, spec)
-        self._planner = Planner(device, self._residency)
+        self._planner = Planner(self.meter, self._residency)
         self._decider = Decider()
         self._lookups: dict[Sequence, NgramLookup] = {}
         self._in_flight: deque[Step] = deque()
         self._launched = 0
+        self._losses = self._steps_since_loss = 0
 
     def admit(
         self, tokens: list[int], prompt_len: int, options: Options, adapter: Adapter | None = None
@@ -71,6 +87,8 @@ class Stepper:
 
     def launch(self, works: list[Work]) -> Step:
         step = Step(works, [Outcome() for _ in works])
+        if self._residency.is_empty:
+            self.meter.resume()
         while len(self._in_flight) > 1:
             self._finish_oldest()
         if self._in_flight and not self._can_follow(self._in_flight[0], works):
@@ -78,8 +96,8 @@ class Stepper:
         self._in_flight.append(step)
         try:
             self._submit(step)
-        except DeviceLostError:
-            self._forget_device()
+        except DeviceLostError as error:
+            self._forget_device(error)
         return step
 
     def finish(self, step: Step) -> list[Outcome]:
@@ -168,7 +186,7 @@ class Stepper:
                 step.outcomes[index].error = error
                 self.release(work.sequence)
         rows = list(step.rows.values())
-        step.pending = self.device.submit(rows) if rows else list
+        step.pending = self.meter.submit(rows) if rows else list
 
     def _finish_oldest(self) -> None:
         step = self._in_flight[0]
@@ -198,6 +216,11 @@ class Stepper:
                 ledger.seal(sequence, accepted)
         step.pending, step.done = None, True
         self._in_flight.popleft()
+        self._steps_since_loss += 1
+        on_host = sum(want in (Want.LOGITS, Want.ALL_LOGITS) for _, want, _, _ in jobs)
+        self.meter.stats.host_rows += on_host
+        self.meter.stats.device_rows += len(jobs) - on_host
+        self.meter.end_step()
 
     def _room(self, sequence: Sequence) -> int:
         """How many drafts could be accepted, beside the token that every step gives."""
@@ -218,19 +241,27 @@ class Stepper:
             for each in sequences
             if each.slot is not None
         }
-        results = self.device.submit(list(rows.values()))() if rows else []
+        results = self.meter.submit(list(rows.values()))() if rows else []
         for sequence, result in zip(rows, results, strict=True):
             sequence.held_by_draft = len(sequence.tokens) + len(result.tokens) - 1
         return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}
 
     def _despite_restarts(self, action: Callable[[], T]) -> T:
-        while True:  # The link gives up, with another error, if the device keeps dying.
+        while True:
             try:
                 return action()
-            except DeviceLostError:
-                self._forget_device()
+            except DeviceLostError as error:
+                self._forget_device(error)
 
-    def _forget_device(self) -> None:
+    def _forget_device(self, error: DeviceLostError) -> None:
+        self._losses = 1 if self._steps_since_loss >= _HEALTHY_STEPS else self._losses + 1
+        self._steps_since_loss = 0
+        if self._losses >= _MOST_LOSSES:
+            raise RuntimeError(
+                f"The device failed {self._losses} times in a row. {error}"
+            ) from error
+        logger.warning("%s Restarting it, and replaying the running requests.", error)
+        self.meter.stats.restarts += 1
         self._residency.forget_device()
         for step in self._in_flight:
             step.pending = None

@@ -12,10 +12,37 @@ SYSFS = Path("/sys/devices/virtual/neuron_device")
 CORE_BYTES = 16 << 30  # Inferentia2 and Trainium1 alike.
 _CORES_PER_CHIP = 2
 
+TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
+# Those that change what the tracer or the compiler makes.
+COMPILER_VARIABLES = (
+    "NEURON_CC_FLAGS",
+    "NEURON_LOGICAL_NC_CONFIG",
+    "NEURON_RT_VIRTUAL_CORE_SIZE",
+    "NXD_LAYOUT_TRANSFORMATION_OPTIONS",
+    "DISABLE_NUMERIC_CC_TOKEN",
+    "UNSAFE_FP8FNCAST",
+    "XLA_DENSE_GATHER_FACTOR",
+    "XLA_DOWNCAST_BF16",
+    "XLA_HANDLE_SPECIAL_SCALAR",
+    "XLA_USE_BF16",
+)
+
 
 def chips() -> list[str]:
     """A container sees the host's whole sysfs, but only its own device files."""
     return sorted(path.name for path in DEV.glob("neuron[0-9]*"))
+
+
+def chip_name() -> str | None:
+    files = (SYSFS / chip / "info/architecture/device_name" for chip in chips())
+    return next((file.read_text().strip() for file in files if file.is_file()), None)
+
+
+def target() -> str:
+    """The compiler's. Inferentia2 and Trainium1 have one core design, which AWS calls trn1."""
+    name = (os.environ.get(TARGET_VARIABLE) or chip_name() or "trn1").lower()
+    name = name.replace("trainium", "trn").replace("inferentia", "inf")
+    return "trn1" if name in ("inf2", "trn1n") else name
 
 
 def installed_cores() -> int:

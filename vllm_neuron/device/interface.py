@@ -9,12 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from vllm_neuron.device.spec import Spec
 
-Logits = NDArray[np.float32]
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Logits = NDArray[np.float32]
+else:  # The handshake with another interpreter must not need NumPy to say that it is missing.
+    Logits = Any
 
 # In place of a decode's token: the one that the device sampled for this slot in the last call.
 LAST_SAMPLED = -1
@@ -87,11 +92,28 @@ class Caps:
     resumes_at: Sequence[int] = ()
 
 
+class Tally(dict[str, list[int]]):
+    """By graph, as in "decode 256": its calls, and the real and padding positions in them."""
+
+    def count(self, graph: str, bucket: int, real: int, positions: int) -> None:
+        self.add({f"{graph} {bucket}": [1, real, positions - real]})
+
+    def add(self, other: dict[str, list[int]]) -> None:
+        for name, counts in other.items():
+            self[name] = [a + b for a, b in zip(self.get(name, (0, 0, 0)), counts, strict=True)]
+
+    def take(self) -> dict[str, list[int]]:
+        counts = dict(self)
+        self.clear()
+        return counts
+
+
 Pending = Callable[[], list[Result]]
 
 
 class Device(Protocol):
     caps: Caps
+    tally: Tally
 
     def submit(self, rows: list[Row]) -> Pending:
         """Start a step. Calling what it returns waits for one Result a Row, in the same order.
@@ -106,9 +128,27 @@ class Device(Protocol):
     def close(self) -> None: ...
 
 
+class Host(Protocol):
+    """Where the frameworks run: in this process, or in a child."""
+
+    def build(self, spec: Spec, folder: str, work: str) -> None:
+        """Compile one of a Spec's parts into ``folder``, with a log for each graph in ``work``."""
+
+    def quantize(self, spec: Spec, folder: str) -> None: ...
+
+    def load(self, spec: Spec, parts: list[Spec]) -> Device:
+        """``parts`` are the Spec's, each with its build. The Device's ``close`` closes the Host."""
+
+    def close(self) -> None: ...
+
+
 class DeviceLostError(RuntimeError):
-    """The device was restarted: its cache, its adapters and the steps in flight are gone."""
+    """Its cache, its adapters and the steps in flight are gone. The next call restarts it."""
 
 
 class UnsupportedError(ValueError):
     """A model or a setting that we cannot run right. The message gives the cause and a remedy."""
+
+
+class AdapterError(ValueError):
+    """Fails one request or one load, never the server."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
+from vllm_neuron.device.interface import AdapterError
 from vllm_neuron.device.model import projections, skeleton
 from vllm_neuron.device.spec import Spec
 
@@ -30,10 +31,6 @@ _NOT_APPLIED = (
     "use_qalora",
     "arrow_config",
 )
-
-
-class AdapterError(ValueError):
-    """Fails one request or one load, never the server."""
 
 
 class Factors(NamedTuple):

@@ -60,6 +60,14 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class Adopted:
+    """What a build by one of AWS's backends can do. Its own settings stand."""
+
+    has_logits: bool
+    top_k: int
+
+
+@dataclass(frozen=True)
 class Spec:
     framework: str
     model: Checkpoint
@@ -77,6 +85,8 @@ class Spec:
     lora: Lora | None = None
     quantization: str | None = None  # "s8" or "f8e4m3fn": quantize the weights while loading.
     overrides: dict[str, Any] = field(default_factory=dict)  # The library's own settings.
+    adopted: Adopted | None = None
+    build: str | None = None  # The folder of a part's compiled graphs, once there is one.
 
     @property
     def lookahead(self) -> int:
@@ -99,6 +109,8 @@ class Spec:
     @property
     def returns_logits(self) -> bool:
         """TNX's graphs return tokens or logits, and its wide graph is for logits."""
+        if self.adopted:
+            return self.adopted.has_logits
         needs_them = self.sampling != "device" or self.wide_width > 0
         return self.framework != TNX or (needs_them and not self.is_fused)
 
@@ -140,6 +152,8 @@ class Spec:
         parts = {**data, "model": Checkpoint(**data["model"])}
         if paging := data["paging"]:
             parts["paging"] = Paging(**paging)
+        if adopted := data["adopted"]:
+            parts["adopted"] = Adopted(**adopted)
         if lora := data["lora"]:
             parts["lora"] = Lora(**lora)
         if speculation := data["speculation"]:

@@ -79,12 +79,19 @@ class Gate:
             needs = [name for name in needs if name not in ("seed", "min_p")]
         if params.temperature > HOTTEST_ON_DEVICE:
             needs.append(f"a temperature over {HOTTEST_ON_DEVICE:g}")
+        if (
+            self._spec.adopted
+            and self._spec.adopted.top_k == 1
+            and params.temperature
+            and params.top_k != 1
+        ):
+            needs.append("a temperature over 0")
         if needs:
             listing = ", ".join(needs).replace("_real_n", "best_of")
             raise ValueError(
                 f"This request needs logits for {listing}, and "
-                "transformers-neuronx returns none while it samples on the device. "
-                "Start the server with VLLM_NEURON_SAMPLING=exact."
+                "these graphs return none, since they sample on the device. "
+                "Compile and start the server with VLLM_NEURON_SAMPLING=exact."
             )
 
     def check_adapter(self, request: Any) -> Any:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
+import os
 import time
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron import frameworks
+from vllm_neuron.builds.opening import Opener
 from vllm_neuron.core.sequence import Adapter
 from vllm_neuron.core.stepper import Stepper
+from vllm_neuron.device import lifeline
 from vllm_neuron.device.spec import TNX, Spec
+from vllm_neuron.settings import chip, places
 from vllm_neuron.settings.checkpoint import adapter_folder, download
 from vllm_neuron.settings.resolve import spec_of
 
@@ -37,8 +41,16 @@ class RunnerBase:
 
     def load_model(self) -> None:
         started = time.monotonic()
+        # vLLM's engine process would outlive a server that is killed, and keep the cores.
+        if (server := multiprocessing.parent_process()) and server.sentinel is not None:
+            lifeline.die_when_closed(server.sentinel, os.getpid())
+        chip.take_cores(self.vllm_config)
+        if self.vllm_config.additional_config[chip.CORES_KEY]:
+            logger.info("This replica has NeuronCores %s.", os.environ["NEURON_RT_VISIBLE_CORES"])
         spec = downloaded(self.vllm_config)
-        self.stepper = Stepper(frameworks.open_device(spec), spec, self.model_config.seed)
+        self._opener = Opener(places.read())
+        self.stepper = Stepper(self._opener.open(spec), spec, self.model_config.seed)
+        self.stepper.meter.stats.builds = dict(self._opener.store.sources)
         self.load_seconds = time.monotonic() - started
         logger.info(
             "Loaded %s on %s%s in %.0f s, with a %s cache.",
@@ -83,6 +95,7 @@ class RunnerBase:
     def close(self) -> None:
         if stepper := vars(self).pop("stepper", None):
             stepper.close()
+            self._opener.close()
 
     def _require_lora(self) -> None:
         if self.spec.framework == TNX:

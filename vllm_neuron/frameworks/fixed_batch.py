@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.device.interface import GREEDY, Caps, Logits, Pending, Result, Row, Want
+from vllm_neuron.device.interface import GREEDY, Caps, Logits, Pending, Result, Row, Tally, Want
 
 Ints = NDArray[np.int32]
 
@@ -34,6 +34,7 @@ class Output(Protocol):
 
 class Graphs(Protocol):
     caps: Caps
+    tally: Tally
     slots: int
     line: int  # Positions in a cache line.
     longest_prefill: int
@@ -93,6 +94,7 @@ def split(row: Row, count: int) -> tuple[Row, Row | None]:
 class FixedBatchDevice:
     def __init__(self, graphs: Graphs) -> None:
         self.caps = graphs.caps
+        self.tally = graphs.tally
         self._graphs = graphs
         self._ends = np.ones(graphs.slots, np.int32)  # Position 0 would mean a prefill.
         # For a ring cache: each slot's tokens, and the slots that no idle write has damaged.

@@ -1,16 +1,25 @@
-"""Which frameworks this interpreter has, found without importing them."""
+"""Which frameworks an interpreter has, found without importing them."""
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import json
+import platform
+import re
+import subprocess
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from vllm_neuron.device import interpreter
+from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import NXDI, STATIC, TNX
 
 INDEX = "https://pip.repos.neuron.amazonaws.com"
 EXTRAS = {NXDI: "nxdi", TNX: "tnx", STATIC: "torch-neuronx"}
+NXD = "neuronx-distributed"
 
 # A file that the real package has. The placeholders on PyPI have only the name.
 _LANDMARKS = {
@@ -18,19 +27,54 @@ _LANDMARKS = {
     TNX: "transformers_neuronx/decoder.py",
     STATIC: "neuronx_distributed/trace/model_builder.py",
 }
+_LIBRARIES = NXDI, TNX, NXD
+_OTHERS = "torch", "transformers", "torch-neuronx", "torch-xla", "neuronx-cc", "libneuronxla"
+_HANDSHAKE_SECONDS = 120
 
 
-def package_folder(package: str) -> Path | None:
-    found = importlib.util.find_spec(package)
-    if found and not found.submodule_search_locations:  # An import hook answered first.
-        found = importlib.machinery.PathFinder.find_spec(package)
-    locations = found.submodule_search_locations if found else None
-    return Path(next(iter(locations))) if locations else None
+@dataclass(frozen=True)
+class Survey:
+    python: str
+    frameworks: list[str]
+    versions: dict[str, str]  # By distribution, of those that are there.
+
+    def release(self, distribution: str) -> tuple[int, int] | None:
+        found = re.match(r"(\d+)\.(\d+)", self.versions.get(distribution, ""))
+        return (int(found[1]), int(found[2])) if found else None
+
+    def torch_conflict(self) -> str | None:
+        """torch-neuronx is built for one torch release, and its version starts with that one's."""
+        built_for, torch = self.versions.get("torch-neuronx", ""), self.versions.get("torch")
+        if built_for.count(".") < 3 or self.release("torch") in (
+            None,
+            self.release("torch-neuronx"),
+        ):
+            return None
+        return f"torch-neuronx {built_for} was built for another torch than the installed {torch}."
+
+    def __str__(self) -> str:
+        return ", ".join(map(" ".join, {"Python": self.python, **self.versions}.items()))
+
+
+def current() -> Survey:
+    """Of the interpreter that runs the framework."""
+    python = interpreter.chosen()
+    return _handshake(python) if python else here()
+
+
+def here() -> Survey:
+    versions = {name: version(name) for name in _OTHERS}
+    versions |= {name: version(name) or _source_version(name) for name in _LIBRARIES}
+    return Survey(
+        platform.python_version(),
+        [name for name in _LANDMARKS if is_installed(name)],
+        {name: found for name, found in versions.items() if found},
+    )
 
 
 def is_installed(framework: str) -> bool:
     package, _, landmark = _LANDMARKS[framework].partition("/")
-    folder = package_folder(package)
+    folder = _package_folder(package)
     return folder is not None and (folder / landmark).is_file()
 
 
@@ -41,11 +85,45 @@ def version(distribution: str) -> str | None:
         return None
 
 
-def torch_conflict() -> str | None:
-    """torch-neuronx is built for one torch release, and its version starts with that one's."""
-    built_for, torch = version("torch-neuronx"), version("torch")
-    if not built_for or not torch or built_for.count(".") < 3:
-        return None
-    if built_for.split(".")[:2] == torch.split(".")[:2]:
-        return None
-    return f"torch-neuronx {built_for} was built for another torch than the installed {torch}."
+def _package_folder(package: str) -> Path | None:
+    found = importlib.util.find_spec(package)
+    if found and not found.submodule_search_locations:  # An import hook answered first.
+        found = importlib.machinery.PathFinder.find_spec(package)
+    locations = found.submodule_search_locations if found else None
+    return Path(next(iter(locations))) if locations else None
+
+
+def _source_version(distribution: str) -> str | None:
+    """A checkout has no package metadata."""
+    folder = _package_folder(distribution.replace("-", "_"))
+    for file in folder.glob("*version.py") if folder else ():
+        if found := re.search(r"__version__\W+([\w.+]+)", file.read_text()):
+            return found[1]
+    return None
+
+
+@functools.cache
+def _handshake(python: str) -> Survey:
+    try:
+        done = subprocess.run(
+            interpreter.command(python, __name__),
+            env=interpreter.environment(python),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_HANDSHAKE_SECONDS,
+        )
+        lines = [line for line in done.stdout.splitlines() if line.startswith('{"python"')]
+        if lines:
+            return Survey(**json.loads(lines[-1]))
+        cause = done.stderr.strip().rpartition("\n")[2] or "it gave no answer"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = str(error)
+    raise UnsupportedError(
+        f"{interpreter.VARIABLE} is {python}, which cannot run a Neuron framework: {cause}. "
+        "Give the python of the environment that has the Neuron SDK."
+    )
+
+
+def main() -> None:
+    print(json.dumps(asdict(here())))

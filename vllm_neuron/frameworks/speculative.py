@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from vllm_neuron.device.interface import Device, Pending, Result, Row, Want
+from vllm_neuron.device.interface import Device, Pending, Result, Row, Tally, Want
 from vllm_neuron.device.spec import Spec
 
 
@@ -17,6 +17,7 @@ class SpeculativeDevice:
         self._spec = spec
         self._target, self._draft, self._fused = target, draft, fused
         self._parts = [each for each in (target, draft, fused) if each]
+        self.tally = Tally()
         self.caps = replace(
             target.caps,
             cache_bytes=sum(each.caps.cache_bytes for each in self._parts),
@@ -32,6 +33,8 @@ class SpeculativeDevice:
         for device, own in (self._fused, runs), (self._target, plain):
             if device and own:  # One at a time, since they share the cores.
                 results.update(zip((row.slot for row in own), device.submit(own)(), strict=True))
+        for name, part in zip(("", "draft-", "fused-"), self._parts, strict=False):
+            self.tally.add({name + graph: counts for graph, counts in part.tally.take().items()})
         return lambda: [results[row.slot] for row in rows]
 
     def set_adapter(self, index: int, path: str | None) -> None:

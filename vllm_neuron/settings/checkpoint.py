@@ -11,8 +11,7 @@ from typing import Any
 
 import huggingface_hub
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.peft import AdapterError
+from vllm_neuron.device.interface import AdapterError, UnsupportedError
 from vllm_neuron.device.spec import Checkpoint, Lora
 
 

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from vllm_neuron.device.interface import UnsupportedError
@@ -68,6 +69,36 @@ CPU_MODE = Variable(
     _switch,
     "`0` or `1`",
     "Run the `torch-neuronx` framework's static graphs on the CPU. Needs no Neuron package.",
+)
+PYTHON = Variable(
+    "VLLM_NEURON_PYTHON",
+    str,
+    "the path of an interpreter",
+    "Run the framework in a child process under it, and restart that if it dies or hangs.",
+)
+STEP_TIMEOUT = Variable(
+    "VLLM_NEURON_STEP_TIMEOUT",
+    _positive,
+    "a number of seconds",
+    "How long the child may take over one step before it is restarted. The default is 300.",
+)
+ARTIFACTS = Variable(
+    "NEURON_COMPILED_ARTIFACTS",
+    lambda text: Path(text).expanduser().absolute(),
+    "a folder",
+    "Load the build in this folder, or put one there if it has none.",
+)
+SHARED_CACHE = Variable(
+    "VLLM_NEURON_SHARED_CACHE",
+    str,
+    "a URL that fsspec opens, such as `s3://bucket/builds`",
+    "A compile cache behind the local one.",
+)
+NO_COMPILE = Variable(
+    "VLLM_NEURON_DISABLE_WARMUP_COMPILE",
+    _switch,
+    "`0` or `1`",
+    "Fail if no cache has the build, and do not compile.",
 )
 SAMPLING = Variable(
     "VLLM_NEURON_SAMPLING",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,23 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "device": (("neuron", "cpu"), "Remove the flag."),
     "lora_dtype": ((), "Adapters have the model's dtype; remove the flag."),
 }
+
+_NO_DISAGGREGATION = "Disaggregated prefill is not supported; unset it."
+# Variables of other Neuron backends, with the remedy.
+REFUSED_VARIABLES = {
+    "ENABLE_NEURON_MULTI_NODE": _ONE_HOST,
+    "NEURON_SEND_IP": _NO_DISAGGREGATION,
+    "NEURON_RECV_IP": _NO_DISAGGREGATION,
+    "NEURON_LIBTORCH_REMOTE_CACHE": "Its new spelling is VLLM_NEURON_SHARED_CACHE.",
+    "VLLM_NEURON_CPU_COMPILE": "Run `vllm-neuron compile`, which needs no device.",
+    "VLLM_NEURON_LOG_LEVEL": "Its new spelling is VLLM_LOGGING_LEVEL.",
+}
+
+
+def refuse_variables() -> None:
+    for name, remedy in REFUSED_VARIABLES.items():
+        if os.environ.get(name, "").lower() not in ("", "0", "false"):
+            raise UnsupportedError(f"{name} is set, and this backend does not read it. {remedy}")
 
 
 def refuse_unsupported(given: Mapping[str, Any]) -> None:

@@ -6,10 +6,11 @@ import logging
 from dataclasses import replace
 
 from vllm_neuron import frameworks
+from vllm_neuron.device import interpreter
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import STATIC, Spec
 from vllm_neuron.frameworks import installed
-from vllm_neuron.settings import environment
+from vllm_neuron.settings import environment, prebuilt
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +21,10 @@ _HOW_TO_INSTALL = (
         for name, extra in installed.EXTRAS.items()
     )
     + "The packages of these names on PyPI are placeholders. "
+    "If the SDK has an environment of its own, name its python in VLLM_NEURON_PYTHON. "
     "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
 )
+_APART = "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
 
 
 def candidates(model_impl: str | None = None) -> list[str]:
@@ -40,13 +43,27 @@ def candidates(model_impl: str | None = None) -> list[str]:
         if cpu_mode:
             return [STATIC]
         named = STATIC
-    wanted = [named] if named else list(installed.EXTRAS)
-    found = [name for name in wanted if installed.is_installed(name)]
+    built_by = prebuilt.framework()
+    if named and built_by not in (None, named):
+        raise UnsupportedError(
+            f"NEURON_COMPILED_ARTIFACTS was built by {built_by}, not {named}. "
+            "Use that framework, or name an empty folder to compile into."
+        )
+    named = named or built_by
+    survey = installed.current()
+    where = f" under {python} ({survey})" if (python := interpreter.chosen()) else ""
+    if missing := [name for name in ("torch", "transformers") if name not in survey.versions]:
+        raise UnsupportedError(
+            f"{missing[0]} is not installed{where}. Install the Neuron SDK there."
+        )
+    found = [name for name in survey.frameworks if named in (None, name)]
     if not found:
         what = f"The framework {named} is not" if named else "No Neuron framework is"
-        raise UnsupportedError(f"{what} installed. {_HOW_TO_INSTALL}")
-    if conflict := installed.torch_conflict():
-        raise UnsupportedError(f"{conflict} Install the vLLM release that goes with your SDK.")
+        raise UnsupportedError(f"{what} installed{where}. {_HOW_TO_INSTALL}")
+    if conflict := survey.torch_conflict():
+        raise UnsupportedError(f"{conflict} {_APART}")
+    if not survey.versions["transformers"].startswith("4.") and STATIC not in found[:1]:
+        raise UnsupportedError(f"{found[0]} needs transformers 4, and finds 5{where}. {_APART}")
     return found
 
 

@@ -9,10 +9,19 @@ from typing import Any
 import torch
 
 from vllm_neuron.compat import versions
-from vllm_neuron.device import hardware
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.settings import cache, environment, features, flags, framework, fusing
+from vllm_neuron.settings import (
+    cache,
+    chip,
+    environment,
+    features,
+    flags,
+    framework,
+    fusing,
+    places,
+    prebuilt,
+)
 from vllm_neuron.settings.checkpoint import describe_target
 from vllm_neuron.settings.overrides import fold_into_flags, gather
 
@@ -29,11 +38,15 @@ def spec_of(config: Any) -> Spec:
 def prepare(given: dict[str, Any]) -> dict[str, Any]:
     """Check the user's arguments before vLLM reads a model. Returns them with overrides merged."""
     flags.refuse_unsupported(given)
+    flags.refuse_variables()
+    places.read()
     framework.candidates(given.get("model_impl"))
     given, overrides = dict(given), gather(given)
     fold_into_flags(overrides, given)
     if given.get("max_model_len") == -1:  # vLLM's "as long as fits".
         del given["max_model_len"]
+    chip.refuse_later_chips(overrides)
+    prebuilt.fill_flags(given)
     return given | {"override_neuron_config": overrides}
 
 
@@ -70,8 +83,8 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
     )
     names = framework.candidates(given.get("model_impl"))
     spec = framework.choose(features.with_speculation(spec, config, given), names)
-    spec = fusing.decide(spec, given)
-    _require_cores(spec, config.parallel_config)
+    spec = prebuilt.adopt(fusing.decide(features.with_quantization(spec), given))
+    cores = chip.share_cores(spec, config.parallel_config)
     spec = cache.size(spec, given, paged_by_default=not versions.IS_V0)
     if "max_model_len" not in given or "max_num_seqs" not in given:
         logger.info(
@@ -79,24 +92,12 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
             "max_num_seqs=%d. Pass either flag to choose.",
             spec.max_len, max_len, spec.slots,
         )  # fmt: skip
+    ours = {SPEC_KEY: spec.to_dict(), chip.CORES_KEY: cores}
+    config.additional_config = {**(config.additional_config or {}), **ours}
     _apply(spec, config, given)
 
 
-def _require_cores(spec: Spec, parallel: Any) -> None:
-    replicas = parallel.data_parallel_size_local or 1
-    if replicas > 1 and versions.IS_V0:
-        raise UnsupportedError("--data-parallel-size needs vLLM 0.13 or later. Upgrade vLLM.")
-    cores = None if spec.cpu else hardware.visible_cores()
-    if cores is not None and len(cores) < spec.tp * replicas:
-        raise UnsupportedError(
-            f"tensor_parallel_size {spec.tp} x data_parallel_size {replicas} needs "
-            f"{spec.tp * replicas} NeuronCores, and {len(cores)} are visible. Lower either flag, "
-            "or widen NEURON_RT_VISIBLE_CORES."
-        )
-
-
 def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
-    config.additional_config = {**(config.additional_config or {}), SPEC_KEY: spec.to_dict()}
     config.model_config.max_model_len = spec.max_len
     config.model_config.dtype = getattr(torch, spec.dtype)
 

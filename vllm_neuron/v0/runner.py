@@ -22,6 +22,7 @@ from vllm_neuron.core.logprobs import Logprobs
 from vllm_neuron.core.options import Processor
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
 from vllm_neuron.device.interface import Logits
+from vllm_neuron.engine import metrics
 from vllm_neuron.engine.options import options_of
 from vllm_neuron.engine.runner import RunnerBase
 
@@ -74,6 +75,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
         if model_input.async_callback:  # vLLM processes the last step while the device works.
             model_input.async_callback()
         outcomes = self.stepper.finish(step)
+        metrics.record(self.model_config.served_model_name, 0, self.stepper.meter.take())
         if len(self._sequences) > self.spec.slots:  # V0 does not report every ending.
             for request_id, each in list(self._sequence_ids.items()):
                 if self._sequences[each].slot is None:

@@ -30,6 +30,7 @@ class PendingOutput(AsyncModelRunnerOutput):
         return compat.step_output(
             self._request_ids,
             failures={each: str(outcome.error) for each, outcome in by_request if outcome.error},
+            stats=self._stepper.meter.take(),
             sampled_token_ids=[outcome.tokens for outcome in outcomes],
             logprobs=logprobs,
             prompt_logprobs_dict={

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-import os
+from pathlib import Path
 from typing import Any
+
+import compile_hooks
 
 from nxdi_on_cpu.program import Program, shapes_of
 from nxdi_on_cpu.runtime import Runtime
@@ -13,9 +15,7 @@ from nxdi_on_cpu.runtime import Runtime
 def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Program:
     if initialize_model_weights:
         raise NotImplementedError("Only NxDI's compile-then-load sequence is supported")
-    if log := os.environ.get("SDK_ON_CPU_COMPILE_LOG"):  # Lets a test count compilations.
-        with open(log, "a") as file:
-            print(os.getpid(), file=file)
+    compile_hooks.started()
     program = Program(
         layout={
             "tensor_model_parallel_size": builder.tp_degree,
@@ -31,6 +31,7 @@ def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Pro
         program.recipes[tag] = copy.copy(entry.model_instance)
         program.recipes[tag].module = program.recipes[tag].input_output_aliases = None
         for bucket, example in enumerate(entry.example_inputs):
+            compile_hooks.compile_graph(Path(builder.compiler_workdir, tag, f"_tp0_bk{bucket}"))
             program.routes[shapes_of(example)] = tag, bucket, [t.dtype for t in example]
     Runtime(program)  # Errors in building the modules belong to compile time.
     return program

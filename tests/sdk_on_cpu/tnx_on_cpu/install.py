@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+import compile_hooks
 import torch
 
 from tnx_on_cpu.recording import Attrs, NkiKernel, Scribe, Value
@@ -38,7 +41,7 @@ def install() -> None:
         "torch_neuronx.pyhlo.xla_data_pb2": {"PrimitiveType": _Enum},
         "torch_neuronx.pyhlo.scribe": {"HloScribe": Scribe, "HloShape": Value},
         "torch_neuronx.pyhlo.constant.serialize_torch": {"serialize_torch": None},
-        "libneuronxla": {"neuron_xla_compile": lambda graph, flags, **_: graph},
+        "libneuronxla": {"neuron_xla_compile": _compile},
         "libneuronxla.neuron_cc_cache": {
             "CacheUrl": SimpleNamespace(get_cache_url=lambda: None),
             "create_compile_cache": lambda url: None,
@@ -63,6 +66,13 @@ def install() -> None:
         _parallel_run_neuron=Model.run,
         _parallel_executor_run=Executor.run,
     )
+
+
+def _compile(graph: bytes, flags: str, **_: object) -> bytes:
+    compile_hooks.started()
+    if log := re.search(r"--logfile=(\S+)", flags):
+        compile_hooks.compile_graph(Path(log[1]).parent)
+    return graph
 
 
 def _module(name: str) -> ModuleType:

@@ -21,6 +21,7 @@ class Architecture:
     ring: bool = False  # The window is a cache that wraps around, not a mask.
     wide: bool = True  # It has a graph for speculation and scoring.
     pads_heads: bool = True
+    quantizes: bool = False
     rope_types: tuple[str, ...] = ()  # Those it applies, beside plain RoPE.
     # Settings of config.json that the class does not read, with the value that it acts on.
     assumes: Mapping[str, Any] = field(default_factory=dict)
@@ -34,6 +35,7 @@ _LLAMA: dict[str, Any] = {
     "module": f"{_SHIPPED}.llama.modeling_llama",
     "name": "NeuronLlamaForCausalLM",
     "lora_since": OLDEST,
+    "quantizes": True,
     # Dynamic and LongRoPE scaling change with the length, which a compiled graph cannot.
     "rope_types": ("linear", "llama3", "yarn"),
 }
@@ -48,12 +50,14 @@ ARCHITECTURES = {
         f"{_SHIPPED}.qwen2.modeling_qwen2",
         "NeuronQwen2ForCausalLM",
         lora_since=(0, 8),
+        quantizes=True,
         assumes={"head_dim": None},
     ),
     "qwen3": Architecture(
         f"{_SHIPPED}.qwen3.modeling_qwen3",
         "NeuronQwen3ForCausalLM",
         lora_since=(0, 8),
+        quantizes=True,
         assumes={"attention_bias": False},
     ),
     "mixtral": Architecture(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from neuronx_distributed_inference.modules.async_execution import AsyncTensorWrapper, execute_model
 
-from vllm_neuron.device.interface import GREEDY, LAST_SAMPLED, Logits, Row
+from vllm_neuron.device.interface import GREEDY, LAST_SAMPLED, Logits, Row, Tally
 from vllm_neuron.frameworks.fixed_batch import Ints
 
 
@@ -47,8 +47,9 @@ class Calls:
 
     output_class = Output
 
-    def __init__(self, model: Any, vocabulary: int) -> None:
+    def __init__(self, model: Any, vocabulary: int, tally: Tally) -> None:
         self._model = model
+        self._tally = tally
         self._vocabulary = vocabulary
         self._slots = torch.arange(model.neuron_config.batch_size, dtype=torch.int32)
         self._last: Output | None = None
@@ -87,6 +88,10 @@ class Calls:
             input_ids = torch.from_numpy(ids)
         positions = starts[:, None] + np.arange(ids.shape[1], dtype=np.int32)
         cached = np.arange(span, dtype=np.int32) < starts[:, None]
+        # NxDI's own rule. A paged graph's buckets are pairs, of which the length is the second.
+        sizes = [each if isinstance(each, int) else each[1] for each in graph.neuron_config.buckets]
+        bucket = next((size for size in sizes if size >= span + ids.shape[1]), sizes[-1])
+        self._tally.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
         return self._call(
             graph,
             input_ids=input_ids,

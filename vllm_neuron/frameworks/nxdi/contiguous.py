@@ -34,6 +34,7 @@ class ContiguousGraphs(Loaded):
 
     def prefill(self, row: Row) -> Output:
         bucket = fit(self._prefill_buckets, len(row.tokens))
+        self.tally.count("prefill", bucket, len(row.tokens), bucket)
         # NxDI takes the first bucket that is wider than the mask, whose values a right-padded
         # prefill does not read. So a prompt as long as a bucket need not go to the next.
         return self._calls.prefill(row, *padded(row.tokens, bucket), min(row.end, bucket - 1))

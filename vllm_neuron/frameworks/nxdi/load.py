@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import logging
 import os
-import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +27,23 @@ from vllm_neuron.frameworks.nxdi.paged import PagedDevice
 _WARM_UP_SECONDS = 10
 
 
-def build(spec: Spec, folder: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as scratch:
-        # NxD empties this folder, and its default is shared by every process.
-        os.environ["BASE_COMPILE_WORK_DIR"] = f"{scratch}/work"
-        _create(spec).compile(str(folder))
+def build(spec: Spec, folder: Path, work: Path) -> None:
+    # NxD empties this folder, and its default is shared by every process.
+    os.environ["BASE_COMPILE_WORK_DIR"] = str(work)
+    if spec.overrides.get("kv_cache_quant") or "f8" in spec.overrides.get("quantization_dtype", ""):
+        os.environ["XLA_HANDLE_SPECIAL_SCALAR"] = os.environ["UNSAFE_FP8FNCAST"] = "1"
+    _create(spec).compile(str(folder))
 
 
-def load(spec: Spec, folder: Path) -> Device:
-    model = _create(spec)
-    model.load(str(folder), skip_warmup=True)
+def quantize(spec: Spec, folder: Path) -> None:
+    spec = replace(spec, overrides=spec.overrides | {"quantized_checkpoints_path": str(folder)})
+    cls = model_class(spec.model.config["model_type"])
+    cls.save_quantized_state_dict(spec.model.path, inference_config(spec, cls))
+
+
+def load(spec: Spec) -> Device:
+    model = _adopt(spec) if spec.adopted else _create(spec)
+    model.load(spec.build, skip_warmup=True)
     if not model.neuron_config.skip_warmup:
         _warm_up(model)
     if spec.paging:
@@ -54,6 +61,18 @@ def _create(spec: Spec) -> Any:
     if spec.wide_width:
         model.enable_token_generation()  # NxDI builds its wide graph in place of this one.
     return model
+
+
+def _adopt(spec: Spec) -> Any:
+    """With the settings that were saved beside the graphs, and with this model's weights."""
+    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
+    cls = model_class(spec.model.config["model_type"])
+    config = cls.get_config_cls().load(spec.build)
+    config._name_or_path = spec.model.path
+    for key in "quantized_checkpoints_path", "skip_warmup":
+        if key in spec.overrides:
+            setattr(config.neuron_config, key, spec.overrides[key])
+    return cls(spec.model.path, config)
 
 
 def _private_class(spec: Spec) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_neuron.device.interface import Caps, UnsupportedError
+from vllm_neuron.device.interface import Caps, Tally, UnsupportedError
 from vllm_neuron.device.model import cache_bytes, load_config
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi.calls import Calls
@@ -32,7 +32,8 @@ class Loaded:
         )
         self.slots: int = config.batch_size
         self._model = model
-        self._calls = self.calls_class(model, load_config(spec.model).vocab_size)
+        self.tally = Tally()
+        self._calls = self.calls_class(model, load_config(spec.model).vocab_size, self.tally)
         self._adapters = AdapterTable(model, spec) if spec.lora else None
 
     def set_adapter(self, index: int, path: str | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from vllm_neuron.device.keys import require_fixed, require_known
 
 _OTHER_SPECULATION = "use --speculative-config"
-_FIXED: dict[str, tuple[Any, str]] = {
+FIXED: dict[str, tuple[Any, str]] = {
     "is_continuous_batching": (True, "vLLM batches continuously"),
     "ctx_batch_size": (1, "NxDI prefills one sequence at a time under continuous batching"),
     "padding_side": ("right", "continuous batching needs right padding"),
@@ -37,5 +37,5 @@ def keys_read_by(config_class: type) -> set[str]:
 
 
 def check(overrides: Mapping[str, Any], config_class: type) -> None:
-    require_fixed(overrides, _FIXED)
+    require_fixed(overrides, FIXED)
     require_known(overrides, keys_read_by(config_class), "override_neuron_config")

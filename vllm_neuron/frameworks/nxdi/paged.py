@@ -58,6 +58,7 @@ class PagedDevice(Loaded):
     def _prefill_piece(self, row: Row, start: int, end: int) -> Output:
         """Padded to its bucket here, since NxDI would fill the bucket by shortening the prefix."""
         length = fit(self._lengths, end - start)
+        self.tally.count("prefill", length, max(end - max(start, row.start), 0), length)
         table = np.array(row.blocks[: -(-end // self._block)], np.int32)
         blocks, offsets = np.divmod(np.arange(start, end), self._block)
         mapping = np.full(length, _SCRATCH, np.int32)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from vllm_neuron.device.model import load_config, with_classic_rope
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import NXDI, Spec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.nxdi.architectures import (
     ARCHITECTURES,
@@ -22,11 +21,7 @@ _MAIN_RELEASE = (0, 8)
 
 
 def release() -> Release:
-    """Of the installed NxDI, read from its source: a checkout has no package metadata."""
-    folder = installed.package_folder("neuronx_distributed_inference")
-    text = file.read_text() if folder and (file := folder / "_version.py").is_file() else ""
-    found = re.search(r"__version__\W+(\d+)\.(\d+)", text)
-    return (int(found[1]), int(found[2])) if found else _MAIN_RELEASE
+    return installed.current().release(NXDI) or _MAIN_RELEASE
 
 
 def registered_class(model_type: str) -> Any:
@@ -158,14 +153,22 @@ def _features(spec: Spec, config: dict[str, Any], architecture: Architecture) ->
             yield "has no EAGLE draft; use a draft model or ngram"
         if spec.draft.config.get("hidden_size") != config["hidden_size"]:
             yield "needs an EAGLE draft that was trained for this model's hidden_size"
+    if is_quantized(spec) and not architecture.quantizes:
+        yield "has no tested 8-bit weights; leave quantization unset"
     if not spec.lora:
         return
+    if is_quantized(spec):
+        yield "does not apply LoRA adapters to 8-bit weights; merge the adapter first"
     if architecture.lora_since is None:
         yield "does not apply LoRA adapters"
     elif release() < architecture.lora_since:
         yield f"does not apply LoRA adapters before release {_name(architecture.lora_since)}"
     if config["num_attention_heads"] % spec.tp:
         yield f"does not pad LoRA adapters for a tensor_parallel_size of {spec.tp}"
+
+
+def is_quantized(spec: Spec) -> bool:
+    return bool(spec.quantization or spec.overrides.get("quantized"))
 
 
 def _name(release: Release) -> str:

@@ -8,7 +8,16 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.buckets import covering, fit, ladder, round_up
-from vllm_neuron.device.interface import Caps, Logits, Pending, Result, Row, UnsupportedError, Want
+from vllm_neuron.device.interface import (
+    Caps,
+    Logits,
+    Pending,
+    Result,
+    Row,
+    Tally,
+    UnsupportedError,
+    Want,
+)
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.fixed_batch import join, split
 from vllm_neuron.frameworks.static.graph import StaticModel
@@ -44,6 +53,7 @@ class StaticDevice:
     def __init__(self, model: StaticModel, layout: Layout, spec: Spec) -> None:
         self._model = model
         self._layout = layout
+        self.tally = Tally()
         self._adapters = AdapterTable(model.model, spec) if spec.lora else None
         self._run([], 1, 1, every_position=False)  # Allocates the cache.
         self.caps = Caps(cache_bytes=sum(each.nbytes for each in model.cache.buffers), top_k=1)

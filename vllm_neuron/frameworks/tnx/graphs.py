@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_neuron.device.interface import GREEDY, Caps, Logits, Row, UnsupportedError
+from vllm_neuron.device.buckets import fit
+from vllm_neuron.device.interface import GREEDY, Caps, Logits, Row, Tally, UnsupportedError
 from vllm_neuron.device.model import cache_bytes
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.fixed_batch import Ints
@@ -53,18 +54,24 @@ class Graphs:
             logits=sampler is None,
             verifies=self.width > 1,
         )
+        self.tally = Tally()
+        self._prefill_buckets, self._decode_buckets = model.context_buckets, model.token_buckets
         self._model = model
         self._sampling = [GREEDY] * spec.slots
         self._every_slot = torch.arange(spec.slots)
 
     def prefill(self, row: Row) -> Any:
         count = len(row.tokens)
+        bucket = fit(self._prefill_buckets, count)
+        self.tally.count("prefill", bucket, count, bucket)
         # TNX takes a lone token for a decode, and reads the row's greatest position.
         ids, positions = torch.zeros(2, 1, max(count, 2), dtype=torch.long)
         ids[0, :count], positions[0, :count] = torch.tensor(row.tokens), torch.arange(count)
         return self._call([row], ids, positions, torch.tensor([row.slot]))
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Any:
+        bucket = fit(self._decode_buckets, int(starts.max()) + ids.shape[1])
+        self.tally.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
         tokens = torch.from_numpy(ids).long()
         positions = torch.from_numpy(starts)[:, None] + torch.arange(ids.shape[1])
         if ids.shape[1] == 1:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,35 +14,43 @@ from transformers_neuronx import compiler
 from transformers_neuronx.base import hash_hlo
 from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
 
-from vllm_neuron.device.interface import Device
+from vllm_neuron.device.interface import Device, UnsupportedError
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
 from vllm_neuron.frameworks.tnx.config import create
 from vllm_neuron.frameworks.tnx.graphs import FusedGraphs, Graphs
 
 
-def build(spec: Spec, folder: Path) -> None:
-    models = _models(spec)
-    for model in models:
-        model.cpu_compile()
-        model.save(str(folder))
-    if spec.is_fused:  # TNX cannot save this graph itself.
-        decoder = _fuse(spec, *models)
-        for bucket in decoder.buckets:
-            graph, *_ = decoder.hlo(spec.slots, bucket)
-            compiled = compiler.compile_hlo_module(graph, f"fused-speculator-seqlen{bucket}")
-            (folder / hash_hlo(graph)).write_bytes(compiled)
+def build(spec: Spec, folder: Path, work: Path) -> None:
+    models, flags = _models(spec), os.environ.get("NEURON_CC_FLAGS", "")
+    with _compiler(functools.partial(_compile, compiler.compile_hlo_module, work, flags)):
+        for model in models:
+            model.cpu_compile()
+            model.save(str(folder))
+        if spec.is_fused:  # TNX cannot save this graph itself.
+            decoder = _fuse(spec, *models)
+            for bucket in decoder.buckets:
+                graph, *_ = decoder.hlo(spec.slots, bucket)
+                compiled = compiler.compile_hlo_module(graph, f"fused-speculator-seqlen{bucket}")
+                (folder / hash_hlo(graph)).write_bytes(compiled)
 
 
-def load(spec: Spec, folder: Path) -> Device:
+def load(spec: Spec) -> Device:
     models = _models(spec)
     for model in models:
-        model.load(str(folder))
-        model.to_neuron()
+        model.load(spec.build)
+        try:
+            model.to_neuron()
+        except FileNotFoundError as error:
+            raise UnsupportedError(
+                f"{spec.build} lacks a graph for these settings ({error}). transformers-neuronx "
+                "saves no settings: pass the max_num_seqs, max_model_len, tensor_parallel_size, "
+                "dtype, buckets and overrides that it was built with, or name an empty folder."
+            ) from error
     if not spec.is_fused:
         return FixedBatchDevice(Graphs(models[0], spec))
     decoder = _fuse(spec, *models)
-    with _compiler_reads(folder):
+    with _compiler(lambda graph, *_: Path(str(spec.build), hash_hlo(graph)).read_bytes()):
         decoder.to_neuron(workers=1)
     return FixedBatchDevice(FusedGraphs(decoder, spec))
 
@@ -56,10 +66,23 @@ def _fuse(spec: Spec, target: Any, draft: Any) -> Any:
     return FusedSpeculativeDecoder(draft, target, spec.lookahead, pad_token_id=-1)
 
 
+def _compile(
+    original: Callable[..., bytes], work: Path, flags: str, graph: Any, tag: str | None, *rest: Any
+) -> bytes:
+    """Gives each graph a folder with its log, as NxD does. TNX forks a process for each."""
+    own = work / f"{tag or 'graph'}-{hash_hlo(graph)[:8]}"
+    own.mkdir(parents=True, exist_ok=True)
+    (own / "log-neuron-cc.txt").touch()
+    if "--logfile" not in flags:
+        os.environ["NEURON_CC_FLAGS"] = f"{flags} --logfile={own / 'log-neuron-cc.txt'}"
+    compiled = original(graph, tag, *rest)
+    (own / "graph.neff").touch()
+    return compiled
+
+
 @contextmanager
-def _compiler_reads(folder: Path) -> Iterator[None]:
-    original = compiler.compile_hlo_module
-    compiler.compile_hlo_module = lambda graph, *_: (folder / hash_hlo(graph)).read_bytes()
+def _compiler(function: Callable[..., bytes]) -> Iterator[None]:
+    original, compiler.compile_hlo_module = compiler.compile_hlo_module, function
     try:
         yield
     finally:

@@ -1,0 +1,23 @@
+"""Runs one of our modules under an interpreter that does not have this package installed.
+
+Only the package is made importable, not the folder around it, which holds vLLM and its torch.
+"""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+# Outside the guard below, since multiprocessing imports this file again in its workers.
+if "vllm_neuron" not in sys.modules:
+    _spec = importlib.util.spec_from_file_location(
+        "vllm_neuron", Path(__file__).with_name("__init__.py")
+    )
+    assert _spec and _spec.loader
+    sys.modules["vllm_neuron"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["vllm_neuron"])
+
+if __name__ == "__main__":
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(f"This is Python {sys.version.split()[0]}, and 3.10 or later is needed.")
+    importlib.import_module(sys.argv[1]).main(*sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Compiled builds: what identifies one, and where it is kept."""

@@ -1,0 +1,21 @@
+"""When its engine dies, vLLM's server stops with status 0, and a supervisor leaves it down."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from vllm_neuron.compat.wrapping import around
+
+
+@functools.cache
+def install() -> None:
+    import uvicorn
+
+    @around(uvicorn.Server, "serve")
+    async def _(original: Any, server: Any, *args: Any, **kwargs: Any) -> None:
+        await original(server, *args, **kwargs)
+        engine = getattr(getattr(server.config.app, "state", None), "engine_client", None)
+        # A signal to the whole process group ends the engine too, and is no failure.
+        if engine and engine.errored and not getattr(server, "_captured_signals", None):
+            raise RuntimeError("The server stops because its engine has died. The cause is above.")

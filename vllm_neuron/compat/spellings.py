@@ -1,0 +1,106 @@
+"""Accepts the arguments of earlier Neuron backends, which this vLLM may no longer have."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from vllm_neuron.compat.wrapping import around
+
+_OVERRIDES = "override_neuron_config"
+_SPECULATIVE = {
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "speculative_max_model_len": "max_model_len",
+}
+_WITHOUT_EFFECT = "use_v2_block_manager", "swap_space", "max_seq_len_to_capture"
+_OLD = (_OVERRIDES, "device", *_SPECULATIVE, *_WITHOUT_EFFECT)
+
+
+def accept_keywords() -> None:
+    """vLLM loads general plugins only after EngineArgs has refused an unknown keyword."""
+    _after_import("vllm.engine.arg_utils", _patch_engine_args)
+
+
+def accept_flags(parser: argparse.ArgumentParser) -> None:
+    flags: dict[str, dict[str, Any]] = {
+        "--override-neuron-config": {"type": _dictionary, "help": "The Neuron library's settings."},
+        "--device": {},
+        "--use-v2-block-manager": {"action": "store_true", "default": None},
+        "--swap-space": {"type": float},
+        "--speculative-model": {},
+        "--num-speculative-tokens": {"type": int},
+        "--speculative-max-model-len": {"type": int},
+    }
+    known = parser._option_string_actions
+    for flag, options in flags.items():
+        if flag not in known:
+            parser.add_argument(flag, **{"help": argparse.SUPPRESS} | options)
+    known["--block-size"].choices = None  # Scripts pass the model's length.
+    known["--block-size"].type = int
+
+
+def _dictionary(text: str) -> Any:
+    """JSON, or the older ``a=1,b=2``."""
+    if text.lstrip().startswith("{"):
+        return json.loads(text)
+    return {key.strip(): int(value) for key, value in (item.split("=") for item in text.split(","))}
+
+
+def _patch_engine_args(module: Any) -> None:
+    fields = module.EngineArgs.__dataclass_fields__
+    missing = [name for name in _OLD if name not in fields]
+
+    def translate(original: Any, args: Any, *rest: Any, **keywords: Any) -> None:
+        old = {name: keywords.pop(name, None) for name in missing}
+        original(args, *rest, **keywords)
+        _apply(args, old)
+
+    for owner in module.EngineArgs, module.AsyncEngineArgs:
+        around(owner, "__init__")(translate)
+    from_cli_args = module.EngineArgs.from_cli_args.__func__
+
+    def from_flags(owner: Any, namespace: argparse.Namespace) -> Any:
+        args = from_cli_args(owner, namespace)
+        _apply(args, {name: getattr(namespace, name, None) for name in missing})
+        return args
+
+    module.EngineArgs.from_cli_args = classmethod(from_flags)
+
+
+def _apply(args: Any, old: dict[str, Any]) -> None:
+    if old.get("device") not in (None, "auto", "neuron", "cpu"):
+        raise ValueError(f"--device ({old['device']}) is not supported on Neuron. Remove the flag.")
+    if old.get(_OVERRIDES):
+        additional = dict(args.additional_config or {})
+        if _OVERRIDES in additional:
+            raise ValueError(f"{_OVERRIDES} is given twice. Keep the one in additional_config.")
+        args.additional_config = additional | {_OVERRIDES: old[_OVERRIDES]}
+    if flat := {key: old[name] for name, key in _SPECULATIVE.items() if old.get(name)}:
+        args.speculative_config = flat | (args.speculative_config or {})
+
+
+def _after_import(name: str, patch: Callable[[Any], None]) -> None:
+    """vLLM loads its platform in the middle of importing ``name``, where no import hook can help.
+
+    Python makes a module an attribute of its package once it has run, so wait for that.
+    """
+    package_name, _, child = name.rpartition(".")
+    __import__(package_name)
+    package = sys.modules[package_name]
+    if child in vars(package):
+        patch(vars(package)[child])
+        return
+
+    class Waiting(ModuleType):
+        def __setattr__(self, attribute: str, value: Any) -> None:
+            super().__setattr__(attribute, value)
+            if attribute == child:
+                super().__setattr__("__class__", ModuleType)
+                patch(value)
+
+    package.__class__ = Waiting

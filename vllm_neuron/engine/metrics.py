@@ -1,0 +1,56 @@
+"""Our series on vLLM's /metrics."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from prometheus_client import Counter, Histogram
+
+_SECONDS = 0.0005, 0.001, 0.002, 0.004, 0.006, 0.008, 0.012, 0.02, 0.03, 0.05, 0.1, 0.3, 1, 3, 10
+# Names without "vllm" survive vLLM's clean-ups.
+HISTOGRAMS = {
+    "neuron:device_step_seconds": "Time of a step spent launching, awaiting and copying from the device.",
+    "neuron:host_step_seconds": "The rest of a step, vLLM's own work included.",
+}
+COUNTERS = {
+    "neuron:graph_calls": (("graph", "bucket"), "Calls of each compiled graph."),
+    "neuron:positions": (("graph", "bucket", "kind"), "Positions computed: real, or padding."),
+    "neuron:sampled_rows": (("where",), "Rows sampled on the device, and on the host."),
+    "neuron:builds": (("source",), "Builds that were local or shared cache hits, or compiled."),
+    "neuron:device_restarts": ((), "Times that the device's process was lost and restarted."),
+}
+_COMMON = "model_name", "engine"
+
+
+@functools.cache  # Late, since vLLM sets up prometheus_client's multi-process mode at run time.
+def _families() -> dict[str, Any]:
+    families: dict[str, Any] = {
+        name: Histogram(name, meaning, _COMMON, buckets=_SECONDS)
+        for name, meaning in HISTOGRAMS.items()
+    }
+    for name, (labels, meaning) in COUNTERS.items():
+        families[name] = Counter(name, meaning, (*_COMMON, *labels))
+    return families
+
+
+@functools.cache
+def _series(name: str, *labels: object) -> Any:
+    return _families()[f"neuron:{name}"].labels(*labels)
+
+
+def record(model: str, engine: int, stats: dict[str, Any]) -> None:
+    """``stats`` are the core's."""
+    for device, host in stats["steps"]:
+        _series("device_step_seconds", model, engine).observe(device)
+        _series("host_step_seconds", model, engine).observe(host)
+    for name, (calls, real, padding) in stats["graphs"].items():
+        labels = model, engine, *name.split()
+        _series("graph_calls", *labels).inc(calls)
+        _series("positions", *labels, "real").inc(real)
+        _series("positions", *labels, "padding").inc(padding)
+    for where in "device", "host":
+        _series("sampled_rows", model, engine, where).inc(stats[f"{where}_rows"])
+    for source, count in stats["builds"].items():
+        _series("builds", model, engine, source).inc(count)
+    _series("device_restarts", model, engine).inc(stats["restarts"])

@@ -1,0 +1,1 @@
+"""Runs the frameworks in a child process, under another interpreter."""

@@ -1,0 +1,100 @@
+"""One life of the child process."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import IO, Any
+
+from vllm_neuron.device import interpreter
+from vllm_neuron.device.interface import DeviceLostError
+from vllm_neuron.link import wire
+
+logger = logging.getLogger("vllm_neuron.child")
+
+_LEVELS = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
+_LAST_WORDS_SECONDS = 1
+
+
+class Child:
+    """Any call raises DeviceLostError once the process has died or hung, and it is then gone."""
+
+    def __init__(self, python: str) -> None:
+        ours, theirs = socket.socketpair()
+        memory = os.memfd_create("vllm-neuron-logits")
+        watched, held = os.pipe()
+        self._channel = wire.Channel(ours)
+        self.arena = wire.Arena(memory)
+        weakref.finalize(self.arena, os.close, memory)
+        self._lifeline = open(held, "wb")  # noqa: SIM115  The child dies when it closes.
+        with theirs, open(watched, "rb"):
+            passed = theirs.fileno(), memory, watched
+            self._process = subprocess.Popen(
+                interpreter.command(python, "vllm_neuron.link.child", *passed),
+                env=interpreter.environment(python),
+                pass_fds=passed,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C is for the server, and the group is ours to end.
+            )
+        self._relay = threading.Thread(target=_relay, args=[self._process.stdout], daemon=True)
+        self._relay.start()
+        logger.info("Started %s as process %d.", python, self._process.pid)
+
+    def tell(self, seconds: float | None, *message: Any) -> None:
+        try:
+            self._channel.socket.settimeout(seconds)
+            self._channel.send(*message)
+        except OSError as error:
+            raise self._lost(error, seconds) from None
+
+    def ask(self, seconds: float | None, *message: Any) -> Any:
+        self.tell(seconds, *message)
+        try:
+            kind, value = self._channel.receive()
+        except (OSError, EOFError) as error:
+            raise self._lost(error, seconds) from None
+        if kind is not None:
+            raise wire.EXPECTED.get(kind, RuntimeError)(value)
+        return value
+
+    def end(self, grace: float = 0) -> int:
+        """Returns its status, once the cores are free."""
+        self._channel.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
+        self._lifeline.close()  # This ends its compilers too.
+        self._process.kill()
+        status = self._process.wait()
+        self._relay.join(_LAST_WORDS_SECONDS)
+        return status
+
+    def _lost(self, error: Exception, seconds: float | None) -> DeviceLostError:
+        name = f"The device's process {self._process.pid}"
+        if isinstance(error, TimeoutError):
+            self._process.send_signal(signal.SIGUSR1)  # It logs where it hangs.
+            time.sleep(_LAST_WORDS_SECONDS)
+            self.end()
+            return DeviceLostError(f"{name} gave no answer in {seconds:g} s.")
+        status = self.end(_LAST_WORDS_SECONDS)
+        how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+        return DeviceLostError(f"{name} {how}.")
+
+
+def _relay(output: IO[bytes]) -> None:
+    with output:
+        for raw in output:
+            line = raw.decode(errors="replace").rstrip()
+            level, _, text = line.partition("|")
+            if level in _LEVELS:
+                logger.log(_LEVELS[level], "%s", text)
+            elif line:
+                logger.info("%s", line)

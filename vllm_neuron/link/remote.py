@@ -1,0 +1,89 @@
+"""The parent's side: a Host and a Device that the rest cannot tell from local ones."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from vllm_neuron.device.interface import Caps, Device, DeviceLostError, Pending, Result, Row, Tally
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.link import wire
+from vllm_neuron.link.process import Child
+
+_CLOSING_SECONDS = 2
+_SLOWER_RELOAD = 5  # A reload that takes this many times the first load has hung.
+
+
+class RemoteHost:
+    def __init__(self, python: str, patience: float) -> None:
+        self._python = python
+        self._patience = patience
+        self._child: Child | None = None
+
+    def build(self, spec: Spec, folder: str, work: str) -> None:
+        self._started().ask(None, "build", spec.to_dict(), folder, work)
+
+    def quantize(self, spec: Spec, folder: str) -> None:
+        self._started().ask(None, "quantize", spec.to_dict(), folder)
+
+    def load(self, spec: Spec, parts: list[Spec]) -> Device:
+        loading = "load", spec.to_dict(), [part.to_dict() for part in parts]
+        return RemoteDevice(self._started(), self._python, self._patience, loading)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end(_CLOSING_SECONDS)
+
+    def _started(self) -> Child:
+        self._child = self._child or Child(self._python)
+        return self._child
+
+
+class RemoteDevice:
+    def __init__(
+        self, child: Child, python: str, patience: float, loading: tuple[Any, ...]
+    ) -> None:
+        self.tally = Tally()
+        self._python = python
+        self._patience = patience
+        self._loading = loading
+        started = time.monotonic()
+        self.caps = Caps(**child.ask(None, *loading))
+        self._reload_seconds = max(patience, 60) + _SLOWER_RELOAD * (time.monotonic() - started)
+        self._child: Child | None = child
+
+    def submit(self, rows: list[Row]) -> Pending:
+        child = self._running()
+        self._use(child.tell, "submit", [wire.pack(row) for row in rows])
+
+        def collect() -> list[Result]:
+            packed, counts = self._use(child.ask, "collect")
+            self.tally.add(counts)
+            return child.arena.read(packed)
+
+        return collect
+
+    def set_adapter(self, index: int, path: str | None) -> None:
+        self._use(self._running().ask, "set_adapter", index, path)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end(_CLOSING_SECONDS)
+
+    def _use(self, method: Any, *message: Any) -> Any:
+        try:
+            return method(self._patience, *message)
+        except DeviceLostError:
+            self._child = None
+            raise
+
+    def _running(self) -> Child:
+        if self._child is None:
+            child = Child(self._python)
+            try:
+                child.ask(self._reload_seconds, *self._loading)
+            except (RuntimeError, ValueError) as error:
+                child.end()
+                raise DeviceLostError(f"The device did not restart: {error}") from error
+            self._child = child
+        return self._child

@@ -1,0 +1,69 @@
+"""Refuses what only Trn2 and later have, and shares out the NeuronCores."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from vllm_neuron.compat import versions
+from vllm_neuron.device import hardware
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.spec import Spec
+
+# In additional_config: each local replica's NEURON_RT_VISIBLE_CORES.
+CORES_KEY = "neuron_cores"
+
+_LOGICAL_CORES = "logical_nc_config", "logical_neuron_cores"
+_LOGICAL_CORE_VARIABLES = "NEURON_LOGICAL_NC_CONFIG", "NEURON_RT_VIRTUAL_CORE_SIZE"
+# FP8 and MX arithmetic, and the kernels of the NKI library, which AWS ships for Trn2 and Trn3.
+LATER_CHIPS_ONLY = """
+    is_mxfp4_compute quantized_mlp_kernel_enabled rmsnorm_quantize_kernel_enabled
+    qkv_kernel_enabled qkv_nki_kernel_enabled mlp_kernel_enabled mlp_tkg_nki_kernel_enabled
+    out_proj_kernel_enabled attn_tkg_nki_kernel_enabled attn_block_tkg_nki_kernel_enabled
+    attn_block_cte_nki_kernel_enabled moe_fused_nki_kernel_enabled router_topk_nki_kernel_enabled
+    expert_mlp_nki_kernel_enabled shared_mlp_nki_kernel_enabled
+    strided_context_parallel_kernel_enabled
+""".split()
+
+
+def refuse_later_chips(overrides: Mapping[str, Any]) -> None:
+    if hardware.target() != "trn1":
+        return
+    found = [key for key in LATER_CHIPS_ONLY if overrides.get(key)]
+    found += [key for key in _LOGICAL_CORES if overrides.get(key, 1) != 1]
+    found += [name for name in _LOGICAL_CORE_VARIABLES if os.environ.get(name, "") not in ("", "1")]
+    if found:
+        raise UnsupportedError(
+            f"{', '.join(found)} needs Trn2 or later, and the target is Inf2 or Trn1. Remove it."
+        )
+
+
+def share_cores(spec: Spec, parallel: Any) -> list[str]:
+    """Each local replica's cores. Empty without data parallelism."""
+    replicas = max(
+        parallel.data_parallel_size_local or 1, (parallel.data_parallel_rank_local or 0) + 1
+    )
+    if parallel.data_parallel_size > 1 and versions.IS_V0:
+        raise UnsupportedError("--data-parallel-size needs vLLM 0.13 or later. Upgrade vLLM.")
+    if spec.cpu:
+        return []
+    needed = spec.tp * replicas
+    cores = hardware.visible_cores() or list(range(needed))
+    if len(cores) < needed:
+        raise UnsupportedError(
+            f"tensor_parallel_size {spec.tp} x data_parallel_size {replicas} needs "
+            f"{needed} NeuronCores, and {len(cores)} are visible. Lower either flag, "
+            "or widen NEURON_RT_VISIBLE_CORES."
+        )
+    if parallel.data_parallel_size == 1:
+        return []
+    return [hardware.format_cores(cores[at : at + spec.tp]) for at in range(0, needed, spec.tp)]
+
+
+def take_cores(config: Any) -> None:
+    """In a replica's own process, before the runtime starts."""
+    if shares := config.additional_config.get(CORES_KEY):
+        rank = config.parallel_config.data_parallel_rank_local or 0
+        os.environ["NEURON_RT_VISIBLE_CORES"] = shares[rank]
+        os.environ.pop("NEURON_RT_NUM_CORES", None)

@@ -1,0 +1,20 @@
+"""Where builds are kept and run, from the environment."""
+
+from __future__ import annotations
+
+from vllm_neuron.builds.opening import Places
+from vllm_neuron.builds.shared import SharedCache
+from vllm_neuron.device import interpreter
+from vllm_neuron.settings import environment
+
+
+def read() -> Places:
+    if shared := environment.SHARED_CACHE.get():
+        SharedCache(shared)  # A bad URL is an error before the model is downloaded.
+    return Places(
+        shared=shared,
+        artifacts=environment.ARTIFACTS.get(),
+        python=interpreter.chosen(),
+        patience=environment.STEP_TIMEOUT.get() or Places.patience,
+        may_compile=not environment.NO_COMPILE.get(),
+    )
