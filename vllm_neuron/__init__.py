@@ -7,10 +7,13 @@ import os
 
 __version__ = "0.1.0"
 
+_is_claimed = False  # By the vllm-neuron command, which needs neither a device nor a variable.
+
 
 def _is_wanted() -> bool:
     return bool(
-        glob.glob("/dev/neuron*")
+        _is_claimed
+        or glob.glob("/dev/neuron*")
         or os.environ.get("VLLM_NEURON_FRAMEWORK")
         or os.environ.get("VLLM_NEURON_PYTHON")
         or os.environ.get("VLLM_NEURON_CPU_MODE", "").lower() not in ("", "0", "false")

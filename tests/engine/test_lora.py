@@ -31,6 +31,10 @@ _numbers = itertools.count(1)
 def adapted(request, llama):
     where, arguments = BUILDS[request.param]
     only_on(NXDI, where)
+    if request.param.startswith("neuron-paged") and sdk.NAME == "nxdi-0.5":
+        with pytest.raises(ValueError, match="paged graphs take no LoRA"):
+            configure(llama, where, **LORA, **arguments)
+        arguments = arguments | SLOT_CACHE | {"enable_chunked_prefill": False}
     with engine(llama, where, **LORA, **arguments) as running:
         yield running
 

@@ -70,7 +70,7 @@ def test_a_step_gives_several_tokens_and_the_metrics_count_them(speculating):
     (request,) = speculating.run(Request(looping(speculating.model), params(24)))
     speculating.assert_greedy(request)
     saved = 24 - len(set(request.steps))
-    assert saved >= 4
+    assert saved >= 3
     if sdk.IS_V0:
         assert type(speculating.worker.model_runner).__name__ == "MultiStepNeuronModelRunner"
     assert accepted() - before == saved

@@ -57,7 +57,8 @@ class Key:
 def differences(built: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
     """By field, both values."""
     return {
-        name: f"{name} is {built.get(name, 'unset')} in the build and {wanted.get(name, 'unset')} here"
+        name: f"{name} is {built.get(name, 'unset')} in the build "
+        f"and {wanted.get(name, 'unset')} here"
         for name in sorted({*built, *wanted})
         if built.get(name) != wanted.get(name)
     }

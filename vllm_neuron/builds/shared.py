@@ -24,6 +24,7 @@ class SharedCache:
         import fsspec
 
         self.url = url
+        self.failures: list[str] = []  # Of uploads.
         self._damaged: set[str] = set()
         try:
             self._files, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
@@ -65,7 +66,8 @@ class SharedCache:
                 self._files.put_file(str(folder / name), f"{remote}/{entry['sha256']}")
             self._files.put_file(str(folder / manifest.NAME), f"{remote}/{manifest.NAME}")
         except Exception as error:
-            logger.warning("Build %s cannot be copied to %s: %s.", key.digest, self.url, error)
+            self.failures.append(f"Build {key.digest} cannot be copied to {self.url}: {error}.")
+            logger.warning(self.failures[-1])
         else:
             logger.info("Copied build %s to %s.", key.digest, self.url)
 

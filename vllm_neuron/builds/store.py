@@ -36,7 +36,7 @@ class Store:
         self.root = root
         self.sources: Counter[str] = Counter()  # How many were "local", "shared" and "compiled".
         self._builds = root / "builds"
-        self._shared = shared
+        self.shared = shared
         self._held = ExitStack()
 
     def obtain(self, key: Key, make: Callable[[Path], None]) -> Path:
@@ -53,8 +53,8 @@ class Store:
                     source = self._publish(folder, key, make)
         self.sources[source] += 1
         logger.info("Using the %s in %s (%s).", key.kind, folder, source)
-        if self._shared and source != "shared":
-            self._shared.upload(key, folder)
+        if self.shared and source != "shared":
+            self.shared.upload(key, folder)
         return folder
 
     def is_writable(self) -> bool:
@@ -68,7 +68,7 @@ class Store:
     def entries(self) -> dict[Path, Manifest | DamagedError]:
         found: dict[Path, Manifest | DamagedError] = {}
         for folder in sorted(self._builds.glob("*")):
-            if not folder.suffix:
+            if folder.is_dir() and not folder.suffix:
                 try:
                     found[folder] = Manifest.read(folder)
                 except DamagedError as error:
@@ -79,7 +79,7 @@ class Store:
         """Of compiles that were killed, failed or are running."""
         return sorted([*self._builds.glob("*.partial"), *self.root.glob("logs/*")])
 
-    def remove(self, folder: Path) -> bool:
+    def remove(self, folder: Path, dry_run: bool = False) -> bool:
         """False if an engine is using or compiling it."""
         with ExitStack() as locks:
             try:
@@ -89,7 +89,8 @@ class Store:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
-            shutil.rmtree(folder)
+            if not dry_run:
+                shutil.rmtree(folder)
         return True
 
     def close(self) -> None:
@@ -118,7 +119,7 @@ class Store:
     def _publish(self, folder: Path, key: Key, make: Callable[[Path], None]) -> str:
         partial = folder.with_suffix(".partial")
         try:
-            is_shared = self._shared and self._shared.download(key, _emptied(partial))
+            is_shared = self.shared and self.shared.download(key, _emptied(partial))
             if not is_shared:
                 self._explain_miss(key)
                 make(_emptied(partial))
@@ -132,7 +133,7 @@ class Store:
         return "shared" if is_shared else "compiled"
 
     def _explain_miss(self, key: Key) -> None:
-        known = [*self.entries().values(), *(self._shared.manifests() if self._shared else ())]
+        known = [*self.entries().values(), *(self.shared.manifests() if self.shared else ())]
         gaps = [
             differences(each.fields, key.fields)
             for each in known

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm.engine.llm_engine import LLMEngine
+from vllm.engine.metrics import PrometheusStatLogger
 from vllm.sampling_params import SamplingParams
 
 from vllm_neuron.compat.wrapping import around
@@ -13,6 +14,16 @@ from vllm_neuron.engine import admission
 
 def install() -> None:
     _admit_requests()
+    _count_every_steps_drafts()
+
+
+def _count_every_steps_drafts() -> None:
+    """Once an interval, vLLM adds one step's draft counts to its counters, and drops the rest."""
+
+    @around(PrometheusStatLogger, "log")
+    def _(original: Any, logger: Any, stats: Any) -> None:
+        logger.local_interval = -1  # It times nothing else.
+        original(logger, stats)
 
 
 def _admit_requests() -> None:

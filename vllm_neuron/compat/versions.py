@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 from typing import Any
 
@@ -19,6 +20,11 @@ IS_V0 = RELEASE < (0, 10)
 def require_supported() -> None:
     if warning := verdict(__version__):
         logging.getLogger(__name__).warning(warning)
+
+
+def argument_parser() -> Any:
+    module = importlib.import_module("vllm.utils" if IS_V0 else "vllm.utils.argparse_utils")
+    return module.FlexibleArgumentParser
 
 
 def set_scheduler_limits(scheduler: Any, spec: Spec, budget: int, is_chunked: bool) -> None:

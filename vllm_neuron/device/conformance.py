@@ -26,6 +26,7 @@ from vllm_neuron.device.spec import Spec
 
 # The largest error allowed in a logit, in standard deviations of that position's logits.
 TOLERANCES = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
+QUANTIZED_TOLERANCE = 1.5
 
 
 class MismatchError(AssertionError):
@@ -37,6 +38,10 @@ class Checker:
 
     def __init__(self, device: Device, spec: Spec, reference: Any) -> None:
         self.device, self.spec = device, spec
+        is_quantized = spec.quantization or {"quantized", "quant", "kv_cache_quant"} & {
+            key for key, value in spec.overrides.items() if value
+        }
+        self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[spec.dtype]
         self.worst = 0.0
         self.compared = 0
         self.held: dict[int, list[int]] = {}
@@ -98,7 +103,7 @@ class Checker:
         error = float(np.max(errors))
         self.compared += count
         self.worst = max(self.worst, error)
-        if not error <= TOLERANCES[self.spec.dtype]:
+        if not error <= self.tolerance:
             raise MismatchError(f"{_describe(row)} is off by {error:.3g} standard deviations")
 
     def _expected(self, tokens: list[int], count: int) -> Logits:

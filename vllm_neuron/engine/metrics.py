@@ -10,7 +10,7 @@ from prometheus_client import Counter, Histogram
 _SECONDS = 0.0005, 0.001, 0.002, 0.004, 0.006, 0.008, 0.012, 0.02, 0.03, 0.05, 0.1, 0.3, 1, 3, 10
 # Names without "vllm" survive vLLM's clean-ups.
 HISTOGRAMS = {
-    "neuron:device_step_seconds": "Time of a step spent launching, awaiting and copying from the device.",
+    "neuron:device_step_seconds": "Time of a step spent launching, waiting and copying.",
     "neuron:host_step_seconds": "The rest of a step, vLLM's own work included.",
 }
 COUNTERS = {

@@ -20,6 +20,7 @@ from vllm_neuron.device.spec import NXDI, STATIC, TNX
 INDEX = "https://pip.repos.neuron.amazonaws.com"
 EXTRAS = {NXDI: "nxdi", TNX: "tnx", STATIC: "torch-neuronx"}
 NXD = "neuronx-distributed"
+APART = "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
 
 # A file that the real package has. The placeholders on PyPI have only the name.
 _LANDMARKS = {
@@ -42,15 +43,21 @@ class Survey:
         found = re.match(r"(\d+)\.(\d+)", self.versions.get(distribution, ""))
         return (int(found[1]), int(found[2])) if found else None
 
-    def torch_conflict(self) -> str | None:
-        """torch-neuronx is built for one torch release, and its version starts with that one's."""
+    def conflict(self) -> str | None:
+        # torch-neuronx is built for one torch release, and its version starts with that one's.
         built_for, torch = self.versions.get("torch-neuronx", ""), self.versions.get("torch")
-        if built_for.count(".") < 3 or self.release("torch") in (
-            None,
-            self.release("torch-neuronx"),
+        if (
+            torch
+            and built_for.count(".") > 2
+            and self.release("torch") != self.release("torch-neuronx")
         ):
-            return None
-        return f"torch-neuronx {built_for} was built for another torch than the installed {torch}."
+            return (
+                f"torch-neuronx {built_for} was built for another torch than the installed {torch}"
+            )
+        found = self.versions.get("transformers", "4.")
+        if {NXDI, TNX} & set(self.frameworks) and not found.startswith("4."):
+            return f"AWS's libraries need transformers 4, and {found} is installed"
+        return None
 
     def __str__(self) -> str:
         return ", ".join(map(" ".join, {"Python": self.python, **self.versions}.items()))

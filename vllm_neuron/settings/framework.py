@@ -24,7 +24,6 @@ _HOW_TO_INSTALL = (
     "If the SDK has an environment of its own, name its python in VLLM_NEURON_PYTHON. "
     "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
 )
-_APART = "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
 
 
 def candidates(model_impl: str | None = None) -> list[str]:
@@ -60,10 +59,8 @@ def candidates(model_impl: str | None = None) -> list[str]:
     if not found:
         what = f"The framework {named} is not" if named else "No Neuron framework is"
         raise UnsupportedError(f"{what} installed{where}. {_HOW_TO_INSTALL}")
-    if conflict := survey.torch_conflict():
-        raise UnsupportedError(f"{conflict} {_APART}")
-    if not survey.versions["transformers"].startswith("4.") and STATIC not in found[:1]:
-        raise UnsupportedError(f"{found[0]} needs transformers 4, and finds 5{where}. {_APART}")
+    if conflict := survey.conflict():
+        raise UnsupportedError(f"{conflict}{where}. {installed.APART}")
     return found
 
 

@@ -182,6 +182,8 @@ def paging_objection(spec: Spec) -> str | None:
         return "NxDI's graphs for speculation and scoring cannot read a paged cache"
     if architecture and not architecture.paged:
         return f"NxDI's {spec.model.config['model_type']} class has no paged cache"
+    if spec.lora and release() < (0, 8):
+        return "NxDI's paged graphs take no LoRA adapters before release 0.8"
     if window(spec):
         return "NxDI has no paged cache for models with local attention"
     for key in "flash_decoding_enabled", "k_cache_transposed":

@@ -1,0 +1,138 @@
+"""The vllm-neuron command. Each command imports its work late, so that --help is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vllm_neuron.cli.output import reporting
+
+app = typer.Typer(
+    help="Plan, compile, check and verify models for vLLM on AWS Inferentia2 and Trainium1.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+cache = typer.Typer(help="Look at and prune the compile cache.", no_args_is_help=True)
+app.add_typer(cache, name="cache")
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Check the devices, the SDK and vLLM, and give each problem's remedy."""
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import health
+
+        show(health.examine())
+
+
+@app.command()
+def plan(
+    model: Model,
+    instance: Annotated[str, typer.Option(help="Such as inf2.48xlarge.")],
+    max_model_len: Annotated[int | None, typer.Option(min=1)] = None,
+    max_num_seqs: Annotated[int | None, typer.Option(min=1)] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="The default is the model's half precision.")
+    ] = None,
+    quantization: Annotated[str | None, typer.Option(help="neuron_quant: 8-bit weights.")] = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    lengths: Annotated[
+        Path | None,
+        typer.Option(help="Prompt lengths as CSV or JSON Lines, to choose buckets for."),
+    ] = None,
+    column: Annotated[str | None, typer.Option(help="The column or key of --lengths.")] = None,
+    buckets: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many. The default is as many as the default buckets."),
+    ] = None,
+    multiple_of: Annotated[
+        int, typer.Option(min=1, help="What each bucket is a multiple of.")
+    ] = 128,
+    as_json: Json = False,
+) -> None:
+    """From config.json alone: what fits on an instance, and the line to serve it with."""
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import planning
+
+        flags = {
+            "max_model_len": max_model_len,
+            "max_num_seqs": max_num_seqs,
+            "dtype": dtype,
+            "quantization": quantization,
+            "revision": revision,
+            "trust_remote_code": trust_remote_code or None,
+        }
+        traffic = planning.Traffic(lengths, column, buckets, multiple_of) if lengths else None
+        if not traffic and (column or buckets):
+            raise ValueError("--column and --buckets need --lengths.")
+        show(planning.plan(model, instance, {k: v for k, v in flags.items() if v}, traffic))
+
+
+@app.command("compile", context_settings=_PASS_ON)
+def compile_(context: typer.Context, as_json: Json = False) -> None:
+    """Build into the cache without loading. Takes MODEL and the flags of `vllm serve`."""
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import serving
+
+        show(serving.compile_only(context.args))
+
+
+@app.command(context_settings=_PASS_ON)
+def verify(
+    context: typer.Context,
+    report: Annotated[Path, typer.Option(help="Where to write.")] = Path("vllm-neuron-report.json"),
+    as_json: Json = False,
+) -> None:
+    """Compare this machine's answers with Hugging Face's, and time a step.
+
+    Takes MODEL and the flags of `vllm serve`.
+    """
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import verifying
+
+        show(verifying.verify(context.args, report))
+
+
+@cache.command("list")
+def list_(as_json: Json = False) -> None:
+    """List the builds."""
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import caches
+
+        show(caches.listing())
+
+
+@cache.command("show")
+def show_(
+    build: Annotated[str, typer.Argument(help="Its id, or the start of that.")],
+    as_json: Json = False,
+) -> None:
+    """Show what a build was made for, and check its files."""
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import caches
+
+        show(caches.describe(build))
+
+
+@cache.command()
+def prune(
+    unused_days: Annotated[
+        float | None, typer.Option(min=0, help="Also builds unused for this long.")
+    ] = None,
+    max_gib: Annotated[
+        float | None, typer.Option(min=0, help="Also the least recently used, down to this size.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove damaged builds and what failed compiles left. Builds in use stay."""
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import caches
+
+        show(caches.prune(unused_days, max_gib, dry_run))

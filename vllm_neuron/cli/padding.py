@@ -1,0 +1,108 @@
+"""The prefill buckets that pad a sample of prompts least."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vllm_neuron.device.buckets import fit, ladder, round_up
+
+Ints = NDArray[np.int64]
+
+_SMALLEST_DEFAULT = 128
+_BAR = 30
+
+
+@dataclass
+class Choice:
+    prompts: int
+    too_long: int
+    chosen: list[int]
+    chosen_padding: int  # In tokens, over the whole sample.
+    default: list[int]
+    default_padding: int
+
+
+def choose(counts: Mapping[int, int], max_len: int, how_many: int | None, multiple: int) -> Choice:
+    served = {length: count for length, count in counts.items() if length <= max_len}
+    if not served:
+        raise ValueError(
+            f"Every prompt of the sample is over {max_len} tokens. Raise --max-model-len."
+        )
+    default = ladder(_SMALLEST_DEFAULT, max_len)
+    chosen = optimal(served, max_len, how_many or len(default), multiple)
+    total = sum(counts.values())
+    return Choice(
+        total,
+        total - sum(served.values()),
+        chosen,
+        padding(served, chosen),
+        default,
+        padding(served, default),
+    )
+
+
+def padding(counts: Mapping[int, int], buckets: Sequence[int]) -> int:
+    return sum((fit(buckets, length) - length) * count for length, count in counts.items())
+
+
+def optimal(counts: Mapping[int, int], max_len: int, how_many: int, multiple: int = 1) -> list[int]:
+    """At most ``how_many`` buckets, the last of them ``max_len``."""
+    weights = {max_len: 0}
+    for length, count in counts.items():  # The best edges lie just above lengths that occur.
+        edge = min(round_up(length, multiple), max_len)
+        weights[edge] = weights.get(edge, 0) + count
+    edges = np.array(sorted(weights))
+    below = np.cumsum([weights[edge] for edge in edges.tolist()])
+    # cost[i]: the positions computed for all prompts up to edge i, with a bucket at i.
+    cost, previous = edges * below, []
+    for _ in range(min(how_many, len(edges)) - 1):
+        cost, before = _with_one_more(cost, edges, below)
+        previous.append(before)
+    chosen = [len(edges) - 1]
+    for before in reversed(previous):
+        chosen.append(before[chosen[-1]])
+    return sorted({int(edges[index]) for index in chosen})
+
+
+def _with_one_more(cost: Ints, edges: Ints, below: Ints) -> tuple[Ints, Ints]:
+    """The best bucket before edge i never moves down as i grows, which halves each search."""
+    new, before = np.empty_like(cost), np.empty_like(cost)
+    spans = [(0, len(edges), 0, len(edges) - 1)]
+    while spans:
+        first, end, low, high = spans.pop()
+        if first < end:
+            middle = (first + end) // 2
+            tried = slice(low, min(high, middle) + 1)
+            totals = cost[tried] + edges[middle] * (below[middle] - below[tried])
+            best = low + int(totals.argmin())
+            new[middle], before[middle] = totals[best - low], best
+            spans += [(first, middle, low, best), (middle + 1, end, best, high)]
+    return new, before
+
+
+def plot(counts: Mapping[int, int], choice: Choice) -> list[str]:
+    """For each bucket of both sets, a bar of real tokens and padding."""
+    groups = {}
+    for name, buckets in ("Default", choice.default), ("Chosen", choice.chosen):
+        groups[name] = shares = {bucket: [0, 0] for bucket in buckets}
+        for length, count in counts.items():
+            if length <= buckets[-1]:
+                bucket = fit(buckets, length)
+                shares[bucket][0] += length * count
+                shares[bucket][1] += (bucket - length) * count
+    scale = _BAR / max(sum(share) for shares in groups.values() for share in shares.values())
+    lines = [f"{choice.prompts:,} prompts. # is real tokens, and - padding."]
+    for name, shares in groups.items():
+        real, padded = (sum(column) for column in zip(*shares.values(), strict=True))
+        lines.append(f"{name} buckets: {padded / (real + padded):.1%} padding")
+        lines += [
+            f"{bucket:>8} {'#' * round(a * scale)}{'-' * round(b * scale)}"
+            for bucket, (a, b) in shares.items()
+        ]
+    if choice.too_long:
+        lines.append(f"{choice.too_long:,} prompts are over --max-model-len, and would be refused.")
+    return lines

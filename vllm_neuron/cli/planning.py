@@ -1,0 +1,156 @@
+"""plan: the engine's own checks, for each tensor-parallel degree of an instance."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm_neuron.cli import lengths, padding
+from vllm_neuron.cli.output import Report, table
+from vllm_neuron.device import memory
+from vllm_neuron.device.instances import CORE_BYTES_PER_SECOND, INSTANCES
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.model import load_config
+from vllm_neuron.device.spec import NXDI, STATIC, Checkpoint, Spec
+from vllm_neuron.settings import cache, environment, framework
+from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable
+
+# AWS's published steps take about 6 ms however small the model, so more cores gain little here.
+_FAST_ENOUGH_MS = 3
+_DTYPES = "bfloat16", "float16", "float32"
+
+
+class Traffic(NamedTuple):
+    file: Path
+    column: str | None
+    buckets: int | None
+    multiple: int
+
+
+@dataclass
+class Option:
+    tensor_parallel_size: int
+    framework: str | None = None
+    max_model_len: int = 0
+    max_num_seqs: int = 0
+    weight_bytes_per_core: int = 0
+    cache_bytes_per_core: int = 0
+    floor_ms: float = 0
+    problem: str | None = None
+
+
+def plan(model: str, instance: str, given: dict[str, Any], traffic: Traffic | None) -> Report:
+    if instance not in INSTANCES:
+        raise ValueError(f"--instance {instance} is unknown. Choose among {', '.join(INSTANCES)}.")
+    logging.getLogger("vllm_neuron").setLevel(logging.ERROR)  # Each degree would repeat them.
+    spec, machine = _spec(model, given), INSTANCES[instance]
+    options = [_option(replace(spec, tp=tp), given) for tp in machine.degrees]
+    data: dict[str, Any] = {
+        "model": model,
+        "instance": instance,
+        "dtype": spec.dtype,
+        "degrees": list(map(vars, options)),
+    }
+    parts: list[Any] = [
+        f"{model} in {spec.dtype} on {instance} ({machine.cores} cores of 16 GiB)",
+        _table(options),
+    ]
+    fitting = [each for each in options if not each.problem]
+    if not fitting:
+        data["would_fit"] = others = [
+            name
+            for name, other in INSTANCES.items()
+            if any(not _option(replace(spec, tp=tp), given).problem for tp in other.degrees[-2:])
+        ]
+        advice = (
+            f"It fits on {', '.join(others)}." if others else "It fits on no Inf2 or Trn1 instance."
+        )
+        return Report(data, [*parts, f"Nothing fits. {options[-1].problem} {advice}"], ok=False)
+    roomiest = max(each.max_model_len * each.max_num_seqs for each in fitting)
+    fitting = [each for each in fitting if each.max_model_len * each.max_num_seqs == roomiest]
+    best = min(fitting, key=lambda each: max(each.floor_ms, _FAST_ENOUGH_MS))
+    words = _command(model, best, machine.cores // best.tensor_parallel_size, given)
+    if traffic:
+        counts = lengths.read(traffic.file, traffic.column)
+        choice = padding.choose(counts, best.max_model_len, traffic.buckets, traffic.multiple)
+        data["buckets"] = vars(choice)
+        parts += ["", *padding.plot(counts, choice)]
+        setting = f"{environment.PREFILL_BUCKETS.name}={','.join(map(str, choice.chosen))}"
+        # A paged cache prefills in chunks, whose lengths are not the prompts'.
+        words = [setting, *words, "--no-enable-prefix-caching"]
+    if best.weight_bytes_per_core * best.tensor_parallel_size > 0.8 * (machine.host_gib << 30):
+        data["warning"] = (
+            f"The weights pass through {machine.host_gib} GiB of host memory. Add swap."
+        )
+        parts.append(data["warning"])
+    data |= {"chosen": vars(best), "command": shlex.join(words)}
+    return Report(data, [*parts, "", data["command"]])
+
+
+def _spec(model: str, given: dict[str, Any]) -> Spec:
+    config = read_config(model, given.get("revision"))
+    refuse_unreadable(config, model)
+    checkpoint = Checkpoint(model, config, given.get("revision"), "trust_remote_code" in given)
+    saved = config.get("dtype") or config.get("torch_dtype")
+    dtype = given.setdefault("dtype", "float16" if saved == "float16" else "bfloat16")
+    if dtype not in _DTYPES:
+        raise ValueError(f"--dtype {dtype} is unknown. Choose among {', '.join(_DTYPES)}.")
+    if given.get("quantization", "neuron_quant") != "neuron_quant":
+        raise ValueError("--quantization takes neuron_quant alone.")
+    limit = (
+        getattr(load_config(checkpoint), "max_position_embeddings", None) or cache.DEFAULT_MAX_LEN
+    )
+    max_len = given.get("max_model_len", min(limit, cache.DEFAULT_MAX_LEN))
+    if max_len > limit and not config.get("rope_scaling"):
+        raise ValueError(f"{model} takes {limit} tokens at most. Lower --max-model-len.")
+    slots = given.get("max_num_seqs", cache.DEFAULT_SLOTS)
+    return Spec(
+        "", checkpoint, dtype, max_len, slots, quantization=given.get("quantization") and "s8"
+    )
+
+
+def _option(spec: Spec, given: dict[str, Any]) -> Option:
+    named = environment.FRAMEWORK.get()
+    try:
+        spec = framework.choose(spec, [named] if named else [NXDI, STATIC])
+        # As a slot cache: a paged one would also start with less, and then preempt.
+        spec = cache.size(spec, given, paged_by_default=False)
+    except UnsupportedError as error:
+        return Option(spec.tp, problem=str(error))
+    footprint, tokens = memory.Footprint.of(spec), memory.cached_tokens(spec)
+    floor_ms = round(footprint.total(tokens) / CORE_BYTES_PER_SECOND * 1e3, 2)
+    sizes = footprint.weights, footprint.per_token * tokens
+    return Option(spec.tp, spec.framework, spec.max_len, spec.slots, *sizes, floor_ms)
+
+
+def _table(options: list[Option]) -> Any:
+    header = "Cores", "Length", "Sequences", "Weights/core", "Cache/core", "Floor, ms/token"
+    rows = [
+        (each.tensor_parallel_size, "does not fit" if " GiB" in each.problem else "not valid")
+        if each.problem
+        else (
+            each.tensor_parallel_size,
+            each.max_model_len,
+            each.max_num_seqs,
+            memory.gib(each.weight_bytes_per_core),
+            memory.gib(each.cache_bytes_per_core),
+            f"{each.floor_ms:.2f}",
+        )
+        for each in options
+    ]
+    return table(header, rows)
+
+
+def _command(model: str, option: Option, replicas: int, given: dict[str, Any]) -> list[str]:
+    flags = {
+        name: getattr(option, name)
+        for name in ("tensor_parallel_size", "max_model_len", "max_num_seqs")
+    }
+    flags |= given | ({"data_parallel_size": replicas} if replicas > 1 else {})
+    words = ["vllm", "serve", model]
+    for name, value in flags.items():
+        words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+    return words

@@ -1,0 +1,61 @@
+"""Reads the flags of `vllm serve` with vLLM's own parser; and compile."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import vllm_neuron
+from vllm_neuron.cli.output import Report
+
+
+def engine_arguments(words: list[str]) -> Any:
+    if not words:
+        raise ValueError("Name a model, and any flags of `vllm serve`.")
+    vllm_neuron._is_claimed = True
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    from vllm_neuron.compat import versions
+
+    parser = versions.argument_parser()(prog="vllm-neuron")
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    flags = parser.parse_args(["serve", *words])
+    flags.model = flags.model_tag or flags.model
+    return EngineArgs.from_cli_args(flags)
+
+
+def resolved(words: list[str]) -> Any:
+    """The VllmConfig of a machine that has all the cores that the flags ask for."""
+    arguments = engine_arguments(words)
+    visible = os.environ.get("NEURON_RT_VISIBLE_CORES")
+    os.environ["NEURON_RT_VISIBLE_CORES"] = "0-1023"
+    try:
+        return arguments.create_engine_config()
+    finally:
+        del os.environ["NEURON_RT_VISIBLE_CORES"]
+        os.environ.update({"NEURON_RT_VISIBLE_CORES": visible} if visible else {})
+
+
+def compile_only(words: list[str]) -> Report:
+    config = resolved(words)
+    from vllm_neuron.builds.opening import Opener
+    from vllm_neuron.engine.runner import downloaded
+    from vllm_neuron.settings import environment, places
+
+    if environment.CPU_MODE.get():
+        raise ValueError("CPU mode compiles nothing. Unset VLLM_NEURON_CPU_MODE.")
+    chosen = replace(places.read(), may_compile=True)
+    with closing(Opener(chosen)) as opener:
+        if not (chosen.artifacts or chosen.shared or opener.store.is_writable()):
+            raise ValueError(f"{chosen.cache} is read-only. Set VLLM_CACHE_ROOT.")
+        folders = [part.build for part in opener.build(downloaded(config))]
+    sources = dict(opener.store.sources)
+    lines = [
+        f"{'Compiled' if 'compiled' in sources else 'Already built'}: {each}" for each in folders
+    ]
+    failures = opener.store.shared.failures if opener.store.shared else []
+    data = {"builds": folders, "sources": sources, "upload_failures": failures}
+    return Report(data, [*lines, *failures], ok=not failures)

@@ -1,0 +1,24 @@
+"""AWS's Inf2 and Trn1 instances, as its documentation gives them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+CORE_BYTES_PER_SECOND = 410 << 30  # Two cores share a chip's 820 GiB/s.
+
+
+class Instance(NamedTuple):
+    cores: int
+    host_gib: int
+    degrees: tuple[int, ...]  # The tensor-parallel degrees that its interconnect allows.
+
+
+INSTANCES = {
+    "inf2.xlarge": Instance(2, 16, (1, 2)),
+    "trn1.2xlarge": Instance(2, 32, (1, 2)),
+    "inf2.8xlarge": Instance(2, 128, (1, 2)),
+    "inf2.24xlarge": Instance(12, 384, (1, 2, 4, 8, 12)),
+    "inf2.48xlarge": Instance(24, 768, (1, 2, 4, 8, 12, 24)),
+    "trn1.32xlarge": Instance(32, 512, (1, 2, 8, 32)),
+    "trn1n.32xlarge": Instance(32, 512, (1, 2, 8, 32)),
+}
