@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 
@@ -11,11 +12,8 @@ for name in [name for name in os.environ if name.startswith("VLLM_NEURON_")]:
 # vLLM picks its platform once, at import. Each engine then sets its own framework.
 os.environ["VLLM_NEURON_CPU_MODE"] = "1"
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-# Builds start afresh. What vLLM has learnt of its model classes is slow to learn, and is kept.
 _cache = tempfile.TemporaryDirectory(prefix="vllm-neuron-tests-")
-(_learnt := sdk.HOME / "test-cache" / sdk.VLLM).mkdir(parents=True, exist_ok=True)
-os.symlink(_learnt, f"{_cache.name}/modelinfos")
-os.environ["VLLM_CACHE_ROOT"] = _cache.name
+os.environ["VLLM_CACHE_ROOT"] = sdk.fresh_cache(_cache.name)
 os.environ["VLLM_RPC_BASE_PATH"] = tempfile.gettempdir()
 
 
@@ -42,3 +40,13 @@ def adapters(llama):
             alpha_pattern={"down_proj": 2},
         ),
     ]  # fmt: skip
+
+
+@pytest.fixture
+def log(caplog):
+    """Our logger stops at vLLM's, short of pytest's handler."""
+    logger = logging.getLogger("vllm_neuron")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "vllm_neuron"):
+        yield caplog
+    logger.removeHandler(caplog.handler)

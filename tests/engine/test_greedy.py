@@ -44,7 +44,7 @@ def test_the_same_prompt_four_times(shared):
 def test_greedy_rows_beside_sampled_ones(shared):
     sampled = [
         Request(prompt(3), params(12, temperature=1.5, top_k=3)),
-        Request(prompt(6), params(12, temperature=3.0, top_k=9), arrives=1),
+        Request(prompt(6), params(12, temperature=2.0, top_k=9), arrives=1),
     ]
     greedy = [Request(prompt(4), params(12)), Request(prompt(8), params(12), arrives=2)]
     shared.run(sampled[0], greedy[0], sampled[1], greedy[1])

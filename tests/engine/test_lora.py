@@ -106,6 +106,7 @@ def test_the_least_recently_used_leaves_and_a_pinned_one_stays(adapted, adapters
         worker.pin_lora(a.lora_int_id)
 
 
+@pytest.mark.skipif(sdk.IN_CHILD, reason="this vLLM refuses a reused id itself")
 def test_one_id_and_name_for_two_adapters(adapted, adapters):
     requests = adapted.run(
         *(using(lora(each, 900), prompt(135), arrives=9 * i) for i, each in enumerate(adapters[:2]))

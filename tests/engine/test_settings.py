@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 from types import SimpleNamespace
 
 import pytest
@@ -11,20 +10,10 @@ from vllm.platforms import current_platform
 
 from tests.support import sdk
 from tests.support.engines import configure, only_on
+from tests.support.models import LLAMA_8B
 from vllm_neuron.device.spec import NXDI, TNX
 from vllm_neuron.frameworks import installed
 from vllm_neuron.settings.resolve import spec_of
-
-LLAMA_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
 
 
 @pytest.fixture
@@ -36,14 +25,6 @@ def described(llama, tmp_path):
         return SimpleNamespace(path=str(tmp_path))
 
     return make
-
-
-@pytest.fixture
-def log(caplog):
-    logger = logging.getLogger("vllm_neuron")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 def overriding(**overrides):
@@ -211,6 +192,7 @@ def test_a_placeholder_counts_as_uninstalled(llama, tmp_path, monkeypatch):
 
 
 def test_a_torch_that_the_sdk_was_not_built_for(llama, tmp_path, monkeypatch):
+    sdk.require(in_process=True)
     folder = tmp_path / "torch_neuronx-2.1.2.2.4.0.dist-info"
     folder.mkdir()
     (folder / "METADATA").write_text("Name: torch-neuronx\nVersion: 2.1.2.2.4.0\n")

@@ -113,11 +113,11 @@ def test_other_options_stay_right_in_the_same_batch(speculating):
 def test_sampled_requests_keep_their_distribution(speculating):
     """Each token is the likelier of two as often as the model says, drafted or not."""
     given = looping(speculating.model)
-    requests = [Request(given, params(20, temperature=4.0, top_k=2)) for _ in range(16)]
+    requests = [Request(given, params(20, temperature=2.0, top_k=2)) for _ in range(16)]
     observed = expected = variance = 0
     for request in speculating.run(*requests):
         logits = speculating.model.logits(given + request.tokens)[len(given) - 1 : -1]
-        values, best = (logits / 4).topk(2)
+        values, best = (logits / 2).topk(2)
         for shares, (first, second), token in zip(
             values.softmax(-1).tolist(), best.tolist(), request.tokens, strict=True
         ):

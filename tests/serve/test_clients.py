@@ -86,3 +86,12 @@ def test_a_tool_call_beside_a_plain_request(server, llama):
         )
     assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {"c": "red"}
     assert plain.result() == llama.greedy(prompt(9), 50)
+
+
+def test_a_fatal_error_ends_the_server_with_a_status(server):
+    engine = max(
+        server.descendants(),
+        key=lambda each: each.memory_info().rss * (each.ppid() == server.process.pid),
+    )
+    engine.kill()
+    assert server.process.wait(90) > 0

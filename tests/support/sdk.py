@@ -49,6 +49,15 @@ def activate():
     runpy.run_path(str(STAND_IN / "sitecustomize.py"))
 
 
+def fresh_cache(folder):
+    """A VLLM_CACHE_ROOT with no builds. What vLLM is slow to learn of its models is kept."""
+    root, learnt = Path(folder, "cache"), HOME / "test-cache" / VLLM
+    for each in root, learnt:
+        each.mkdir(parents=True, exist_ok=True)
+    (root / "modelinfos").symlink_to(learnt)
+    return str(root)
+
+
 def is_present():
     return IS_REAL or FOLDER.is_dir() or "TEST_PYTHON" in os.environ
 

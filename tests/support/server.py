@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.engines import variables
 
@@ -22,7 +24,7 @@ class Server:
         self.process = process
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        self.http = httpx.Client(base_url=self.url, timeout=300)
+        self.http = httpx.Client(base_url=self.url, timeout=900)
         self._log = log
 
     @property
@@ -34,6 +36,22 @@ class Server:
             return self.http.get("/health").status_code == 200
         except httpx.TransportError:
             return False
+
+    def descendants(self, word=""):
+        """Those with ``word`` in their command line."""
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            for each in psutil.Process(self.process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    found += [each] if word in " ".join(each.cmdline()) else []
+        return found
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(
+            self.http.get("/metrics", follow_redirects=True).text
+        )
+        samples = (each for family in families for each in family.samples if each.name == name)
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
     def complete(self, tokens, count, **options):
         """Token ids, which the server spells out in its logprobs."""
@@ -70,9 +88,26 @@ def serve(model, where, folder, *flags, env=None):
             assert process.poll() is None and time.monotonic() < deadline, server.log[-6000:]
             time.sleep(0.3)
         yield server
-    finally:
+        family = server.descendants()
         process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(20)
+        assert_gone(family)
+    finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def assert_gone(processes, seconds=40):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    wait_for(lambda: not any(map(is_alive, processes)), seconds)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found

@@ -150,7 +150,8 @@ def _plugins() -> Iterator[Finding]:
     others = {each.version for each in importlib.metadata.distributions(name="vllm-neuron")}
     others.discard(vllm_neuron.__version__)
     if others or (ours / "worker").is_dir():
-        detail = f"AWS's package of the same name is installed too ({', '.join(others) or ours / 'worker'})"
+        where = ", ".join(others) or ours / "worker"
+        detail = f"AWS's package of the same name is installed too ({where})"
         remedy = "Run `pip uninstall vllm-neuron` until it finds none, then install this one again."
         yield Finding("plugin", "problem", detail, remedy)
     else:

@@ -181,14 +181,13 @@ def _from_json(blocks: Iterator[str], column: str | None) -> Iterator[int]:
     path: tuple[str, ...] | None = None
     names: list[str] = []
     for number, record in enumerate(_records(blocks), start=1):
-        value = record
-        if isinstance(record, dict):
-            if path is None or (value := _at(record, path)) is None:
-                leaves = dict(_leaves(record, ()))
-                names = [".".join(each) for each in leaves]
-                if (index := _pick(names, column)) is None:
-                    continue  # A record of another kind, or of a request that failed.
-                path, value = next(islice(leaves.items(), index, None))
+        value = _at(record, path or ())
+        if isinstance(record, dict) and (path is None or value is None):
+            leaves = dict(_leaves(record, ()))
+            names = [".".join(each) for each in leaves]
+            if (index := _pick(names, column)) is None:
+                continue  # A record of another kind, or of a request that failed.
+            path, value = next(islice(leaves.items(), index, None))
         try:
             # A JSON number has no marks between thousands.
             yield _length(f"{value:.17e}" if isinstance(value, float) else str(value)[:50])

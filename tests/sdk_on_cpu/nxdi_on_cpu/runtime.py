@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import faults
 import torch
 from torch import Tensor
 
@@ -68,6 +69,7 @@ class Runtime:
 
     def initialize(self, checkpoints: list[dict[str, Tensor]], start_rank: Tensor) -> None:
         """Bind each rank's weights and zeroed state, by name, to all of its graphs."""
+        faults.reached("load")
         self.weights = [{k: v.detach().clone() for k, v in c.items()} for c in checkpoints]
         self.state = [{} for _ in checkpoints]
         for graphs, weights, state in zip(self._ranks, self.weights, self.state, strict=True):
@@ -110,6 +112,7 @@ class Runtime:
         if [t.dtype for t in ranked[0]] != dtypes:
             raise TypeError(f"{tag} was compiled for {dtypes}, not {[t.dtype for t in ranked[0]]}")
         self.last_graph = tag, bucket
+        faults.reached(f"graph {tag}")
         exchange = Exchange(len(ranked))
         seed = int(torch.randint(2**62, (), generator=self._rng))
 

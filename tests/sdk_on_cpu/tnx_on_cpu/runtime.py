@@ -7,6 +7,7 @@ import functools
 import json
 from collections.abc import Sequence
 
+import faults
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,10 +70,12 @@ class Model:
         self.neff = neff
 
     def load(self) -> None:
+        faults.reached("load")
         per_rank = functools.partial(evaluate, json.loads(self.neff))
         self.function = jax.jit(jax.vmap(per_rank, (0, None), axis_name=RANKS))
 
     def run(self, inputs: TensorSet, outputs: TensorSet) -> None:
+        faults.reached("graph")
         arrays = [_to_numpy(inputs[i].ranks) for i in range(len(inputs))]
         key = jax.random.key(int(torch.randint(2**31, ())))  # Follows torch.manual_seed.
         results = jax.tree.leaves(jax.block_until_ready(self.function(arrays, key)))
