@@ -90,11 +90,14 @@ def test_log_normal_lengths_pad_a_quarter_less(run, llama_8b):
 SAMPLES = {
     "bare": b"12\n1500\n\n12",
     "lone column": b"Anzahl\r12\r1500\r12\r",
-    "title and total": b'Traffic, May\n\nid,Prompt Tokens,output_tokens\n1,12,7\n2,"1,500",7\n3,12.0,7\n,,\nTotal,1524,21\n',
+    "title and total": b"Traffic, May\n\nid,Prompt Tokens,output_tokens\n"
+    b'1,12,7\n2,"1,500",7\n3,12.0,7\n,,\nTotal,1524,21\n',
     "semicolons": "sep=;\nzeit;input_len\né;12,0\né;1.500\né;12\n".encode("cp1252"),
     "utf-16": "a\tContextTokens\r\n1\t12\r\n2\t1 500\r\n3\t 12 \r\n".encode("utf-16"),
-    "prompts inside": b'\xef\xbb\xbfprompt,length\n"a,\n""b""",12\nc,1.5E+3\nprompt,length\nd,12\ne,NA\n',
-    "nested": b'{"usage": {"prompt_tokens": 12}}\n{"error": 1}\n{"usage": {"prompt_tokens": "1500"}}\n\n{"usage": {"prompt_tokens": 12.0}}',
+    "prompts inside": b'\xef\xbb\xbfprompt,length\n"a,\n""b""",12\nc,1.5E+3\nprompt,length\nd,12\n'
+    b"e,NA\n",
+    "nested": b'{"usage": {"prompt_tokens": 12}}\n{"error": 1}\n'
+    b'{"usage": {"prompt_tokens": "1500"}}\n\n{"usage": {"prompt_tokens": 12.0}}',
     "array": b'[\n {\n "length": 12\n },\n {"length": 1500}, {"length": 12}, {"length": null}]',
     "numbers": b"[12, 1500, 12]",
     "gzip": gzip.compress(b"tokens\n12\n1500\n12\n"),

@@ -7,6 +7,7 @@ BUILDS = {
     "cpu-paged": ("cpu", PAGED),
     "neuron-slots-tp2": ("neuron", SLOT_CACHE | {"tensor_parallel_size": 2}),
     "neuron-paged": ("neuron", PAGED),
+    "static-paged": ("static", PAGED),
 }
 
 

@@ -12,6 +12,7 @@ from tests.support import sdk
 from tests.support.engines import Request, params
 from tests.support.models import EOS, VOCABULARY, prompt
 from vllm_neuron.device.interface import Want
+from vllm_neuron.device.spec import STATIC
 from vllm_neuron.engine import options
 
 
@@ -162,7 +163,10 @@ def test_each_request_is_routed_by_itself(shared):
     wants = {len(row.tokens): row.want for row in shared.rows if row.start == 0}
     greedy = Want.LOGITS if shared.is_tnx else Want.TOKEN
     top_k = Want.LOGITS if shared.spec.cpu else greedy
-    assert wants == {3: greedy, 4: top_k, 5: Want.LOGITS, 6: Want.LOGITS}
+    expected = {3: greedy, 4: top_k, 5: Want.LOGITS, 6: Want.LOGITS}
+    if shared.spec.framework == STATIC and not shared.spec.cpu:
+        expected |= dict.fromkeys([3, 4, 5], Want.DRAW)
+    assert wants == expected
 
 
 def test_logprobs_and_ranks(shared):

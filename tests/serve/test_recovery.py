@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -100,6 +101,12 @@ def test_kills_under_sixteen_clients_lose_nothing(server, llama, adapters, folde
                     server.descendants("link.child")[0].kill()
                 else:
                     (folder / "moment").write_text(moment)
+                if moment == "adapter":
+                    body = {"lora_name": f"fresh-{kills}-{number}"}
+                    path = shutil.copytree(adapters[1].path, folder / body["lora_name"])
+                    server.http.post("/v1/load_lora_adapter", json=body | {"lora_path": str(path)})
+                    tokens = server.complete(prompt(3), 4, model=body["lora_name"])
+                    assert tokens == adapters[1].greedy(prompt(3), 4)
                 wait_for(
                     lambda n=number: server.metric("neuron:device_restarts_total") == before + n,
                     300,

@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 from vllm import LLM, EngineArgs, SamplingParams
 
 from tests.support import sdk
-from vllm_neuron.device.spec import NXDI, TNX
+from vllm_neuron.device.spec import NXDI, STATIC, TNX
 from vllm_neuron.settings.resolve import spec_of
 
 SLOT_CACHE = {"enable_prefix_caching": False}
@@ -21,11 +21,12 @@ _ids = itertools.count()
 
 
 def variables(where):
-    """``where`` is "cpu", "neuron" for this run's AWS library, or "child" for that in a child."""
+    """``where`` is "cpu"; "neuron" or "child" for this run's AWS library; "static" for NxD."""
     if where == "cpu":
         return {"VLLM_NEURON_CPU_MODE": "1"}
-    sdk.require()
-    chosen = {"VLLM_NEURON_CPU_MODE": "0", "VLLM_NEURON_FRAMEWORK": sdk.FRAMEWORK}
+    sdk.require_model_builder(in_process=False) if where == "static" else sdk.require()
+    framework = STATIC if where == "static" else sdk.FRAMEWORK
+    chosen = {"VLLM_NEURON_CPU_MODE": "0", "VLLM_NEURON_FRAMEWORK": framework}
     if where == "child" or sdk.IN_CHILD:
         chosen["VLLM_NEURON_PYTHON"] = sdk.child_python()
     return chosen

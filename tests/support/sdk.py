@@ -71,21 +71,33 @@ def require(framework=FRAMEWORK, in_process=False):
         pytest.skip(f"{framework} runs in a child beside vLLM {VLLM}")
 
 
+def require_model_builder(in_process=True):
+    require(NXDI, in_process)
+    if NAME == "nxdi-0.5":
+        pytest.skip("SDK 2.25 has no ModelBuilder of this kind")
+
+
+def environment(name, requirements):
+    """The python of a small environment beside this one, made on first use."""
+    folder = HOME / "children" / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    listing = STAND_IN.parents[1] / "requirements" / f"{requirements}.txt"
+    uv = functools.partial(subprocess.run, check=True, env={"UV_NATIVE_TLS": "true", **os.environ})
+    with (folder.parent / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "bin/python").exists():
+            uv([sys.executable, "-m", "uv", "venv", "-q", "--clear", "-p", sys.executable, folder])
+        uv([sys.executable, "-m", "uv", "pip", "install", "-q", "-p", folder, "-r", listing])
+    return folder / "bin" / "python"
+
+
 @functools.cache
 def child_python():
     """An interpreter that has the SDK, and neither vLLM nor this package. TEST_PYTHON names one."""
     require()
     if IS_REAL or "TEST_PYTHON" in os.environ:
         return os.environ.get("TEST_PYTHON", sys.executable)
-    folder = HOME / "children" / NAME
-    folder.parent.mkdir(exist_ok=True)
-    requirements = STAND_IN.parents[1] / "requirements" / f"child-{NAME.partition('-')[0]}.txt"
-    uv = functools.partial(subprocess.run, check=True, env={"UV_NATIVE_TLS": "true", **os.environ})
-    with (folder.parent / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "bin/python").exists():
-            uv([sys.executable, "-m", "uv", "venv", "-q", "--clear", "-p", sys.executable, folder])
-        uv([sys.executable, "-m", "uv", "pip", "install", "-q", "-p", folder, "-r", requirements])
-    (packages,) = folder.glob("lib/python*/site-packages")
+    python = environment(NAME, f"child-{NAME.partition('-')[0]}")
+    (packages,) = python.parents[1].glob("lib/python*/site-packages")
     (packages / "sdk.pth").write_text(f"{FOLDER}\n{STAND_IN}\n")
-    return str(folder / "bin/python")
+    return str(python)

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_neuron.core import selection
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Decider
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
+from vllm_neuron.device import selection
 from vllm_neuron.device.interface import GREEDY, DeviceSampling, Result, Want
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -115,8 +115,8 @@ def _features(spec: Spec) -> Fields:
         if spec.speculation and spec.is_fused
         else None,
     }
-    if spec.framework != STATIC:
-        fields["VLLM_NEURON_SCORING_WIDTH"] = spec.scoring_width or None
+    fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
+    fields |= {"runner": "pooling" if spec.model.pooling else None}
     if spec.framework == NXDI:
         fields["VLLM_NEURON_SAMPLING"] = "host" if spec.sampling == "host" else "exact or device"
     if spec.framework == TNX:

@@ -99,6 +99,22 @@ def verify(
         show(verifying.verify(context.args, report))
 
 
+@app.command()
+def check(
+    model: Model,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    embed: Annotated[bool, typer.Option("--embed", help="As an embedding model.")] = False,
+    max_model_len: Annotated[int, typer.Option(min=16)] = 256,
+    as_json: Json = False,
+) -> None:
+    """From config.json alone: whether torch-xla lowers the model to static graphs."""
+    with reporting(as_json) as show:
+        from vllm_neuron.cli import checking
+
+        show(checking.check(model, revision, trust_remote_code, embed, max_model_len))
+
+
 @cache.command("list")
 def list_(as_json: Json = False) -> None:
     """List the builds."""

@@ -18,6 +18,7 @@ def install() -> None:
     _share_vllms_log()
     _declare_variables()
     _allow_padded_heads()
+    _allow_any_architecture()
     arguments.install()
     if versions.IS_V0:
         from vllm_neuron.compat import v0
@@ -53,3 +54,20 @@ def _allow_padded_heads() -> None:
         unsplit = copy.copy(parallel_config)
         unsplit.tensor_parallel_size = 1
         return original(model_config, unsplit)
+
+
+def _allow_any_architecture() -> None:
+    """vLLM refuses a model that it could not run itself. It needs only to know its kind."""
+    from vllm.model_executor.models import ModelRegistry
+
+    @around(type(ModelRegistry), "inspect_model_cls")
+    def _(original: Any, registry: Any, architectures: Any, *args: Any, **kwargs: Any) -> Any:
+        names = [architectures] if isinstance(architectures, str) else architectures
+        known = registry.get_supported_archs()
+        if len(names) == 1 and names[0] not in known:
+            if names[0].endswith(("ForCausalLM", "LMHeadModel")):
+                architectures = ["LlamaForCausalLM"]
+            elif names[0].endswith(("Model", "ForMaskedLM")):
+                is_decoder = names[0].removesuffix("Model") + "ForCausalLM" in known
+                architectures = ["LlamaModel" if is_decoder else "BertModel"]
+        return original(registry, architectures, *args, **kwargs)

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from vllm_neuron.core.selection import ranked
-from vllm_neuron.device.interface import Logits
-
-
-class Logprobs(NamedTuple):
-    """The position's own token first, then the likeliest in order."""
-
-    tokens: list[int]
-    values: list[float]
-    rank: int  # Of the position's own token, from 1.
+from vllm_neuron.device.interface import Logits, Logprobs
+from vllm_neuron.device.selection import ranked
 
 
 def report(

@@ -55,6 +55,11 @@ class Options:
         )
 
     @property
+    def can_be_drawn(self) -> bool:
+        """Whether a Draw says all that the request needs, once min_tokens is met."""
+        return not (self._edits_logits() or self.late_processors or self.logprob_tokens)
+
+    @property
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 

@@ -77,7 +77,7 @@ def _accept(work: Work, want: Want, result: Result, outcome: Outcome) -> None:
     assumed = result.tokens[:-1][: len(work.drafts)] if want is Want.RUN else work.drafts
     for index in range(len(assumed) + 1):
         if result.logits is None:
-            token, logprobs = result.tokens[index], None
+            token, logprobs = result.tokens[index], result.logprobs
         elif want is Want.TOKEN_AND_LOGITS:
             token = result.tokens[0]
             logprobs = sequence.sampler.report(result.logits[0], token)

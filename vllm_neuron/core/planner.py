@@ -53,12 +53,14 @@ class Planner:
             return Want.NOTHING
         if sequence.fused:
             return Want.RUN
-        on_device = sequence.on_device
+        on_device, draws = sequence.on_device, sequence.draws
         if options.min_tokens and work.end - sequence.prompt_len < options.min_tokens:
-            on_device = None
+            on_device, draws = None, False
         if work.drafts:
             is_plain = on_device == GREEDY and options.logprobs is None
             return Want.ALL_TOKENS if is_plain else Want.ALL_LOGITS
+        if draws:
+            return Want.DRAW
         if on_device is None:
             return Want.LOGITS
         return Want.TOKEN if options.logprobs is None else Want.TOKEN_AND_LOGITS
@@ -74,6 +76,8 @@ class Planner:
     ) -> Row:
         tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
         row = Row(slot, start, tokens, want, sequence.on_device or GREEDY)
+        if want is Want.DRAW:
+            row.draw = sequence.sampler.draw(end)
         if sequence.adapter:
             row.adapter = self._residency.adapter_row(sequence.adapter, sequence.last_step)
         if self._residency.ledger:

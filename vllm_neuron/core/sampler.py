@@ -8,12 +8,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.core import selection
-from vllm_neuron.core.logprobs import Logprobs, report
+from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.penalties import Penalties
-from vllm_neuron.core.selection import Indices
-from vllm_neuron.device.interface import Logits
+from vllm_neuron.device import selection
+from vllm_neuron.device.interface import Draw, Logits, Logprobs
+from vllm_neuron.device.selection import Indices
 
 Bitmask = NDArray[np.int32]  # A grammar's: one bit a token, set where it is allowed.
 
@@ -62,6 +62,13 @@ class Sampler:
         if options.logprobs_mode.startswith("processed"):
             logits = scores if kept is None else _only(scores, kept)
         return token, self.report(logits, token)
+
+    def draw(self, length: int) -> Draw:
+        """What a device needs to sample as this does, after ``length`` tokens."""
+        options = self._options
+        cuts = options.top_k, options.top_p, options.min_p, options.min_p_last
+        uniform = self._uniform(length - self._prompt_len) if options.temperature else 0.0
+        return Draw(uniform, options.temperature, *cuts, options.logprobs, options.logprobs_mode)
 
     def report(self, logits: Logits, token: int) -> Logprobs:
         options = self._options

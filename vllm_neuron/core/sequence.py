@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_neuron.core.logprobs import Logprobs
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Bitmask, Sampler
-from vllm_neuron.device.interface import DeviceSampling
+from vllm_neuron.device.interface import DeviceSampling, Logprobs
 
 
 class Adapter(NamedTuple):
@@ -27,6 +26,7 @@ class Sequence:
     on_device: DeviceSampling | None  # None: the host samples.
     fused: bool = False  # A fused graph drafts and verifies for it.
     adapter: Adapter | None = None
+    draws: bool = False  # The device samples it with the host's noise.
     blocks: list[int] = field(default_factory=list)
     slot: int | None = None
     held: int = 0  # How many of its tokens the device's cache has.

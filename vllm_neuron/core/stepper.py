@@ -22,6 +22,7 @@ from vllm_neuron.device.interface import (
     AdapterError,
     Device,
     DeviceLostError,
+    Logits,
     Pending,
     Result,
     Row,
@@ -72,7 +73,8 @@ class Stepper:
         on_device = options.on_device(0 if mode == "host" else caps.top_k, mode == "device")
         fused = caps.fuses and options.is_plain_greedy
         sampler = Sampler(options, tokens[:prompt_len], seed)
-        return Sequence(tokens, prompt_len, options, sampler, on_device, fused, adapter)
+        draws = caps.draws and mode != "host" and options.can_be_drawn
+        return Sequence(tokens, prompt_len, options, sampler, on_device, fused, adapter, draws)
 
     def release(self, sequence: Sequence) -> None:
         sequence.ended = True
@@ -108,6 +110,14 @@ class Stepper:
     def drain(self) -> None:
         while self._in_flight:
             self._finish_oldest()
+
+    def embed(self, prompts: list[list[int]]) -> list[Logits]:
+        rows = [Row(slot, 0, prompt, Want.EMBEDDING) for slot, prompt in enumerate(prompts)]
+        self.meter.resume()
+        results = self._despite_restarts(lambda: self.meter.submit(rows)())
+        self._steps_since_loss += 1
+        self.meter.end_step()
+        return [result.logits[0].copy() for result in results if result.logits is not None]
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
         """Each sequence's drafts for its next step."""
@@ -217,7 +227,7 @@ class Stepper:
         step.pending, step.done = None, True
         self._in_flight.popleft()
         self._steps_since_loss += 1
-        on_host = sum(want in (Want.LOGITS, Want.ALL_LOGITS) for _, want, _, _ in jobs)
+        on_host = sum(not result.tokens for _, _, result, _ in jobs)
         self.meter.stats.host_rows += on_host
         self.meter.stats.device_rows += len(jobs) - on_host
         self.meter.end_step()

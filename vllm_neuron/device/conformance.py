@@ -17,6 +17,7 @@ from vllm_neuron.device.interface import (
     LAST_SAMPLED,
     Device,
     DeviceSampling,
+    Draw,
     Logits,
     Result,
     Row,
@@ -91,14 +92,21 @@ class Checker:
         expected = self._expected(self.held[row.slot], count)
         spread = expected.std(-1)
         errors = []
-        if row.want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
+        top_k, want = row.sampling.top_k, row.want
+        if row.draw:
+            top_k = (row.draw.top_k or expected.shape[-1]) if row.draw.temperature else 1
+            want = Want.TOKEN if result.tokens else Want.LOGITS
+        if reported := result.logprobs:
+            exact = torch.from_numpy(expected[0]).log_softmax(-1)[reported.tokens].numpy()
+            errors.append(np.abs(exact - reported.values).max() / spread)
+        if want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
             if result.logits is None or result.logits.shape != expected.shape:
                 raise MismatchError(f"{_describe(row)} has no logits of shape {expected.shape}")
             errors.append(np.abs(result.logits - expected).max(-1) / spread)
-        if row.want not in (Want.LOGITS, Want.ALL_LOGITS):
+        if want not in (Want.LOGITS, Want.ALL_LOGITS):
             if len(result.tokens) != count or not count:
                 raise MismatchError(f"{_describe(row)} gave {len(result.tokens)} tokens")
-            floor = np.sort(expected)[:, -row.sampling.top_k]
+            floor = np.sort(expected)[:, -top_k]
             errors.append((floor - expected[range(count), result.tokens]) / spread)
         error = float(np.max(errors))
         self.compared += count
@@ -154,6 +162,23 @@ def greedy_beside_sampled(checker: Checker) -> None:
         for row in rows:
             if row.slot % 2 and limit:
                 row.sampling = DeviceSampling(min(1 + row.slot, limit), 1.0, 1.0 + row.slot % 5)
+        checker.run(*rows)
+
+
+def exact_draws(checker: Checker) -> None:
+    """A token that the graph draws is within its request's cut, and has the right logprobs."""
+    if not checker.device.caps.draws:
+        return
+    cuts = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.7, 3, 1.0), (0.2, 0, 0.5)]
+    for turn, start in enumerate([0, None, None, None]):
+        rows = [
+            checker.row(slot, 1 if turn else 3, start, Want.DRAW)
+            for slot in range(checker.spec.slots)
+        ]
+        for row in rows:
+            row.draw = Draw(
+                (row.slot * 0.37 + turn * 0.21) % 1, *cuts[(row.slot + turn) % 4], logprobs=2
+            )
         checker.run(*rows)
 
 
@@ -253,6 +278,7 @@ CASES: list[Callable[[Checker], None]] = [
     prompt_lengths,
     staggered_batches,
     greedy_beside_sampled,
+    exact_draws,
     every_position,
     drafts_and_rejections,
     fed_back_tokens,

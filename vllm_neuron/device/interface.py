@@ -36,6 +36,8 @@ class Want(IntEnum):
     ALL_LOGITS = 5  # Logits of each position.
     RUN = 6  # As many greedy tokens as a fused draft-and-verify graph accepts.
     DRAFTS = 7  # The draft model's guesses. The row goes to its cache, not to the target's.
+    DRAW = 8  # The token that ``draw`` selects, with its logprobs; or else the logits.
+    EMBEDDING = 9  # The pooled vector of a whole prompt, in the place of logits.
 
 
 class DeviceSampling(NamedTuple):
@@ -45,6 +47,27 @@ class DeviceSampling(NamedTuple):
 
 
 GREEDY = DeviceSampling(1, 1.0, 1.0)
+
+
+class Draw(NamedTuple):
+    """Sampling exactly as the host does it, with the host's noise."""
+
+    uniform: float
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    min_p_last: bool = False
+    logprobs: int | None = None
+    logprobs_mode: str = "raw_logprobs"
+
+
+class Logprobs(NamedTuple):
+    """The position's own token first, then the likeliest in order."""
+
+    tokens: list[int]
+    values: list[float]
+    rank: int  # Of the position's own token, from 1.
 
 
 @dataclass(slots=True)
@@ -60,6 +83,7 @@ class Row:
     blocks: Sequence[int] = ()
     # Paged cache: the tokens before ``start``, on a chunk of a prompt or a slot's first row.
     prefix: Sequence[int] = ()
+    draw: Draw | None = None
 
     @property
     def end(self) -> int:
@@ -75,6 +99,7 @@ class Result:
     tokens: list[int] = field(default_factory=list)
     # [positions, vocabulary]. Read-only, and valid until the device's next results are taken.
     logits: Logits | None = None
+    logprobs: Logprobs | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +113,7 @@ class Caps:
     verifies: bool = True  # Runs a row of several tokens past position 0 in one call.
     fuses: bool = False  # Serves Want.RUN.
     drafts: bool = False  # Serves Want.DRAFTS.
+    draws: bool = False  # Serves Want.DRAW.
     # If given, a prefill goes back to the nearest of these positions and recomputes from there.
     resumes_at: Sequence[int] = ()
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from vllm_neuron.device import sharding
 from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import Shape, itemsize
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.model import Shape, itemsize, skeleton
+from vllm_neuron.device.spec import STATIC, Checkpoint, Spec
 
 _SHORTEST = 128
 # Below this length a default gives up sequences before it gives up more context.
@@ -27,6 +28,9 @@ class Footprint:
             models.append(spec.speculation.draft)
             if spec.speculation.fused and spec.speculation.method != "eagle":
                 models *= 2  # The fused graph has weights and a cache of its own.
+        if spec.framework == STATIC:
+            weights, per_token = zip(*(_of_static(model, spec) for model in models), strict=True)
+            return cls(sum(weights), sum(per_token))
         shapes = [Shape.of(model) for model in models]
         width = 1 if spec.quantization or spec.overrides.get("quantized") else itemsize(spec.dtype)
         return cls(
@@ -39,6 +43,23 @@ class Footprint:
 
     def tokens_within(self, budget: int) -> int:
         return max(budget - self.weights, 0) // self.per_token
+
+
+def _of_static(checkpoint: Checkpoint, spec: Spec) -> tuple[int, int]:
+    model, shape = skeleton(checkpoint), Shape.of(checkpoint)
+    splits = sharding.plan(model, shape, spec.tp)
+    pieces = min(
+        (
+            sharding.key_pieces(splits, name.removesuffix(".k_proj"))
+            for name in splits
+            if name.endswith(".k_proj")
+        ),
+        default=1,
+    )
+    # An embedding model has no cache. One layer's worth stands for its activations.
+    layers = shape.layers if checkpoint.pooling else 1
+    per_token = shape.cache_bytes_per_token(spec.dtype, 1) // pieces // layers
+    return sharding.parameters_per_core(model, splits) * itemsize(spec.dtype), per_token
 
 
 def shrink(spec: Spec, tokens: int, fixed_len: bool, fixed_slots: bool) -> Spec:

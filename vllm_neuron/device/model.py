@@ -66,13 +66,22 @@ def load_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def skeleton(checkpoint: Checkpoint) -> torch.nn.Module:
+def skeleton(checkpoint: Checkpoint) -> Any:
     """The Hugging Face model on the meta device."""
-    config = load_config(checkpoint)
     with torch.device("meta"):
-        model: torch.nn.Module = transformers.AutoModelForCausalLM.from_config(
-            config, trust_remote_code=checkpoint.trust_remote_code
-        )
+        return instantiate(checkpoint)
+
+
+def auto_class(checkpoint: Checkpoint) -> Any:
+    return transformers.AutoModel if checkpoint.pooling else transformers.AutoModelForCausalLM
+
+
+def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
+    options = {"trust_remote_code": checkpoint.trust_remote_code, "attn_implementation": "eager"}
+    config = load_config(checkpoint)
+    model = auto_class(checkpoint).from_config(config, torch_dtype=dtype, **options).eval()
+    if checkpoint.pooling and hasattr(model, "pooler"):
+        model.pooler = None  # BERT's, for classification. Many checkpoints leave it out.
     return model
 
 

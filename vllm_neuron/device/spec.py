@@ -27,6 +27,7 @@ class Checkpoint:
     config: dict[str, Any]  # config.json, with the user's hf_overrides.
     revision: str | None = None
     trust_remote_code: bool = False
+    pooling: str | None = None  # "cls", "last" or "mean": the model embeds, and has no head.
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from vllm_neuron.builds.opening import Opener
 from vllm_neuron.core.sequence import Adapter
 from vllm_neuron.core.stepper import Stepper
@@ -62,6 +64,22 @@ class RunnerBase:
 
     def get_model(self) -> Any:
         raise NotImplementedError("On Neuron the model is a set of compiled graphs, not a module.")
+
+    def embed(self, requests: list[tuple[list[int], Any]]) -> list[torch.Tensor]:
+        """For each prompt and its PoolingParams."""
+        vectors = self.stepper.embed([list(prompt) for prompt, _ in requests])
+        embeddings = []
+        for vector, (_, params) in zip(vectors, requests, strict=True):
+            embedding = torch.from_numpy(vector[: params.dimensions])
+            choices = (
+                getattr(source, name, None)
+                for source in (params, self.model_config.pooler_config)
+                for name in ("normalize", "use_activation")  # Its old name, and its new.
+            )
+            if next((each for each in choices if each is not None), True):
+                embedding = torch.nn.functional.normalize(embedding, dim=0)
+            embeddings.append(embedding)
+        return embeddings
 
     def adapter_of(self, request: Any) -> Adapter | None:
         """Registers it on first sight, since offline use never calls ``add_lora``."""

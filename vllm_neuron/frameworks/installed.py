@@ -26,7 +26,7 @@ APART = "Give the SDK an environment of its own, and name its python in VLLM_NEU
 _LANDMARKS = {
     NXDI: "neuronx_distributed_inference/models/application_base.py",
     TNX: "transformers_neuronx/decoder.py",
-    STATIC: "neuronx_distributed/trace/model_builder.py",
+    STATIC: "neuronx_distributed/trace/model_builder_v2.py",
 }
 _LIBRARIES = NXDI, TNX, NXD
 _OTHERS = "torch", "transformers", "torch-neuronx", "torch-xla", "neuronx-cc", "libneuronxla"

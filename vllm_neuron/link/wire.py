@@ -13,6 +13,8 @@ import numpy as np
 from vllm_neuron.device.interface import (
     AdapterError,
     DeviceSampling,
+    Draw,
+    Logprobs,
     Result,
     Row,
     UnsupportedError,
@@ -62,11 +64,14 @@ class Arena:
             if (array := result.logits) is not None:
                 self._floats[offset : offset + array.size].reshape(array.shape)[...] = array
                 place, offset = (offset, *array.shape), offset + array.size
-            packed.append((result.tokens, place))
+            packed.append((result.tokens, place, result.logprobs))
         return packed
 
     def read(self, packed: list[Any]) -> list[Result]:
-        return [Result(tokens, place and self._array(*place)) for tokens, place in packed]
+        return [
+            Result(tokens, place and self._array(*place), logprobs and Logprobs(*logprobs))
+            for tokens, place, logprobs in packed
+        ]
 
     def _array(self, offset: int, rows: int, columns: int) -> Any:
         if offset + rows * columns > len(self._floats):
@@ -87,9 +92,11 @@ def pack(row: Row) -> tuple[Any, ...]:
         row.adapter,
         row.blocks,
         row.prefix,
+        row.draw,
     )
 
 
 def unpack(fields: list[Any]) -> Row:
-    slot, start, tokens, want, sampling, *rest = fields
-    return Row(slot, start, tokens, Want(want), DeviceSampling(*sampling), *rest)
+    slot, start, tokens, want, sampling, adapter, blocks, prefix, draw = fields
+    sampling, draw = DeviceSampling(*sampling), draw and Draw(*draw)
+    return Row(slot, start, tokens, Want(want), sampling, adapter, blocks, prefix, draw)

@@ -20,6 +20,7 @@ from vllm_neuron.settings import (
     framework,
     fusing,
     places,
+    pooling,
     prebuilt,
 )
 from vllm_neuron.settings.checkpoint import describe_target
@@ -53,11 +54,6 @@ def prepare(given: dict[str, Any]) -> dict[str, Any]:
 def resolve(config: Any, given: Mapping[str, Any]) -> None:
     """``given`` is from :func:`prepare`: only what the user chose, by EngineArgs' names."""
     model = config.model_config
-    if model.runner_type != "generate":
-        raise UnsupportedError(
-            f"The {model.runner_type} runner is not supported on Neuron, which generates text. "
-            "Serve a causal language model."
-        )
     overrides = dict(given["override_neuron_config"])
     cpu = bool(environment.CPU_MODE.get())
     dtype = str(model.dtype).removeprefix("torch.")
@@ -67,7 +63,7 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
     max_len = model.max_model_len
     spec = Spec(
         framework="",
-        model=describe_target(model),
+        model=replace(describe_target(model), pooling=pooling.method(model)),
         dtype=dtype,
         max_len=max_len if "max_model_len" in given else min(max_len, cache.DEFAULT_MAX_LEN),
         slots=given.get("max_num_seqs", cache.DEFAULT_SLOTS),
@@ -124,11 +120,14 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
             raise UnsupportedError(
                 "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
             )
-        budget = max(given.get("max_num_batched_tokens", 0), spec.max_len + decoding)
+        least = spec.max_len * spec.slots if spec.model.pooling else spec.max_len + decoding
+        budget = max(given.get("max_num_batched_tokens", 0), least)
     if budget != given.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)
     versions.set_scheduler_limits(config.scheduler_config, spec, budget, is_chunked)
 
+    if spec.model.pooling and not versions.IS_V0:
+        config.scheduler_config.async_scheduling = False  # Each request is one step.
     if spec.speculation and not versions.IS_V0:
         if given.get("async_scheduling"):
             raise UnsupportedError(

@@ -14,14 +14,15 @@ from vllm.sequence import (
     VLLM_INVALID_TOKEN_ID,
     CompletionSequenceGroupOutput,
     Logprob,
+    PoolerOutput,
+    PoolingSequenceGroupOutput,
     SequenceOutput,
 )
 from vllm.worker.model_runner_base import InputProcessingError, ModelRunnerBase
 
-from vllm_neuron.core.logprobs import Logprobs
 from vllm_neuron.core.options import Processor
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
-from vllm_neuron.device.interface import Logits
+from vllm_neuron.device.interface import Logits, Logprobs
 from vllm_neuron.engine import metrics
 from vllm_neuron.engine.options import options_of
 from vllm_neuron.engine.runner import RunnerBase
@@ -58,6 +59,8 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
 
     def execute_model(self, model_input: ModelInput, *_: Any, **__: Any) -> list[SamplerOutput]:
         groups = model_input.groups
+        if self.spec.model.pooling:
+            return [self._embed(groups)]
         ids = [group.get_first_seq_id() for group in groups]
         if ids[0] in self._undelivered:
             outcomes = [self._undelivered[each] for each in ids]
@@ -68,6 +71,15 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
             if outcome.error:
                 self._fail(group.request_id, outcome.error, groups, ids, outcomes)
         return self._outputs(groups, ids, outcomes)
+
+    def _embed(self, groups: list[Any]) -> Any:
+        prompts = [
+            (each.seq_data[each.get_first_seq_id()].prompt_token_ids, each.pooling_params)
+            for each in groups
+        ]
+        outputs = [PoolingSequenceGroupOutput(each) for each in self.embed(prompts)]
+        metrics.record(self.model_config.served_model_name, 0, self.stepper.meter.take())
+        return PoolerOutput(outputs)
 
     def _step(self, model_input: ModelInput, ids: list[int]) -> list[Outcome]:
         works = [self._work(*pair) for pair in zip(model_input.groups, ids, strict=True)]

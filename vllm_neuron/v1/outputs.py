@@ -10,8 +10,8 @@ import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors
 
 from vllm_neuron.compat import v1 as compat
-from vllm_neuron.core.logprobs import Logprobs
 from vllm_neuron.core.stepper import Step, Stepper
+from vllm_neuron.device.interface import Logprobs
 
 
 class PendingOutput(AsyncModelRunnerOutput):

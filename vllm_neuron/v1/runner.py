@@ -31,6 +31,8 @@ class NeuronModelRunner(RunnerBase):
         self._step: Step | None = None
 
     def execute_model(self, scheduled: Any) -> Any:
+        if self.spec.model.pooling:
+            return self._embed(scheduled.scheduled_new_reqs)
         if scheduled.preempted_req_ids:
             self.stepper.drain()  # The scheduler still takes their tokens from the last step.
         for request_id in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
@@ -68,6 +70,16 @@ class NeuronModelRunner(RunnerBase):
     def take_draft_token_ids(self) -> DraftTokenIds:
         drafts = self.stepper.propose([work.sequence for work in self._works.values()])
         return DraftTokenIds(list(self._works), drafts)
+
+    def _embed(self, requests: list[Any]) -> Any:
+        prompts = [(each.prompt_token_ids, each.pooling_params) for each in requests]
+        return compat.step_output(
+            [each.req_id for each in requests],
+            failures={},
+            pooler_output=self.embed(prompts) if prompts else [],
+            sampled_token_ids=[[] for _ in requests],
+            stats=self.stepper.meter.take(),
+        )
 
     def _update_new(self, requests: list[Any]) -> dict[str, int]:
         for request in requests:

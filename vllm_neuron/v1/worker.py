@@ -37,7 +37,7 @@ class NeuronWorker(SharedWorker, WorkerBase):
         return self.model_runner.get_model()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return ("embed" if self._spec.model.pooling else "generate",)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         return self._layers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import pickle
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nxdi_on_cpu import spmd
 from nxdi_on_cpu.compiler import trace
 from nxdi_on_cpu.operators import MARKERS, cumsum_kernel, hlo_call, rms_norm
 from nxdi_on_cpu.placeholders import REPLACED, Finder, Placeholder
@@ -40,6 +42,8 @@ def install(platform: str = "trn1") -> None:
             "TopK": SimpleNamespace(apply=torch.topk),
             "xla_hlo_call": hlo_call,
         },
+        "torch_neuronx.xla_impl.trace": {"generate_hlo": spmd.generate_hlo, **target},
+        "libneuronxla": {"neuron_xla_compile": spmd.neuron_xla_compile},
         "torch_neuronx.xla_impl.base": {"xla_hlo_call": hlo_call},
         "torch_neuronx.xla_impl.custom_call_targets": {name: name for name in MARKERS},
         "neuronxcc.nki._private_kernels.cumsum": {"cumsum": cumsum_kernel},
@@ -58,6 +62,9 @@ def install(platform: str = "trn1") -> None:
     from neuronx_distributed.trace.model_builder import ModelBuilder
     from neuronx_distributed_inference.models.model_wrapper import ModelWrapper
 
+    importlib.import_module("torch_neuronx.xla_impl.trace")
+    if hasattr(sys.modules["neuronx_distributed"], "ModelBuilder"):
+        spmd.install()
     jit_load = torch.jit.load
 
     def load(path: Any, *args: Any, **kwargs: Any) -> Any:

@@ -31,11 +31,16 @@ REDUCE: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "max": torch.amax,
 
 
 def all_gather(value: Tensor, dim: int = 0, groups: Any = None, **_: Any) -> Tensor:
+    if recorder := getattr(this_rank, "recorder", None):
+        made = torch.cat([value] * len(groups[0]), dim)
+        return recorder.note("all_gather", (value, dim, groups), {}, made)
     return torch.cat(list(this_rank.exchange.share(value, groups).values()), dim)
 
 
 def all_reduce(reduce_type: str, inputs: Any, groups: Any = None, **_: Any) -> Any:
     if isinstance(inputs, Tensor):
+        if recorder := getattr(this_rank, "recorder", None):
+            return recorder.note("all_reduce", (reduce_type, inputs, groups), {}, inputs.clone())
         parts = list(this_rank.exchange.share(inputs, groups).values())
         return REDUCE[reduce_type](torch.stack(parts), 0).to(inputs.dtype)
     return [each.copy_(all_reduce(reduce_type, each, groups)) for each in inputs]  # In place.

@@ -62,6 +62,8 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
         hf_config.rope_scaling = None
     if kv_heads.needs_copies(spec):
         hf_config.num_key_value_heads = hf_config.num_attention_heads
+    if spec.overrides.get("quantized"):  # Tying would put the float embedding in the 8-bit head.
+        hf_config.tie_word_embeddings = False
     if hf_config.pad_token_id is None:
         hf_config.pad_token_id = 0
     try:

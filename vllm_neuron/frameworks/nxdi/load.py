@@ -13,6 +13,9 @@ from typing import Any
 
 import torch
 from neuronx_distributed.parallel_layers import parallel_state
+from neuronx_distributed.quantization.quantization_layers import (
+    QuantizedParallelLinearLayerStateDictAdaptor,
+)
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
@@ -69,6 +72,8 @@ def _adopt(spec: Spec) -> Any:
     cls = model_class(spec.model.config["model_type"])
     config = cls.get_config_cls().load(spec.build)
     config._name_or_path = spec.model.path
+    if config.neuron_config.quantized:
+        config.tie_word_embeddings = False
     for key in "quantized_checkpoints_path", "skip_warmup":
         if key in spec.overrides:
             setattr(config.neuron_config, key, spec.overrides[key])
@@ -117,6 +122,11 @@ def _warm_up(model: Any) -> None:
                 runtime.forward(example)
 
 
+def _set_bias(prefix: str, tensor: torch.Tensor, state_dict: dict[str, Any]) -> None:
+    """NxD leaves this unimplemented, and so cannot load 8-bit attention that has biases."""
+    state_dict[f"{prefix}bias"] = tensor
+
+
 class _Once(logging.Filter):
     """NxDI repeats its warnings for every layer of every graph."""
 
@@ -131,4 +141,5 @@ class _Once(logging.Filter):
         return is_new
 
 
+QuantizedParallelLinearLayerStateDictAdaptor.set_bias_to_state_dict = staticmethod(_set_bias)
 logging.getLogger("Neuron").addFilter(_Once())

@@ -58,6 +58,8 @@ def ring(spec: Spec) -> int | None:
 
 def objection(spec: Spec) -> str | None:
     """Why NxDI cannot run this model."""
+    if spec.model.pooling:
+        return "it returns no embeddings"
     model_type = spec.model.config["model_type"]
     if registered_class(model_type):
         return None

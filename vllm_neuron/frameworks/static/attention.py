@@ -26,14 +26,15 @@ class Call:
     positions: Tensor  # [B, T]
     writes: Tensor  # [B, T]: block * block size + offset
     table: Tensor  # [B, blocks]
-    picks: Tensor | None  # [B]: the position whose logits are wanted. None: all.
+    picks: Tensor  # [B, 1 or T]: the positions whose logits are wanted
     adapters: Tensor  # [B]: row of the adapter table
-    layers_run: int = 0
+    is_traced: bool = False
+    layers: list[Any] = field(default_factory=list)  # The attention modules that have run.
     masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
 
-    def exchange(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        index = 2 * self.layers_run
-        self.layers_run += 1
+    def exchange(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        index = 2 * len(self.layers)
+        self.layers.append(layer)
         return (
             self.cache.exchange(index, key, self.writes, self.table),
             self.cache.exchange(index + 1, value, self.writes, self.table),
@@ -43,7 +44,7 @@ class Call:
         """[B, 1, T, L], to be added to the scores."""
         if (length, window, chunk) not in self.masks:
             queries = self.positions[:, None, :, None]
-            keys = torch.arange(length, device=queries.device)
+            keys = torch.arange(length, device=queries.device, dtype=queries.dtype)
             visible = keys <= queries
             if window:
                 visible = visible & (keys > queries - window)
@@ -68,7 +69,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     call = current.get()
     batch, heads, width, size = query.shape
-    key, value = call.exchange(key, value)
+    key, value = call.exchange(module, key, value)
     group = heads // key.shape[1]
     # The query heads that share a key head become more positions, so that keys are not copied.
     query = query.reshape(batch, -1, group * width, size)
@@ -77,7 +78,7 @@ def attend(
         mask = mask.repeat(1, 1, group, 1)
     scale = size**-0.5 if scaling is None else scaling
     softcap, sinks = options.get("softcap"), options.get("s_aux")
-    if softcap is None and sinks is None:
+    if softcap is None and sinks is None and not call.is_traced:
         mixed = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, scale=scale
         )
@@ -108,6 +109,19 @@ def _locality(module: Any, options: dict[str, Any]) -> tuple[int, int]:
     if "sliding_window" in options:
         return options["sliding_window"] or 0, 0
     return window if getattr(config, "use_sliding_window", True) else 0, 0
+
+
+class OwnAttention(transformers.DynamicCache):
+    """For a model that attends by itself, and hands its keys and values to transformers' cache."""
+
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return current.get().exchange(None, key, value)
+
+
+def own_attention_inputs(model: Any, length: int) -> dict[str, Any]:
+    call = current.get()
+    mask = call.mask(length, *_locality(model, {}), model.dtype)
+    return {"attention_mask": mask, "past_key_values": OwnAttention(), "use_cache": True}
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, attend)

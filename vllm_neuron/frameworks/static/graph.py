@@ -2,45 +2,35 @@
 
 from __future__ import annotations
 
+import inspect
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
-from vllm_neuron.frameworks.static.attention import Call, current
+from vllm_neuron.frameworks.static import attention, summary
+from vllm_neuron.frameworks.static.attention import Cache, Call, current
+from vllm_neuron.frameworks.static.traceable import WithoutSorting
 
 
-class BlockCache:
-    """A key and a value buffer for each layer, of [blocks, block size, heads, head size].
-
-    The first call reveals each layer's heads and head size.
-    """
-
-    def __init__(self, blocks: int, block_size: int) -> None:
-        self.buffers: list[Tensor] = []
-        self._shape = blocks, block_size
-
-    def exchange(self, index: int, new: Tensor, writes: Tensor, table: Tensor) -> Tensor:
-        heads, size = new.shape[1], new.shape[3]
-        if index == len(self.buffers):
-            # NumPy's zeros take no memory until they are written.
-            zeros = np.zeros((*self._shape, heads, size * new.element_size()), np.uint8)
-            self.buffers.append(torch.from_numpy(zeros).view(new.dtype))
-        buffer = self.buffers[index]
-        rows = new.transpose(1, 2).reshape(-1, heads, size)
-        buffer.view(-1, heads, size).index_copy_(0, writes.flatten(), rows)
-        held = buffer.index_select(0, table.flatten())
-        return held.view(len(table), -1, heads, size).transpose(1, 2)
-
-
-class StaticModel(torch.nn.Module):
-    def __init__(self, model: Any, cache: BlockCache) -> None:
+class Decoder(torch.nn.Module):
+    def __init__(self, model: Any, block_size: int) -> None:
         super().__init__()
         self.model = model
-        self.cache = cache
-        # Picking here, not after the model, keeps its own scaling and capping of logits.
-        model.get_output_embeddings().register_forward_pre_hook(_pick_positions)
+        self.cache: Cache
+        self.block_size = block_size
+        self.is_traced = False
+        self.attends_itself = not _use_our_attention(model)
+        self.layers: list[Any] = []  # The attention modules of the last call, in order.
+        self.watch_head()
+
+    def watch_head(self) -> None:
+        """Picking here, not after the model, keeps its own scaling and capping of logits."""
+        head = self.model.get_output_embeddings()
+        if _pick_positions not in head._forward_pre_hooks.values():
+            head.register_forward_pre_hook(_pick_positions)
 
     def forward(
         self,
@@ -49,20 +39,50 @@ class StaticModel(torch.nn.Module):
         writes: Tensor,
         table: Tensor,
         adapters: Tensor,
-        picks: Tensor | None,
-    ) -> Tensor:
-        """Logits [B, 1, vocabulary] at ``picks``, or [B, T, vocabulary] without them."""
-        token = current.set(Call(self.cache, positions, writes, table, picks, adapters))
+        picks: Tensor,
+        noise: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """Logits [B, picks, vocabulary] and, when traced, their summary."""
+        call = Call(self.cache, positions, writes, table, picks, adapters, self.is_traced)
+        token = current.set(call)
         try:
-            output = self.model(input_ids=ids, position_ids=positions, use_cache=False)
+            inputs = {"input_ids": ids.long(), "position_ids": positions.long(), "use_cache": False}
+            if self.attends_itself:
+                length = table.shape[1] * self.block_size
+                inputs |= attention.own_attention_inputs(self.model, length)
+            with WithoutSorting() if self.is_traced else nullcontext():
+                logits = self.model(**inputs).logits.float()
         finally:
             current.reset(token)
-        logits: Tensor = output.logits.float()
-        return logits
+        self.layers = call.layers
+        return (logits, summary.summarise(logits, noise)) if self.is_traced else (logits,)
+
+
+class Embedder(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, mask: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
+        """[B, hidden]: the sum of each position's state, times its share."""
+        with WithoutSorting():
+            states = self.model(input_ids=ids.long(), attention_mask=mask)[0]
+        return ((shares[:, None] @ states.float())[:, 0],)
+
+
+def _use_our_attention(model: Any) -> bool:
+    """Returns whether the model takes it. An older one has a class for each implementation."""
+    sources = {inspect.getmodule(type(module)) for module in model.modules()}
+    if not any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources):
+        return False
+    for module in model.modules():
+        if isinstance(getattr(module, "config", None), transformers.PretrainedConfig):
+            module.config._attn_implementation = attention.IMPLEMENTATION
+    return True
 
 
 def _pick_positions(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
     call, hidden = current.get(None), inputs[0]
-    if call is None or call.picks is None or hidden.shape[1] == 1:
+    if call is None or call.picks.shape[1] == hidden.shape[1]:
         return None
-    return (hidden.gather(1, call.picks[:, None, None].expand(-1, 1, hidden.shape[2])),)
+    return (hidden.gather(1, call.picks.long()[:, :, None].expand(-1, -1, hidden.shape[2])),)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_neuron.device.peft import adaptable, read_adapter
+from vllm_neuron.device.sharding import Split
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static.attention import current
 
@@ -15,31 +18,58 @@ from vllm_neuron.frameworks.static.attention import current
 class AdapterTable:
     """Row 0 stays zero: the base model."""
 
-    def __init__(self, model: Any, spec: Spec) -> None:
+    def __init__(self, spec: Spec, splits: dict[str, Split]) -> None:
         assert spec.lora is not None
-        self._model = model
-        self._max_rank = rank = spec.lora.max_rank
+        self._spec, self._splits = spec, splits
+        self._max_rank, self._rows = spec.lora.max_rank, spec.lora.table_size + 1
         self._layers = adaptable(spec)
-        rows, dtype = spec.lora.table_size + 1, getattr(torch, spec.dtype)
-        for name, (inputs, outputs) in self._layers.items():
-            layer = model.get_submodule(name)
-            layer.register_buffer("lora_down", torch.zeros(rows, inputs, rank, dtype=dtype), False)
-            layer.register_buffer("lora_up", torch.zeros(rows, rank, outputs, dtype=dtype), False)
-            layer.register_forward_hook(_add_adapter)
 
-    def write(self, row: int, path: str | None) -> None:
-        adapter = read_adapter(path, self._layers, self._max_rank) if path else {}
+    def attach(
+        self, decoder: Any, sum_over_cores: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        for name, by_rank in self.empty():
+            owner, _, leaf = name.rpartition(".")
+            decoder.get_submodule(owner).register_parameter(
+                leaf, torch.nn.Parameter(by_rank[0], False)
+            )
         for name in self._layers:
-            layer = self._model.get_submodule(name)
-            layer.lora_down[row] = layer.lora_up[row] = 0
-            if name in adapter:
-                down, up = adapter[name]
-                layer.lora_down[row, :, : len(down)] = down.T
-                layer.lora_up[row, : len(down)] = up.T
+            is_partial = name in self._splits and self._splits[name].kind == "row"
+            hook = partial(_add_adapter, sum_over_cores if is_partial else None)
+            decoder.model.get_submodule(name).register_forward_hook(hook)
+
+    def empty(self) -> Iterator[tuple[str, list[Tensor]]]:
+        """Each table's name, and each rank's table."""
+        for name, by_rank in self.rows(None):
+            yield name, [row.new_zeros(self._rows, *row.shape) for row in by_rank]
+
+    def rows(self, path: str | None) -> Iterator[tuple[str, list[Tensor]]]:
+        """Each table's name, and each rank's row for the adapter at ``path``."""
+        adapter = read_adapter(path, self._layers, self._max_rank) if path else {}
+        dtype, tp = getattr(torch, self._spec.dtype), self._spec.tp
+        for name, (inputs, outputs) in self._layers.items():
+            down = torch.zeros(inputs, self._max_rank, dtype=dtype)
+            up = torch.zeros(self._max_rank, outputs, dtype=dtype)
+            if factors := adapter.get(name):
+                down[:, : len(factors.down)], up[: len(factors.down)] = factors.down.T, factors.up.T
+            split = self._splits.get(name)
+            for leaf, matrix, kind, dim in ("down", down, "row", 0), ("up", up, "column", 1):
+                by_rank = [
+                    split.shard(matrix, dim, rank, tp) if split and split.kind == kind else matrix
+                    for rank in range(tp)
+                ]
+                yield f"model.{name}.lora_{leaf}", by_rank
 
 
-def _add_adapter(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+def _add_adapter(
+    sum_over_cores: Callable[[Tensor], Tensor] | None,
+    layer: Any,
+    inputs: tuple[Tensor, ...],
+    output: Tensor,
+) -> Tensor:
     adapters = current.get().adapters
     rows = inputs[0].reshape(len(adapters), -1, inputs[0].shape[-1])
-    change: Tensor = rows @ layer.lora_down[adapters] @ layer.lora_up[adapters]
+    narrow = rows @ layer.lora_down.index_select(0, adapters)
+    if sum_over_cores:
+        narrow = sum_over_cores(narrow)
+    change: Tensor = narrow @ layer.lora_up.index_select(0, adapters)
     return output + change.reshape(output.shape)

@@ -2,32 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_neuron.device import sharding
+from vllm_neuron.device.model import skeleton
 from vllm_neuron.device.spec import Spec
+
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_ALIBI = "bloom", "mpt"
 
 
 def objection(spec: Spec) -> str | None:
-    if not spec.cpu:
-        return "its graphs run only in CPU mode (VLLM_NEURON_CPU_MODE=1)"
-    if spec.tp > 1:
-        return "CPU mode has no NeuronCores to split a model over; set tensor_parallel_size to 1"
-    if spec.quantization:
-        return "it does not quantize; leave quantization unset"
-    if spec.speculation and spec.speculation.method == "eagle":
-        return "EAGLE needs NxDI; use a draft model or ngram"
-    config = spec.model.config
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type"))
-    base = config.get("max_position_embeddings", 0)
-    if kind == "longrope":
-        key = "original_max_position_embeddings"
-        base = config.get(key) or rope.get(key) or base
-    if kind in ("dynamic", "longrope") and spec.max_len > base:
-        return (
-            f"{kind} RoPE changes its frequencies past {base} tokens, which a static graph "
-            f"cannot; set max_model_len to {base} or less"
-        )
-    return None
+    return next(_faults(spec), None)
 
 
 def paging_objection(spec: Spec) -> str | None:
-    return None
+    return "an embedding model keeps no cache" if spec.model.pooling else None
+
+
+def _faults(spec: Spec) -> Iterator[str]:
+    if spec.cpu and spec.tp > 1:
+        yield "CPU mode has no NeuronCores to split a model over; set tensor_parallel_size to 1"
+    if spec.quantization:
+        yield "it does not quantize; leave quantization unset"
+    if spec.speculation and spec.speculation.method == "eagle":
+        yield "EAGLE needs NxDI; use a draft model or ngram"
+    if spec.model.pooling and (spec.lora or spec.speculation):
+        yield "an embedding model takes neither LoRA nor speculation; remove the flag"
+    if (base := dynamic_rope_base(spec.model.config)) and spec.max_len > base:
+        yield (
+            f"dynamic RoPE changes its frequencies past {base} tokens, which a static graph "
+            f"cannot; set max_model_len to {base} or less"
+        )
+    model = skeleton(spec.model)
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    if getattr(model, "_is_stateful", False) or kinds - _ATTENTION:
+        yield "it has state-space or other recurrent layers, whose state no static cache holds"
+    if not spec.model.pooling and (
+        model.config.model_type in _ALIBI or spec.model.config.get("alibi")
+    ):
+        yield "its ALiBi biases are built from a mask that grows, which a static graph cannot follow"
+    if spec.tp > 1 and not sharding.has_plan(model):
+        yield f"{type(model).__name__} has no tp_plan to split it by; set tensor_parallel_size to 1"
+
+
+def dynamic_rope_base(config: dict[str, Any]) -> int | None:
+    """The length up to which such a model's frequencies stay as they start."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind, key = rope.get("rope_type", rope.get("type")), "original_max_position_embeddings"
+    base: int | None = config.get("max_position_embeddings")
+    if kind == "longrope":
+        return config.get(key) or rope.get(key) or base
+    return base if kind == "dynamic" else None

@@ -20,6 +20,8 @@ _ASSUMED = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 
 def objection(spec: Spec) -> str | None:
     """Why TNX cannot run this model."""
+    if spec.model.pooling:
+        return "it returns no embeddings"
     model_type = spec.model.config["model_type"]
     if model_type not in CLASSES:
         return f"it batches continuously only {', '.join(CLASSES)}, not {model_type}"

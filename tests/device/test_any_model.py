@@ -1,0 +1,141 @@
+"""Hugging Face models as static graphs, on the CPU and through NxD's ModelBuilder."""
+
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+from tests.support import sdk
+from tests.support.architectures import ARCHITECTURES, tiny
+from tests.support.devices import NGRAM, conforms, make_spec, opened
+from tests.support.models import prompt
+from vllm_neuron.device import conformance
+from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.spec import STATIC, Lora
+from vllm_neuron.frameworks.static import assembly, weights
+from vllm_neuron.frameworks.static.support import objection
+
+pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="the table is for transformers 4.57 and 5")
+SPLIT_IN_CI = "llama", "gemma3_text", "phi3", "mixtral", "cohere", "phi", "gpt_neox"
+
+
+def compiled(model, **changes):
+    sdk.require_model_builder()
+    return make_spec(STATIC, model, **{"max_len": 64, "cpu": False} | changes)
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_architecture(models, model_type):
+    """In CPU mode, and in the form that is traced."""
+    model = tiny(models, model_type)
+    spec = make_spec(STATIC, model, max_len=48, slots=3)
+    conforms(spec, model)
+    spec = replace(spec, cpu=False)
+    module = assembly.for_tracing(weights.fill(weights.hollow(spec), spec), spec, {})
+    with closing(assembly.device(assembly.Eager(module), spec, {})) as device:
+        checker = conformance.Checker(device, spec, model.hf)
+        for case in conformance.staggered_batches, conformance.exact_draws:
+            case(checker)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param(each, marks=[pytest.mark.slow] * (each not in SPLIT_IN_CI))
+        for each in ARCHITECTURES
+    ],
+)
+def test_through_model_builder_on_two_cores(models, model_type):
+    model = tiny(models, model_type)
+    has_plan = bool(model.hf.config.base_model_tp_plan)
+    assert has_plan or "no tp_plan" in objection(compiled(model, tp=2))
+    cases = conformance.staggered_batches, conformance.exact_draws, conformance.every_position
+    conforms(compiled(model, tp=2 if has_plan else 1), model, cases)
+
+
+@pytest.mark.parametrize(
+    ("changes", "sizes"),
+    [
+        ({"max_len": 200}, {}),
+        ({"paged": True, "tp": 2, "speculation": NGRAM, "prefill_buckets": [8, 24]}, {}),
+        ({"tp": 4, "slots": 1}, {"vocab_size": 515}),
+        ({"tp": 2}, {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}),
+        ({"dtype": "bfloat16"}, {}),
+    ],
+    ids=["one-core", "paged-speculation", "copied-kv-heads", "odd-heads", "bfloat16"],
+)
+def test_model_builder_build(models, changes, sizes):
+    model = models.get("llama", **sizes)
+    assert conforms(compiled(model, **changes), model).draws
+
+
+def test_each_core_holds_its_share_and_adapters_need_no_compile(llama, adapters):
+    spec = compiled(llama, tp=4, lora=Lora(1, 8))
+    with opened(spec) as device:
+        graphs = device.runtime._graphs
+        assert {each.shape[2] for each in graphs.states[3].values()} == {1}
+        held = sum(each.numel() for name, each in graphs.weights[0].items() if "lora" not in name)
+        assert held < 0.3 * llama.hf.num_parameters()
+        for first, second in adapters[:2], adapters[1:]:
+            device.set_adapter(0, first.path)
+            device.set_adapter(1, second.path)
+            rows = [
+                Row(slot, 0, prompt(5 + slot), Want.LOGITS, adapter=each)
+                for slot, each in enumerate([1, None, 0])
+            ]
+            device.submit(rows)()
+            decodes = [replace(row, start=row.end, tokens=[7]) for row in rows]
+            for row, result, model in zip(
+                rows, device.submit(decodes)(), (second, llama, first), strict=True
+            ):
+                assert result.logits[0] == pytest.approx(
+                    model.logits([*row.tokens, 7])[-1].numpy(), abs=1e-3
+                )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("mamba", {}, "state-space"),
+        ("jamba", {"num_experts": 2, "use_mamba_kernels": False}, "state-space"),
+        ("bloom", {}, "ALiBi"),
+        ("falcon", {"alibi": True}, "ALiBi"),
+        (
+            "llama",
+            {
+                "max_position_embeddings": 128,
+                "rope_scaling": {"rope_type": "dynamic", "factor": 2.0},
+            },
+            "128 or less",
+        ),
+    ],
+)
+def test_what_cannot_be_static_is_refused(models, model_type, changes, cause):
+    assert cause in objection(make_spec(STATIC, models.get(model_type, **changes)))
+
+
+def test_a_model_whose_shapes_follow_its_data_is_refused_before_compiling(llama):
+    def branch(module, inputs, output):
+        return output * 2 if output.abs().max() < 0 else output
+
+    spec = make_spec(STATIC, llama, cpu=False)
+    model = weights.fill(weights.hollow(spec), spec)
+    model.model.norm.register_forward_hook(branch)
+    with pytest.raises(ValueError, match="depend on its data"):
+        assembly.for_tracing(model, spec, {})
+
+
+def test_a_checkpoint_that_lacks_a_weight_is_refused(llama, tmp_path):
+    file = Path(shutil.copytree(llama.path, tmp_path / "model"), "model.safetensors")
+    tensors = safetensors.torch.load(file.read_bytes())
+    del tensors["model.norm.weight"]
+    safetensors.torch.save_file(tensors, file, {"format": "pt"})
+    spec = make_spec(STATIC, llama)
+    with (
+        pytest.raises(ValueError, match=r"lacks .*model\.norm\.weight"),
+        opened(replace(spec, model=replace(spec.model, path=str(file.parent)))),
+    ):
+        pass

@@ -1,0 +1,68 @@
+"""The graphs through real torch-xla, on the CPU. `make test-slow` takes every architecture."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.support import sdk
+from tests.support.architectures import ARCHITECTURES, tiny
+from vllm_neuron.cli import checking
+from vllm_neuron.device.spec import STATIC, Spec
+
+pytestmark = pytest.mark.skipif(sdk.VLLM != "0.16.0", reason="one vLLM release is enough")
+
+
+@pytest.fixture(autouse=True)
+def with_torch_xla(monkeypatch):
+    if not sdk.IS_REAL:
+        monkeypatch.setenv("VLLM_NEURON_PYTHON", str(sdk.environment("xla", "xla")))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["gemma2", "mixtral"], pytest.param(list(ARCHITECTURES), marks=pytest.mark.slow)],
+    ids=["some", "all"],
+)
+def test_each_bucket_is_one_graph(models, names):
+    specs = {name: Spec(STATIC, tiny(models, name).checkpoint, "float32", 64, 2) for name in names}
+    for name in "bert", "qwen3":
+        checkpoint = replace(models.get(name).checkpoint, pooling="mean")
+        specs[f"{name} embeddings"] = Spec(STATIC, checkpoint, "float32", 64, 2)
+    reports = dict(zip(specs, checking.lower(list(specs.values())), strict=True))
+    assert {name: each["problems"] for name, each in reports.items() if each["problems"]} == {}
+    for each in reports.values():
+        assert each["compilations"] == len(each["graphs"]) and "dot" in each["operators"]
+
+
+SORTING = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+class SortingConfig(LlamaConfig):
+    model_type = "sorting"
+
+
+class SortingForCausalLM(LlamaForCausalLM):
+    config_class = SortingConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.norm.register_forward_hook(lambda module, inputs, states: states.sort()[0])
+"""
+
+
+def test_the_command_finds_an_unsupported_operator(llama, tmp_path, monkeypatch):
+    classes = {"AutoConfig": "own.SortingConfig", "AutoModelForCausalLM": "own.SortingForCausalLM"}
+    config = llama.checkpoint.config | {
+        "model_type": "sorting",
+        "auto_map": classes,
+        "num_hidden_layers": 30,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(SORTING)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    report = checking.check(str(tmp_path), None, trust=True, embeds=False, max_len=32)
+    assert not report.ok and report.data["layers"] == 2
+    assert report.parts == ["It uses sort, which the Neuron compiler lacks."]

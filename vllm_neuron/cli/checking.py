@@ -1,0 +1,48 @@
+"""check: whether a model lowers to static graphs, under the interpreter that has torch-xla."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+from vllm_neuron.cli.output import Report
+from vllm_neuron.device import interpreter
+from vllm_neuron.device.spec import STATIC, Checkpoint, Spec
+from vllm_neuron.frameworks import installed
+from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable
+
+
+def check(model: str, revision: str | None, trust: bool, embeds: bool, max_len: int) -> Report:
+    config = read_config(model, revision)
+    refuse_unreadable(config, model)
+    checkpoint = Checkpoint(model, config, revision, trust, "mean" if embeds else None)
+    max_len = min(max_len, config.get("max_position_embeddings") or max_len)
+    (report,) = lower([Spec(STATIC, checkpoint, "float32", max_len, slots=2)])
+    passed = (
+        f"{model} lowers to {len(report.get('graphs', ()))} graphs, one for each bucket, with no "
+        "fallback and no unsupported operator. The Neuron compiler has not seen them."
+    )
+    return Report(report, report["problems"] or [passed], ok=not report["problems"])
+
+
+def lower(specs: list[Spec]) -> list[dict[str, Any]]:
+    python = interpreter.chosen() or sys.executable
+    if "torch-xla" not in installed.current().versions:
+        raise ValueError(
+            f"{python} has no torch-xla. The Neuron SDK brings it; without one, install "
+            "torch==2.9.0, torch-xla==2.9.0 and transformers in an environment of their own, "
+            "and name its python in VLLM_NEURON_PYTHON."
+        )
+    done = subprocess.run(
+        interpreter.command(python, "vllm_neuron.frameworks.static.lowering"),
+        env=interpreter.environment(python),
+        input=json.dumps([spec.to_dict() for spec in specs]),
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    lines = [line for line in done.stdout.splitlines() if line.startswith('{"lowered"')]
+    if len(lines) != len(specs):
+        raise RuntimeError(f"Lowering ended with status {done.returncode}. Its output is above.")
+    return [json.loads(line)["lowered"] for line in lines]

@@ -1,0 +1,138 @@
+"""From a Hugging Face model to the module that runs, with the proof that it may."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_neuron.device import sharding
+from vllm_neuron.device.interface import Device, UnsupportedError
+from vllm_neuron.device.sharding import Split
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static.caches import HostCache, MeasuringCache, TracedCache
+from vllm_neuron.frameworks.static.device import Runtime, StaticDevice
+from vllm_neuron.frameworks.static.embedding import EmbeddingDevice, EmbeddingLayout
+from vllm_neuron.frameworks.static.graph import Decoder, Embedder
+from vllm_neuron.frameworks.static.layout import Layout
+from vllm_neuron.frameworks.static.lora import AdapterTable
+from vllm_neuron.frameworks.static.traceable import make_static
+
+_PROBE = 8
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+
+
+class Eager:
+    """The Runtime of CPU mode."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = self.module(*inputs)
+        return outputs
+
+    def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
+        self.module.get_parameter(name).data[row] = by_rank[0]
+
+    def close(self) -> None:
+        self.module = None
+
+
+def examples(spec: Spec) -> dict[str, tuple[Tensor, ...]]:
+    """Inputs for each graph, by its tag."""
+    return (EmbeddingLayout if spec.model.pooling else Layout)(spec).examples()
+
+
+def device(runtime: Runtime, spec: Spec, splits: dict[str, Split]) -> Device:
+    if spec.model.pooling:
+        return EmbeddingDevice(runtime, spec)
+    return StaticDevice(runtime, spec, AdapterTable(spec, splits) if spec.lora else None)
+
+
+def for_cpu(model: Any, spec: Spec) -> Any:
+    if spec.model.pooling:
+        return Embedder(model)
+    layout = Layout(spec)
+    decoder = _proven(model, layout.block, is_traced=False)
+    decoder.cache = HostCache(layout.scratch + 1, layout.block)
+    if spec.lora:
+        AdapterTable(spec, {}).attach(decoder)
+    return decoder
+
+
+def for_tracing(model: Any, spec: Spec, splits: dict[str, Split]) -> Any:
+    """Its cache is each core's. Its layers are still whole, and it has no adapter tables."""
+    if spec.model.pooling:
+        make_static(model)
+        module: Any = Embedder(model)
+        _require_static(module, spec)
+    else:
+        layout = Layout(spec)
+        module = _proven(model, layout.block, is_traced=True)
+        module.cache = measuring = MeasuringCache(layout.block)
+        _require_static(module, spec)
+        names = {layer: name for name, layer in model.named_modules()}
+        pieces = [sharding.key_pieces(splits, names.get(layer, "")) for layer in module.layers]
+        shapes = [
+            (layout.scratch + 1, layout.block, heads // pieces[index // 2], size)
+            for index, (heads, size) in enumerate(measuring.sizes)
+        ]
+        del module.cache
+        module.cache = TracedCache(shapes, model.dtype)
+    for each in model.modules():  # To NxD a buffer is state, and starts as zeros.
+        for name, buffer in list(each.named_buffers(recurse=False)):
+            delattr(each, name)
+            each.register_parameter(name, torch.nn.Parameter(buffer, requires_grad=False))
+    return module
+
+
+def _proven(model: Any, block: int, is_traced: bool) -> Decoder:
+    """A prefill and a decode must give the model's own logits: it may keep state that we miss."""
+    ids = torch.arange(1, _PROBE + 1)[None]
+    positions, zero, noise = ids - 1, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 2)
+    with torch.no_grad():
+        expected = model(input_ids=ids, use_cache=False).logits[0, -1].float()
+        if is_traced:
+            make_static(model)
+        decoder = Decoder(model, 2 * _PROBE)
+        decoder.cache, decoder.is_traced = HostCache(1, 2 * _PROBE), is_traced
+        with _refusing(model, "its attention cannot work on a cache of a fixed size"):
+            for part in slice(0, -1), slice(-1, None):
+                at = positions[:, part]
+                logits, *_ = decoder(ids[:, part], at, at, zero, zero[0], zero, noise)
+    error = (logits[0, 0] - expected).norm() / (expected - expected.mean()).norm()
+    if not decoder.layers or not error < _TOLERANCES[model.dtype]:
+        raise UnsupportedError(
+            f"{type(model).__name__} cannot run as static graphs: it keeps state or positions "
+            "outside transformers' attention interface and cache. Serve it with another backend."
+        )
+    decoder.block_size = block
+    return decoder
+
+
+def _require_static(module: Any, spec: Spec) -> None:
+    """Tensors on the meta device have no values, so nothing can branch on them unnoticed."""
+    tensors = itertools.chain(module.named_parameters(), module.named_buffers())
+    state = {name: tensor.to("meta") for name, tensor in tensors}
+    inputs = tuple(each.to("meta") for each in next(iter(examples(spec).values())))
+    cause = "its shapes or branches depend on its data, so it runs in CPU mode alone"
+    with _refusing(module.model, cause), torch.no_grad():
+        torch.func.functional_call(module, state, inputs)
+
+
+@contextmanager
+def _refusing(model: Any, cause: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The model's own code may raise anything.
+        detail = str(error).partition("\n")[0][:160]
+        raise UnsupportedError(
+            f"{type(model).__name__} cannot run as static graphs: {cause} "
+            f"({type(error).__name__}: {detail})."
+        ) from error

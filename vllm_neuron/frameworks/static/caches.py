@@ -1,0 +1,66 @@
+"""The block cache, in three forms. A buffer is [blocks, block size, heads, head size]."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class HostCache:
+    """Written in place, which is several times faster on a CPU. The first call sizes it."""
+
+    def __init__(self, blocks: int, block_size: int) -> None:
+        self.buffers: list[Tensor] = []
+        self._shape = blocks, block_size
+
+    def exchange(self, index: int, new: Tensor, writes: Tensor, table: Tensor) -> Tensor:
+        if index == len(self.buffers):
+            self.buffers.append(_zeros((*self._shape, new.shape[1], new.shape[3]), new.dtype))
+        buffer = self.buffers[index]
+        buffer.flatten(0, 1).index_copy_(0, writes.flatten().long(), _rows(new))
+        return _read(buffer, table)
+
+
+class TracedCache(torch.nn.Module):
+    """NxD takes a registered buffer that is assigned anew for state that stays on the device."""
+
+    def __init__(self, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> None:
+        super().__init__()
+        for index, shape in enumerate(shapes):
+            self.register_buffer(f"kv{index}", _zeros(shape, dtype))
+
+    def exchange(self, index: int, new: Tensor, writes: Tensor, table: Tensor) -> Tensor:
+        buffer = getattr(self, f"kv{index}")
+        written = buffer.flatten(0, 1).index_copy(0, writes.flatten().long(), _rows(new))
+        setattr(self, f"kv{index}", buffer := written.view(buffer.shape))
+        return _read(buffer, table)
+
+
+class MeasuringCache:
+    """Stores nothing, and notes each buffer's heads and head size."""
+
+    def __init__(self, block_size: int) -> None:
+        self.sizes: list[tuple[int, int]] = []
+        self._block_size = block_size
+
+    def exchange(self, index: int, new: Tensor, writes: Tensor, table: Tensor) -> Tensor:
+        batch, heads, _, size = new.shape
+        self.sizes[index:] = [(heads, size)]
+        return new.new_zeros(batch, heads, table.shape[1] * self._block_size, size)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy's zeros take no memory until they are written."""
+    return torch.from_numpy(np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)).view(
+        dtype
+    )
+
+
+def _rows(new: Tensor) -> Tensor:
+    return new.transpose(1, 2).flatten(0, 1)
+
+
+def _read(buffer: Tensor, table: Tensor) -> Tensor:
+    held = buffer.index_select(0, table.flatten())
+    return held.view(len(table), -1, *buffer.shape[2:]).transpose(1, 2)

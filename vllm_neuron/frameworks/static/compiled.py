@@ -1,0 +1,99 @@
+"""The static graphs on a device, through NxD's ModelBuilder. All share the weights and the cache."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from neuronx_distributed import ModelBuilder, NxDModel, NxDParallelState
+from neuronx_distributed.trace.mock_torchdist import mock_distributed
+from torch import Tensor
+
+from vllm_neuron.device import sharding
+from vllm_neuron.device.interface import Device
+from vllm_neuron.device.model import Shape
+from vllm_neuron.device.sharding import Split
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static import assembly, parallel, weights
+from vllm_neuron.frameworks.static.lora import AdapterTable
+
+_FILE = "graphs.pt"
+_FLAGS = "--enable-saturate-infinity --auto-cast=none --model-type=transformer"
+
+
+def build(spec: Spec, folder: Path, work: Path) -> None:
+    model = weights.fill(weights.hollow(spec), spec)
+    splits = sharding.plan(model, Shape.of(spec.model), spec.tp)
+    module = assembly.for_tracing(model, spec, splits)
+    # NxD would take a process group that exists, such as vLLM 0.9.2's of one rank, for its own.
+    with mock_distributed(spec.tp), NxDParallelState(spec.tp, tensor_model_parallel_size=spec.tp):
+        parallel.split_layers(model, splits, spec.tp)
+        if not spec.model.pooling:
+            module.watch_head()
+        if spec.lora:
+            AdapterTable(spec, splits).attach(module, parallel.sum_over_cores)
+        builder = ModelBuilder(module)
+        with torch.no_grad():
+            for tag, inputs in assembly.examples(spec).items():
+                builder.trace(args=inputs, tag=tag)
+        flags = f"{_FLAGS} {os.environ.get('NEURON_CC_FLAGS', '')}".strip()
+        # Each compiler takes gigabytes of host memory.
+        workers = max(len(os.sched_getaffinity(0)) // 4, 1)
+        graphs = builder.compile(compiler_workdir=work, compiler_args=flags, max_workers=workers)
+    graphs.save(str(folder / _FILE))
+
+
+def load(spec: Spec) -> Device:
+    model = weights.hollow(spec)
+    splits = sharding.plan(model, Shape.of(spec.model), spec.tp)
+    shards: list[dict[str, Tensor]] = [{} for _ in range(spec.tp)]
+    for name, by_rank in _shards(model, spec, splits):
+        for shard, tensor in zip(shards, by_rank, strict=True):
+            shard[name] = tensor
+    graphs = NxDModel.load(str(Path(str(spec.build), _FILE)))
+    graphs.set_weights(shards)
+    graphs.to_neuron()
+    return assembly.device(_Compiled(graphs, spec.tp), spec, splits)
+
+
+def _shards(model: Any, spec: Spec, splits: dict[str, Split]) -> Iterator[tuple[str, list[Tensor]]]:
+    """What is whole on every core is one tensor on the host."""
+    stored = model.state_dict()
+    computed = [([name], each) for name, each in model.named_buffers() if name not in stored]
+    for names, tensor in itertools.chain(weights.stream(model, spec), computed):
+        for name in names if splits else names[:1]:
+            layer, _, leaf = name.rpartition(".")
+            split = splits.get(layer)
+            if split and (leaf == "weight" or (leaf == "bias" and split.dim == 0)):
+                yield (
+                    f"model.{name}",
+                    [split.shard(tensor, split.dim, rank, spec.tp) for rank in range(spec.tp)],
+                )
+            else:
+                yield f"model.{name}", [tensor] * spec.tp
+    if spec.lora:
+        yield from AdapterTable(spec, splits).empty()
+
+
+class _Compiled:
+    def __init__(self, graphs: Any, tp: int) -> None:
+        self._graphs = graphs
+        self._tp = tp
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """In this mode the outputs stay on the device."""
+        outputs = self._graphs(*([each] * self._tp for each in inputs), forward_mode="ranked")
+        return [by_rank[0] for by_rank in outputs]
+
+    def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
+        for rank, values in enumerate(by_rank):
+            table = self._graphs.read_from_neuron_buffer(name, rank)
+            table[row] = values
+            self._graphs.write_to_neuron_buffer(table, name, rank)
+
+    def close(self) -> None:
+        self._graphs = None

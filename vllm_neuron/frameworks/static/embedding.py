@@ -1,0 +1,78 @@
+"""A Device that embeds whole prompts, several of like length in a call."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.buckets import covering, fit, ladder
+from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally, UnsupportedError
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static.device import Runtime
+
+_POSITIONS_A_CALL = 2048  # Longer prompts go in smaller batches, which bounds the activations.
+
+
+class EmbeddingLayout:
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._padding = spec.model.config.get("pad_token_id") or 0  # RoBERTa counts by it.
+        chosen = spec.prefill_buckets or ladder(16 if spec.cpu else 64, spec.max_len)
+        self.widths = covering(chosen, spec.max_len)
+
+    def batch(self, width: int) -> int:
+        return max(min(self._spec.slots, _POSITIONS_A_CALL // width), 1)
+
+    def examples(self) -> dict[str, tuple[Tensor, ...]]:
+        return {
+            f"embed_{self.batch(width)}x{width}": self.inputs(width, []) for width in self.widths
+        }
+
+    def inputs(self, width: int, rows: Sequence[Row]) -> tuple[Tensor, ...]:
+        shape = len(rows) if rows and self._spec.cpu else self.batch(width), width
+        ids = np.full(shape, self._padding, np.int32)
+        mask, shares = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+        mask[:, 0] = 1  # A row of padding must attend to something.
+        for index, row in enumerate(rows):
+            count = len(row.tokens)
+            ids[index, :count], mask[index, :count] = row.tokens, 1
+            if self._spec.model.pooling == "mean":
+                shares[index, :count] = 1 / count
+            else:
+                shares[index, 0 if self._spec.model.pooling == "cls" else count - 1] = 1
+        return tuple(map(torch.from_numpy, (ids, mask, shares)))
+
+
+class EmbeddingDevice:
+    def __init__(self, runtime: Runtime, spec: Spec) -> None:
+        self.caps, self.tally = Caps(cache_bytes=0, logits=False), Tally()
+        self.runtime = runtime
+        self._layout = EmbeddingLayout(spec)
+
+    def submit(self, rows: list[Row]) -> Pending:
+        by_width, results = defaultdict(list), {}
+        for row in rows:
+            by_width[fit(self._layout.widths, len(row.tokens))].append(row)
+        for width, alike in by_width.items():
+            batch = self._layout.batch(width)
+            for first in range(0, len(alike), batch):
+                group = alike[first : first + batch]
+                inputs = self._layout.inputs(width, group)
+                self.tally.count(
+                    "embed", width, sum(len(row.tokens) for row in group), inputs[0].numel()
+                )
+                vectors = self.runtime.run(inputs)[0].cpu().numpy()
+                results |= {
+                    row.slot: Result(logits=vectors[i : i + 1]) for i, row in enumerate(group)
+                }
+        return lambda: [results[row.slot] for row in rows]
+
+    def set_adapter(self, index: int, path: str | None) -> None:
+        raise UnsupportedError("An embedding model takes no LoRA adapters.")
+
+    def close(self) -> None:
+        self.runtime.close()

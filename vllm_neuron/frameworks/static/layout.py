@@ -1,0 +1,114 @@
+"""The cache's blocks, and the shapes that graphs exist for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.buckets import covering, fit, ladder, round_up
+from vllm_neuron.device.interface import Row
+from vllm_neuron.device.spec import Spec
+
+_SLOT_BLOCK = 16
+# Longer prompts run in pieces, which bounds the activations and the number of graphs.
+_LONGEST_PREFILL = 512
+_TILE = 128
+
+
+class Graph(NamedTuple):
+    kind: str  # "decode", "verify", "prefill" or "score"
+    batch: int
+    width: int
+    span: int  # Positions of the cache that it attends to.
+
+    @property
+    def picks(self) -> int:
+        """The positions of a row that it gives logits for."""
+        return 1 if self.kind == "prefill" else self.width
+
+    @property
+    def tag(self) -> str:
+        return f"{self.kind}_{self.batch}x{self.width}_{self.span}"
+
+
+class Layout:
+    """A slot's cache line is a run of blocks. On a CPU shapes are free, so the buckets are finer."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.block = spec.paging.block_size if spec.paging else _SLOT_BLOCK
+        line = round_up(spec.max_len, self.block)
+        self._per_slot = 0 if spec.paging else line // self.block
+        self.scratch = spec.paging.num_blocks if spec.paging else spec.slots * self._per_slot
+        self.wide = spec.lookahead + 1
+        smallest, factor = (16, 2) if spec.cpu else (_TILE, 4)
+        self._batches = ladder(1, spec.slots) if spec.cpu else [spec.slots]
+        self.widths = sorted(
+            spec.prefill_buckets or ladder(smallest, min(_LONGEST_PREFILL, line), factor)
+        )
+        self.scoring_widths = self.widths if spec.cpu else [spec.scoring_width or min(_TILE, line)]
+
+        def spans(chosen: list[int]) -> list[int]:
+            return covering([round_up(span, self.block) for span in chosen], line)
+
+        self._decode_spans = spans(spec.decode_buckets or ladder(smallest, line))
+        self._prefill_spans = spans(ladder(smallest, line, factor))
+
+    def decode(self, rows: Sequence[Row]) -> Graph:
+        width = self.wide if any(len(row.tokens) > 1 for row in rows) else 1
+        span = fit(self._decode_spans, max(row.end for row in rows))
+        return Graph(
+            "verify" if width > 1 else "decode", fit(self._batches, len(rows)), width, span
+        )
+
+    def prefill(self, count: int, end: int, scores: bool) -> Graph:
+        width = fit(self.scoring_widths if scores else self.widths, count)
+        return Graph("score" if scores else "prefill", 1, width, fit(self._prefill_spans, end))
+
+    def graphs(self) -> list[Graph]:
+        """All that the two above can return. Of two with the same inputs, one serves for both."""
+        found = [
+            Graph(kind, batch, width, span)
+            for kind, width in {"decode": 1, "verify": self.wide}.items()
+            for batch in self._batches
+            for span in self._decode_spans
+        ]
+        for scores, widths in (False, self.widths), (True, self.scoring_widths):
+            for fewest in 1, *(width + 1 for width in widths[:-1]):
+                found += [
+                    self.prefill(fewest, span, scores)
+                    for span in self._prefill_spans
+                    if span >= fewest
+                ]
+        return list({(*each[1:], each.picks): each for each in reversed(found)}.values())[::-1]
+
+    def examples(self) -> dict[str, tuple[Tensor, ...]]:
+        return {graph.tag: self.inputs(graph, []) for graph in self.graphs()}
+
+    def inputs(self, graph: Graph, rows: Sequence[Row]) -> tuple[Tensor, ...]:
+        """Padding sits at position 0 and writes to the scratch block."""
+        _, batch, width, span = graph
+        ids, positions = np.zeros((2, batch, width), np.int32)
+        adapters, picks = np.zeros(batch, np.int32), np.zeros((batch, graph.picks), np.int32)
+        writes = np.full((batch, width), self.scratch * self.block, np.int32)
+        table = np.full((batch, span // self.block), self.scratch, np.int32)
+        noise = np.tile(np.array([1, 0], np.float32), (batch, 1))
+        for index, row in enumerate(rows):
+            count, used = len(row.tokens), -(-row.end // self.block)
+            places = np.arange(row.start, row.end)
+            ids[index, :count], positions[index, :count] = row.tokens, places
+            table[index, :used] = self._blocks(row)[:used]
+            blocks, offsets = np.divmod(places, self.block)
+            writes[index, :count] = table[index, blocks] * self.block + offsets
+            adapters[index] = 0 if row.adapter is None else row.adapter + 1
+            picks[index] = count - 1
+            if row.draw:
+                noise[index] = row.draw.temperature or 1, row.draw.uniform
+        return tuple(map(torch.from_numpy, (ids, positions, writes, table, adapters, picks, noise)))
+
+    def _blocks(self, row: Row) -> Sequence[int]:
+        first = row.slot * self._per_slot
+        return range(first, first + self._per_slot) if self._per_slot else row.blocks

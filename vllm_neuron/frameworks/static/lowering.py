@@ -1,0 +1,119 @@
+"""Lowers the graphs through torch-xla on the CPU, as torch-neuronx does before its compiler."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.model import instantiate, load_config
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static import assembly, support
+
+# Those that AWS lists as unsupported, or leaves out of its table of operators.
+UNSUPPORTED = frozenset(
+    """
+    sort triangular-solve cholesky fft while conditional dynamic-slice set-dimension-size
+    get-dimension-size complex real imag rng-bit-generator
+    """.split()
+)
+_OPERATOR = re.compile(r"^\s*(?:ROOT )?\S+ = (?:\(.*?\)|\S+) ([a-z][\w-]*)\(", re.MULTILINE)
+_FEWEST_LAYERS = 2
+_TOLERANCE = 1e-2
+
+
+def main() -> None:
+    """Reads a list of Specs, and prints a line of JSON for each."""
+    os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+    for each in json.load(sys.stdin):
+        try:
+            report = check(Spec.from_dict(each))
+        except UnsupportedError as error:
+            report = {"problems": [str(error)]}
+        print("\n" + json.dumps({"lowered": report}), flush=True)
+
+
+def check(spec: Spec) -> dict[str, Any]:
+    import torch_xla
+    from torch_xla.debug import metrics
+
+    if objection := support.objection(spec):
+        raise UnsupportedError(f"It cannot run as static graphs: {objection}.")
+    spec = _with_few_layers(spec)
+    torch.manual_seed(0)
+    module = assembly.for_tracing(instantiate(spec.model).requires_grad_(False), spec, {})
+    graphs = assembly.examples(spec)
+    calls = [(tag, _varied(inputs, turn)) for turn in range(2) for tag, inputs in graphs.items()]
+    with torch.no_grad():
+        expected = [module(*inputs)[0] for _, inputs in calls]
+        for buffer in module.buffers():
+            buffer.zero_()
+        module.to("xla")
+        torch_xla.sync(wait=True)
+        metrics.clear_all()
+        operators, error = set(), 0.0
+        for (_, inputs), reference in zip(calls, expected, strict=True):
+            outputs = module(*(each.to("xla") for each in inputs))
+            text = torch_xla._XLAC._get_xla_tensors_hlo([*outputs, *module.buffers()])
+            operators |= set(_OPERATOR.findall(text))
+            torch_xla.sync(wait=True)
+            error = max(float((outputs[0].cpu() - reference).norm() / reference.norm()), error)
+    compilations = metrics.counter_value("UncachedCompile") or 0
+    fallbacks = sorted(name for name in metrics.counter_names() if name.startswith("aten::"))
+    problems = [
+        f"It uses {name}, which the Neuron compiler lacks."
+        for name in sorted(operators & UNSUPPORTED)
+    ]
+    problems += [f"{name} falls back to the host." for name in fallbacks]
+    runs = metrics.metric_data("ExecuteTime")[0]
+    if compilations > len(graphs) or runs != len(calls):
+        problems.append(
+            f"{len(calls)} calls of {len(graphs)} graphs took {compilations} compilations and {runs} runs."
+        )
+    if not error < _TOLERANCE:
+        problems.append(f"XLA's output differs from PyTorch's by {error:.2g}.")
+    layers = load_config(spec.model).num_hidden_layers
+    return {
+        "layers": layers,
+        "graphs": list(graphs),
+        "compilations": compilations,
+        "operators": sorted(operators),
+        "problems": problems,
+    }
+
+
+def _with_few_layers(spec: Spec) -> Spec:
+    """As few as show each kind of layer."""
+    loaded, config = load_config(spec.model), dict(spec.model.config)
+    kinds = getattr(loaded, "layer_types", None) or [None]
+    dense = config.get("first_k_dense_replace") or 0
+    count = max(_FEWEST_LAYERS, dense + 1, *(kinds.index(kind) + 1 for kind in set(kinds)))
+    if count >= loaded.num_hidden_layers:
+        return spec
+    for key, value in config.items():
+        if isinstance(value, list) and len(value) == loaded.num_hidden_layers:
+            config[key] = value[:count]
+    config[loaded.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = count
+    return replace(spec, model=replace(spec.model, config=config))
+
+
+def _varied(inputs: Sequence[Tensor], turn: int) -> list[Tensor]:
+    """Other tokens at other positions: a graph must not depend on them."""
+    ids, *rest = (each.clone() for each in inputs)
+    ids.random_(2, 32)
+    if len(rest) == 2:
+        mask, shares = rest
+        mask[:, : 3 + turn] = shares[:, : 3 + turn] = 1
+    else:
+        positions, writes, table, *_, noise = rest
+        positions[:, :8] = torch.arange(positions.shape[1])[:8] + turn
+        writes[0, :8], table[:, 0], noise[:, 1] = positions[0, :8], 0, 0.3 + 0.4 * turn
+    return [ids, *rest]

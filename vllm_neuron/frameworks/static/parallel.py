@@ -1,0 +1,56 @@
+"""Puts NxD's parallel layers in the place of a model's own, each as wide as one core's share."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from neuronx_distributed.parallel_layers import ColumnParallelLinear, RowParallelLinear, mappings
+from torch import Tensor
+
+from vllm_neuron.device.sharding import Split
+
+sum_over_cores = mappings.reduce_from_tensor_model_parallel_region
+
+
+def split_layers(model: Any, splits: dict[str, Split], tp: int) -> None:
+    """Their weights are left unset: a trace takes only their shapes."""
+    for name, split in splits.items():
+        layer = model.get_submodule(name)
+        if split.kind == "embedding":  # It keeps its class, which may scale its output.
+            count, width = layer.weight.shape
+            layer.weight = _unset(layer.weight.new_empty(count, split.width(width)))
+            layer.register_forward_hook(partial(_gather, width))
+        else:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, _linear(layer, split, tp))
+
+
+def _linear(layer: Any, split: Split, tp: int) -> Any:
+    options = {
+        "bias": layer.bias is not None,
+        "dtype": layer.weight.dtype,
+        "device": torch.device("meta"),
+    }
+    if split.kind == "row":
+        made = RowParallelLinear(
+            layer.in_features, layer.out_features, input_is_parallel=True, **options
+        )
+    else:
+        outputs = split.width(layer.out_features) * tp
+        made = ColumnParallelLinear(layer.in_features, outputs, gather_output=False, **options)
+        if split.kind == "gathered":
+            made.register_forward_hook(partial(_gather, layer.out_features))
+    for name, parameter in list(made.named_parameters()):
+        setattr(made, name, _unset(torch.empty_like(parameter, device="cpu")))
+    return made.eval()
+
+
+def _unset(tensor: Tensor) -> torch.nn.Parameter:
+    return torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def _gather(width: int, _: Any, inputs: Any, output: Tensor) -> Tensor:
+    whole: Tensor = mappings.gather_from_tensor_model_parallel_region(output)
+    return whole[..., :width]

@@ -1,0 +1,88 @@
+"""Rewrites the parts of a model whose shapes or operators depend on its data."""
+
+from __future__ import annotations
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# transformers 4's blocks that route by softmax and top-k, over a list of experts.
+_LISTED_EXPERTS = (
+    "MixtralSparseMoeBlock",
+    "Qwen2MoeSparseMoeBlock",
+    "Qwen3MoeSparseMoeBlock",
+    "OlmoeSparseMoeBlock",
+)
+
+
+def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Top-k along the last dimension, by maxima alone: the Neuron compiler has no sort."""
+    places = torch.arange(values.shape[-1], device=values.device, dtype=torch.float32)
+    found, indices = [], []
+    for _ in range(count):
+        found.append(values.amax(-1, keepdim=True))
+        indices.append(torch.where(values == found[-1], places, len(places) - 1).amin(-1, True))
+        values = torch.where(places == indices[-1], -torch.inf, values)
+    return torch.cat(found, -1), torch.cat(indices, -1)
+
+
+class WithoutSorting(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_topk if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
+
+
+def _topk(input: Tensor, k: int, dim: int = -1, **_: Any) -> Any:
+    values, indices = largest(input.movedim(dim, -1), k)
+    return torch.return_types.topk((values.movedim(-1, dim), indices.long().movedim(-1, dim)))
+
+
+def make_static(model: Any) -> None:
+    for module in model.modules():
+        if type(module).__name__ in _LISTED_EXPERTS and isinstance(
+            module.experts, torch.nn.ModuleList
+        ):
+            module.forward = MethodType(_listed_experts, module)
+        elif hasattr(module, "_apply_gate") and getattr(module, "has_gate", False):
+            if not getattr(module, "has_post_expert_norm", False):
+                module.forward = MethodType(_stacked_experts, module)
+        elif getattr(module, "rope_type", None) in ("dynamic", "longrope"):
+            module.rope_type = "default"  # No sequence is long enough to change its frequencies.
+
+
+def _shares(indices: Tensor, weights: Tensor, experts: int) -> Tensor:
+    """[tokens, experts], zero for those that were not chosen. Every expert runs every token."""
+    is_chosen = indices[:, :, None] == torch.arange(experts, device=indices.device)
+    return (is_chosen * weights[:, :, None]).sum(1)
+
+
+def _listed_experts(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = hidden.flatten(0, -2)
+    logits = block.gate(tokens)
+    weights, indices = _topk(logits.softmax(-1, dtype=torch.float32), block.top_k)
+    if getattr(block, "norm_topk_prob", True):
+        weights = weights / weights.sum(-1, keepdim=True)
+    shares = _shares(indices, weights.to(hidden.dtype), len(block.experts))
+    parts = [
+        torch.where(share > 0, expert(tokens) * share, 0)  # An idle expert may overflow.
+        for expert, share in zip(block.experts, shares.split(1, -1), strict=True)
+    ]
+    if hasattr(block, "shared_expert"):
+        parts.append(block.shared_expert(tokens) * block.shared_expert_gate(tokens).sigmoid())
+    return sum(parts[1:], parts[0]).view(hidden.shape), logits
+
+
+def _stacked_experts(experts: Any, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+    """transformers 5's, whose weights are [experts, ...]."""
+
+    def project(name: str, states: Tensor) -> Tensor:
+        weight: Tensor = getattr(experts, name)
+        states = states @ (weight if experts.is_transposed else weight.transpose(1, 2))
+        return states + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else states
+
+    indices, weights = *routing, *named.values()
+    outputs = project("down_proj", experts._apply_gate(project("gate_up_proj", hidden)))
+    shares = _shares(indices, weights, len(outputs)).T[:, :, None]
+    return torch.where(shares != 0, outputs * shares, 0).sum(0).to(hidden.dtype)

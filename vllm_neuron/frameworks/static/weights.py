@@ -1,0 +1,80 @@
+"""A model is built without weights, and they are then read one tensor at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.model import auto_class, instantiate, load_config
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.weights import Weights
+
+
+def hollow(spec: Spec) -> Any:
+    """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are real."""
+
+    def to_meta(_: Any, name: str, parameter: Any) -> Any:
+        if not parameter.is_meta:
+            return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return instantiate(spec.model, getattr(torch, spec.dtype))
+
+
+def stream(model: Any, spec: Spec) -> Iterator[tuple[list[str], Tensor]]:
+    """Each tensor of the model's state, with all the names that are tied to it."""
+    wanted, tied = model.state_dict(keep_vars=True), defaultdict(list)
+    for name, tensor in wanted.items():
+        tied[id(tensor)].append(name)
+    stored: Any = Weights(spec.model.path)
+    prefix = f"{model.base_model_prefix}."
+
+    def spelling(names: list[str]) -> str | None:
+        spellings = (
+            each for name in names for each in (name, prefix + name, name.removeprefix(prefix))
+        )
+        return next((each for each in spellings if each in stored), None)
+
+    if not all(map(spelling, tied.values())):
+        stored = _converted(spec, set(wanted))
+    for names in tied.values():
+        tensor, like = stored[spelling(names)], wanted[names[0]]
+        if tensor.shape != like.shape:
+            raise UnsupportedError(
+                f"{names[0]} is {list(tensor.shape)} in {spec.model.path}, and its config.json "
+                f"makes it {list(like.shape)}. Use the files of one revision."
+            )
+        yield names, tensor.to(like.dtype)
+
+
+def fill(model: Any, spec: Spec) -> Any:
+    for names, tensor in stream(model, spec):
+        parameter = torch.nn.Parameter(tensor, requires_grad=False)
+        for name in names:
+            owner, _, leaf = name.rpartition(".")
+            module = model.get_submodule(owner)
+            setattr(module, leaf, parameter if leaf in module._parameters else tensor)
+    return model
+
+
+def _converted(spec: Spec, wanted: set[str]) -> dict[str, Tensor]:
+    """The checkpoint's names are not the model's, and transformers knows how they map."""
+    model, report = auto_class(spec.model).from_pretrained(
+        spec.model.path,
+        config=load_config(spec.model),
+        torch_dtype=getattr(torch, spec.dtype),
+        trust_remote_code=spec.model.trust_remote_code,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    if missing := sorted(wanted & set(report["missing_keys"])):
+        raise UnsupportedError(
+            f"{spec.model.path} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
+            "Use a whole checkpoint."
+        )
+    return dict(model.state_dict())

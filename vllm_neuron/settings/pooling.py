@@ -1,0 +1,61 @@
+"""An embedding model's pooling, as vLLM has read it from the checkpoint and the flags."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from vllm_neuron.device.interface import UnsupportedError
+
+_METHODS = "cls", "last", "mean"
+_MODULES = "Transformer", "Pooling", "Normalize"
+_MODES = {"cls_token": "cls", "lasttoken": "last", "mean_tokens": "mean"}
+
+
+def method(model_config: Any) -> str | None:
+    """None for a model that generates."""
+    if model_config.runner_type == "generate":
+        return None
+    task = getattr(model_config, "convert_type", None) or getattr(model_config, "task", None)
+    classifies = any(
+        each.endswith(("Classification", "RewardModel")) for each in model_config.architectures
+    )
+    if model_config.runner_type != "pooling" or task not in ("embed", "none") or classifies:
+        raise UnsupportedError(
+            "This backend generates text and makes embeddings. It does not classify, score or "
+            "transcribe; serve this model with another."
+        )
+    for module in _read(model_config, "modules.json") or ():
+        kind = module["type"].rpartition(".")[2]
+        modes = _read(model_config, f"{module['path']}/config.json") if kind == "Pooling" else {}
+        used = [
+            key[13:] for key, on in (modes or {}).items() if key.startswith("pooling_mode_") and on
+        ]
+        if kind not in _MODULES or len(used) > 1 or set(used) - set(_MODES):
+            raise UnsupportedError(
+                f"{model_config.model} has a sentence-transformers {kind} module "
+                f"({', '.join(used) or module['path']}) that this backend does not apply. "
+                "It pools by CLS, mean or last token, and normalises."
+            )
+    pooler = model_config.pooler_config
+    chosen = getattr(pooler, "seq_pooling_type", None) or pooler.pooling_type
+    if not chosen:  # 0.9.2 leaves the default to each of its models.
+        chosen = "cls" if "bert" in model_config.hf_config.model_type else "last"
+    if chosen.lower() not in _METHODS:
+        raise UnsupportedError(
+            f"The pooling type {chosen} is not supported. Use CLS, MEAN or LAST."
+        )
+    return str(chosen).lower()
+
+
+def _read(model_config: Any, name: str) -> Any:
+    file = Path(model_config.model, name)
+    if not Path(model_config.model).exists():  # vLLM has fetched it, if there is one.
+        cached = huggingface_hub.try_to_load_from_cache(
+            model_config.model, name, revision=model_config.revision
+        )
+        file = Path(cached) if isinstance(cached, str) else file
+    return json.loads(file.read_bytes()) if file.is_file() else None
