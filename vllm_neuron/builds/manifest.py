@@ -11,8 +11,6 @@ from datetime import datetime, timezone
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from vllm_neuron import __version__
-
 NAME = "vllm-neuron.json"
 FORMAT = 1
 
@@ -32,7 +30,6 @@ class Manifest:
     fields: dict[str, Any]
     files: dict[str, dict[str, Any]]  # By relative path: size and sha256.
     created: str
-    created_by: str = __version__
     format: int = FORMAT
 
     @classmethod

@@ -39,7 +39,8 @@ def accept_flags(parser: argparse.ArgumentParser) -> None:
     known = parser._option_string_actions
     for flag, options in flags.items():
         if flag not in known:
-            parser.add_argument(flag, **{"help": argparse.SUPPRESS} | options)
+            options.setdefault("help", argparse.SUPPRESS)
+            parser.add_argument(flag, **options)
     known["--block-size"].choices = None  # Scripts pass the model's length.
     known["--block-size"].type = int
 

@@ -40,7 +40,8 @@ def step_output(
 ) -> StepOutput:
     if "req_id_to_index" in _OUTPUT_FIELDS:  # Gone in 0.35.
         fields["req_id_to_index"] = {each: index for index, each in enumerate(request_ids)}
-    empty = {"sampled_token_ids": [], "logprobs": None, "prompt_logprobs_dict": {}}  # For 0.13.
+    empty: dict[str, Any] = {"sampled_token_ids": [], "logprobs": None, "prompt_logprobs_dict": {}}
+    # 0.13 has no defaults.
     output = StepOutput(req_ids=request_ids, **{**empty, "pooler_output": [], **fields})
     output.failures, output.stats = failures, stats
     return output

@@ -12,7 +12,7 @@ from typing import TypeVar
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.lookup import NgramLookup
 from vllm_neuron.core.options import Options
-from vllm_neuron.core.outcomes import Decider
+from vllm_neuron.core.outcomes import Decider, Job
 from vllm_neuron.core.planner import Planner
 from vllm_neuron.core.residency import Residency
 from vllm_neuron.core.sampler import Sampler
@@ -208,7 +208,7 @@ class Stepper:
             return step.pending()
 
         results = self._despite_restarts(collect)
-        jobs = [
+        jobs: list[Job] = [
             (step.works[index], row.want, result, step.outcomes[index])
             for (index, row), result in zip(step.rows.items(), results, strict=True)
             if row.want is not Want.NOTHING

@@ -49,7 +49,7 @@ class Arena:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._floats = np.empty(0, np.float32)
+        self._floats: Any = np.empty(0, np.float32)
 
     def write(self, results: list[Result]) -> list[Any]:
         """The results, with each array replaced by its place here."""

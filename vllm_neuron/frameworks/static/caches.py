@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ class HostCache:
 class TracedCache(torch.nn.Module):
     """NxD takes a registered buffer that is assigned anew for state that stays on the device."""
 
-    def __init__(self, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> None:
+    def __init__(self, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> None:
         super().__init__()
         for index, shape in enumerate(shapes):
             self.register_buffer(f"kv{index}", _zeros(shape, dtype))

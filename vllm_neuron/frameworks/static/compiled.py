@@ -1,4 +1,4 @@
-"""The static graphs on a device, through NxD's ModelBuilder. All share the weights and the cache."""
+"""The static graphs on a device, through NxD's ModelBuilder. They share weights and cache."""
 
 from __future__ import annotations
 

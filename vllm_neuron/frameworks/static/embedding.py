@@ -54,7 +54,8 @@ class EmbeddingDevice:
         self._layout = EmbeddingLayout(spec)
 
     def submit(self, rows: list[Row]) -> Pending:
-        by_width, results = defaultdict(list), {}
+        by_width = defaultdict(list)
+        results: dict[int, Result] = {}
         for row in rows:
             by_width[fit(self._layout.widths, len(row.tokens))].append(row)
         for width, alike in by_width.items():

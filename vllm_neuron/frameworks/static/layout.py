@@ -36,7 +36,7 @@ class Graph(NamedTuple):
 
 
 class Layout:
-    """A slot's cache line is a run of blocks. On a CPU shapes are free, so the buckets are finer."""
+    """A slot's cache line is a run of blocks. On a CPU shapes are free, so buckets are finer."""
 
     def __init__(self, spec: Spec) -> None:
         self.block = spec.paging.block_size if spec.paging else _SLOT_BLOCK

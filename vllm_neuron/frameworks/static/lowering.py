@@ -76,7 +76,8 @@ def check(spec: Spec) -> dict[str, Any]:
     runs = metrics.metric_data("ExecuteTime")[0]
     if compilations > len(graphs) or runs != len(calls):
         problems.append(
-            f"{len(calls)} calls of {len(graphs)} graphs took {compilations} compilations and {runs} runs."
+            f"{len(calls)} calls of {len(graphs)} graphs "
+            f"took {compilations} compilations and {runs} runs."
         )
     if not error < _TOLERANCE:
         problems.append(f"XLA's output differs from PyTorch's by {error:.2g}.")

@@ -111,7 +111,7 @@ class Summary:
 
     def _survivors(self, weights: Logits, draw: Draw) -> selection.Indices | None:
         """Of top-k, min-p and top-p, if no token beyond the candidates could be one."""
-        kept = np.arange(len(weights))
+        kept: selection.Indices = np.arange(len(weights))
         reaches_min_p = math.exp((self._floor - self.peak) / draw.temperature) < draw.min_p
         is_whole = 0 < draw.top_k <= len(weights)
         if is_whole:

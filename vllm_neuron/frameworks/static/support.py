@@ -42,7 +42,7 @@ def _faults(spec: Spec) -> Iterator[str]:
     if not spec.model.pooling and (
         model.config.model_type in _ALIBI or spec.model.config.get("alibi")
     ):
-        yield "its ALiBi biases are built from a mask that grows, which a static graph cannot follow"
+        yield "its ALiBi biases come from a mask that grows, which a static graph cannot follow"
     if spec.tp > 1 and not sharding.has_plan(model):
         yield f"{type(model).__name__} has no tp_plan to split it by; set tensor_parallel_size to 1"
 
