@@ -14,8 +14,8 @@ def install() -> None:
 
     @around(uvicorn.Server, "serve")
     async def _(original: Any, server: Any, *args: Any, **kwargs: Any) -> None:
-        await original(server, *args, **kwargs)
         engine = getattr(getattr(server.config.app, "state", None), "engine_client", None)
+        await original(server, *args, **kwargs)
         # A signal to the whole process group ends the engine too, and is no failure.
         if engine and engine.errored and not getattr(server, "_captured_signals", None):
             raise RuntimeError("The server stops because its engine has died. The cause is above.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +19,7 @@ from vllm_neuron.frameworks.static.embedding import EmbeddingDevice, EmbeddingLa
 from vllm_neuron.frameworks.static.graph import Decoder, Embedder
 from vllm_neuron.frameworks.static.layout import Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
-from vllm_neuron.frameworks.static.traceable import make_static
+from vllm_neuron.frameworks.static.traceable import WithoutValues, make_static
 
 _PROBE = 8
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
@@ -117,13 +116,10 @@ def _proven(model: Any, block: int, is_traced: bool) -> Decoder:
 
 
 def _require_static(module: Any, spec: Spec) -> None:
-    """Tensors on the meta device have no values, so nothing can branch on them unnoticed."""
-    tensors = itertools.chain(module.named_parameters(), module.named_buffers())
-    state = {name: tensor.to("meta") for name, tensor in tensors}
-    inputs = tuple(each.to("meta") for each in next(iter(examples(spec).values())))
     cause = "its shapes or branches depend on its data, so it runs in CPU mode alone"
-    with _refusing(module.model, cause), torch.no_grad():
-        torch.func.functional_call(module, state, inputs)
+    inputs = next(iter(examples(spec).values()))
+    with _refusing(module.model, cause), torch.no_grad(), WithoutValues():
+        module(*inputs)
 
 
 @contextmanager

@@ -97,17 +97,17 @@ class Summary:
         if draw.logprobs is None:
             return Result([token])
         is_processed = draw.logprobs_mode.startswith("processed")
-        if not 0 <= draw.logprobs <= len(kept if is_processed and kept is not None else self._ids):
+        pool = kept if is_processed and kept is not None else slice(None)
+        ids, logits = self._ids[pool], self._values[pool]
+        if not 0 <= draw.logprobs <= len(ids):
             return None
-        best = selection.ranked(self._values, draw.logprobs)
+        best = selection.ranked(logits, draw.logprobs)
         scale = (draw.temperature or 1) if is_processed else 1
-        values = np.array([value, *self._values[best]]) / scale
+        values = np.array([value, *logits[best]]) / scale
         if draw.logprobs_mode.endswith("logprobs"):
             values -= self.peak / scale + math.log(total if is_processed else self._total)
-        rank = rank or int(np.count_nonzero(self._values >= value))
-        return Result(
-            [token], None, Logprobs([token, *self._ids[best].tolist()], values.tolist(), rank)
-        )
+        rank = rank or int(np.count_nonzero(logits >= value))
+        return Result([token], None, Logprobs([token, *ids[best].tolist()], values.tolist(), rank))
 
     def _survivors(self, weights: Logits, draw: Draw) -> selection.Indices | None:
         """Of top-k, min-p and top-p, if no token beyond the candidates could be one."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # transformers 4's blocks that route by softmax and top-k, over a list of experts.
 _LISTED_EXPERTS = (
@@ -31,7 +32,24 @@ def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 class WithoutSorting(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy):
+            raise RuntimeError(f"it reads a tensor with {func.__name__}")
         return (_topk if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
+
+
+class WithoutValues(TorchDispatchMode):
+    """Raises where a trace would freeze what this one input happens to give."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        needs = (
+            torch.Tag.data_dependent_output in func.tags
+            or torch.Tag.dynamic_output_shape in func.tags
+        )
+        if func is torch.ops.aten.index.Tensor:  # Only with a mask.
+            needs = any(each is not None and each.dtype == torch.bool for each in args[1])
+        if needs:
+            raise RuntimeError(f"it calls {func}")
+        return func(*args, **kwargs or {})
 
 
 def _topk(input: Tensor, k: int, dim: int = -1, **_: Any) -> Any:
