@@ -7,6 +7,8 @@ ARGS ?=
 ENV := .venv/vllm-$(VLLM)
 UV := .venv/uv/bin/uv
 export UV_NATIVE_TLS ?= true
+# Or every start would compile vLLM, torch and transformers to bytecode again.
+unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(wildcard /dev/neuron*),)
   MODE := VLLM_NEURON_CPU_MODE=1
@@ -16,7 +18,7 @@ else
     --extra-index-url https://pip.repos.neuron.amazonaws.com
 endif
 
-.PHONY: demo serve test lint benchmark install
+.PHONY: demo serve test test-slow lint benchmark install
 .SECONDARY:
 
 demo: $(ENV)/.installed
@@ -27,6 +29,9 @@ serve: $(ENV)/.installed
 
 test: $(ENV)/.with-test
 	$(ENV)/bin/python -m pytest $(ARGS)
+
+test-slow: $(ENV)/.with-test
+	$(ENV)/bin/python -m pytest -m slow $(ARGS)
 
 lint: $(ENV)/.with-lint
 	$(ENV)/bin/ruff check .

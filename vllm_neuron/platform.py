@@ -46,10 +46,12 @@ class NeuronPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm_neuron import integrations
         from vllm_neuron.compat import arguments, patches
         from vllm_neuron.settings import resolve
 
         patches.install()
+        integrations.install()
         # vLLM calls this for placeholders with no model, and again in the engine's process.
         if vllm_config.model_config and resolve.SPEC_KEY not in vllm_config.additional_config:
             resolve.resolve(vllm_config, arguments.given_for(vllm_config))

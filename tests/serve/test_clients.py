@@ -20,6 +20,7 @@ BAD = [
     {"allowed_token_ids": [VOCABULARY]},
     {"logprobs": 500},
     {"model": "another"},
+    *[{"vllm_xargs": {"nnsight_mediator": "a pickle"}}] * (not sdk.IS_V0),
 ]
 
 

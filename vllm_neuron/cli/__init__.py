@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vllm_neuron.cli.output import reporting
+from vllm_neuron.cli.output import Report, reporting
 
 app = typer.Typer(
     help="Plan, compile, check and verify models for vLLM on AWS Inferentia2 and Trainium1.",
@@ -113,6 +113,17 @@ def check(
         from vllm_neuron.cli import checking
 
         show(checking.check(model, revision, trust_remote_code, embed, max_model_len))
+
+
+@app.command(context_settings=_PASS_ON)
+def lighteval(context: typer.Context, as_json: Json = False) -> None:
+    """Run Lighteval on this backend. Takes its own arguments: vllm "model_name=..." "task|0"."""
+    with reporting(as_json, moves_logs=as_json) as show:
+        from vllm_neuron.integrations.lighteval import launcher
+
+        returned = launcher.run(context.args)
+        scores = returned[0]["results"] if isinstance(returned, tuple) else {}
+        show(Report({"results": scores}, []))
 
 
 @cache.command("list")

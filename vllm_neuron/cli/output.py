@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +32,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 
 
 @contextmanager
-def reporting(as_json: bool) -> Iterator[Callable[[Report], None]]:
+def reporting(as_json: bool, moves_logs: bool = True) -> Iterator[Callable[[Report], None]]:
     """Exits with 1 for a report that is not ok, and with 2 for an error."""
     reports: list[Report] = []
     try:
-        with _logs_to_stderr():
+        with _logs_to_stderr() if moves_logs else nullcontext():
             yield reports.append
     except (OSError, RuntimeError, ValueError) as error:
         if as_json:
@@ -45,7 +45,7 @@ def reporting(as_json: bool) -> Iterator[Callable[[Report], None]]:
         raise typer.Exit(2) from error
     (report,) = reports
     if as_json:
-        print(json.dumps({"ok": report.ok, **report.data}, indent=1))
+        print(json.dumps({"ok": report.ok, **report.data}, indent=1, default=float))
     else:
         console = Console(markup=False, highlight=False)
         for part in report.parts:

@@ -159,6 +159,9 @@ class Stepper:
         self._despite_restarts(lambda: self.adapters.remove(adapter_id, running))
         return known
 
+    def review(self, step: Step, results: list[Result]) -> None:
+        """A subclass may change the device's results before tokens are chosen from them."""
+
     def close(self) -> None:
         self._decider.close()
         self.device.close()
@@ -208,6 +211,7 @@ class Stepper:
             return step.pending()
 
         results = self._despite_restarts(collect)
+        self.review(step, results)
         jobs: list[Job] = [
             (step.works[index], row.want, result, step.outcomes[index])
             for (index, row), result in zip(step.rows.items(), results, strict=True)

@@ -100,6 +100,9 @@ class Result:
     # [positions, vocabulary]. Read-only, and valid until the device's next results are taken.
     logits: Logits | None = None
     logprobs: Logprobs | None = None
+    tapped: list[Logits] = field(
+        default_factory=list
+    )  # For each of the Spec's taps: [tokens, width].
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,7 @@ class Spec:
     lora: Lora | None = None
     quantization: str | None = None  # "s8" or "f8e4m3fn": quantize the weights while loading.
     overrides: dict[str, Any] = field(default_factory=dict)  # The library's own settings.
+    taps: list[str] = field(default_factory=list)  # Modules whose outputs the graphs return too.
     adopted: Adopted | None = None
     build: str | None = None  # The folder of a part's compiled graphs, once there is one.
 

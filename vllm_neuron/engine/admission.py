@@ -12,6 +12,7 @@ from vllm_neuron.core.options import HOTTEST_ON_DEVICE
 from vllm_neuron.device.peft import adaptable, read_adapter, stamp
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
+from vllm_neuron.settings import tracing
 from vllm_neuron.settings.checkpoint import adapter_folder
 from vllm_neuron.settings.resolve import spec_of
 
@@ -38,13 +39,15 @@ def gate_of(vllm_config: Any) -> Gate:
     """One for each configuration, so that what it learns of the model is kept."""
     holder = vllm_config.model_config
     if not hasattr(holder, "_neuron_gate"):
-        holder._neuron_gate = Gate(spec_of(vllm_config), holder.get_vocab_size())
+        takes_traces = vllm_config.additional_config[tracing.KEY]
+        holder._neuron_gate = Gate(spec_of(vllm_config), holder.get_vocab_size(), takes_traces)
     gate: Gate = holder._neuron_gate
     return gate
 
 
 class Gate:
-    def __init__(self, spec: Spec, vocabulary: int) -> None:
+    def __init__(self, spec: Spec, vocabulary: int, takes_traces: bool) -> None:
+        self._takes_traces = takes_traces
         self._spec = spec
         self._vocabulary = vocabulary
         self._has_logits = spec.parts()[0].returns_logits
@@ -57,6 +60,11 @@ class Gate:
         if not hasattr(params, "temperature"):
             return
         refuse_unknown_fields(params)
+        if "nnsight_mediator" in (params.extra_args or ()):
+            if not self._takes_traces:
+                raise ValueError("This engine runs no NNsight traces. Use nnsight's VLLM class.")
+            if params.prompt_logprobs is not None:
+                raise ValueError("A trace cannot go with prompt_logprobs. Ask for them apart.")
         biases = params.logit_bias or {}
         numbers = [(name, getattr(params, name)) for name in _NUMBERS]
         for name, value in (*numbers, *(("logit_bias", bias) for bias in biases.values())):

@@ -34,6 +34,7 @@ def downloaded(vllm_config: Any) -> Spec:
 
 class RunnerBase:
     stepper: Stepper
+    stepper_class = Stepper
 
     def __init__(self, vllm_config: Any) -> None:
         self.vllm_config = vllm_config
@@ -51,7 +52,7 @@ class RunnerBase:
             logger.info("This replica has NeuronCores %s.", os.environ["NEURON_RT_VISIBLE_CORES"])
         spec = downloaded(self.vllm_config)
         self._opener = Opener(places.read())
-        self.stepper = Stepper(self._opener.open(spec), spec, self.model_config.seed)
+        self.stepper = self.stepper_class(self._opener.open(spec), spec, self.model_config.seed)
         self.stepper.meter.stats.builds = dict(self._opener.store.sources)
         self.load_seconds = time.monotonic() - started
         logger.info(

@@ -31,6 +31,9 @@ class Output(Protocol):
     def logits(self, index: int) -> Logits:
         """[positions, vocabulary]"""
 
+    def tapped(self, index: int) -> list[Logits]:
+        """[positions, width] for each tap."""
+
 
 class Graphs(Protocol):
     caps: Caps
@@ -64,12 +67,15 @@ def take(output: Output, index: int, row: Row) -> Result:
         result.tokens = output.tokens(index)[first:last]
     if row.want in _LOGITS:
         result.logits = output.logits(index)[first:last]
+    result.tapped = [each[:last] for each in output.tapped(index)]
     return result
 
 
 def take_last(output: Output, row: Row) -> Result:
     """The same of a prefill, which returns its last position alone."""
-    return take(output, 0, replace(row, tokens=row.tokens[-1:]))
+    result = take(output, 0, replace(row, tokens=row.tokens[-1:]))
+    result.tapped = [each[: len(row.tokens)] for each in output.tapped(0)]
+    return result
 
 
 def join(parts: list[Result]) -> Result:
@@ -77,7 +83,8 @@ def join(parts: list[Result]) -> Result:
         return parts[0]
     logits = [part.logits for part in parts if part.logits is not None]
     tokens = [token for part in parts for token in part.tokens]
-    return Result(tokens, np.concatenate(logits) if logits else None)
+    tapped = [np.concatenate(each) for each in zip(*(part.tapped for part in parts), strict=True)]
+    return Result(tokens, np.concatenate(logits) if logits else None, parts[-1].logprobs, tapped)
 
 
 def split(row: Row, count: int) -> tuple[Row, Row | None]:

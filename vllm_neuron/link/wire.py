@@ -14,6 +14,7 @@ from vllm_neuron.device.interface import (
     AdapterError,
     DeviceSampling,
     Draw,
+    Logits,
     Logprobs,
     Result,
     Row,
@@ -53,24 +54,34 @@ class Arena:
 
     def write(self, results: list[Result]) -> list[Any]:
         """The results, with each array replaced by its place here."""
-        arrays = [result.logits for result in results if result.logits is not None]
-        if (size := sum(array.size for array in arrays)) > len(self._floats):
+        arrays = (each for result in results for each in (result.logits, *result.tapped))
+        if (size := sum(each.size for each in arrays if each is not None)) > len(self._floats):
             os.ftruncate(self._descriptor, size * self._floats.itemsize)
             self._map(mmap.ACCESS_WRITE)
-        offset = 0
-        packed = []
-        for result in results:
-            place = None
-            if (array := result.logits) is not None:
-                self._floats[offset : offset + array.size].reshape(array.shape)[...] = array
-                place, offset = (offset, *array.shape), offset + array.size
-            packed.append((result.tokens, place, result.logprobs))
-        return packed
+        end = 0
+
+        def put(array: Logits | None) -> tuple[int, ...] | None:
+            nonlocal end
+            if array is None:
+                return None
+            start, end = end, end + array.size
+            self._floats[start:end].reshape(array.shape)[...] = array
+            return start, *array.shape
+
+        return [
+            (each.tokens, put(each.logits), each.logprobs, [*map(put, each.tapped)])
+            for each in results
+        ]
 
     def read(self, packed: list[Any]) -> list[Result]:
         return [
-            Result(tokens, place and self._array(*place), logprobs and Logprobs(*logprobs))
-            for tokens, place, logprobs in packed
+            Result(
+                tokens,
+                logits and self._array(*logits),
+                logprobs and Logprobs(*logprobs),
+                [self._array(*each) for each in tapped],
+            )
+            for tokens, logits, logprobs, tapped in packed
         ]
 
     def _array(self, offset: int, rows: int, columns: int) -> Any:

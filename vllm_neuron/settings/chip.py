@@ -46,19 +46,20 @@ def share_cores(spec: Spec, parallel: Any) -> list[str]:
     )
     if parallel.data_parallel_size > 1 and versions.IS_V0:
         raise UnsupportedError("--data-parallel-size needs vLLM 0.13 or later. Upgrade vLLM.")
-    if spec.cpu:
-        return []
-    needed = spec.tp * replicas
+    shares = [] if spec.cpu else divide_cores(spec.tp, replicas)
+    return shares if parallel.data_parallel_size > 1 else []
+
+
+def divide_cores(tp: int, replicas: int) -> list[str]:
+    needed = tp * replicas
     cores = hardware.visible_cores() or list(range(needed))
     if len(cores) < needed:
         raise UnsupportedError(
-            f"tensor_parallel_size {spec.tp} x data_parallel_size {replicas} needs "
+            f"tensor_parallel_size {tp} x data_parallel_size {replicas} needs "
             f"{needed} NeuronCores, and {len(cores)} are visible. Lower either flag, "
             "or widen NEURON_RT_VISIBLE_CORES."
         )
-    if parallel.data_parallel_size == 1:
-        return []
-    return [hardware.format_cores(cores[at : at + spec.tp]) for at in range(0, needed, spec.tp)]
+    return [hardware.format_cores(cores[at : at + tp]) for at in range(0, needed, tp)]
 
 
 def take_cores(config: Any) -> None:

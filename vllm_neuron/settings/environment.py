@@ -114,9 +114,9 @@ DEVICE_SAMPLING_DISABLED = Variable(
 )
 SCORING_WIDTH = Variable(
     "VLLM_NEURON_SCORING_WIDTH",
-    _positive,
-    "a number of tokens, such as `32`",
-    "On NxDI, build a graph that scores this many prompt tokens a call for `prompt_logprobs`.",
+    lambda text: int(text) and _positive(text),
+    "a number of tokens, such as `32`; `0` for none",
+    "Build a graph that scores this many prompt tokens a call for `prompt_logprobs`.",
 )
 PREFILL_BUCKETS = Variable(
     "NEURON_CONTEXT_LENGTH_BUCKETS",

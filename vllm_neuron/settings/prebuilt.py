@@ -97,8 +97,8 @@ def adopt(spec: Spec) -> Spec:
     folder = _folder()
     if not folder or artifacts.is_ours(folder) or not framework():
         return spec
-    if spec.speculation or spec.lora or spec.scoring_width:
-        raise _unusable(folder, "speculation, LoRA and the scoring graph need graphs of our own")
+    if spec.speculation or spec.lora or spec.scoring_width or spec.taps:
+        raise _unusable(folder, "speculation, LoRA, scoring and taps need graphs of our own")
     saved = _saved_by_nxdi(folder)
     if saved is None:  # TNX finds each graph by its hash, and so checks the settings itself.
         return replace(spec, adopted=Adopted(spec.returns_logits, top_k=2))

@@ -23,6 +23,7 @@ from vllm_neuron.settings import (
     places,
     pooling,
     prebuilt,
+    tracing,
 )
 from vllm_neuron.settings.checkpoint import describe_target
 from vllm_neuron.settings.overrides import fold_into_flags, gather
@@ -79,7 +80,11 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         overrides=overrides,
     )
     names = framework.candidates(given.get("model_impl"))
-    spec = framework.choose(features.with_speculation(spec, config, given), names)
+    if tracing.is_describing():  # With one core, whatever the engine will have.
+        config.additional_config = {SPEC_KEY: spec.to_dict()}
+        return
+    spec = tracing.apply(features.with_speculation(spec, config, given), config, given)
+    spec = framework.choose(spec, names)
     spec = prebuilt.adopt(fusing.decide(features.with_quantization(spec), given))
     cores = chip.share_cores(spec, config.parallel_config)
     spec = cache.size(spec, given, paged_by_default=not versions.IS_V0)
@@ -89,7 +94,7 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
             "max_num_seqs=%d. Pass either flag to choose.",
             spec.max_len, max_len, spec.slots,
         )  # fmt: skip
-    ours = {SPEC_KEY: spec.to_dict(), chip.CORES_KEY: cores}
+    ours = {SPEC_KEY: spec.to_dict(), chip.CORES_KEY: cores, tracing.KEY: tracing.is_starting.get()}
     config.additional_config = {**(config.additional_config or {}), **ours}
     _apply(spec, config, given)
 

@@ -16,6 +16,8 @@ from vllm_neuron.v1.runner import NeuronModelRunner
 class NeuronWorker(SharedWorker, WorkerBase):
     """One worker drives all of the engine's NeuronCores."""
 
+    runner_class = NeuronModelRunner
+
     def __init__(
         self,
         vllm_config: Any,
@@ -27,7 +29,7 @@ class NeuronWorker(SharedWorker, WorkerBase):
         super().__init__(vllm_config, local_rank, rank, distributed_init_method, is_driver_worker)
         self._spec = spec_of(vllm_config)
         self._layers, self._page_bytes = compat.cache_description(self._spec.block_size)
-        self.model_runner = NeuronModelRunner(vllm_config)
+        self.model_runner = self.runner_class(vllm_config)
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")

@@ -14,10 +14,11 @@ from vllm_neuron.frameworks.fixed_batch import Ints
 
 
 class Output:
-    def __init__(self, raw: Any, has_sampler: bool, vocabulary: int) -> None:
+    def __init__(self, raw: Any, has_sampler: bool, vocabulary: int, taps: int) -> None:
         self.ranked = raw.get_ranked_tensor() if isinstance(raw, AsyncTensorWrapper) else None
         tensors = self.ranked[0] if self.ranked else raw
-        self._tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+        tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+        self._tensors, self._taps = tensors[: len(tensors) - taps], tensors[len(tensors) - taps :]
         self._has_sampler = has_sampler
         self._vocabulary = vocabulary
         self._tokens: list[list[int]] | None = None
@@ -41,6 +42,9 @@ class Output:
         row: Logits = self._logits[index]
         return row
 
+    def tapped(self, index: int) -> list[Logits]:
+        return [each.cpu()[index].float().numpy() for each in self._taps]
+
 
 class Calls:
     """The inputs that both kinds of cache share."""
@@ -50,6 +54,8 @@ class Calls:
     def __init__(self, model: Any, vocabulary: int, tally: Tally) -> None:
         self._model = model
         self._tally = tally
+        capture = getattr(model.neuron_config, "tensor_capture_config", None)
+        self._taps = capture.get_offset() if capture else 0
         self._vocabulary = vocabulary
         self._slots = torch.arange(model.neuron_config.batch_size, dtype=torch.int32)
         self._last: Output | None = None
@@ -111,7 +117,9 @@ class Calls:
     def _call(self, graph: Any, **inputs: Any) -> Output:
         inputs |= {"prev_hidden": None, "medusa_args": None, "llava_args": []}
         raw, _ = execute_model(self._model, graph, inputs)
-        self._last = self.output_class(raw, self._model.on_device_sampling, self._vocabulary)
+        self._last = self.output_class(
+            raw, self._model.on_device_sampling, self._vocabulary, self._taps
+        )
         return self._last
 
 

@@ -7,6 +7,7 @@ import importlib
 from typing import Any
 
 import torch
+from neuronx_distributed_inference.models import config as nxdi_config
 from neuronx_distributed_inference.models.config import OnDeviceSamplingConfig
 from neuronx_distributed_inference.modules.lora_serving import LoraServingConfig
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
@@ -91,6 +92,11 @@ def _shapes(spec: Spec) -> dict[str, Any]:
     }
     if spec.scoring_width and not spec.lora:  # Adapters are laid out for a whole batch.
         settings["spec_batch_size"] = 1
+    if spec.taps:
+        names = [each.removeprefix("model.") for each in spec.taps]
+        settings["tensor_capture_config"] = nxdi_config.TensorCaptureConfig(
+            modules_to_capture=names
+        )
     if spec.paging:
         settings |= {
             "is_block_kv_layout": True,

@@ -23,6 +23,7 @@ FIXED: dict[str, tuple[Any, str]] = {
     "token_tree_config": (None, _OTHER_SPECULATION),
     "lora_config": (None, "use --enable-lora"),
     "pp_degree": (1, "use --tensor-parallel-size"),
+    "tensor_capture_config": (None, "use NNsight's taps"),
     "tensor_replacement_config": (None, "it is a debugging aid that reads its inputs from files"),
 }
 

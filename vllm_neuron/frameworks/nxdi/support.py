@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,10 @@ from vllm_neuron.frameworks.nxdi.architectures import (
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
 _MAIN_RELEASE = (0, 8)
+# The modules that have Hugging Face's names, and whose whole output every core has.
+_TAPPABLE = re.compile(
+    r"model\.layers\.\d+(\.(self_attn|mlp|input_layernorm|post_attention_layernorm))?"
+)
 
 
 def release() -> Release:
@@ -71,7 +76,7 @@ def objection(spec: Spec) -> str | None:
     if release() < architecture.since:
         return f"it has no {model_type} model before release {_name(architecture.since)}"
     config = _settings(spec)
-    for check in _ignored_settings, _local_attention, _sharding, _features:
+    for check in _ignored_settings, _local_attention, _sharding, _features, _taps:
         for fault in check(spec, config, architecture):
             return f"its {model_type} class {fault}"
     return None
@@ -167,6 +172,16 @@ def _features(spec: Spec, config: dict[str, Any], architecture: Architecture) ->
         yield f"does not apply LoRA adapters before release {_name(architecture.lora_since)}"
     if config["num_attention_heads"] % spec.tp:
         yield f"does not pad LoRA adapters for a tensor_parallel_size of {spec.tp}"
+
+
+def _taps(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+    if spec.taps and release() < (0, 9):
+        yield "captures no module's output before release 0.9"
+    if spec.taps and (spec.sampling == "host" or spec.overrides.get("sequence_parallel_enabled")):
+        yield "captures outputs only with its sampler, and without sequence parallelism"
+    for name in spec.taps:
+        if not _TAPPABLE.fullmatch(name):
+            yield f"captures decoder layers, their attention, MLP and norms, and not {name}"
 
 
 def is_quantized(spec: Spec) -> bool:

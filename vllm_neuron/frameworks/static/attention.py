@@ -30,6 +30,7 @@ class Call:
     adapters: Tensor  # [B]: row of the adapter table
     is_traced: bool = False
     layers: list[Any] = field(default_factory=list)  # The attention modules that have run.
+    tapped: dict[str, Tensor] = field(default_factory=dict)
     masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
 
     def exchange(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -34,6 +34,7 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
         parallel.split_layers(model, splits, spec.tp)
         if not spec.model.pooling:
             module.watch_head()
+            module.tap(spec.taps)
         if spec.lora:
             AdapterTable(spec, splits).attach(module, parallel.sum_over_cores)
         builder = ModelBuilder(module)

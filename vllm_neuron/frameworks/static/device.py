@@ -68,6 +68,7 @@ class _Output:
                 result.tokens = self._logits[index, wanted].argmax(-1).tolist()
         if row.want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
             result.logits = self._logits[index, wanted]
+        result.tapped = [each.cpu().numpy()[index, : len(row.tokens)] for each in self._tensors[2:]]
         return result
 
 
@@ -106,7 +107,7 @@ class StaticDevice:
         while rest:
             head, rest = split(rest, (layout.scoring_widths if scores else layout.widths)[-1])
             parts += self._run(layout.prefill(len(head.tokens), head.end, scores), [head])
-        return join(parts) if scores else parts[-1]
+        return join(parts)
 
     def _run(self, graph: Graph, rows: list[Row]) -> list[Result]:
         bucket = graph.width if graph.kind in ("prefill", "score") else graph.span

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
+from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.frameworks.static import attention, summary
 from vllm_neuron.frameworks.static.attention import Cache, Call, current
 from vllm_neuron.frameworks.static.traceable import WithoutSorting
@@ -24,7 +26,14 @@ class Decoder(torch.nn.Module):
         self.is_traced = False
         self.attends_itself = not _use_our_attention(model)
         self.layers: list[Any] = []  # The attention modules of the last call, in order.
+        self._taps: list[str] = []
         self.watch_head()
+
+    def tap(self, names: list[str]) -> None:
+        """Have these modules' outputs follow the summary."""
+        self._taps = names
+        for name in names:
+            self.model.get_submodule(name).register_forward_hook(partial(_keep, name))
 
     def watch_head(self) -> None:
         """Picking here, not after the model, keeps its own scaling and capping of logits."""
@@ -55,7 +64,9 @@ class Decoder(torch.nn.Module):
         finally:
             current.reset(token)
         self.layers = call.layers
-        return (logits, summary.summarise(logits, noise)) if self.is_traced else (logits,)
+        if not self.is_traced:
+            return (logits,)
+        return logits, summary.summarise(logits, noise), *(call.tapped[name] for name in self._taps)
 
 
 class Embedder(torch.nn.Module):
@@ -79,6 +90,13 @@ def _use_our_attention(model: Any) -> bool:
         if isinstance(getattr(module, "config", None), transformers.PretrainedConfig):
             module.config._attn_implementation = attention.IMPLEMENTATION
     return True
+
+
+def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:
+    call, tensor = current.get(), output if isinstance(output, Tensor) else output[0]
+    if tensor.shape[:2] != call.positions.shape and len(tensor) != call.positions.numel():
+        raise UnsupportedError(f"The output of {name} has no row for each token. Remove that tap.")
+    call.tapped[name] = tensor.reshape(*call.positions.shape, -1).to(torch.float32, copy=True)
 
 
 def _pick_positions(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:

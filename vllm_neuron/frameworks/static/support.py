@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_neuron.device import sharding
-from vllm_neuron.device.model import skeleton
+from vllm_neuron.device.model import Shape, skeleton
 from vllm_neuron.device.spec import Spec
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -45,6 +45,12 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield "its ALiBi biases come from a mask that grows, which a static graph cannot follow"
     if spec.tp > 1 and not sharding.has_plan(model):
         yield f"{type(model).__name__} has no tp_plan to split it by; set tensor_parallel_size to 1"
+    if spec.taps:
+        splits = sharding.plan(model, Shape.of(spec.model), spec.tp)
+        shared = {name.rpartition(".")[0] for name, each in splits.items() if each.kind == "column"}
+        for name in spec.taps:
+            if name.rpartition(".")[0] in shared:
+                yield f"each core has only a part of {name}; tap the module around it"
 
 
 def dynamic_rope_base(config: dict[str, Any]) -> int | None:

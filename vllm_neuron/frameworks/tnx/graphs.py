@@ -17,7 +17,12 @@ from vllm_neuron.frameworks.fixed_batch import Ints
 from vllm_neuron.frameworks.tnx.config import generation_config
 
 
-class _Tokens:
+class _Untapped:
+    def tapped(self, index: int) -> list[Logits]:
+        return []
+
+
+class _Tokens(_Untapped):
     def __init__(self, runs: list[list[int]]) -> None:
         self.tokens = runs.__getitem__
 
@@ -25,7 +30,7 @@ class _Tokens:
         raise UnsupportedError("These graphs return no logits. Set VLLM_NEURON_SAMPLING=exact.")
 
 
-class _Logits:
+class _Logits(_Untapped):
     def __init__(self, logits: torch.Tensor) -> None:
         self._logits = logits.float().numpy()  # [rows, positions, vocabulary], not contiguous.
 

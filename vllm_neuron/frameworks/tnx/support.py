@@ -29,6 +29,8 @@ def objection(spec: Spec) -> str | None:
 
 
 def _faults(spec: Spec) -> Iterator[str]:
+    if spec.taps:
+        yield "it captures no module's output; remove the taps"
     if spec.lora:
         yield "it has no LoRA; remove --enable-lora, or merge the adapter into the model"
     if spec.speculation and spec.speculation.method == "eagle":

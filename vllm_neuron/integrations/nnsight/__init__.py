@@ -1,0 +1,1 @@
+"""NNsight 0.8. These are its private interfaces, so its version is checked."""

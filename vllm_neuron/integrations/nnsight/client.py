@@ -1,0 +1,48 @@
+"""The user's side: NNsight builds its tree of modules here, and starts the engine."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from vllm_neuron import integrations
+from vllm_neuron.compat import versions
+from vllm_neuron.compat.wrapping import around
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.model import skeleton
+from vllm_neuron.settings import resolve, tracing
+
+_CUDA_GRAPHS = "vllm.compilation.breakable_cudagraph"
+
+
+@functools.cache
+def install() -> None:
+    integrations.require("nnsight", "0.8")
+    if versions.IS_V0:
+        raise UnsupportedError("NNsight needs vLLM 0.13 or later. Upgrade vLLM.")
+    from nnsight.modeling.vllm import VLLM
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    @around(DummyModelLoader, "load_model")
+    def _(original: Any, loader: Any, vllm_config: Any, *_: Any, **__: Any) -> Any:
+        """Hugging Face's modules, as the worker has them, in the place of vLLM's."""
+        return skeleton(resolve.spec_of(vllm_config).model)
+
+    for name in "_load_sync", "_load_async":
+        around(VLLM, name)(_start_engine)
+    if not importlib.util.find_spec(_CUDA_GRAPHS):  # NNsight takes taps only if this imports.
+        sys.modules[_CUDA_GRAPHS] = ModuleType(_CUDA_GRAPHS)
+
+
+def _start_engine(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    for name in "VLLM_USE_V2_MODEL_RUNNER", "VLLM_USE_BREAKABLE_CUDAGRAPH":
+        os.environ.pop(name, None)  # NNsight has just set them, and 0.35 refuses the first.
+    token = tracing.is_starting.set(True)
+    try:
+        return original(model, *args, **kwargs)
+    finally:
+        tracing.is_starting.reset(token)

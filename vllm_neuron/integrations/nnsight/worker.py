@@ -1,0 +1,122 @@
+"""The worker of an engine that NNsight has started."""
+
+from __future__ import annotations
+
+import pickle
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_neuron import integrations
+from vllm_neuron.core.sequence import Outcome, Sequence, Work
+from vllm_neuron.core.stepper import Step, Stepper
+from vllm_neuron.device.interface import Result, UnsupportedError
+from vllm_neuron.device.model import skeleton
+from vllm_neuron.integrations.nnsight.blocks import Blocks
+from vllm_neuron.settings import tracing
+from vllm_neuron.v1.runner import NeuronModelRunner
+from vllm_neuron.v1.worker import NeuronWorker
+
+
+class _TracingStepper(Stepper):
+    """Runs a step's decodes and each of its prompts apart, as one pass of the model each."""
+
+    blocks: Blocks
+    request_ids: dict[Sequence, str]
+    vocabulary: int
+
+    def admit(self, *arguments: Any) -> Sequence:  # type: ignore[override]
+        sequence = super().admit(*arguments)
+        sequence.on_device, sequence.draws = None, False
+        return sequence
+
+    def launch(self, works: list[Work]) -> Step:
+        return Step(works, [])  # It runs in finish, when its grammars are known.
+
+    def finish(self, step: Step) -> list[Outcome]:
+        # A request whose adapter does not load gets no row, so each adapter's go apart.
+        groups: dict[Any, list[Work]] = defaultdict(list)
+        for work in step.works:
+            groups[work.sequence.adapter if work.start else work.sequence].append(work)
+        outcomes: dict[Sequence, Outcome] = {}
+        for works in groups.values():
+            outcomes |= zip((work.sequence for work in works), self._call(works), strict=True)
+        return [outcomes[work.sequence] for work in step.works]
+
+    def _call(self, works: list[Work]) -> list[Outcome]:
+        with self.blocks.call(
+            [(self.request_ids[each.sequence], each.end - each.start) for each in works]
+        ):
+            outcomes = super().finish(super().launch(works))
+            drawn = [(each.tokens or [0])[-1] for each in outcomes]
+            for work, outcome, token in zip(
+                works, outcomes, self.blocks.after_sampling(drawn, self.vocabulary), strict=True
+            ):
+                if outcome.tokens:
+                    outcome.tokens[-1] = work.sequence.tokens[-1] = token
+        return outcomes
+
+    def review(self, step: Step, results: list[Result]) -> None:
+        if not results:
+            return
+        counts = [work.end - work.start for work in step.works]  # A replay has more.
+        tapped = [
+            torch.from_numpy(
+                np.concatenate([rows[-count:] for rows, count in zip(each, counts, strict=True)])
+            )
+            for each in zip(*(result.tapped for result in results), strict=True)
+        ]
+        logits = torch.from_numpy(np.concatenate([each.logits for each in results]))
+        for result, row in zip(results, self.blocks.after_forward(tapped, logits), strict=True):
+            result.logits = row[None].float().numpy()
+
+
+class _TracingRunner(NeuronModelRunner):
+    stepper: _TracingStepper
+    stepper_class = _TracingStepper
+
+    def load_model(self) -> None:
+        if not self.spec.returns_logits:
+            raise UnsupportedError("A trace needs logits. Set VLLM_NEURON_SAMPLING=exact.")
+        super().load_model()
+        if self.spec.cpu:
+            decoder = self.stepper.device.runtime.module  # type: ignore[attr-defined]
+            self.blocks = Blocks(decoder.model, self.model_config, None)
+            decoder.register_forward_pre_hook(self.blocks.note_shape)
+        else:
+            self.blocks = Blocks(skeleton(self.spec.model), self.model_config, self.spec.taps)
+        self.stepper.blocks, self.stepper.vocabulary = (
+            self.blocks,
+            self.model_config.get_vocab_size(),
+        )
+
+    def execute_model(self, scheduled: Any) -> Any:
+        self.blocks.update(scheduled)
+        output = super().execute_model(scheduled)
+        self.stepper.request_ids = {each: name for name, each in self._sequences.items()}
+        return output
+
+
+class TracingWorker(NeuronWorker):
+    runner_class = _TracingRunner
+
+    def init_device(self) -> None:
+        integrations.require("nnsight", "0.8")
+        if not self.vllm_config.additional_config[tracing.KEY]:
+            raise UnsupportedError("Only NNsight may start this worker. Remove --worker-cls.")
+        super().init_device()
+
+    def collect_nnsight(self, wanted: list[str], finished: Any = None, outputs: Any = None) -> Any:
+        outputs = pickle.loads(outputs) if isinstance(outputs, bytes) else outputs
+        return self.model_runner.blocks.collect_nnsight(wanted, finished, outputs)
+
+    def nnsight_register(self, *args: Any, **kwargs: Any) -> None:
+        self.model_runner.blocks.nnsight_register(*args, **kwargs)
+
+    def nnsight_clear_registered(self, registration_id: str) -> None:
+        self.model_runner.blocks.nnsight_clear_registered(registration_id)
+
+    def nnsight_request_count(self) -> int:
+        return int(self.model_runner.blocks.nnsight_request_count())

@@ -1,0 +1,65 @@
+"""An engine that runs NNsight's traces, which are pickled code."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron.device import interpreter
+from vllm_neuron.device.buckets import ladder
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.spec import Spec
+
+WORKER = "vllm_neuron.integrations.nnsight.worker.TracingWorker"
+# In additional_config. Resolving always sets it, so no flag can.
+KEY = "neuron_traces"
+_DESCRIBER = "nnsight.modeling.vllm.vllm", "_load_meta"
+
+# True while NNsight itself starts an engine.
+is_starting: ContextVar[bool] = ContextVar("vllm_neuron_nnsight", default=False)
+
+
+def is_describing() -> bool:
+    """Whether NNsight makes this configuration only to list the model's modules.
+
+    That is its first call into vLLM, so no patch of it could be in place yet.
+    """
+    callers = (frame for frame, _ in traceback.walk_stack(None))
+    return any(
+        (each.f_globals.get("__name__"), each.f_code.co_name) == _DESCRIBER for each in callers
+    )
+
+
+def apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
+    parallel = config.parallel_config
+    if not is_starting.get():
+        if "nnsight" in str(parallel.worker_cls).lower():
+            raise UnsupportedError(
+                "NNsight's worker unpickles requests, so only NNsight may start it. "
+                "Remove --worker-cls, and use nnsight.modeling.vllm.VLLM."
+            )
+        return spec
+    if spec.speculation or spec.model.pooling:
+        raise UnsupportedError("A trace follows plain generation. Remove speculation or pooling.")
+    if given.get("enable_prefix_caching") or given.get("enable_chunked_prefill"):
+        raise UnsupportedError(
+            "A trace sees a whole prompt at once. Turn prefix caching and chunked prefill off."
+        )
+    parallel.worker_cls = WORKER
+    config.scheduler_config.async_scheduling = False
+    if spec.cpu:
+        if interpreter.chosen():
+            raise UnsupportedError("A trace runs beside the model. Unset VLLM_NEURON_PYTHON.")
+        return replace(spec, prefill_buckets=ladder(16, spec.max_len))
+    taps = config.additional_config.get("nnsight_taps") or ()
+    if others := [each for each in taps if not each.endswith(".output") or ".source." in each]:
+        raise UnsupportedError(
+            f"Compiled graphs give modules' outputs, and not {others[0]}. "
+            "Tap an output, or set VLLM_NEURON_CPU_MODE=1."
+        )
+    return replace(
+        spec, taps=[each.removeprefix("model.").removesuffix(".output") for each in taps]
+    )
