@@ -11,7 +11,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", port: str = "8000")
     exporter = vLLMExporter()
     exporter.export(model, model_format="hf")
     server = DeployPyTriton(
-        exporter, "demo", http_port=int(port), allow_grpc=False, address="127.0.0.1"
+        "demo", model=exporter, http_port=int(port), allow_grpc=False, address="127.0.0.1"
     )
     server.deploy()
     server.run()

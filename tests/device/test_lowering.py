@@ -16,7 +16,9 @@ pytestmark = pytest.mark.skipif(sdk.VLLM != "0.16.0", reason="one vLLM release i
 @pytest.fixture(autouse=True)
 def with_torch_xla(monkeypatch):
     if not sdk.IS_REAL:
-        monkeypatch.setenv("VLLM_NEURON_PYTHON", str(sdk.environment("xla", "xla")))
+        monkeypatch.setenv(
+            "VLLM_NEURON_PYTHON", str(sdk.environment("xla", "-r requirements/xla.txt"))
+        )
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_logits_and_samples_are_set(model, llama):
 
 
 def test_an_error_in_a_block_reaches_its_caller_alone(model, llama):
-    with pytest.raises(Exception, match="IndexError|out of bounds"), model.trace(prompt(3)):
+    with pytest.raises(Exception, match=r"IndexError|out of bounds"), model.trace(prompt(3)):
         model.model.layers[0].output[99].save()
     with pytest.raises(Exception, match="A sample must be"), model.trace(prompt(3)):
         model.samples[:] = 9999

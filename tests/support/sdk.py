@@ -77,17 +77,18 @@ def require_model_builder(in_process=True):
         pytest.skip("SDK 2.25 has no ModelBuilder of this kind")
 
 
-def environment(name, requirements):
-    """The python of a small environment beside this one, made on first use."""
+def environment(name, *installs):
+    """The python of an environment beside this one. Each install is arguments for uv pip."""
     folder = HOME / "children" / name
     folder.parent.mkdir(parents=True, exist_ok=True)
-    listing = STAND_IN.parents[1] / "requirements" / f"{requirements}.txt"
-    uv = functools.partial(subprocess.run, check=True, env={"UV_NATIVE_TLS": "true", **os.environ})
-    with (folder.parent / "lock").open("w") as lock:
+    variables = {"UV_NATIVE_TLS": "true", **os.environ}
+    uv = functools.partial(subprocess.run, check=True, env=variables, cwd=STAND_IN.parents[1])
+    with (folder.parent / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "bin/python").exists():
             uv([sys.executable, "-m", "uv", "venv", "-q", "--clear", "-p", sys.executable, folder])
-        uv([sys.executable, "-m", "uv", "pip", "install", "-q", "-p", folder, "-r", listing])
+        for each in installs:
+            uv([sys.executable, "-m", "uv", "pip", "install", "-q", "-p", folder, *each.split()])
     return folder / "bin" / "python"
 
 
@@ -97,7 +98,7 @@ def child_python():
     require()
     if IS_REAL or "TEST_PYTHON" in os.environ:
         return os.environ.get("TEST_PYTHON", sys.executable)
-    python = environment(NAME, f"child-{NAME.partition('-')[0]}")
+    python = environment(NAME, f"-r requirements/child-{NAME.partition('-')[0]}.txt")
     (packages,) = python.parents[1].glob("lib/python*/site-packages")
     (packages / "sdk.pth").write_text(f"{FOLDER}\n{STAND_IN}\n")
     return str(python)

@@ -63,11 +63,15 @@ class Server:
         return [int(each.removeprefix("token_id:")) for each in spelt]
 
 
-@contextmanager
-def serve(model, where, folder, *flags, env=None):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serve(model, where, folder, *flags, env=None):
+    port = free_port()
     environment = os.environ | variables(where) | (env or {})
     del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *flags]

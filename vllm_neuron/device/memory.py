@@ -48,14 +48,7 @@ class Footprint:
 def _of_static(checkpoint: Checkpoint, spec: Spec) -> tuple[int, int]:
     model, shape = skeleton(checkpoint), Shape.of(checkpoint)
     splits = sharding.plan(model, shape, spec.tp)
-    pieces = min(
-        (
-            sharding.key_pieces(splits, name.removesuffix(".k_proj"))
-            for name in splits
-            if name.endswith(".k_proj")
-        ),
-        default=1,
-    )
+    pieces = sharding.key_pieces(splits)
     # An embedding model has no cache. One layer's worth stands for its activations.
     layers = shape.layers if checkpoint.pooling else 1
     per_token = shape.cache_bytes_per_token(spec.dtype, 1) // pieces // layers

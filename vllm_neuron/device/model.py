@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +84,12 @@ def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> A
     if checkpoint.pooling and hasattr(model, "pooler"):
         model.pooler = None  # BERT's, for classification. Many checkpoints leave it out.
     return model
+
+
+def takes_our_attention(model: Any) -> bool:
+    """An older model has a class for each implementation, and none can be added."""
+    sources = {inspect.getmodule(type(module)) for module in model.modules()}
+    return any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources)
 
 
 def projections(model: Any) -> dict[str, tuple[int, int]]:

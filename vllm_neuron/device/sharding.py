@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.model import Shape
+from vllm_neuron.device.model import Shape, takes_our_attention
 
 _KEY_OR_VALUE = "k_proj", "v_proj"
+_ATTENTION = re.compile(r"attn|attention")
 
 
 @dataclass(frozen=True)
@@ -64,51 +65,54 @@ def plan(model: Any, shape: Shape, tp: int) -> dict[str, Split]:
                 if pattern.fullmatch(name):
                     block, _, layer = name.rpartition(".")
                     blocks[block][layer] = style
+    regroups = head is not None and takes_our_attention(model)
     for block, layers in blocks.items():
-        paired = _paired(model.get_submodule(block), layers, shape, tp, has_cache=head is not None)
+        paired = _paired(model.get_submodule(block), layers, tp)
+        if _ATTENTION.search(block):
+            paired = _by_heads(model.get_submodule(block), paired, shape, tp, regroups)
         splits |= {f"{block}.{layer}": paired.get(layer, Split("gathered", tp)) for layer in layers}
     return splits
 
 
-def _paired(
-    block: Any, styles: dict[str, str], shape: Shape, tp: int, has_cache: bool
-) -> dict[str, Split]:
+def _paired(block: Any, styles: dict[str, str], tp: int) -> dict[str, Split]:
     """Empty unless each core can run its own share of the block from end to end.
 
     NxD's layer for a row split of a whole input takes rank 0's slice on every core, so styles
     that need it are gathered instead.
     """
-    if set(styles.values()) != {"colwise", "rowwise"}:
+    kinds = {"colwise": "column", "rowwise": "row"}
+    if set(styles.values()) != set(kinds):
         return {}
-    splits = {
-        layer: Split("row" if style == "rowwise" else "column", tp)
-        for layer, style in styles.items()
-    }
-    if set(_KEY_OR_VALUE) <= set(styles):
-        per_head = (
-            each.shape != (shape.head_dim,)
-            for name, each in block.named_parameters()
-            if name.partition(".")[0] not in styles
-        )
-        if shape.heads % tp or any(per_head):
-            return {}
-        if shape.kv_heads % tp:
-            if tp % shape.kv_heads or not has_cache:  # Only our attention regroups the heads.
-                return {}
-            splits |= dict.fromkeys(_KEY_OR_VALUE, Split("column", shape.kv_heads))
-    elif any("norm" in name for name, _ in block.named_parameters()):
-        return {}
-    sizes = (
-        (getattr(block, layer).weight.shape[each.dim], each.pieces)
-        for layer, each in splits.items()
+    splits = {layer: Split(kinds[style], tp) for layer, style in styles.items()}
+    widths = (getattr(block, layer).weight.shape[each.dim] for layer, each in splits.items())
+    return {} if any(width % tp for width in widths) else splits
+
+
+def _by_heads(
+    block: Any, splits: dict[str, Split], shape: Shape, tp: int, regroups: bool
+) -> dict[str, Split]:
+    """Attention splits between heads. Only ours ``regroups`` them, so that keys can be copied."""
+    others = (
+        each for name, each in block.named_parameters() if name.partition(".")[0] not in splits
     )
-    return {} if any(size % pieces for size, pieces in sizes) else splits
+    if shape.heads % tp or any(each.shape != (shape.head_dim,) for each in others):
+        return {}
+    if shape.kv_heads % tp == 0:
+        return splits
+    if tp % shape.kv_heads or not regroups or not set(_KEY_OR_VALUE) <= set(splits):
+        return {}
+    return splits | dict.fromkeys(_KEY_OR_VALUE, Split("column", shape.kv_heads))
 
 
-def key_pieces(splits: dict[str, Split], attention: str) -> int:
-    """Into how many pieces that module's key and value heads go."""
-    split = splits.get(f"{attention}.k_proj")
-    return split.pieces if split and split.kind == "column" else 1
+def key_pieces(splits: dict[str, Split], attention: str | None = None) -> int:
+    """Into how many pieces that module's key and value heads go. With no name, any layer's."""
+    found = (
+        split.pieces
+        for name, split in splits.items()
+        if split.kind == "column"
+        and (name.startswith(f"{attention}.") if attention else _ATTENTION.search(name))
+    )
+    return min(found, default=1)
 
 
 def parameters_per_core(model: Any, splits: dict[str, Split]) -> int:

@@ -77,7 +77,7 @@ def for_tracing(model: Any, spec: Spec, splits: dict[str, Split]) -> Any:
         module.cache = measuring = MeasuringCache(layout.block)
         _require_static(module, spec)
         names = {layer: name for name, layer in model.named_modules()}
-        pieces = [sharding.key_pieces(splits, names.get(layer, "")) for layer in module.layers]
+        pieces = [sharding.key_pieces(splits, names.get(layer)) for layer in module.layers]
         shapes = [
             (layout.scratch + 1, layout.block, heads // pieces[index // 2], size)
             for index, (heads, size) in enumerate(measuring.sizes)

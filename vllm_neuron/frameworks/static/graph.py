@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.model import takes_our_attention
 from vllm_neuron.frameworks.static import attention, summary
 from vllm_neuron.frameworks.static.attention import Cache, Call, current
 from vllm_neuron.frameworks.static.traceable import WithoutSorting
@@ -24,7 +24,9 @@ class Decoder(torch.nn.Module):
         self.cache: Cache
         self.block_size = block_size
         self.is_traced = False
-        self.attends_itself = not _use_our_attention(model)
+        self.attends_itself = not takes_our_attention(model)
+        if not self.attends_itself:
+            _use_our_attention(model)
         self.layers: list[Any] = []  # The attention modules of the last call, in order.
         self._taps: list[str] = []
         self.watch_head()
@@ -81,15 +83,10 @@ class Embedder(torch.nn.Module):
         return ((shares[:, None] @ states.float())[:, 0],)
 
 
-def _use_our_attention(model: Any) -> bool:
-    """Returns whether the model takes it. An older one has a class for each implementation."""
-    sources = {inspect.getmodule(type(module)) for module in model.modules()}
-    if not any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources):
-        return False
+def _use_our_attention(model: Any) -> None:
     for module in model.modules():
         if isinstance(getattr(module, "config", None), transformers.PretrainedConfig):
             module.config._attn_implementation = attention.IMPLEMENTATION
-    return True
 
 
 def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:

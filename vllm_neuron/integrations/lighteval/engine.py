@@ -51,7 +51,7 @@ class Engine:
     ) -> list[Any]:
         if cut := sum(len(each) >= self.max_length for each in prompt_token_ids):
             logger.warning(
-                "%d prompts reach the limit of %d tokens, and lose their start if they were longer. "
+                "%d prompts reach the limit of %d tokens, and any that was longer lost its start. "
                 "Raise max_model_length to keep it.",
                 cut, self.max_length,
             )  # fmt: skip

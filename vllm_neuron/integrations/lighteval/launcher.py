@@ -21,6 +21,7 @@ _SCORING_WIDTH = "64"
 def run(words: list[str]) -> Any:
     """What Lighteval's command returns."""
     integrations.require("lighteval", "0.13")
+    _accept_old_hub_search()
     if words[:1] == ["vllm"]:
         patch()
     from lighteval.__main__ import app
@@ -33,7 +34,6 @@ def patch() -> None:
 
     imports.required_dependencies()[0]["vllm"] = Requirement("vllm")  # It pins 0.10.
     imports.is_package_available.cache_clear()
-    _accept_old_hub_search()
     module = _import_backend()
 
     @around(module.VLLMModel, "_create_auto_model")

@@ -79,7 +79,7 @@ class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
         while remaining:  # They are all here already, so a block may read them in any order.
             self._refuse_the_impossible()
             name = next(
-                (each for each in remaining if self._interleaver._ready(each)), [*remaining][0]
+                (each for each in remaining if self._interleaver._ready(each)), min(remaining)
             )
             self._offer(name, remaining.pop(name))
         self._refuse_the_impossible()
