@@ -18,6 +18,7 @@ from unittest import mock
 
 import tokenizers
 import transformers
+from prometheus_client import REGISTRY
 
 from tests.support import sdk
 from tests.support.models import Models, prompt
@@ -37,6 +38,8 @@ _WINDOWS = 5
 def apart(variables: dict[str, str], function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """Call ``function`` in a new process: vLLM reads its variables once."""
     sdk.activate()
+    if sdk.IN_CHILD and "VLLM_NEURON_FRAMEWORK" in variables:
+        variables = variables | {"VLLM_NEURON_PYTHON": sdk.child_python()}
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as cache,
@@ -91,6 +94,11 @@ def step_ms(llm: Any, batch: Sequence[dict[str, Any]], steps: int = 40, context:
                 arrivals[len(output.outputs[0].token_ids)] = time.perf_counter()
     times = [arrivals[mark] for mark in marks]
     return statistics.median(b - a for a, b in pairwise(times)) / steps * 1e3
+
+
+def metric(name: str) -> float:
+    samples = (each for family in REGISTRY.collect() for each in family.samples)
+    return sum(each.value for each in samples if each.name == name)
 
 
 def peak_bytes() -> int:

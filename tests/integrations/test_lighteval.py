@@ -34,7 +34,12 @@ def assert_same(ours, reference):
     (scores, responses, _), (their_scores, theirs, _) = ours, reference
     assert scores == their_scores and responses.keys() == theirs.keys() and len(theirs) == 20
     for question, response in responses.items():
-        assert response["text"] == theirs[question]["text"]
+        # vLLM holds back a character that a random model leaves unfinished.
+        texts = (
+            [text.rstrip("\ufffd") for text in each["text"]]
+            for each in (response, theirs[question])
+        )
+        assert next(texts) == next(texts)
         assert response["logprobs"] == pytest.approx(theirs[question]["logprobs"], abs=1e-3)
     assert sum(len(each["logprobs"]) for each in responses.values()) == 30
 

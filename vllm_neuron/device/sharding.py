@@ -65,11 +65,12 @@ def plan(model: Any, shape: Shape, tp: int) -> dict[str, Split]:
                 if pattern.fullmatch(name):
                     block, _, layer = name.rpartition(".")
                     blocks[block][layer] = style
-    regroups = head is not None and takes_our_attention(model)
+    counts_its_heads = not takes_our_attention(model)  # Older attention has the number built in.
     for block, layers in blocks.items():
         paired = _paired(model.get_submodule(block), layers, tp)
         if _ATTENTION.search(block):
-            paired = _by_heads(model.get_submodule(block), paired, shape, tp, regroups)
+            paired = {} if counts_its_heads else paired
+            paired = _by_heads(model.get_submodule(block), paired, shape, tp, head is not None)
         splits |= {f"{block}.{layer}": paired.get(layer, Split("gathered", tp)) for layer in layers}
     return splits
 
