@@ -44,7 +44,7 @@ def main(model, text, port, *adapters):
     if "VLLM_NEURON_FRAMEWORK" in os.environ:
         os.environ["VLLM_NEURON_FRAMEWORK"] = "torch-neuronx"
     embedder = vLLMExporter()
-    embedder.export(model, model_format="hf", dtype="float32", task="embed")
+    embedder.export(model, model_format="hf", dtype="float32", task="embedding")
     found["embedding"] = embedder.model.embed([text])[0].outputs.embedding
     print("\nFOUND", json.dumps(found, default=np.ndarray.tolist))
 

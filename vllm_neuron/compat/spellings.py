@@ -76,6 +76,8 @@ def _patch_engine_args(module: Any) -> None:
 def _apply(args: Any, old: dict[str, Any]) -> None:
     if old.get("device") not in (None, "auto", "neuron", "cpu"):
         raise ValueError(f"--device ({old['device']}) is not supported on Neuron. Remove the flag.")
+    if getattr(args, "runner", None) == "embedding":  # NeMo passes the older name of the task.
+        args.runner = "pooling"
     if old.get(_OVERRIDES):
         additional = dict(args.additional_config or {})
         if _OVERRIDES in additional:

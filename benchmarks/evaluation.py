@@ -22,7 +22,7 @@ def run(backend: str, settings: str, tasks: str, variables: dict[str, str]) -> d
         settings += (
             f",model_name={MODEL},dtype=float32,override_chat_template=false,cache_dir={folder}"
         )
-        script = Path(__file__).with_name("lighteval_run.py")
+        script = Path(__file__).with_name("evaluation_run.py")
         done = subprocess.run(
             [
                 lighteval.python(),
