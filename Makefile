@@ -18,7 +18,7 @@ else
     --extra-index-url https://pip.repos.neuron.amazonaws.com
 endif
 
-.PHONY: demo serve test test-slow lint benchmark install
+.PHONY: demo serve test test-slow lint docs benchmark install
 .SECONDARY:
 
 demo: $(ENV)/.installed
@@ -38,6 +38,12 @@ lint: $(ENV)/.with-lint
 	$(ENV)/bin/ruff format --check .
 	$(ENV)/bin/mypy
 	$(ENV)/bin/lint-imports
+	$(ENV)/bin/hadolint docker/Dockerfile
+	$(ENV)/bin/check-jsonschema --builtin-schema vendor.compose-spec docker/compose.yaml
+	$(ENV)/bin/kubernetes-validate --strict docker/kubernetes/*.yaml
+
+docs: $(ENV)/.with-test
+	$(ENV)/bin/python -m tests.support.pages
 
 benchmark: $(ENV)/.with-test $(ENV)/.with-benchmark
 	$(ENV)/bin/python -m benchmarks.$(NAME) $(ARGS)

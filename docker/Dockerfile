@@ -1,0 +1,32 @@
+# From the project's folder: docker build -f docker/Dockerfile --build-arg IMAGE=neuron .
+#   neuron  SDK 2.28 and vLLM 0.35.0, for Inf2 and Trn1
+#   tnx     SDK 2.25's transformers-neuronx and vLLM 0.9.2
+#   cpu     CPU mode and vLLM 0.35.0
+ARG IMAGE=neuron
+
+FROM public.ecr.aws/neuron/pytorch-inference-neuronx:2.9.0-neuronx-py312-sdk2.28.0-ubuntu24.04 AS neuron
+ENV RELEASE=0.35.0 VLLM_NEURON_PYTHON=/opt/conda/bin/python
+
+FROM public.ecr.aws/neuron/pytorch-inference-neuronx:2.7.0-neuronx-py310-sdk2.25.0-ubuntu22.04 AS tnx
+ENV RELEASE=0.9.2 VLLM_NEURON_PYTHON=/opt/conda/bin/python VLLM_NEURON_FRAMEWORK=transformers-neuronx
+
+FROM python:3.11.7-slim-bookworm AS cpu
+ENV RELEASE=0.35.0 VLLM_NEURON_CPU_MODE=1
+
+# hadolint ignore=DL3006
+FROM ${IMAGE}
+WORKDIR /opt/source
+COPY . .
+RUN docker/install.sh "${RELEASE}" /opt/vllm \
+    && useradd --uid 10001 --create-home server \
+    && install -d -o server /cache
+
+ENV PATH=/opt/vllm/bin:${PATH} VLLM_CACHE_ROOT=/cache/vllm HF_HOME=/cache/huggingface
+USER 10001
+WORKDIR /home/server
+VOLUME /cache
+EXPOSE 8000
+# A first start compiles, which can take an hour.
+HEALTHCHECK --start-period=90m --interval=15s --timeout=10s \
+    CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
+ENTRYPOINT ["vllm", "serve"]

@@ -1,0 +1,26 @@
+# The Job and the servers read the same flags, so that they agree on the build.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: vllm-neuron-flags
+data:
+  flags.yaml: |
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    tensor-parallel-size: 2
+    max-model-len: 4096
+    max-num-seqs: 8
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: vllm-neuron-environment
+data:
+  VLLM_NEURON_SHARED_CACHE: s3://your-bucket/vllm-neuron
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: vllm-neuron
+  annotations:
+    # A role that may list, read and write that prefix.
+    eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/vllm-neuron

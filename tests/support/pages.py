@@ -1,0 +1,77 @@
+"""The tables in docs/ that are made from the code. `make docs` writes them."""
+
+import re
+from pathlib import Path
+
+from tests.support.architectures import ARCHITECTURES
+from vllm_neuron.engine import metrics
+from vllm_neuron.frameworks.nxdi.overrides import FIXED
+from vllm_neuron.settings import chip, environment, flags, overrides
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def code(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def flag(name):
+    return "--" + name.replace("_", "-")
+
+
+def by_remedy(remedies, spell=str):
+    groups = {}
+    for name, remedy in remedies.items():
+        groups.setdefault(remedy, []).append(spell(name))
+    return [(code(names), remedy) for remedy, names in groups.items()]
+
+
+def blocks():
+    limited = [
+        (f"`{flag(name)}`" + (f", but for {code(allowed)}" if allowed else ""), remedy)
+        for name, (allowed, remedy) in flags.LIMITED.items()
+    ]
+    series = [(f"`{name}`", "", meaning) for name, meaning in metrics.HISTOGRAMS.items()]
+    series += [
+        (f"`{name}_total`", code(labels), text) for name, (labels, text) in metrics.COUNTERS.items()
+    ]
+    return {
+        "variables": table(
+            ("Variable", "Takes", "Meaning"),
+            [(f"`{each.name}`", each.takes, each.meaning) for each in environment.VARIABLES],
+        ),
+        "refused-variables": table(("Variable", "Remedy"), by_remedy(flags.REFUSED_VARIABLES)),
+        "refused-flags": table(("Flag", "Remedy"), by_remedy(flags.REFUSED, flag) + limited),
+        "keys-as-flags": table(
+            ("Key", "Flag"),
+            [(f"`{key}`", f"`{flag(name)}`") for key, name in overrides.AS_FLAGS.items()],
+        ),
+        "fixed-keys": table(
+            ("Key", "Only", "Why, or what instead"),
+            [(f"`{key}`", f"`{value}`", why) for key, (value, why) in FIXED.items()],
+        ),
+        "later-chips": code(chip.LATER_CHIPS_ONLY),
+        "metrics": table(("Series", "Labels", "Meaning"), series),
+        "architectures": table(
+            ("`model_type`", "Its test checkpoint has"),
+            [(f"`{name}`", tries) for name, (_, tries) in ARCHITECTURES.items()],
+        ),
+    }
+
+
+def current(page):
+    made = blocks()
+    return re.sub(
+        r"(?s)(<!-- made: (\S+) -->\n).*?(<!-- end -->)",
+        lambda found: f"{found[1]}{made[found[2]]}\n{found[3]}",
+        page.read_text(),
+    )
+
+
+if __name__ == "__main__":
+    for each in DOCS.glob("*.md"):
+        each.write_text(current(each))
