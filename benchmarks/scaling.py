@@ -17,7 +17,7 @@ CONTEXTS = 16, 1024, 3584
 
 
 def host_ms(model: str, batch: int, contexts: tuple[int, ...]) -> list[list[Any]]:
-    length = 512 if len(contexts) == 1 else 4096
+    length = 512 if len(contexts) == 1 else 3840
     # One step takes every prompt, so that all rows decode together.
     arguments = {"max_num_batched_tokens": batch * length, "enable_prefix_caching": False}
     with bed.opened(model, max_num_seqs=batch, max_model_len=length, **arguments) as llm:
@@ -46,7 +46,7 @@ def first_token_ms(model: str) -> list[list[Any]]:
         )
         return (time.perf_counter() - started) * 1e3
 
-    with bed.opened(model, max_model_len=4096, enable_prefix_caching=True) as llm:
+    with bed.opened(model, max_model_len=3840, enable_prefix_caching=True) as llm:
         pairs = [
             [timed(llm, prompt(3072, turn) + prompt(32, repeat)) for repeat in range(2)]
             for turn in range(9)

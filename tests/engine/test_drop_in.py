@@ -8,7 +8,7 @@ from tests.support import sdk
 from tests.support.engines import Request, configure, engine, only_on, params
 from tests.support.models import prompt
 from vllm_neuron.cli.serving import engine_arguments
-from vllm_neuron.device.spec import NXDI
+from vllm_neuron.device.spec import NXDI, TNX
 from vllm_neuron.settings import flags
 from vllm_neuron.settings.resolve import spec_of
 
@@ -149,3 +149,37 @@ def test_open_flags_take_the_values_of_our_own_folder(llama, tmp_path):
         assert running.spec == first
     with pytest.raises(ValueError, match="max_num_seqs is 3 in the build and 5 here"):
         configure(llama, "neuron", env, max_num_seqs=5)
+
+
+def test_a_folder_that_tnx_saved(llama, tmp_path):
+    sdk.require(TNX, in_process=True)
+    from transformers_neuronx import NeuronAutoModelForCausalLM, config
+
+    settings = config.NeuronConfig(
+        attention_layout="BSH",
+        collectives_layout="BSH",
+        fuse_qkv=True,
+        continuous_batching=config.ContinuousBatchingConfig(batch_size_for_shared_caches=4),
+    )
+    sizes = {"batch_size": 4, "n_positions": [128], "context_length_estimate": [128]}
+    model = NeuronAutoModelForCausalLM.from_pretrained(
+        llama.path, tp_degree=1, amp="f32", neuron_config=settings, **sizes
+    )
+    model.to_neuron()
+    model.save(str(tmp_path))
+    env = {"NEURON_COMPILED_ARTIFACTS": str(tmp_path), "VLLM_NEURON_DISABLE_WARMUP_COMPILE": "1"}
+    with engine(llama, "neuron", env, max_model_len=128) as running:
+        running.assert_greedy(*running.run(Request(prompt(1)), Request(prompt(30), arrives=2)))
+    with (
+        pytest.raises(ValueError, match="lacks a graph for these settings"),
+        engine(llama, "neuron", env, max_model_len=128, max_num_seqs=2),
+    ):
+        pass
+
+
+def test_flags_from_a_file(llama, tmp_path):
+    (tmp_path / "flags.yaml").write_text(f"model: {llama.path}\nmax-num-seqs: 3\n")
+    spec = spec_of(
+        engine_arguments(["--config", str(tmp_path / "flags.yaml")]).create_engine_config()
+    )
+    assert (spec.model.path, spec.slots) == (llama.path, 3)

@@ -32,9 +32,11 @@ def verify(words: list[str], file: Path) -> Report:
 
     from vllm_neuron.engine.runner import downloaded
 
+    model = arguments.create_engine_config().model_config
+    if model.runner_type != "generate":
+        raise ValueError("verify compares logits. Give it a model that generates text.")
     if arguments.max_model_len is None and not os.environ.get("NEURON_COMPILED_ARTIFACTS"):
-        limit = arguments.create_engine_config().model_config.max_model_len
-        arguments.max_model_len = min(limit, _DEFAULT_LENGTH)
+        arguments.max_model_len = min(model.max_model_len, _DEFAULT_LENGTH)
     engine = LLMEngine.from_engine_args(arguments)
     (runner,) = engine.collective_rpc(lambda worker: worker.model_runner)
     spec = downloaded(engine.vllm_config)

@@ -65,7 +65,7 @@ class Adopted:
     """What a build by one of AWS's backends can do. Its own settings stand."""
 
     has_logits: bool
-    top_k: int
+    is_greedy: bool  # Its sampler takes no settings.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -25,15 +24,24 @@ def weight_files(folder: str) -> list[Path]:
 
 
 class Weights(Mapping[str, torch.Tensor]):
+    """Tensors are views of the files, whose pages the kernel may drop when memory is short."""
+
     def __init__(self, folder: str) -> None:
         self._readers: dict[str, Callable[[str], torch.Tensor]] = {}
+        self._files: dict[str, Path] = {}
         for file in weight_files(folder):
-            if file.suffix == ".bin":
-                tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
-                self._readers |= dict.fromkeys(tensors, tensors.__getitem__)
-            else:
-                with safetensors.safe_open(file, "pt") as opened:
-                    self._readers |= dict.fromkeys(opened.keys(), functools.partial(_read, file))
+            try:
+                if file.suffix == ".bin":
+                    tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+                    self._readers |= dict.fromkeys(tensors, tensors.__getitem__)
+                else:
+                    opened = safetensors.safe_open(file, "pt")
+                    self._readers |= dict.fromkeys(opened.keys(), opened.get_tensor)
+                    self._files |= dict.fromkeys(opened.keys(), file)
+            except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+                raise UnsupportedError(
+                    f"{file} cannot be read ({error}). Download it again."
+                ) from error
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._readers[name](name)
@@ -47,9 +55,10 @@ class Weights(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._readers)
 
-
-def _read(file: Path, name: str) -> torch.Tensor:
-    """The file is mapped anew each time, so that what was read leaves memory with its tensor."""
-    with safetensors.safe_open(file, "pt") as opened:
-        tensor: torch.Tensor = opened.get_tensor(name)
-    return tensor
+    def apart(self, name: str) -> torch.Tensor:
+        """For making a copy: it has a mapping of its own, which leaves memory with it."""
+        if name not in self._files:
+            return self[name]
+        with safetensors.safe_open(self._files[name], "pt") as opened:
+            tensor: torch.Tensor = opened.get_tensor(name)
+        return tensor

@@ -89,7 +89,7 @@ class Gate:
             needs.append(f"a temperature over {HOTTEST_ON_DEVICE:g}")
         if (
             self._spec.adopted
-            and self._spec.adopted.top_k == 1
+            and self._spec.adopted.is_greedy
             and params.temperature
             and params.top_k != 1
         ):

@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from vllm_neuron.device.interface import (
     Want,
 )
 
+_FLOATS_PER_THREAD, _MOST_THREADS = 1 << 20, 4
 # These cross as themselves, and leave the child running.
 EXPECTED = {kind.__name__: kind for kind in (UnsupportedError, AdapterError)}
 
@@ -50,6 +52,9 @@ class Arena:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        # The parent only waits meanwhile, so its core is free.
+        self._threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        self._pool = ThreadPoolExecutor(_MOST_THREADS)
         self._floats: Any = np.empty(0, np.float32)
 
     def write(self, results: list[Result]) -> list[Any]:
@@ -58,20 +63,27 @@ class Arena:
         if (size := sum(each.size for each in arrays if each is not None)) > len(self._floats):
             os.ftruncate(self._descriptor, size * self._floats.itemsize)
             self._map(mmap.ACCESS_WRITE)
-        end = 0
+        end, copies = 0, []
 
         def put(array: Logits | None) -> tuple[int, ...] | None:
             nonlocal end
             if array is None:
                 return None
             start, end = end, end + array.size
-            self._floats[start:end].reshape(array.shape)[...] = array
+            copies.append((self._floats[start:end].reshape(array.shape), array))
             return start, *array.shape
 
-        return [
+        packed = [
             (each.tokens, put(each.logits), each.logprobs, [*map(put, each.tapped)])
             for each in results
         ]
+
+        threads = min(self._threads, 1 + size // _FLOATS_PER_THREAD)
+        others = [self._pool.submit(_copy, copies[i::threads]) for i in range(1, threads)]
+        _copy(copies[::threads])
+        for other in others:
+            other.result()
+        return packed
 
     def read(self, packed: list[Any]) -> list[Result]:
         return [
@@ -91,6 +103,11 @@ class Arena:
 
     def _map(self, access: int) -> None:
         self._floats = np.frombuffer(mmap.mmap(self._descriptor, 0, access=access), np.float32)
+
+
+def _copy(pairs: list[tuple[Any, Logits]]) -> None:
+    for target, source in pairs:
+        np.copyto(target, source)
 
 
 def pack(row: Row) -> tuple[Any, ...]:

@@ -56,6 +56,8 @@ def candidates(model_impl: str | None = None) -> list[str]:
             f"{missing[0]} is not installed{where}. Install the Neuron SDK there."
         )
     found = [name for name in survey.frameworks if named in (None, name)]
+    if model_impl == "vllm" and not named:  # vLLM's way to forbid Hugging Face's model code.
+        found = [name for name in found if name != STATIC]
     if not found:
         what = f"The framework {named} is not" if named else "No Neuron framework is"
         raise UnsupportedError(f"{what} installed{where}. {_HOW_TO_INSTALL}")

@@ -101,7 +101,7 @@ def adopt(spec: Spec) -> Spec:
         raise _unusable(folder, "speculation, LoRA, scoring and taps need graphs of our own")
     saved = _saved_by_nxdi(folder)
     if saved is None:  # TNX finds each graph by its hash, and so checks the settings itself.
-        return replace(spec, adopted=Adopted(spec.returns_logits, top_k=2))
+        return replace(spec, adopted=Adopted(spec.returns_logits, is_greedy=False))
     built = saved["neuron_config"]
     _require_usable(folder, built)
     config = with_classic_rope(spec.model.config)
@@ -147,11 +147,9 @@ def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
 def _with_its_sampler(spec: Spec, folder: Path, built: Mapping[str, Any]) -> Spec:
     sampler = built.get("on_device_sampling_config")
     if not sampler:
-        return replace(spec, adopted=Adopted(True, 0), sampling="host")
+        return replace(spec, adopted=Adopted(has_logits=True, is_greedy=False), sampling="host")
     draws = sampler.get("dynamic") and not sampler.get("deterministic")
-    adopted = Adopted(
-        bool(built.get("output_logits")), sampler.get("global_topk", 1) if draws else 1
-    )
+    adopted = Adopted(bool(built.get("output_logits")), is_greedy=not draws)
     if adopted.has_logits:
         return replace(spec, adopted=adopted)
     if spec.sampling == "host" or environment.SAMPLING.get() == "exact":

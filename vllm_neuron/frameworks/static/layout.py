@@ -16,7 +16,7 @@ from vllm_neuron.device.spec import Spec
 _SLOT_BLOCK = 16
 # Longer prompts run in pieces, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
-_TILE = 128
+_TILE, _CPU_STEP = 128, 4
 
 
 class Graph(NamedTuple):
@@ -44,18 +44,20 @@ class Layout:
         self._per_slot = 0 if spec.paging else line // self.block
         self.scratch = spec.paging.num_blocks if spec.paging else spec.slots * self._per_slot
         self.wide = spec.lookahead + 1
-        smallest, factor = (16, 2) if spec.cpu else (_TILE, 4)
-        self._batches = ladder(1, spec.slots) if spec.cpu else [spec.slots]
-        self.widths = sorted(
-            spec.prefill_buckets or ladder(smallest, min(_LONGEST_PREFILL, line), factor)
-        )
+        longest = min(_LONGEST_PREFILL, line)
+        if spec.cpu:
+            self._batches = list(range(1, spec.slots + 1))
+            widths = covering(range(_CPU_STEP, longest, _CPU_STEP), longest)
+            decode_spans = prefill_spans = list(range(self.block, line, self.block))
+        else:
+            self._batches, widths = [spec.slots], ladder(_TILE, longest, 4)
+            decode_spans, prefill_spans = ladder(_TILE, line), ladder(_TILE, line, 4)
+        self.widths = sorted(spec.prefill_buckets or widths)
         self.scoring_widths = self.widths if spec.cpu else [spec.scoring_width or min(_TILE, line)]
-
-        def spans(chosen: list[int]) -> list[int]:
-            return covering([round_up(span, self.block) for span in chosen], line)
-
-        self._decode_spans = spans(spec.decode_buckets or ladder(smallest, line))
-        self._prefill_spans = spans(ladder(smallest, line, factor))
+        self._decode_spans, self._prefill_spans = (
+            covering([round_up(span, self.block) for span in spans], line)
+            for spans in (spec.decode_buckets or decode_spans, prefill_spans)
+        )
 
     def decode(self, rows: Sequence[Row]) -> Graph:
         width = self.wide if any(len(row.tokens) > 1 for row in rows) else 1

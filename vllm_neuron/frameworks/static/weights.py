@@ -26,7 +26,7 @@ def hollow(spec: Spec) -> Any:
         return instantiate(spec.model, getattr(torch, spec.dtype))
 
 
-def stream(model: Any, spec: Spec) -> Iterator[tuple[list[str], Tensor]]:
+def stream(model: Any, spec: Spec, will_split: bool = False) -> Iterator[tuple[list[str], Tensor]]:
     """Each tensor of the model's state, with all the names that are tied to it."""
     wanted, tied = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in wanted.items():
@@ -43,12 +43,15 @@ def stream(model: Any, spec: Spec) -> Iterator[tuple[list[str], Tensor]]:
     if not all(map(spelling, tied.values())):
         stored = _converted(spec, set(wanted))
     for names in tied.values():
-        tensor, like = stored[spelling(names)], wanted[names[0]]
+        name = str(spelling(names))
+        tensor, like = stored[name], wanted[names[0]]
         if tensor.shape != like.shape:
             raise UnsupportedError(
                 f"{names[0]} is {list(tensor.shape)} in {spec.model.path}, and its config.json "
                 f"makes it {list(like.shape)}. Use the files of one revision."
             )
+        if isinstance(stored, Weights) and (tensor.dtype != like.dtype or will_split):
+            tensor = stored.apart(name).to(like.dtype, copy=True)
         yield names, tensor.to(like.dtype)
 
 
