@@ -65,7 +65,7 @@ def _shards(model: Any, spec: Spec, splits: dict[str, Split]) -> Iterator[tuple[
     """What is whole on every core is one tensor on the host."""
     stored = model.state_dict()
     computed = [([name], each) for name, each in model.named_buffers() if name not in stored]
-    for names, tensor in itertools.chain(weights.stream(model, spec, bool(splits)), computed):
+    for names, tensor in itertools.chain(weights.stream(model, spec, splits), computed):
         for name in names if splits else names[:1]:
             layer, _, leaf = name.rpartition(".")
             split = splits.get(layer)

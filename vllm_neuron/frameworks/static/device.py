@@ -56,7 +56,7 @@ class _Output:
 
     def take(self, index: int, row: Row, picks: int) -> Result:
         last = min(len(row.tokens), picks)
-        wanted = slice(0 if row.want in _EVERY_POSITION else last - 1, last)
+        wanted = slice(0 if _scores(row) else last - 1, last)
         result = Result()
         if row.draw and row.want is Want.DRAW:
             drawn = Summary(self._summaries[index, last - 1]).result(row.draw)
@@ -87,9 +87,8 @@ class StaticDevice:
         if decodes:
             taken = self._run(layout.decode(decodes), decodes)
             results = {row.slot: result for row, result in zip(decodes, taken, strict=True)}
-        for row in rows:
-            if row.slot not in results:
-                results[row.slot] = self._prefill(row)
+        for group in self._groups([row for row in rows if row.slot not in results]):
+            results |= zip((row.slot for row in group), self._prefill(group), strict=True)
         return lambda: [results[row.slot] for row in rows]
 
     def set_adapter(self, index: int, path: str | None) -> None:
@@ -101,13 +100,27 @@ class StaticDevice:
     def close(self) -> None:
         self.runtime.close()
 
-    def _prefill(self, row: Row) -> Result:
-        layout, scores, parts = self._layout, row.want in _EVERY_POSITION, []
-        rest: Row | None = row
+    def _groups(self, rows: list[Row]) -> list[list[Row]]:
+        """In order, since a row may attend to blocks that an earlier one writes."""
+        groups: list[list[Row]] = []
+        for row in rows:
+            is_alike = groups and _scores(groups[-1][0]) == _scores(row)
+            if is_alike and self._layout.shares_a_prefill([*groups[-1], row]):
+                groups[-1].append(row)
+            else:
+                groups.append([row])
+        return groups
+
+    def _prefill(self, rows: list[Row]) -> list[Result]:
+        layout, scores, parts = self._layout, _scores(rows[0]), []
+        if len(rows) > 1:
+            count, end = max(len(row.tokens) for row in rows), max(row.end for row in rows)
+            return self._run(layout.prefill(count, end, scores)._replace(batch=len(rows)), rows)
+        rest: Row | None = rows[0]
         while rest:
             head, rest = split(rest, (layout.scoring_widths if scores else layout.widths)[-1])
             parts += self._run(layout.prefill(len(head.tokens), head.end, scores), [head])
-        return join(parts)
+        return [join(parts)]
 
     def _run(self, graph: Graph, rows: list[Row]) -> list[Result]:
         bucket = graph.width if graph.kind in ("prefill", "score") else graph.span
@@ -115,3 +128,7 @@ class StaticDevice:
         self.tally.count(graph.kind, bucket, real, graph.batch * graph.width)
         output = _Output(self.runtime.run(self._layout.inputs(graph, rows)))
         return [output.take(index, row, graph.picks) for index, row in enumerate(rows)]
+
+
+def _scores(row: Row) -> bool:
+    return row.want in _EVERY_POSITION

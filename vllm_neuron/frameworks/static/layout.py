@@ -17,6 +17,7 @@ _SLOT_BLOCK = 16
 # Longer prompts run in pieces, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
 _TILE, _CPU_STEP = 128, 4
+_WORTH_OF_A_CALL = 24  # On a CPU, reading the weights takes as long as this many positions.
 
 
 class Graph(NamedTuple):
@@ -44,6 +45,7 @@ class Layout:
         self._per_slot = 0 if spec.paging else line // self.block
         self.scratch = spec.paging.num_blocks if spec.paging else spec.slots * self._per_slot
         self.wide = spec.lookahead + 1
+        self._is_cpu = spec.cpu
         longest = min(_LONGEST_PREFILL, line)
         if spec.cpu:
             self._batches = list(range(1, spec.slots + 1))
@@ -70,8 +72,17 @@ class Layout:
         width = fit(self.scoring_widths if scores else self.widths, count)
         return Graph("score" if scores else "prefill", 1, width, fit(self._prefill_spans, end))
 
+    def shares_a_prefill(self, rows: Sequence[Row]) -> bool:
+        """Whether to run them in one call. A device has prefill graphs for one row alone."""
+        counts = [len(row.tokens) for row in rows]
+        if not self._is_cpu or max(counts) > self.widths[-1]:
+            return False
+        positions = len(rows) * fit(self.widths, max(counts))
+        padding = positions - sum(counts)
+        return positions <= _LONGEST_PREFILL and padding <= _WORTH_OF_A_CALL * (len(rows) - 1)
+
     def graphs(self) -> list[Graph]:
-        """All that the two above can return. Of two with the same inputs, one serves for both."""
+        """All that decode and prefill can return. Of two with the same inputs, one serves for both."""
         found = [
             Graph(kind, batch, width, span)
             for kind, width in {"decode": 1, "verify": self.wide}.items()

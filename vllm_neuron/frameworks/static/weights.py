@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -26,8 +26,13 @@ def hollow(spec: Spec) -> Any:
         return instantiate(spec.model, getattr(torch, spec.dtype))
 
 
-def stream(model: Any, spec: Spec, will_split: bool = False) -> Iterator[tuple[list[str], Tensor]]:
-    """Each tensor of the model's state, with all the names that are tied to it."""
+def stream(
+    model: Any, spec: Spec, copied: Container[str] = ()
+) -> Iterator[tuple[list[str], Tensor]]:
+    """Each tensor of the model's state, with all the names that are tied to it.
+
+    The caller keeps only copies of the tensors of the layers in ``copied``.
+    """
     wanted, tied = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in wanted.items():
         tied[id(tensor)].append(name)
@@ -50,8 +55,9 @@ def stream(model: Any, spec: Spec, will_split: bool = False) -> Iterator[tuple[l
                 f"{names[0]} is {list(tensor.shape)} in {spec.model.path}, and its config.json "
                 f"makes it {list(like.shape)}. Use the files of one revision."
             )
-        if isinstance(stored, Weights) and (tensor.dtype != like.dtype or will_split):
-            tensor = stored.apart(name).to(like.dtype, copy=True)
+        is_copied = tensor.dtype != like.dtype or names[0].removesuffix(".weight") in copied
+        if is_copied and isinstance(stored, Weights):
+            tensor = stored.apart(name)
         yield names, tensor.to(like.dtype)
 
 
