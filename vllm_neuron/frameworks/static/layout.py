@@ -82,7 +82,7 @@ class Layout:
         return positions <= _LONGEST_PREFILL and padding <= _WORTH_OF_A_CALL * (len(rows) - 1)
 
     def graphs(self) -> list[Graph]:
-        """All that decode and prefill can return. Of two with the same inputs, one serves for both."""
+        """All that decode and prefill can return. Of two with the same inputs, one serves."""
         found = [
             Graph(kind, batch, width, span)
             for kind, width in {"decode": 1, "verify": self.wide}.items()

@@ -106,8 +106,10 @@ class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
         waiting, copy = self._interleaver._ready(name), captured.clone()
         offered = self._interleaver.handle(name, copy)
         for mediator in waiting:
-            own = (self._batcher.narrow(each, mediator.batch_group) for each in (offered, captured))
-            if not torch.allclose(*own, rtol=0, atol=0, equal_nan=True):
+            now, was = (
+                self._batcher.narrow(each, mediator.batch_group) for each in (offered, captured)
+            )
+            if not torch.allclose(now, was, rtol=0, atol=0, equal_nan=True):
                 _fail(mediator, f"{name} was computed inside a compiled graph, and cannot be set")
 
     def _refuse_the_impossible(self) -> None:

@@ -27,7 +27,7 @@ class _TracingStepper(Stepper):
     request_ids: dict[Sequence, str]
     vocabulary: int
 
-    def admit(self, *arguments: Any) -> Sequence:  # type: ignore[override]
+    def admit(self, *arguments: Any) -> Sequence:
         sequence = super().admit(*arguments)
         sequence.on_device, sequence.draws = None, False
         return sequence
