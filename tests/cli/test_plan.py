@@ -119,6 +119,7 @@ def test_however_it_was_saved(tmp_path, name):
         (b"prompt_tokens,input_len\n1,2\n", "both prompt_tokens and input_len"),
         (b"length\n5\n-3\n", "line 3: '-3'"),
         (b"length\n5\n2.5\n", "line 3"),
+        (b"length\n5\n#DIV/0!\n", "line 3"),
         (b"length,b\n1,500,7\n", "3 cells under 2"),
         (b'{"length": 5}\n{"length": 1.234}', "record 2"),
         (b'{"length": 5}\n{"length": ', "record 2 is not JSON"),

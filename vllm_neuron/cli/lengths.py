@@ -29,7 +29,8 @@ _NAMES = (
 _LEADING_LINES = 50
 _DELIMITERS = "\t;|,"
 _EMPTY = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "null", "none"})
-_SUMMARY = re.compile(r"(grand |sub)?totals?\b|sum\b|average\b|mean\b|#", re.IGNORECASE)
+# Also a comment, but not a spreadsheet's error such as #DIV/0!.
+_SUMMARY = re.compile(r"(?i)(grand |sub)?totals?\b|sum\b|average\b|mean\b|#(?!\S+[!?]$)")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(\1\d{3})*(?:(?!\1)[.,]0+)?")
 _BLOCK = 1 << 16
 _LONGEST = 1 << 24  # Tokens. More is a timestamp or an id, from the wrong column.

@@ -84,7 +84,7 @@ def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
         args.swap_space = 0  # Never used, and checked against host memory for every core.
     if args.speculative_config:
         args.speculative_config = _speculative_config(dict(args.speculative_config), given)
-    elif not versions.IS_V0 and "async_scheduling" not in given:
+    elif not versions.IS_V0 and args.async_scheduling is None:
         args.async_scheduling = True  # Off by default in 0.13.
     return args
 

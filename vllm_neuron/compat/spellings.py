@@ -43,6 +43,8 @@ def accept_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag, **options)
     known["--block-size"].choices = None  # Scripts pass the model's length.
     known["--block-size"].type = int
+    if "--async-scheduling" in known:
+        known["--async-scheduling"].default = None
 
 
 def _dictionary(text: str) -> Any:
@@ -58,6 +60,8 @@ def _patch_engine_args(module: Any) -> None:
 
     def translate(original: Any, args: Any, *rest: Any, **keywords: Any) -> None:
         old = {name: keywords.pop(name, None) for name in missing}
+        if "async_scheduling" in fields:  # 0.13's default of False would hide the user's False.
+            keywords.setdefault("async_scheduling", None)
         original(args, *rest, **keywords)
         _apply(args, old)
 

@@ -15,6 +15,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
+from vllm_neuron.compat import versions
 from vllm_neuron.compat.wrapping import around
 from vllm_neuron.engine import admission, metrics
 
@@ -71,6 +72,8 @@ def install() -> None:
     _fail_single_requests()
     _carry_stats()
     _finish_steps_on_demand()
+    if versions.RELEASE < (0, 14):
+        _take_drafts_in_process()
 
 
 def _admit_requests() -> None:
@@ -161,3 +164,14 @@ def _finish_steps_on_demand() -> None:
         original(executor)
         if getattr(executor, "async_output_thread", None):
             executor.async_output_thread = _OnDemandExecutor()
+
+
+def _take_drafts_in_process() -> None:
+    """With the core in the caller's process, 0.13 never asks for drafts."""
+    from vllm.v1.engine.core_client import InprocClient
+
+    @around(InprocClient, "get_output")
+    def _(original: Any, client: Any) -> Any:
+        outputs, has_run = client.engine_core.step_fn()
+        client.engine_core.post_step(has_run)
+        return (outputs or {}).get(0) or EngineCoreOutputs()
