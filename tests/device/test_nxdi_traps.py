@@ -112,16 +112,16 @@ def test_a_load_leaves_the_users_folders_alone(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("BASE_COMPILE_WORK_DIR", str(tmp_path))
     before = contents(tmp_path), contents(llama.path)
 
-    # It is NxD's real builder that empties the folder, so look at which one it would be given.
+    # It is NxD's real compile that empties the folder, so look at which one it would be given.
     from neuronx_distributed_inference.models.application_base import NeuronApplicationBase
 
-    get_builder, work_folders = NeuronApplicationBase.get_builder, []
+    original, work_folders = NeuronApplicationBase.compile, []
 
     def watched(*arguments, **keywords):
         work_folders.append(Path(os.environ["BASE_COMPILE_WORK_DIR"]))
-        return get_builder(*arguments, **keywords)
+        return original(*arguments, **keywords)
 
-    monkeypatch.setattr(NeuronApplicationBase, "get_builder", watched)
+    monkeypatch.setattr(NeuronApplicationBase, "compile", watched)
     conforms(spec, llama, ONE_CASE)
     assert work_folders
     assert not any(tmp_path.is_relative_to(folder) for folder in work_folders)

@@ -87,7 +87,7 @@ def git(source, tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_holds_every_file_and_both_entry_points(origin, source, request):
+def test_holds_every_file_and_entry_point(origin, source, request):
     install = request.getfixturevalue(origin)
     files = package_files(install.packages)
     assert files == package_files(source)
@@ -96,7 +96,9 @@ def test_holds_every_file_and_both_entry_points(origin, source, request):
     assert json.loads(run(install.python, "-c", DESCRIBE, cwd=install.folder)) == {
         "module": str(install.packages / "vllm_neuron" / "__init__.py"),
         "metadata": str(install.packages),
-        "entry_points": {"vllm.platform_plugins": True, "vllm.general_plugins": True},
+        "entry_points": dict.fromkeys(
+            ("console_scripts", "vllm.platform_plugins", "vllm.general_plugins"), True
+        ),
     }
 
 

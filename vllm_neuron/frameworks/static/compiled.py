@@ -29,6 +29,7 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
     model = weights.fill(weights.hollow(spec), spec)
     splits = sharding.plan(model, Shape.of(spec.model), spec.tp)
     module = assembly.for_tracing(model, spec, splits)
+    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD reads it at degree 4.
     # NxD would take a process group that exists, such as vLLM 0.9.2's of one rank, for its own.
     with mock_distributed(spec.tp), NxDParallelState(spec.tp, tensor_model_parallel_size=spec.tp):
         parallel.split_layers(model, splits, spec.tp)
