@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
-from benchmarks import bed, step_time
+import os
+import statistics
+from contextlib import ExitStack
+from typing import Any
+
+from benchmarks import bed
+from benchmarks.step_time import BATCH, CASES
 from tests.support import sdk
 
 TARGETS = {"greedy": 1.05, "one penalised": 1.25, "all penalised": 1.25, "temperature 1": 1.25}
+_TURNS, _STEPS = 5, 10
+
+
+def compare(model: str, python: str) -> list[list[Any]]:
+    """Both engines are open, and take turns, so that a busy spell of the machine hits both."""
+    rows = []
+    with ExitStack() as stack:
+        engines = [stack.enter_context(bed.opened(model, max_num_seqs=BATCH))]
+        os.environ["VLLM_NEURON_PYTHON"] = python
+        engines.append(stack.enter_context(bed.opened(model, max_num_seqs=BATCH)))
+        for name, target in TARGETS.items():
+            first, rest, _ = CASES[name]
+            batch = [first, *[rest] * (BATCH - 1)]
+            turns = [[bed.step_ms(llm, batch, _STEPS) for llm in engines] for _ in range(_TURNS)]
+            here, there = (statistics.median(each) for each in zip(*turns, strict=True))
+            rows.append([name, here, there, there / here, target])
+    return rows
 
 
 def main() -> None:
-    in_child = bed.PACED | {"VLLM_NEURON_PYTHON": sdk.child_python()}
     with bed.wide_llama() as model:
-        here, there = (
-            bed.apart(each, step_time.ratios, model, step_time.BATCH)
-            for each in (bed.PACED, in_child)
-        )
-    rows = [
-        [name, a * bed.DEVICE_MS, b * bed.DEVICE_MS, b / a, TARGETS[name]]
-        for name, a, b in zip(step_time.CASES, here, there, strict=True)
-        if name in TARGETS
-    ]
+        rows = bed.apart(bed.PACED, compare, model, sdk.child_python())
     bed.print_table(["Requests", "In process, ms", "In a child, ms", "Ratio", "Target"], rows)
 
 

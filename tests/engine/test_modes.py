@@ -55,7 +55,8 @@ def test_the_scoring_graph_takes_32_tokens_a_call(llama):
     with engine(llama, "neuron", {"VLLM_NEURON_SCORING_WIDTH": "32"}) as running:
         given, before = prompt(194), metric("neuron:graph_calls_total")
         (request,) = running.run(Request(given, params(1, prompt_logprobs=0)))
-        assert metric("neuron:graph_calls_total") - before == 1 + 192 // 32 + 1
+        # V0 sees that a request has ended one step late.
+        assert metric("neuron:graph_calls_total") - before == 1 + 192 // 32 + 1 + sdk.IS_V0
         expected = llama.logits(given).log_softmax(-1)[range(193), given[1:]].tolist()
         reported = zip(request.output.prompt_logprobs[1:], given[1:], strict=True)
         assert [each[token].logprob for each, token in reported] == pytest.approx(

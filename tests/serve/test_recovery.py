@@ -48,8 +48,11 @@ def server(llama, adapters, folder):
 def test_metrics(server):
     server.complete(prompt(5), 4)
     server.complete(prompt(7), 3, presence_penalty=1)
-    wait_for(lambda: server.metric("neuron:sampled_rows_total") >= 7)
-    assert server.metric("neuron:sampled_rows_total", where="host") == (3 if HAS_LORA else 7)
+    # V0 sees that a request has ended one step late, and its logprobs need the host's sampler.
+    rows = 9 if sdk.IS_V0 else 7
+    wait_for(lambda: server.metric("neuron:sampled_rows_total") == rows)
+    on_host = 3 if HAS_LORA and not sdk.IS_V0 else rows
+    assert server.metric("neuron:sampled_rows_total", where="host") == on_host
     assert server.metric("neuron:graph_calls_total", graph="prefill") == 2
     assert server.metric("neuron:graph_calls_total", graph="decode", bucket="128") >= 5
     assert server.metric("neuron:positions_total", graph="prefill", kind="real") == 12

@@ -64,6 +64,7 @@ class Stepper:
         self._in_flight: deque[Step] = deque()
         self._launched = 0
         self._losses = self._steps_since_loss = 0
+        self._given_up: RuntimeError | None = None
 
     def admit(
         self, tokens: list[int], prompt_len: int, options: Options, adapter: Adapter | None = None
@@ -261,6 +262,8 @@ class Stepper:
         return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}
 
     def _despite_restarts(self, action: Callable[[], T]) -> T:
+        if self._given_up:  # vLLM collects the step in flight before it sees a launch's error.
+            raise self._given_up
         while True:
             try:
                 return action()
@@ -271,9 +274,10 @@ class Stepper:
         self._losses = 1 if self._steps_since_loss >= _HEALTHY_STEPS else self._losses + 1
         self._steps_since_loss = 0
         if self._losses >= _MOST_LOSSES:
-            raise RuntimeError(
+            self._given_up = RuntimeError(
                 f"The device failed {self._losses} times in a row. {error}"
-            ) from error
+            )
+            raise self._given_up from error
         logger.warning("%s Restarting it, and replaying the running requests.", error)
         self.meter.stats.restarts += 1
         self._residency.forget_device()
