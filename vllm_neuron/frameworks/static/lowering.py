@@ -73,7 +73,8 @@ def check(spec: Spec) -> dict[str, Any]:
         for name in sorted(operators & UNSUPPORTED)
     ]
     problems += [f"{name} falls back to the host." for name in fallbacks]
-    runs = metrics.metric_data("ExecuteTime")[0]
+    # Not ExecuteTime, which another thread records some time after a run.
+    runs = compilations + (metrics.counter_value("CachedCompile") or 0)
     if compilations > len(graphs) or runs != len(calls):
         problems.append(
             f"{len(calls)} calls of {len(graphs)} graphs "

@@ -34,6 +34,7 @@ def _their_runner() -> Any:
 
 
 _theirs = _their_runner()
+_theirs.get_pp_group = lambda: SimpleNamespace(rank=0)  # Our worker is in no process group.
 
 
 class _Interleaver(Interleaver):
