@@ -7,10 +7,10 @@ from nnsight.modeling.vllm import VLLM
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     model = VLLM(name, max_model_len=128, dispatch=True)
-    with model.trace("The capital of Italy is", max_tokens=1):
-        italy = model.model.layers[-1].output[-1].save()
+    with model.trace("The capital of Japan is", max_tokens=1):
+        japan = model.model.layers[-1].output[-1].save()
     with model.trace("The capital of France is", max_tokens=3, temperature=0) as tracer:
-        model.model.layers[-1].output[-1] = italy
+        model.model.layers[-1].output[-1] = japan
         result = tracer.result.save()
     print("Steered:", result.outputs[0].text)
 
