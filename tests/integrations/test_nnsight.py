@@ -135,7 +135,7 @@ def test_an_error_in_a_block_reaches_its_caller_alone(model, llama):
 @pytest.mark.parametrize("where", ["neuron", "static"])
 def test_on_compiled_graphs(llama, where):
     captures = where == "static" or sdk.NAME == "nxdi-0.9"
-    taps = ["model.layers.*.mlp.output"]
+    taps = ["model.layers.*.mlp.output", "model.layers.0.self_attn.output", "model.layers.0.output"]
     if not captures:
         with (
             pytest.raises(ValueError, match="captures no module's output"),
@@ -165,6 +165,12 @@ def read_and_fail_to_write(model, llama):
         torch.cat(read),
         seen(llama, llama.hf.model.layers[1].mlp, given + llama.greedy(given, 2))[1],
     )
+    with model.trace(prompt(9), max_tokens=1):
+        attended = model.model.layers[0].self_attn.output.save()
+        passed = model.model.layers[0].output.save()
+    first = llama.hf.model.layers[0]
+    close(attended, seen(llama, first.self_attn.o_proj, prompt(9))[1])
+    close(passed, seen(llama, llama.hf.model.layers[1].input_layernorm, prompt(9))[0])
     with pytest.raises(Exception, match="cannot be set"), model.trace(prompt(3)):
         model.model.layers[0].mlp.output[:] = 0
     with pytest.raises(Exception, match="cannot be set"), model.trace(prompt(3)):
@@ -193,5 +199,5 @@ def test_only_an_engine_that_nnsight_started_unpickles(model, llama, tmp_path):
     for worker in model._WORKER_CLS, "vllm_neuron.integrations.nnsight.worker.TracingWorker":
         with pytest.raises(ValueError, match="only NNsight may start it"):
             configure(llama, worker_cls=worker, additional_config=forged)
-    model.generate(prompt(3), max_tokens=1, extra_args=carried)
+    model.generate({"prompt_token_ids": prompt(3)}, max_tokens=1, extra_args=carried)
     assert (tmp_path / "ran").exists()

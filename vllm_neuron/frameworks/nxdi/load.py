@@ -21,7 +21,7 @@ from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.device.weights import Weights
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
-from vllm_neuron.frameworks.nxdi import kv_heads
+from vllm_neuron.frameworks.nxdi import kv_heads, taps
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
 from vllm_neuron.frameworks.nxdi.fused import FusedGraphs, fused_config
@@ -57,6 +57,8 @@ def load(spec: Spec) -> Device:
 def _create(spec: Spec) -> Any:
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD for SDK 2.25 needs it at degree 4.
     cls = _private_class(spec)
+    if spec.taps:
+        taps.install()
     if spec.is_fused:
         parallel_state._SPECULATIVE_DRAFT_GROUP = None  # NxD keeps the last fused model's.
         return cls(spec.model.path, fused_config(spec, cls))
