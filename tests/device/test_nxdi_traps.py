@@ -106,7 +106,7 @@ def test_nxdi_reads_every_key_that_we_pass(models, caplog, model_type, changes):
     assert [line.partition("arguments: ")[2] for line in dropped] == ["{'planted': 1}"]
 
 
-def test_a_load_leaves_the_users_folders_alone(llama, tmp_path, monkeypatch):
+def test_a_load_leaves_the_users_folders_alone(llama, tmp_path, tmp_path_factory, monkeypatch):
     spec = make_spec(NXDI, llama)
     (tmp_path / "notes.txt").write_text("mine")
     monkeypatch.setenv("BASE_COMPILE_WORK_DIR", str(tmp_path))
@@ -122,7 +122,7 @@ def test_a_load_leaves_the_users_folders_alone(llama, tmp_path, monkeypatch):
         return original(*arguments, **keywords)
 
     monkeypatch.setattr(NeuronApplicationBase, "compile", watched)
-    conforms(spec, llama, ONE_CASE)
+    conforms(spec, llama, ONE_CASE, cache=tmp_path_factory.mktemp("empty"))
     assert work_folders
     assert not any(tmp_path.is_relative_to(folder) for folder in work_folders)
     assert (contents(tmp_path), contents(llama.path)) == before
