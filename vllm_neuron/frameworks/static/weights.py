@@ -49,15 +49,17 @@ def stream(
         stored = _converted(spec, set(wanted))
     for names in tied.values():
         name = str(spelling(names))
-        tensor, like = stored[name], wanted[names[0]]
+        is_mapped = isinstance(stored, Weights)
+        tensor, like = stored.apart(name) if is_mapped else stored[name], wanted[names[0]]
         if tensor.shape != like.shape:
             raise UnsupportedError(
                 f"{names[0]} is {list(tensor.shape)} in {spec.model.path}, and its config.json "
                 f"makes it {list(like.shape)}. Use the files of one revision."
             )
         is_copied = tensor.dtype != like.dtype or names[0].removesuffix(".weight") in copied
-        if is_copied and isinstance(stored, Weights):
-            tensor = stored.apart(name)
+        if is_mapped and not is_copied:
+            # A view keeps the megabytes around it in memory too, which a norm is not worth.
+            tensor = stored[name] if tensor.dim() > 1 else tensor.clone()
         yield names, tensor.to(like.dtype)
 
 
