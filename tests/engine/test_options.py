@@ -200,6 +200,8 @@ def test_prompt_logprobs_beside_a_running_request(shared):
         Request(prompt(length), params(2, prompt_logprobs=count), arrives=arrives)
         for length, count, arrives in [(1, 1, 1), (2, 0, 1), (40, 3, 2), (40, 1, 6)]
     ]
+    # These arrive together, and share calls.
+    scored += [Request(prompt(n), params(2, prompt_logprobs=2), arrives=20) for n in (3, 17, 50)]
     shared.assert_greedy(*shared.run(neighbour, *scored))
     for request in scored:
         first, *rest = request.output.prompt_logprobs or [None]

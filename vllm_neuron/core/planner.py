@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.residency import Residency
+from vllm_neuron.core.scoring import PIECE, Scoring
 from vllm_neuron.core.sequence import Sequence, Work
 from vllm_neuron.device.buckets import at_or_below
 from vllm_neuron.device.interface import GREEDY, LAST_SAMPLED, Device, Row, Want
-
-# Prompt positions scored at once. It bounds the logits in memory.
-SCORING_PIECE = 256
 
 
 class Planner:
@@ -17,8 +14,8 @@ class Planner:
         self._device = device
         self._residency = residency
 
-    def plan(self, work: Work) -> Row | None:
-        """The work's Row, if any. Prompt logprobs and lost positions are computed at once."""
+    def plan(self, work: Work, scoring: Scoring) -> Row | None:
+        """The work's Row, if any. Lost positions are computed at once."""
         sequence, end = work.sequence, work.end
         is_first = sequence.slot is None
         slot = self._residency.seat(sequence) if sequence.slot is None else sequence.slot
@@ -27,10 +24,16 @@ class Planner:
         if sequence.is_scoring:
             if is_first:
                 sequence.prompt_logprobs = []
-            self._score(sequence, slot, min(end, sequence.prompt_len - 1))
+            scored = end - 1 if want is Want.RUN else end
+            if want not in (Want.RUN, Want.NOTHING):
+                want = Want.LOGITS  # Those of the last scored position.
+            for first in range(len(sequence.prompt_logprobs), scored, PIECE):  # Cached or not.
+                last = min(first + PIECE, scored)
+                scoring.add(sequence, self._row(sequence, slot, first, last, Want.ALL_LOGITS))
             start = end - 1
         elif work.drafts and want is not Want.RUN and (is_first or start < end - 1):
             if end > 1:
+                scoring.flush()
                 self._device.submit([self._row(sequence, slot, min(start, end - 2), end - 1)])()
             start, is_first = end - 1, False
         elif want is Want.NOTHING and self._device.caps.resumes_at and sequence.held < end:
@@ -86,15 +89,3 @@ class Planner:
                 row.prefix = sequence.tokens[:start]
         sequence.held = end
         return row
-
-    def _score(self, sequence: Sequence, slot: int, end: int) -> None:
-        """Score the prompt's positions before ``end``, whatever the prefix cache holds."""
-        options, scores = sequence.options, sequence.prompt_logprobs
-        mode = options.logprobs_mode
-        for first in range(len(scores), end, SCORING_PIECE):
-            last = min(first + SCORING_PIECE, end)
-            row = self._row(sequence, slot, first, last, Want.ALL_LOGITS)
-            (result,) = self._device.submit([row])()
-            assert result.logits is not None
-            for logits, token in zip(result.logits, sequence.tokens[first + 1 :], strict=False):
-                scores.append(report(logits, token, options.prompt_logprobs or 0, mode))

@@ -16,6 +16,7 @@ from vllm_neuron.core.outcomes import Decider, Job
 from vllm_neuron.core.planner import Planner
 from vllm_neuron.core.residency import Residency
 from vllm_neuron.core.sampler import Sampler
+from vllm_neuron.core.scoring import Scoring
 from vllm_neuron.core.sequence import Adapter, Outcome, Sequence, Work
 from vllm_neuron.core.stats import Meter
 from vllm_neuron.device.interface import (
@@ -188,19 +189,18 @@ class Stepper:
         self._launched += 1
         for work in step.works:
             work.sequence.last_step = self._launched
-        step.rows = {}
+        step.rows, scoring = {}, Scoring(self.meter)
         # Work with drafts may catch up at once, so it must not hit blocks that are only planned.
         for index, work in sorted(enumerate(step.works), key=lambda pair: not pair[1].drafts):
             if work.sequence.ended:
                 continue
             try:
-                if row := self._planner.plan(work):
+                if row := self._planner.plan(work, scoring):
                     step.rows[index] = row
             except AdapterError as error:
                 step.outcomes[index].error = error
                 self.release(work.sequence)
-        rows = list(step.rows.values())
-        step.pending = self.meter.submit(rows) if rows else list
+        step.pending = scoring.submit(list(step.rows.values()))
 
     def _finish_oldest(self) -> None:
         step = self._in_flight[0]
