@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_SLOTS = 8
 DEFAULT_MAX_LEN = 4096
 _DEFAULT_BLOCK = 32
-_DEFAULT_CHUNK = 512
+DEFAULT_CHUNK = 512
 
 
 def budget(spec: Spec, given: Mapping[str, Any]) -> int:
@@ -79,5 +79,5 @@ def _paging(spec: Spec, given: Mapping[str, Any], room: int) -> Paging:
         )
     if blocks < plenty and "num_gpu_blocks_override" not in given:
         logger.info("Only %d cache blocks fit, so long sequences may be preempted.", blocks)
-    chunk = given.get("max_num_batched_tokens", max(_DEFAULT_CHUNK, 2 * spec.slots))
+    chunk = given.get("max_num_batched_tokens", max(DEFAULT_CHUNK, 2 * spec.slots))
     return Paging(block, blocks, min(chunk, spec.max_len))

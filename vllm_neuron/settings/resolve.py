@@ -120,7 +120,8 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
         versions.fit_v0_scheduler(config, is_chunked)
     decoding = spec.slots * (1 + spec.lookahead)
     if is_chunked and spec.paging:
-        budget = max(given.get("max_num_batched_tokens", spec.paging.chunk), decoding)
+        usual = max(spec.paging.chunk, cache.DEFAULT_CHUNK)  # Short prompts share a step.
+        budget = max(given.get("max_num_batched_tokens", usual), decoding)
     else:
         if given.get("long_prefill_token_threshold"):
             raise UnsupportedError(
