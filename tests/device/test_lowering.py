@@ -33,8 +33,10 @@ def test_each_bucket_is_one_graph(models, names):
         specs[f"{name} embeddings"] = Spec(STATIC, checkpoint, "float32", 64, 2)
     reports = dict(zip(specs, checking.lower(list(specs.values())), strict=True))
     assert {name: each["problems"] for name, each in reports.items() if each["problems"]} == {}
-    for each in reports.values():
-        assert each["compilations"] == len(each["graphs"]) and "dot" in each["operators"]
+    for name, each in reports.items():
+        # Helium's graphs equal an earlier architecture's, so XLA has them in its cache.
+        expected = 0 if name == "helium" else len(each["graphs"])
+        assert each["compilations"] == expected and "dot" in each["operators"]
 
 
 SORTING = """
