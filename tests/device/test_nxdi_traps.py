@@ -110,7 +110,7 @@ def test_a_load_leaves_the_users_folders_alone(llama, tmp_path, tmp_path_factory
     spec = make_spec(NXDI, llama)
     (tmp_path / "notes.txt").write_text("mine")
     monkeypatch.setenv("BASE_COMPILE_WORK_DIR", str(tmp_path))
-    before = contents(llama.path)
+    before = contents(tmp_path / "notes.txt"), contents(llama.path)
 
     # It is NxD's real compile that empties the folder, so look at which one it would be given.
     from neuronx_distributed_inference.models.application_base import NeuronApplicationBase
@@ -125,8 +125,8 @@ def test_a_load_leaves_the_users_folders_alone(llama, tmp_path, tmp_path_factory
     conforms(spec, llama, ONE_CASE, cache=tmp_path_factory.mktemp("empty"))
     assert work_folders
     assert not any(tmp_path.is_relative_to(folder) for folder in work_folders)
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"notes.txt": "mine"}
-    assert contents(llama.path) == before
+    assert os.listdir(tmp_path) == ["notes.txt"]
+    assert (contents(tmp_path / "notes.txt"), contents(llama.path)) == before
 
 
 HUB_ID = "tests/tiny-llama"
