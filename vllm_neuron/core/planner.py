@@ -33,7 +33,6 @@ class Planner:
             start = end - 1
         elif work.drafts and want is not Want.RUN and (is_first or start < end - 1):
             if end > 1:
-                scoring.flush()
                 self._device.submit([self._row(sequence, slot, min(start, end - 2), end - 1)])()
             start, is_first = end - 1, False
         elif want is Want.NOTHING and self._device.caps.resumes_at and sequence.held < end:

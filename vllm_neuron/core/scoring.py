@@ -11,7 +11,7 @@ PIECE = 256
 
 
 class Scoring:
-    """Flush it before another row goes to the device, since that may read what these write."""
+    """The pieces go to the device before the step's own rows, which may read what they write."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -21,17 +21,17 @@ class Scoring:
     def add(self, sequence: Sequence, row: Row) -> None:
         """Only a prompt's last piece may be short, so that no slot is in a call twice."""
         if len(row.tokens) + sum(len(each.tokens) for _, each in self._waiting) > PIECE:
-            self.flush()
+            self._flush()
         self._waiting.append((sequence, row))
 
     def submit(self, rows: list[Row]) -> Pending:
-        """Flush, and start the step's own rows. One that ends as a piece does needs no call."""
-        self.flush()
+        """Start the step's own rows. One that ends where a piece does needs no call."""
+        self._flush()
+        if not self._last:
+            return self._start(rows)
         known = [self._last.get((row.slot, row.end)) for row in rows]
         others = [row for row, result in zip(rows, known, strict=True) if result is None]
-        pending = self._device.submit(others) if others else list
-        if len(others) == len(rows):
-            return pending
+        pending = self._start(others)
 
         def collect() -> list[Result]:
             results = iter(pending())
@@ -39,9 +39,12 @@ class Scoring:
 
         return collect
 
-    def flush(self) -> None:
+    def _start(self, rows: list[Row]) -> Pending:
+        return self._device.submit(rows) if rows else list
+
+    def _flush(self) -> None:
         waiting, self._waiting = self._waiting, []
-        results = self._device.submit([row for _, row in waiting])() if waiting else []
+        results = self._start([row for _, row in waiting])()
         for (sequence, row), result in zip(waiting, results, strict=True):
             assert result.logits is not None
             count, mode = sequence.options.prompt_logprobs or 0, sequence.options.logprobs_mode

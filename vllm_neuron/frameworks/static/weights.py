@@ -47,9 +47,9 @@ def stream(
 
     if not all(map(spelling, tied.values())):
         stored = _converted(spec, set(wanted))
+    is_mapped = isinstance(stored, Weights)
     for names in tied.values():
         name = str(spelling(names))
-        is_mapped = isinstance(stored, Weights)
         tensor, like = stored.apart(name) if is_mapped else stored[name], wanted[names[0]]
         if tensor.shape != like.shape:
             raise UnsupportedError(
