@@ -242,6 +242,8 @@ def test_refusal(model_type, changes, settings, cause):
 
 
 def test_class_that_a_user_registers(models, monkeypatch):
+    model = models.get("llama")
+    spec = make_spec(NXDI, model, max_len=48, slots=2)
     table = importlib.import_module(support.REGISTRY).MODEL_TYPES
     loads = []
 
@@ -253,8 +255,6 @@ def test_class_that_a_user_registers(models, monkeypatch):
             loads.append(self.config.model_type)
             super().load(*args, **kwargs)
 
-    model = models.get("llama")
-    spec = make_spec(NXDI, model, max_len=48, slots=2)
     config = spec.model.config | {"model_type": "house"}
     spec = replace(spec, model=replace(spec.model, config=config))
     assert "no text model of type 'house'" in support.objection(spec)
