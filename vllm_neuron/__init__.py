@@ -7,12 +7,13 @@ import os
 
 __version__ = "0.1.0"
 
-_is_claimed = False  # By the vllm-neuron command, which needs neither a device nor a variable.
+# Set by the vllm-neuron command, which needs no device. vLLM's own subprocesses must see it too.
+_CLAIMED = "_VLLM_NEURON_CLAIMED"
 
 
 def _is_wanted() -> bool:
     return bool(
-        _is_claimed
+        os.environ.get(_CLAIMED)
         or glob.glob("/dev/neuron*")
         or os.environ.get("VLLM_NEURON_FRAMEWORK")
         or os.environ.get("VLLM_NEURON_PYTHON")

@@ -16,7 +16,7 @@ from vllm_neuron.device import hardware
 
 def command(*words, cwd, **env):
     """The installed program, with only what a user would set."""
-    clean = {key: value for key, value in os.environ.items() if not key.startswith("VLLM_NEURON")}
+    clean = {key: value for key, value in os.environ.items() if "VLLM_NEURON" not in key}
     program = Path(sys.executable).with_name("vllm-neuron")
     done = subprocess.run(
         [program, *words, "--json"], env=clean | env, cwd=cwd, capture_output=True, text=True

@@ -16,7 +16,7 @@ PLATFORM = "vllm_neuron.platform.NeuronPlatform"
 @pytest.fixture
 def plain_machine(monkeypatch):
     monkeypatch.delenv("VLLM_NEURON_CPU_MODE")
-    monkeypatch.setattr(vllm_neuron, "_is_claimed", False)
+    monkeypatch.delenv(vllm_neuron._CLAIMED, raising=False)
     monkeypatch.setattr(vllm_neuron.glob, "glob", lambda pattern: [])
 
 

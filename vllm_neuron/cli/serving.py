@@ -14,7 +14,7 @@ from vllm_neuron.cli.output import Report
 def engine_arguments(words: list[str]) -> Any:
     if not words:
         raise ValueError("Name a model, and any flags of `vllm serve`.")
-    vllm_neuron._is_claimed = True
+    os.environ[vllm_neuron._CLAIMED] = "1"
     from vllm.engine.arg_utils import EngineArgs
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
