@@ -175,6 +175,10 @@ class DeviceLostError(RuntimeError):
     """Its cache, its adapters and the steps in flight are gone. The next call restarts it."""
 
 
+class GraphError(RuntimeError):
+    """A graph compiled and loaded, but failed when it ran. A plainer build may still work."""
+
+
 class UnsupportedError(ValueError):
     """A model or a setting that we cannot run right. The message gives the cause and a remedy."""
 

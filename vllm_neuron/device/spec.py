@@ -89,6 +89,7 @@ class Spec:
     taps: list[str] = field(default_factory=list)  # Modules whose outputs the graphs return too.
     adopted: Adopted | None = None
     build: str | None = None  # The folder of a part's compiled graphs, once there is one.
+    graph_version: int | None = None  # Of our graph code in that build. None means the newest.
 
     @property
     def lookahead(self) -> int:

@@ -15,6 +15,7 @@ from vllm_neuron.device.interface import (
     AdapterError,
     DeviceSampling,
     Draw,
+    GraphError,
     Logits,
     Logprobs,
     Result,
@@ -25,7 +26,7 @@ from vllm_neuron.device.interface import (
 
 _FLOATS_PER_THREAD, _MOST_THREADS = 1 << 20, 4
 # These cross as themselves, and leave the child running.
-EXPECTED = {kind.__name__: kind for kind in (UnsupportedError, AdapterError)}
+EXPECTED = {kind.__name__: kind for kind in (UnsupportedError, AdapterError, GraphError)}
 
 
 class Channel:
