@@ -19,13 +19,13 @@ from neuronx_distributed.quantization.quantization_layers import (
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.device.weights import Weights
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
-from vllm_neuron.frameworks.nxdi import kv_heads, taps
+from vllm_neuron.frameworks.nxdi import taps
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
 from vllm_neuron.frameworks.nxdi.fused import FusedGraphs, fused_config
 from vllm_neuron.frameworks.nxdi.paged import PagedDevice
+from vllm_neuron.frameworks.nxdi.weights import private_class
 
 _WARM_UP_SECONDS = 10
 
@@ -56,7 +56,7 @@ def load(spec: Spec) -> Device:
 
 def _create(spec: Spec) -> Any:
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD for SDK 2.25 needs it at degree 4.
-    cls = _private_class(spec)
+    cls = private_class(spec)
     if spec.taps:
         taps.install()
     if spec.is_fused:
@@ -80,32 +80,6 @@ def _adopt(spec: Spec) -> Any:
         if key in spec.overrides:
             setattr(config.neuron_config, key, spec.overrides[key])
     return cls(spec.model.path, config)
-
-
-def _private_class(spec: Spec) -> Any:
-    """A subclass for this load alone, since NxDI keeps the state of a fused load on the class."""
-    base = model_class(spec.model.config["model_type"])
-
-    def convert(weights: dict[str, Any], config: Any) -> Any:
-        is_draft = spec.is_fused and not config.fused_spec_config
-        own = spec.for_draft() if is_draft else spec
-        if config.neuron_config.is_eagle_draft:
-            _complete_eagle(weights, Weights(spec.model.path))
-        if kv_heads.needs_copies(own):
-            kv_heads.copy_heads(weights, own)
-        return base.convert_hf_to_neuron_state_dict(weights, config)
-
-    return type(base.__name__, (base,), {"convert_hf_to_neuron_state_dict": staticmethod(convert)})
-
-
-def _complete_eagle(weights: dict[str, Any], target: Weights) -> None:
-    """Published EAGLE drafts leave out what they share with their target."""
-    embedding = "model.embed_tokens.weight"
-    head = "lm_head.weight" if "lm_head.weight" in target else embedding
-    for own, shared in ("embed_tokens.weight", embedding), ("lm_head.weight", head):
-        if own not in weights:
-            weights[own] = target[shared]
-    weights.setdefault("fc.bias", torch.zeros_like(weights["fc.weight"][:, 0]))
 
 
 def _warm_up(model: Any) -> None:
