@@ -14,6 +14,7 @@ import faults
 import torch
 from torch import Tensor
 
+from nxdi_on_cpu import wrong
 from nxdi_on_cpu.operators import XlaTypes
 from nxdi_on_cpu.program import Program, shapes_of
 from nxdi_on_cpu.ranks import Exchange, this_rank
@@ -121,7 +122,9 @@ class Runtime:
             this_rank.rng = torch.Generator().manual_seed(seed)
             try:
                 module, aliases = self._ranks[index][tag].get(bucket)
-                return _execute(module, aliases, ranked[index])
+                inputs = wrong.inputs(tag, ranked[index])
+                outputs = _execute(module, aliases, inputs)
+                return wrong.outputs(tag, self._program.recipes[tag].config, inputs, outputs)
             except BaseException:
                 exchange.barrier.abort()
                 raise

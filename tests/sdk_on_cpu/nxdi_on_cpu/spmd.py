@@ -57,7 +57,7 @@ def generate_hlo(module: Any, inputs: dict[str, Tensor], **_: Any) -> Any:
 
 def neuron_xla_compile(module_bytes: bytes, work_dir: Path, **_: Any) -> bytes:
     compile_hooks.started()
-    compile_hooks.compile_graph(work_dir)
+    compile_hooks.compile_graph(work_dir, {"static"})
     return module_bytes
 
 

@@ -71,7 +71,9 @@ def install() -> None:
 def _compile(graph: bytes, flags: str, **_: object) -> bytes:
     compile_hooks.started()
     if log := re.search(r"--logfile=(\S+)", flags):
-        compile_hooks.compile_graph(Path(log[1]).parent)
+        folder = Path(log[1]).parent
+        has_sampler = b"TopK" in graph and not folder.name.startswith("context")
+        compile_hooks.compile_graph(folder, {"sampler"} if has_sampler else ())
     return graph
 
 
