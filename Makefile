@@ -11,7 +11,7 @@ export UV_NATIVE_TLS ?= true
 unexport PYTHONDONTWRITEBYTECODE
 
 ifeq ($(wildcard /dev/neuron*),)
-  MODE := VLLM_NEURON_CPU_MODE=1
+  MODE := $(if $(VLLM_NEURON_FRAMEWORK)$(VLLM_NEURON_PYTHON),,VLLM_NEURON_CPU_MODE=1)
   PACKAGE := -e .
 else
   PACKAGE := -e '.[nxdi]' -c requirements/sdk-2.28.txt --index-strategy unsafe-best-match \

@@ -27,7 +27,11 @@ T = TypeVar("T")
 
 DEVICE_MS = 6
 VOCABULARY = 128_256
-PACED = {"SDK_ON_CPU_STEP_MS": str(DEVICE_MS), "VLLM_NEURON_FRAMEWORK": sdk.FRAMEWORK}
+PACED = {
+    "SDK_ON_CPU_STEP_MS": str(DEVICE_MS),
+    "VLLM_NEURON_FRAMEWORK": sdk.FRAMEWORK,
+    "VLLM_NEURON_START_CHECK": "0",  # The paced device replays outputs, which the check would see.
+}
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 PENALISED = {"temperature": 1.0, "repetition_penalty": 1.1, "top_k": 50, "top_p": 0.9}
 GREEDY = {"temperature": 0.0}

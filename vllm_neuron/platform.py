@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from vllm_neuron.compat import spellings, versions
 
 versions.require_supported()
 spellings.accept_keywords()
+# With replicas, each API server waits this many seconds for the engines. vLLM's default of ten
+# minutes is shorter than one compile. vLLM reads it at import, just after it has loaded this file.
+os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))
 
 
 class NeuronPlatform(Platform):

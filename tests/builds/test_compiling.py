@@ -106,16 +106,6 @@ def test_nothing_else_is(llama, monkeypatch):
     assert digest(replace(spec, **same)) == before
 
 
-def test_the_key_of_a_released_build_stays(monkeypatch):
-    """Users' caches are found by it."""
-    monkeypatch.setattr(installed, "current", lambda: installed.Survey("3", [], {NXDI: "0.8.1"}))
-    model = Checkpoint("m", {"model_type": "llama", "hidden_size": 64})
-    assert (
-        digest(Spec(NXDI, model, "bfloat16", 256, 4, speculation=NGRAM))
-        == "7c7f7695522a0e66e2446f4d"
-    )
-
-
 @needs_the_test_bed
 @pytest.mark.parametrize("status", [70, -9])
 def test_a_compilers_failure_names_the_graph_and_its_log(spec, tmp_path, monkeypatch, status):

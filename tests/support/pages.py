@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from tests.support.architectures import ARCHITECTURES
+from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
 from vllm_neuron.engine import metrics
 from vllm_neuron.frameworks.nxdi.overrides import FIXED
 from vllm_neuron.settings import chip, environment, flags, overrides
@@ -53,6 +54,18 @@ def blocks():
         "fixed-keys": table(
             ("Key", "Only", "Why, or what instead"),
             [(f"`{key}`", f"`{value}`", why) for key, (value, why) in FIXED.items()],
+        ),
+        "compiler-errors": table(
+            ("Error", "Meaning", "What a start does", "What you can do"),
+            [
+                (
+                    code(name.split(", ")),
+                    each.meaning,
+                    "Stops" if each.is_the_hosts else f"Goes to: {each.step or 'the next step'}",
+                    each.remedy,
+                )
+                for name, each in KNOWN_ERRORS.items()
+            ],
         ),
         "later-chips": code(chip.LATER_CHIPS_ONLY),
         "metrics": table(("Series", "Labels", "Meaning"), series),

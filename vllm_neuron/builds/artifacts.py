@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_neuron.builds import manifest
+from vllm_neuron.builds import failures, manifest
 from vllm_neuron.builds.key import Key, differences
 from vllm_neuron.builds.manifest import DamagedError, Manifest
 from vllm_neuron.builds.store import locked
@@ -51,25 +53,35 @@ def read(folder: Path, verify: bool = False) -> Manifest:
     return found
 
 
-def obtain(folder: Path, key: Key, cached: Callable[[], Path]) -> Path:
-    """Check the build in ``folder``, or copy the ``cached`` one there."""
-    if not is_ours(folder):
-        _fill(folder, cached)
+def require_match(folder: Path, key: Key) -> None:
     gaps = differences(read(folder, verify=True).fields, key.fields)
     for name in _TOLERATED:
         if gap := gaps.pop(name, None):
             logger.warning("Using %s, though %s.", folder, gap)
     if gaps:
         raise mismatch(folder, list(gaps.values()))
-    return folder
 
 
-def _fill(folder: Path, cached: Callable[[], Path]) -> None:
-    try:
+def require_writable(folder: Path) -> None:
+    """Says before the compile, and not an hour later, that its result cannot be put here."""
+    with _explaining_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder / ".vllm-neuron"):
-            if not is_ours(folder):
-                _copy(cached(), folder)
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+def fill(folder: Path, build: Path, steps: list[failures.Fallback]) -> None:
+    """Copies ``build`` there, with the fallbacks that led to it, unless the folder has one."""
+    with _explaining_errors(folder), locked(folder / ".vllm-neuron"):
+        if not is_ours(folder):
+            if steps:
+                failures.write_steps(folder, steps)
+            _copy(build, folder)
+
+
+@contextmanager
+def _explaining_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UnsupportedError(
             f"NEURON_COMPILED_ARTIFACTS ({folder}) holds no build and cannot take one: {error}."

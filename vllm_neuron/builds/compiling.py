@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+from vllm_neuron.builds.compiler_errors import HOST_MEMORY, KNOWN_ERRORS, identify
 from vllm_neuron.device import hardware
 from vllm_neuron.device.interface import Host, UnsupportedError
 from vllm_neuron.device.memory import Footprint, gib
@@ -18,11 +19,17 @@ logger = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 30.0
 _LOG = "log-neuron-cc.txt"
-_KILLED = re.compile(r"SIGKILL|F137|(?:with|status|code) (?:-9|137)\b|terminated abruptly")
+# The end of a log holds the error, and an earlier line may name a harmless one.
+_LOG_END_BYTES = 8000
+_ERROR_LINE = re.compile(r"^.*(?:\[NCC_\w+\]|\[F\d+\]|ERROR).*$", re.MULTILINE)
+# Tracing holds the checkpoint and a sharded copy of it at once.
+HOST_COPIES_OF_WEIGHTS = 2
 
 
 class CompileError(RuntimeError):
-    pass
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code  # A key of KNOWN_ERRORS.
 
 
 def compile_graphs(host: Host, spec: Spec, folder: Path, work: Path) -> None:
@@ -38,7 +45,7 @@ def compile_graphs(host: Host, spec: Spec, folder: Path, work: Path) -> None:
         shutil.rmtree(work, ignore_errors=True)
         raise
     except Exception as error:
-        raise CompileError(_explain(error, work)) from error
+        raise _explained(error, work) from error
     finally:
         done.set()
     shutil.rmtree(work, ignore_errors=True)
@@ -46,9 +53,9 @@ def compile_graphs(host: Host, spec: Spec, folder: Path, work: Path) -> None:
 
 def warn_of_host_memory(spec: Spec) -> None:
     weights, available = Footprint.of(spec).weights * spec.tp, hardware.host_bytes()
-    if weights > available * 0.8:
+    if weights * HOST_COPIES_OF_WEIGHTS > available * 0.9:
         logger.warning(
-            "The weights take %s and this host has %s of memory, which they pass through. "
+            "The weights take %s, loading them needs about twice that, and this host has %s. "
             "If the process is killed, add swap or use an instance with more host memory.",
             gib(weights), gib(available),
         )  # fmt: skip
@@ -75,22 +82,30 @@ def _graph(log: Path, work: Path) -> str:
     return str(log.parent.relative_to(work))
 
 
-def _explain(error: BaseException, work: Path) -> str:
+def _explained(error: BaseException, work: Path) -> CompileError:
     causes, cause = [], error
     while True:
         causes.append(f"{type(cause).__name__}: {cause}")
         if cause.__cause__ is None:
             break
         cause = cause.__cause__
-    endings = {log: log.read_bytes()[-4000:].decode(errors="replace") for log in _unfinished(work)}
-    failed = [log for log, text in endings.items() if "ERROR" in text] or list(endings)
+    endings = {
+        log: log.read_bytes()[-_LOG_END_BYTES:].decode(errors="replace")
+        for log in _unfinished(work)
+    }
+    failed = [log for log, text in endings.items() if _ERROR_LINE.search(text)] or list(endings)
+    errors = [line for log in failed for line in _ERROR_LINE.findall(endings[log])]
     message = f"Compiling failed ({causes[-1].strip()[-600:]})."
     for log in failed[:3]:
         message += f" The graph {_graph(log, work)} did not compile; its log is {log}."
-    if _KILLED.search(" ".join([*causes, *endings.values()])):
-        message += (
-            f" It was killed, most likely for lack of host memory ({gib(hardware.host_bytes())} "
-            "here). Add swap, lower --max-model-len, or run `vllm-neuron compile` on a larger "
-            "machine."
-        )
-    return message + " Nothing was cached."
+    if errors:
+        telling = next((line for line in errors if "[NCC_" in line), errors[0])
+        message += f' The compiler said: "{telling.strip()[:300]}"'
+    code = identify("\n".join([*causes, *errors]))
+    if code:
+        message += f" {KNOWN_ERRORS[code].meaning}"
+        if code == HOST_MEMORY:
+            message += f" This host has {gib(hardware.host_bytes())}."
+        if not KNOWN_ERRORS[code].step:  # Otherwise the ladder takes that remedy itself.
+            message += f" {KNOWN_ERRORS[code].remedy}"
+    return CompileError(message, code)

@@ -74,6 +74,8 @@ def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:
         models["draft.weights"] = spec.draft
     if spec.overrides.get("save_sharded_checkpoint"):
         fields |= {name: weights(model.path) for name, model in models.items()}
+    version = spec.graph_version or frameworks.support(spec.framework).graph_version(spec)
+    fields["graph_version"] = None if version == 1 else version
     return _key("graphs", spec, fields | {"code": _own_code(spec)})
 
 

@@ -7,10 +7,12 @@ import logging
 import os
 import shutil
 import tempfile
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vllm_neuron.builds import artifacts, compiling, key, weights
+from vllm_neuron import frameworks
+from vllm_neuron.builds import artifacts, compiling, failures, key, weights
 from vllm_neuron.builds.shared import SharedCache
 from vllm_neuron.builds.store import Store, default_root, locked
 from vllm_neuron.device.interface import Device, Host, UnsupportedError
@@ -36,42 +38,105 @@ class Places:
     may_compile: bool = True
 
 
+def is_built(spec: Spec, places: Places) -> bool:
+    """Whether a cache has the graphs of all of the Spec's parts. It need not be downloaded."""
+    try:
+        with closing(Opener(replace(places, python=None))) as opener:
+            return opener.has(spec)
+    except UnsupportedError:  # The key holds a digest of weights that are still on the hub.
+        return False
+
+
 class Opener:
     """Close it after its Device, which restarts from the builds that this holds."""
 
     def __init__(self, places: Places) -> None:
         self.store = Store(places.cache, SharedCache(places.shared) if places.shared else None)
         self._places = places
-        self._host: Host = LocalHost()
         self._weights = functools.partial(weights.digest, places.cache / "checksums")
         if places.python:
             logger.info("The framework runs under %s: %s.", places.python, installed.current())
-            self._host = RemoteHost(places.python, places.patience)
+        self._host = self._new_host()
 
     def open(self, spec: Spec) -> Device:
         try:
-            return self._host.load(spec, self.build(spec))
+            return self.load(spec, self.build(spec))
         except BaseException:
             self.close()
             raise
 
     def build(self, spec: Spec) -> list[Spec]:
-        """The Spec's parts, ready to load."""
+        return self.export(self.prepare(spec), [])
+
+    def prepare(self, spec: Spec) -> list[Spec]:
+        """The Spec's parts, each with its build. Nothing is added to the user's own folder yet."""
         if spec.cpu:
             return spec.parts()
         compiling.warn_of_host_memory(spec)
         parts = zip(map(self._with_weights, spec.parts()), artifacts.PARTS, strict=False)
-        return [replace(part, build=str(self._graphs(part, name))) for part, name in parts]
+        return [self._with_graphs(part, subfolder) for part, subfolder in parts]
+
+    def export(self, parts: list[Spec], steps: list[failures.Fallback]) -> list[Spec]:
+        """Copies the builds to NEURON_COMPILED_ARTIFACTS, if that is set and lacks them."""
+        if not (named := self._places.artifacts) or parts[0].adopted:
+            return parts
+        exported = []
+        for part, subfolder in zip(parts, artifacts.PARTS, strict=False):
+            if not artifacts.is_ours(folder := named / subfolder):
+                artifacts.fill(folder, Path(str(part.build)), [] if subfolder else steps)
+                artifacts.require_match(folder, key.of_graphs(part, self._weights))
+            exported.append(replace(part, build=str(folder)))
+        return exported
+
+    def load(self, spec: Spec, parts: list[Spec]) -> Device:
+        return self._host.load(spec, parts)
+
+    def has(self, spec: Spec) -> bool:
+        if spec.cpu:
+            return False
+        if self.named_build(spec):
+            return True
+        return all(self._cached_version(part) for part in spec.parts())
+
+    def named_build(self, spec: Spec) -> Path | None:
+        """The folder in NEURON_COMPILED_ARTIFACTS, if it holds a build already."""
+        named = self._places.artifacts
+        return named if named and (spec.adopted or artifacts.is_ours(named)) else None
+
+    def failure_key(self, spec: Spec) -> key.Key:
+        return failures.key_of([key.of_graphs(part, self._weights) for part in spec.parts()])
+
+    def one_at_a_time(self, spec: Spec) -> AbstractContextManager[None]:
+        """Keeps out the other processes that start with this Spec, if it may need a compile."""
+        if self.has(spec) or not self.store.is_writable():
+            return nullcontext()
+        return locked(self.store.root / "builds" / f"{self.failure_key(spec).digest}-start")
+
+    def restart(self) -> None:
+        """Ends the child process, if there is one, so that nothing of a failure stays in it."""
+        self._host.close()
+        self._host = self._new_host()
 
     def close(self) -> None:
         self._host.close()
         self.store.close()
 
-    def _graphs(self, spec: Spec, subfolder: str) -> Path:
-        named = self._places.artifacts
-        if named and spec.adopted:
-            return named
-        wanted = key.of_graphs(spec, self._weights)
+    def _new_host(self) -> Host:
+        python = self._places.python
+        return RemoteHost(python, self._places.patience) if python else LocalHost()
+
+    def _with_graphs(self, part: Spec, subfolder: str) -> Spec:
+        if named := self._places.artifacts:
+            if part.adopted:
+                return replace(part, build=str(named))
+            if artifacts.is_ours(named / subfolder):
+                return self._with_named_graphs(part, named / subfolder)
+            artifacts.require_writable(named / subfolder)
+        newest = frameworks.support(part.framework).graph_version(part)
+        if not (version := self._cached_version(part)):
+            self._explain_rebuild(part, newest)
+        part = replace(part, graph_version=version or newest)
+        wanted = key.of_graphs(part, self._weights)
 
         def make(folder: Path) -> None:
             if not self._places.may_compile:
@@ -79,10 +144,38 @@ class Opener:
                     "No cache has this build (the line above says why), and "
                     "VLLM_NEURON_DISABLE_WARMUP_COMPILE is set. Run `vllm-neuron compile` first."
                 )
-            compiling.compile_graphs(self._host, spec, folder, self._work() / wanted.digest)
+            compiling.compile_graphs(self._host, part, folder, self._work() / wanted.digest)
 
-        cached = functools.partial(self.store.obtain, wanted, make)
-        return artifacts.obtain(named / subfolder, wanted, cached) if named else cached()
+        return replace(part, build=str(self.store.obtain(wanted, make)))
+
+    def _with_named_graphs(self, part: Spec, folder: Path) -> Spec:
+        support = frameworks.support(part.framework)
+        version = artifacts.read(folder).fields.get("graph_version", 1)
+        part = replace(part, graph_version=min(version, support.graph_version(part)))
+        artifacts.require_match(folder, key.of_graphs(part, self._weights))
+        if fault := support.known_fault(part, version):
+            raise UnsupportedError(
+                f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by an earlier release, and "
+                f"{fault}. Name an empty folder to compile into."
+            )
+        return replace(part, build=str(folder))
+
+    def _cached_version(self, part: Spec) -> int | None:
+        """The newest version of our graphs that a cache has, of those not known to be wrong."""
+        support = frameworks.support(part.framework)
+        for version in range(support.graph_version(part), 0, -1):
+            if not support.known_fault(part, version) and self._has_version(part, version):
+                return version
+        return None
+
+    def _explain_rebuild(self, part: Spec, newest: int) -> None:
+        for version in range(1, newest):
+            fault = frameworks.support(part.framework).known_fault(part, version)
+            if fault and self._has_version(part, version):
+                logger.warning("An earlier release's build is made again, because %s.", fault)
+
+    def _has_version(self, part: Spec, version: int) -> bool:
+        return self.store.has(key.of_graphs(replace(part, graph_version=version), self._weights))
 
     def _work(self) -> Path:
         if chosen := os.environ.get("BASE_COMPILE_WORK_DIR"):

@@ -35,6 +35,13 @@ class SharedCache:
             ) from error
         self._root = root.rstrip("/")
 
+    def has(self, key: Key) -> bool:
+        try:
+            return bool(self._files.exists(f"{self._root}/{key.digest}/{manifest.NAME}"))
+        except Exception as error:  # Each of fsspec's back ends has errors of its own.
+            logger.debug("%s cannot be read: %s.", self.url, error)
+            return False
+
     def download(self, key: Key, folder: Path) -> bool:
         remote = f"{self._root}/{key.digest}"
         try:

@@ -57,6 +57,43 @@ class Store:
             self.shared.upload(key, folder)
         return folder
 
+    def has(self, key: Key) -> bool:
+        """Whether a cache claims to have it. Its files are not checked."""
+        is_local = (self._builds / key.digest / manifest.NAME).is_file()
+        return is_local or bool(self.shared and self.shared.has(key))
+
+    def find(self, key: Key) -> Path | None:
+        """The entry's folder, if a cache has it whole. This is for small entries."""
+        folder = self._builds / key.digest
+        if self._hold(folder, key, quietly=False):
+            if self.shared:
+                self.shared.upload(key, folder)
+            return folder
+        if not (self.shared and self.shared.has(key)):
+            return None
+        scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory(prefix="vllm-neuron-")))
+        if not self.shared.download(key, scratch):
+            return None
+        self.keep(key, lambda empty: shutil.copytree(
+            scratch, empty, dirs_exist_ok=True, ignore=shutil.ignore_patterns(manifest.NAME)
+        ))  # fmt: skip
+        return scratch
+
+    def keep(self, key: Key, fill: Callable[[Path], object]) -> None:
+        """Adds a small entry that ``fill`` writes, to each cache that can take it."""
+        with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as scratch:
+            fill(Path(scratch))
+            Manifest.seal(Path(scratch), key.kind, key.model, key.fields)
+            if self.shared:
+                self.shared.upload(key, Path(scratch))
+            if self.is_writable():
+                folder = self._builds / key.digest
+                with locked(folder):
+                    partial = _emptied(folder.with_suffix(".partial"))
+                    shutil.copytree(scratch, partial, dirs_exist_ok=True)
+                    partial.chmod(self._builds.stat().st_mode)
+                    _replace(folder, partial)
+
     def is_writable(self) -> bool:
         try:
             self._builds.mkdir(parents=True, exist_ok=True)
@@ -124,9 +161,7 @@ class Store:
                 self._explain_miss(key)
                 make(_emptied(partial))
                 Manifest.seal(partial, key.kind, key.model, key.fields)
-            manifest.flush(partial)
-            shutil.rmtree(folder, ignore_errors=True)
-            partial.rename(folder)
+            _replace(folder, partial)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         self._mark_in_use(folder, self._held)
@@ -143,6 +178,12 @@ class Store:
         cause = f"In the nearest, {'; '.join(nearest[:6])}" if nearest else "The cache has none"
         more = f"; and {len(nearest) - 6} more differ" if len(nearest) > 6 else ""
         logger.info("No cached %s match %s. %s%s.", key.kind, key.model, cause, more)
+
+
+def _replace(folder: Path, partial: Path) -> None:
+    manifest.flush(partial)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)
 
 
 def _emptied(folder: Path) -> Path:

@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from vllm_neuron.builds import failures
 from vllm_neuron.builds.manifest import DamagedError, Manifest, NewerFormatError
 from vllm_neuron.builds.store import Store, default_root
 from vllm_neuron.cli.output import Report, table
@@ -38,7 +39,8 @@ def listing() -> Report:
 
 
 def describe(start: str) -> Report:
-    entries = Store(default_root()).entries()
+    store = Store(default_root())
+    entries = store.entries()
     folders = [folder for folder in entries if folder.name.startswith(start)]
     if len(folders) != 1:
         raise ValueError(
@@ -46,7 +48,7 @@ def describe(start: str) -> Report:
         )
     found = entries[folders[0]]
     problem = _problem(folders[0], found)
-    data = {"id": folders[0].name, "folder": str(folders[0]), "problem": problem}
+    data: dict[str, Any] = {"id": folders[0].name, "folder": str(folders[0]), "problem": problem}
     parts: list[Any] = [str(folders[0])]
     if isinstance(found, Manifest):
         data |= asdict(found)
@@ -54,6 +56,9 @@ def describe(start: str) -> Report:
             f"{found.kind} of {found.model}, made {found.created}",
             table(("Field", "Value"), found.fields.items()),
         ]
+    steps = failures.steps_behind(store, folders[0].name)
+    data["fallbacks"] = list(map(asdict, steps))
+    parts += [f"Fallback: {step}" for step in steps]
     verdict = f"It cannot be used: {problem}." if problem else "Its files match their checksums."
     return Report(data, [*parts, verdict], ok=not problem)
 
@@ -115,5 +120,6 @@ def _summary(folder: Path, found: Manifest | DamagedError) -> dict[str, Any]:
     }
     if isinstance(found, DamagedError):
         return summary | {"problem": str(found)}
-    known = {key: found.fields[key] for key in _SUMMARY if key in found.fields}
+    shown = () if found.kind == failures.KIND else _SUMMARY
+    known = {key: found.fields[key] for key in shown if key in found.fields}
     return summary | {"kind": found.kind, "model": found.model} | known

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import vllm_neuron
@@ -43,7 +43,9 @@ def compile_only(words: list[str]) -> Report:
     config = resolved(words)
     from vllm_neuron.builds.opening import Opener
     from vllm_neuron.engine.runner import downloaded
+    from vllm_neuron.engine.starting import Starter
     from vllm_neuron.settings import environment, places
+    from vllm_neuron.settings.resolve import given_of
 
     if environment.CPU_MODE.get():
         raise ValueError("CPU mode compiles nothing. Unset VLLM_NEURON_CPU_MODE.")
@@ -51,11 +53,15 @@ def compile_only(words: list[str]) -> Report:
     with closing(Opener(chosen)) as opener:
         if not (chosen.artifacts or chosen.shared or opener.store.is_writable()):
             raise ValueError(f"{chosen.cache} is read-only. Set VLLM_CACHE_ROOT.")
-        folders = [part.build for part in opener.build(downloaded(config))]
+        starter = Starter(opener, downloaded(config, will_load=False), given_of(config))
+        starter.compile()
+    folders, steps = starter.report.builds, starter.report.fallbacks
     sources = dict(opener.store.sources)
     lines = [
         f"{'Compiled' if 'compiled' in sources else 'Already built'}: {each}" for each in folders
     ]
     failures = opener.store.shared.failures if opener.store.shared else []
-    data = {"builds": folders, "sources": sources, "upload_failures": failures}
+    data: dict[str, Any] = {"builds": folders, "sources": sources, "upload_failures": failures}
+    data["fallbacks"] = list(map(asdict, steps))
+    lines += [f"Fallback: {step}" for step in steps]
     return Report(data, [*lines, *failures], ok=not failures)

@@ -9,6 +9,13 @@ NXDI = "neuronx-distributed-inference"
 TNX = "transformers-neuronx"
 STATIC = "torch-neuronx"
 
+# The steps of the fallback ladder. The compile cache stores these names.
+SLOT_CACHE = "slot cache"
+NO_ATTENTION_KERNEL = "no attention kernel"
+SEPARATE_DRAFT = "separate draft"
+HOST_SAMPLING = "host sampling"
+OTHER_FRAMEWORK = "other framework"
+
 # The overrides that suit any model. The others are tuned for the target.
 _DRAFT_OVERRIDES = (
     "context_encoding_buckets",
@@ -88,6 +95,8 @@ class Spec:
     overrides: dict[str, Any] = field(default_factory=dict)  # The library's own settings.
     taps: list[str] = field(default_factory=list)  # Modules whose outputs the graphs return too.
     adopted: Adopted | None = None
+    # After a fallback, the draft model gives up the sampler and the kernel that its target has.
+    plain_draft: bool = False
     build: str | None = None  # The folder of a part's compiled graphs, once there is one.
     graph_version: int | None = None  # Of our graph code in that build. None means the newest.
 
@@ -121,7 +130,10 @@ class Spec:
         """The draft model as a model of its own."""
         overrides = {key: self.overrides[key] for key in _DRAFT_OVERRIDES if key in self.overrides}
         plain = replace(self, paging=None, speculation=None, lora=None, quantization=None)
-        return replace(plain, model=self.draft, sampling="device", overrides=overrides)
+        sampling = "host" if self.plain_draft and self.sampling == "host" else "device"
+        if self.plain_draft and self.overrides.get("attn_kernel_enabled") is False:
+            overrides["attn_kernel_enabled"] = False
+        return replace(plain, model=self.draft, sampling=sampling, overrides=overrides)
 
     def parts(self) -> list[Spec]:
         """What is built and loaded apart: the target, then its draft, then both fused."""

@@ -16,20 +16,24 @@ from vllm_neuron.core.sequence import Adapter
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device import lifeline
 from vllm_neuron.device.spec import TNX, Spec
+from vllm_neuron.engine.starting import Starter
+from vllm_neuron.frameworks.audit import audit
 from vllm_neuron.settings import chip, places
 from vllm_neuron.settings.checkpoint import adapter_folder, download
-from vllm_neuron.settings.resolve import spec_of
+from vllm_neuron.settings.resolve import follow_fallback, given_of, spec_of
 
 logger = logging.getLogger(__name__)
 
 
-def downloaded(vllm_config: Any) -> Spec:
+def downloaded(vllm_config: Any, will_load: bool = True) -> Spec:
     spec = spec_of(vllm_config)
     where = vllm_config.load_config.download_dir, vllm_config.model_config.hf_token
     speculation = spec.speculation
     if speculation and speculation.draft:
         speculation = replace(speculation, draft=download(speculation.draft, *where))
-    return replace(spec, model=download(spec.model, *where), speculation=speculation)
+    spec = replace(spec, model=download(spec.model, *where), speculation=speculation)
+    audit(spec, will_load)
+    return spec
 
 
 class RunnerBase:
@@ -50,14 +54,20 @@ class RunnerBase:
         chip.take_cores(self.vllm_config)
         if self.vllm_config.additional_config[chip.CORES_KEY]:
             logger.info("This replica has NeuronCores %s.", os.environ["NEURON_RT_VISIBLE_CORES"])
-        spec = downloaded(self.vllm_config)
         self._opener = Opener(places.read())
-        self.stepper = self.stepper_class(self._opener.open(spec), spec, self.model_config.seed)
+        first, name = downloaded(self.vllm_config), self.spec.model.path
+        starter = Starter(self._opener, first, given_of(self.vllm_config))
+        self.start = starter.report
+        device = starter.open()
+        self.spec = spec = starter.spec
+        if spec != first:
+            follow_fallback(self.vllm_config, spec)
+        self.stepper = self.stepper_class(device, spec, self.model_config.seed)
         self.stepper.meter.stats.builds = dict(self._opener.store.sources)
         self.load_seconds = time.monotonic() - started
         logger.info(
             "Loaded %s on %s%s in %.0f s, with a %s cache.",
-            self.spec.model.path, spec.framework, " in CPU mode" * spec.cpu, self.load_seconds,
+            name, spec.framework, " in CPU mode" * spec.cpu, self.load_seconds,
             "paged" if spec.paging else "slot",
         )  # fmt: skip
         for path in spec.lora.preloaded.values() if spec.lora else ():

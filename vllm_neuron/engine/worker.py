@@ -15,6 +15,7 @@ class SharedWorker:
 
     def load_model(self) -> None:
         self.model_runner.load_model()
+        self._spec = self.model_runner.spec  # It may have fallen back to another.
 
     def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
         self._spec.require_blocks(num_gpu_blocks, num_cpu_blocks)

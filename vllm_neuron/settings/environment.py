@@ -100,6 +100,18 @@ NO_COMPILE = Variable(
     "`0` or `1`",
     "Fail if no cache has the build, and do not compile.",
 )
+FALLBACKS = Variable(
+    "VLLM_NEURON_FALLBACKS",
+    _switch,
+    "`0` or `1`",
+    "With `0`, try the first build alone, even if it is known to fail, and never a plainer one.",
+)
+START_CHECK = Variable(
+    "VLLM_NEURON_START_CHECK",
+    _switch,
+    "`0` or `1`",
+    "With `0`, serve without checking the device's answers first.",
+)
 SAMPLING = Variable(
     "VLLM_NEURON_SAMPLING",
     _one_of("exact", "device", "host"),

@@ -32,10 +32,32 @@ logger = logging.getLogger(__name__)
 
 # In additional_config, which vLLM carries to the worker's process.
 SPEC_KEY = "neuron_spec"
+_GIVEN_KEY = "neuron_given"
+# The engine arguments that decide which fallbacks are open, and how the scheduler follows one.
+_CARRIED = """
+    max_num_seqs block_size num_gpu_blocks_override gpu_memory_utilization kv_cache_memory_bytes
+    enable_prefix_caching enable_chunked_prefill max_num_batched_tokens async_scheduling
+    long_prefill_token_threshold model_impl quantization override_neuron_config
+""".split()
 
 
 def spec_of(config: Any) -> Spec:
     return Spec.from_dict(config.additional_config[SPEC_KEY])
+
+
+def given_of(config: Any) -> dict[str, Any]:
+    """Those of the user's engine arguments that the worker needs in order to fall back."""
+    return dict(config.additional_config[_GIVEN_KEY])
+
+
+def follow_fallback(config: Any, spec: Spec) -> None:
+    """Makes the configuration agree with a plainer Spec.
+
+    vLLM creates its scheduler in the worker's process, from this same object, after the model has
+    loaded. So the scheduler never sees the first Spec.
+    """
+    config.additional_config[SPEC_KEY] = spec.to_dict()
+    _apply(spec, config, given_of(config))
 
 
 def prepare(given: dict[str, Any]) -> dict[str, Any]:
@@ -95,6 +117,7 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
             spec.max_len, max_len, spec.slots,
         )  # fmt: skip
     ours = {SPEC_KEY: spec.to_dict(), chip.CORES_KEY: cores, tracing.KEY: tracing.is_starting.get()}
+    ours[_GIVEN_KEY] = {name: given[name] for name in _CARRIED if name in given}
     config.additional_config = {**(config.additional_config or {}), **ours}
     _apply(spec, config, given)
 

@@ -28,7 +28,6 @@ class NeuronWorker(SharedWorker, WorkerBase):
     ) -> None:
         super().__init__(vllm_config, local_rank, rank, distributed_init_method, is_driver_worker)
         self._spec = spec_of(vllm_config)
-        self._layers, self._page_bytes = compat.cache_description(self._spec.block_size)
         self.model_runner = self.runner_class(vllm_config)
 
     def init_device(self) -> None:
@@ -42,7 +41,7 @@ class NeuronWorker(SharedWorker, WorkerBase):
         return ("embed" if self._spec.model.pooling else "generate",)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        return self._layers
+        return compat.cache_description(self._spec.block_size)[0]
 
     get_kv_cache_layer_configs = get_kv_cache_spec  # Its name in 0.35.
 
@@ -51,7 +50,7 @@ class NeuronWorker(SharedWorker, WorkerBase):
 
     def determine_available_memory(self) -> int:
         """What makes vLLM count ``max_num_seqs + 1`` blocks for a slot cache."""
-        return self._page_bytes * self._spec.num_blocks
+        return compat.cache_description(self._spec.block_size)[1] * self._spec.num_blocks
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.initialize_cache(kv_cache_config.num_blocks, 0)

@@ -17,14 +17,15 @@ from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.keys import require_known
 from vllm_neuron.device.model import load_config
 from vllm_neuron.device.peft import adaptable
-from vllm_neuron.device.spec import Paging, Spec
-from vllm_neuron.frameworks.nxdi import kv_heads, overrides, support
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks import compilers
+from vllm_neuron.frameworks.nxdi import attention_kernel, kv_heads, overrides, support
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
+from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
 
 # NxDI's smallest bucket, and what its kernels and cache tiling want lengths to be a multiple of.
 TILE = 128
 _GLOBAL_TOP_K = 256
-_PREFIX_STEPS = 8
 
 
 def model_class(model_type: str) -> Any:
@@ -46,14 +47,20 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
     hf_config = load_config(spec.model)
     config_class = cls.get_config_cls()
     neuron_config_class = config_class.get_neuron_config_cls()
-    overrides.check(spec.overrides, neuron_config_class)
-    settings = _shapes(spec) | _lora(spec) | copy.deepcopy(spec.overrides)
+    chosen = copy.deepcopy(spec.overrides)
+    chosen.pop(compilers.WORKER_COUNT, None)  # We apply it ourselves.
+    overrides.check(chosen, neuron_config_class)
+    settings = _shapes(spec) | _lora(spec) | attention_kernel.defaults(spec) | chosen
+    if is_tiled := attention_kernel.tiles_window(spec, settings):
+        settings["max_context_length"] = attention_kernel.tiled(settings["max_context_length"])
+        settings["seq_len"] = max(settings["seq_len"], settings["max_context_length"])
     settings |= _buckets(spec, settings) | _sampling(spec, hf_config.vocab_size) | extra
     if (ring := support.ring(spec)) and settings["enable_bucketing"]:
         # A prefill gathers a whole window from its bucket, and would read past a shorter one.
         least = min(round_up(ring, TILE), settings["max_context_length"])
+        sizes = [size if size >= ring else least for size in settings["context_encoding_buckets"]]
         settings["context_encoding_buckets"] = sorted(
-            {size if size >= ring else least for size in settings["context_encoding_buckets"]}
+            set(map(attention_kernel.tiled, sizes) if is_tiled else sizes)
         )
     if getattr(hf_config, "sliding_window", None) and not support.window(spec):
         hf_config.sliding_window = None  # No sequence outgrows it, so a plain cache is the same.
@@ -119,10 +126,7 @@ def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
             "token_generation_buckets": covering(decode or ladder(TILE, line), line),
         }
     else:
-        block = spec.paging.block_size
-        buckets = _paged_prefill_buckets(spec.paging, settings, prefill)
-        decode = [round_up(size, block) for size in decode or ladder(TILE, line)]
-        buckets["token_generation_buckets"] = covering(decode, line)
+        buckets = paged_buckets(spec, settings, prefill, decode)
     # A graph takes an input of either length for a decode.
     if clash := {1, settings["speculation_length"]} & set(buckets["context_encoding_buckets"]):
         raise UnsupportedError(
@@ -130,30 +134,6 @@ def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
             "Choose other context_encoding_buckets."
         )
     return buckets
-
-
-def _paged_prefill_buckets(
-    paging: Paging, settings: dict[str, Any], chosen: list[int] | None
-) -> dict[str, Any]:
-    """There is a graph for each pair of a length and a prefix, so both lists are short.
-
-    A prefill starts exactly at a prefix, so the longest length must reach from each to the next.
-    """
-    line, longest, block = settings["seq_len"], settings["max_context_length"], paging.block_size
-    step = round_up(line // _PREFIX_STEPS, max(TILE, block))
-    lengths = chosen or ladder(TILE, max(round_up(paging.chunk, TILE), step), 4)
-    lengths = sorted({min(size, longest) for size in lengths})
-    reach = lengths[-1] // block * block
-    if not reach:
-        raise UnsupportedError(
-            f"The longest prefill bucket ({lengths[-1]}) is shorter than a block ({block}). "
-            "Choose longer buckets, or a smaller --block-size."
-        )
-    wanted = settings.get("prefix_buckets") or range(min(step, reach), line, min(step, reach))
-    prefixes = [0]
-    for mark in covering([round_up(size, block) for size in wanted], line):
-        prefixes += [*range(prefixes[-1] + reach, mark, reach), mark]
-    return {"context_encoding_buckets": lengths, "prefix_buckets": prefixes[1:-1]}
 
 
 def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:

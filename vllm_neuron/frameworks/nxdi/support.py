@@ -7,8 +7,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.model import load_config, with_classic_rope
-from vllm_neuron.device.spec import NXDI, Spec
+from vllm_neuron.device.spec import (
+    HOST_SAMPLING,
+    NO_ATTENTION_KERNEL,
+    NXDI,
+    SEPARATE_DRAFT,
+    SLOT_CACHE,
+    Spec,
+)
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.nxdi.architectures import (
     ARCHITECTURES,
@@ -211,3 +219,48 @@ def paging_objection(spec: Spec) -> str | None:
     if spec.overrides.get("attention_dp_degree", 1) > 1:
         return "NxDI has no paged cache with attention_dp_degree"
     return None
+
+
+def graph_version(spec: Spec) -> int:
+    """The version of the graphs that we build today for this part.
+
+    Version 2 has fewer default buckets over a paged cache, and gives the weight layout to one
+    graph where there is also a graph for speculation or scoring. Other graphs have not changed.
+    """
+    return 2 if spec.paging or _has_two_decode_graphs(spec) else 1
+
+
+def known_fault(spec: Spec, version: int) -> str | None:
+    """Why this part's graphs of that version must not serve."""
+    if version == 1 and _has_two_decode_graphs(spec):
+        return (
+            "two of its graphs each claimed the layout of the weights, so that the one for "
+            "speculation and scoring probably gives wrong logits on a device"
+        )
+    return None
+
+
+def _has_two_decode_graphs(spec: Spec) -> bool:
+    return spec.wide_width > 0 and not spec.is_fused
+
+
+def fallbacks(spec: Spec) -> list[str]:
+    """The steps of the ladder that would change these graphs."""
+    applies = {
+        SLOT_CACHE: spec.paging is not None,
+        NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
+        SEPARATE_DRAFT: spec.is_fused,
+        HOST_SAMPLING: any(part.sampling != "host" for part in spec.parts()),
+    }
+    return [step for step, is_useful in applies.items() if is_useful]
+
+
+def _may_use_attention_kernel(spec: Spec) -> bool:
+    """NxDI starts it at a prefill of 4096 tokens, or of 512 if asked to or under a window."""
+    asked = spec.overrides.get("attn_kernel_enabled")
+    longest = spec.max_len + spec.wide_width
+    if spec.paging:
+        chosen = spec.overrides.get("context_encoding_buckets") or spec.prefill_buckets
+        longest = max(chosen or (spec.paging.chunk, longest // 8))
+    threshold = 512 if asked or window(spec) else 4096
+    return asked is not False and round_up(longest, 128) >= threshold

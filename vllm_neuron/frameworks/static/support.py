@@ -61,3 +61,21 @@ def dynamic_rope_base(config: dict[str, Any]) -> int | None:
     if kind == "longrope":
         return config.get(key) or rope.get(key) or base
     return base if kind == "dynamic" else None
+
+
+def graph_version(spec: Spec) -> int:
+    """The version of the graphs that we build today for this part."""
+    return 1
+
+
+def known_fault(spec: Spec, version: int) -> str | None:
+    """Why this part's graphs of that version must not serve."""
+    return None
+
+
+def fallbacks(spec: Spec) -> list[str]:
+    """The steps of the ladder that would change these graphs.
+
+    There are none: both kinds of cache have the same graphs, and these use no kernel and no top-k.
+    """
+    return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_neuron.device.model import load_config, with_classic_rope
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import HOST_SAMPLING, SEPARATE_DRAFT, Spec
 
 # By model_type. Mistral's own class adds only a window that must cover the whole cache, and
 # lacks Llama's RoPE scaling and speculation graph.
@@ -57,3 +57,19 @@ def _faults(spec: Spec) -> Iterator[str]:
 
 def paging_objection(spec: Spec) -> str | None:
     return "transformers-neuronx has no paged cache"
+
+
+def graph_version(spec: Spec) -> int:
+    """The version of the graphs that we build today for this part."""
+    return 1
+
+
+def known_fault(spec: Spec, version: int) -> str | None:
+    """Why this part's graphs of that version must not serve."""
+    return None
+
+
+def fallbacks(spec: Spec) -> list[str]:
+    """The steps of the ladder that would change these graphs."""
+    has_sampler = any(not part.returns_logits for part in spec.parts())
+    return [SEPARATE_DRAFT] * spec.is_fused + [HOST_SAMPLING] * has_sampler

@@ -1,0 +1,227 @@
+"""The ladder of fallbacks and the check at start, on a compiler and a device that go wrong."""
+
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import pytest
+
+from tests.support import sdk
+from tests.support.devices import make_spec
+from vllm_neuron.builds import failures
+from vllm_neuron.builds.compiler_errors import identify
+from vllm_neuron.builds.opening import Opener, Places
+from vllm_neuron.device import conformance
+from vllm_neuron.device.spec import (
+    HOST_SAMPLING,
+    NO_ATTENTION_KERNEL,
+    NXDI,
+    OTHER_FRAMEWORK,
+    SEPARATE_DRAFT,
+    SLOT_CACHE,
+    STATIC,
+    TNX,
+    Speculation,
+)
+from vllm_neuron.engine.starting import Starter, StartError
+
+pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
+
+
+class Machine:
+    """Starts Specs with one cache, and counts the graphs that each start compiles."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.set = folder, monkeypatch.setenv
+        self._graphs = folder / "graphs"
+        self.set("SDK_ON_CPU_GRAPH_LOG", str(self._graphs))
+        self.set("VLLM_NEURON_CPU_MODE", "0")
+
+    @property
+    def compiled(self):
+        return len(self._graphs.read_text().splitlines())
+
+    @contextmanager
+    def starter(self, spec, given, **places):
+        self._graphs.write_text("")
+        with closing(Opener(Places(**{"cache": self.folder / "cache"} | places))) as opener:
+            yield Starter(opener, spec, given | {"override_neuron_config": spec.overrides})
+
+    def serve(self, spec, model, given=None, **places):
+        """The steps that the start took. Its device must equal Hugging Face."""
+        with (
+            self.starter(spec, given or {}, **places) as starter,
+            closing(starter.open()) as device,
+        ):
+            checker = conformance.Checker(device, starter.spec, model.hf)
+            conformance.greedy_beside_sampled(checker)
+            conformance.drafts_and_rejections(checker)
+        self.spec, self.caps = starter.spec, device.caps
+        assert self.spec.max_len == spec.max_len
+        return [each.step for each in starter.report.fallbacks]
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    return Machine(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def paged(llama):
+    return make_spec(NXDI, llama, paged=True, max_len=128)
+
+
+@pytest.mark.parametrize(
+    ("variable", "fault", "steps"),
+    [
+        ("COMPILE_FAILS", "paged", [SLOT_CACHE]),
+        ("COMPILE_FAILS", "sampler", [HOST_SAMPLING]),  # The code says so: the paged cache stays.
+        ("COMPILE_FAILS", "nxdi", [SLOT_CACHE, HOST_SAMPLING, OTHER_FRAMEWORK]),
+        ("WRONG", "tokens", [HOST_SAMPLING]),
+        ("WRONG", "paged-logits", [SLOT_CACHE]),
+        ("WRONG", "raises", [SLOT_CACHE, HOST_SAMPLING, OTHER_FRAMEWORK]),
+    ],
+)
+def test_a_start_falls_back_and_the_next_compiles_nothing(
+    machine, paged, llama, log, variable, fault, steps
+):
+    if OTHER_FRAMEWORK in steps:
+        sdk.require_model_builder()
+    machine.set(f"SDK_ON_CPU_{variable}", fault)
+    assert machine.serve(paged, llama) == steps and machine.compiled
+    first = machine.spec
+    assert first.framework == (STATIC if OTHER_FRAMEWORK in steps else NXDI)
+    assert bool(first.paging) == (steps[-1] != SLOT_CACHE)
+    assert (machine.caps.top_k == 0) == (steps[-1] == HOST_SAMPLING)
+    assert ("The host samples" in log.text) == (HOST_SAMPLING in steps)
+    assert machine.serve(paged, llama, may_compile=False) == steps
+    assert (machine.compiled, machine.spec) == (0, first)
+
+
+def test_all_three_crashes_reach_another_machine_through_the_shared_cache(machine, models):
+    model = models.get("llama", max_position_embeddings=4096)
+    spec = make_spec(NXDI, model, paged=True, max_len=4096, slots=2, decode_buckets=[4096])
+    shared = (machine.folder / "shared").as_uri()
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", "paged,kernel,sampler")
+    with machine.starter(spec, {}, shared=shared) as starter:
+        starter.compile()
+    steps = [each.step for each in starter.report.fallbacks]
+    assert sorted(steps) == sorted([SLOT_CACHE, NO_ATTENTION_KERNEL, HOST_SAMPLING])
+    assert machine.compiled <= 3 * 2 + 7  # Each doomed build costs a graph of each kind at most.
+    elsewhere = machine.folder / "elsewhere"
+    assert machine.serve(spec, model, cache=elsewhere, shared=shared, may_compile=False) == steps
+    assert machine.serve(spec, model, cache=elsewhere, may_compile=False) == steps
+    store = Opener(Places(elsewhere)).store
+    told = failures.steps_behind(store, starter.report.builds[0].rpartition("/")[2])
+    assert told == starter.report.fallbacks and "NCC_ITEN404" in " ".join(map(str, told))
+
+
+def test_a_named_folder_gets_the_build_that_worked_and_serves_alone(machine, llama):
+    spec, named = make_spec(NXDI, llama, max_len=64), machine.folder / "named"
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", "sampler")
+    assert machine.serve(spec, llama, artifacts=named) == [HOST_SAMPLING]
+    empty = machine.folder / "empty"
+    assert machine.serve(spec, llama, artifacts=named, cache=empty) == [HOST_SAMPLING]
+    assert machine.compiled == 0
+    machine.set("SDK_ON_CPU_WRONG", "logits")
+    with pytest.raises(StartError, match=r"disagree by.*NEURON_COMPILED_ARTIFACTS"):
+        machine.serve(spec, llama, artifacts=named)
+
+
+def test_a_draft_model_gives_up_its_sampler_too(machine, llama):
+    draft = Speculation("draft_model", 3, llama.perturbed("near", 0.01).checkpoint, fused=True)
+    spec = make_spec(sdk.FRAMEWORK, llama, max_len=64, speculation=draft)
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", "sampler")
+    assert machine.serve(spec, llama) == [HOST_SAMPLING]
+    assert machine.caps.drafts and not machine.caps.fuses
+
+
+def test_a_fused_graph_that_does_not_compile_is_given_up_first(machine, llama):
+    draft = Speculation("draft_model", 3, llama.perturbed("near", 0.01).checkpoint, fused=True)
+    spec = make_spec(sdk.FRAMEWORK, llama, max_len=64, speculation=draft)
+    machine.set(
+        "SDK_ON_CPU_COMPILE_FAILS", "fused-:70" if sdk.FRAMEWORK == TNX else "fused_spec:70"
+    )
+    assert machine.serve(spec, llama) == [SEPARATE_DRAFT]
+
+
+@pytest.mark.parametrize(
+    ("faults", "given", "changes", "named"),
+    [
+        (
+            {"COMPILE_FAILS": "paged"},
+            {"enable_prefix_caching": True},
+            {},
+            "--enable-prefix-caching",
+        ),
+        ({"COMPILE_FAILS": "sampler"}, {}, {"sampling": "device"}, "VLLM_NEURON_SAMPLING=device"),
+        ({"WRONG": "tokens"}, {}, {"sampling": "device"}, "VLLM_NEURON_SAMPLING=device"),
+        (
+            {"COMPILE_FAILS": "nxdi"},
+            {},
+            {"overrides": {"fused_qkv": True}},
+            "fused_qkv in override",
+        ),
+        ({"COMPILE_FAILS": "token_generation:-9"}, {}, {}, "Add swap"),
+    ],
+)
+def test_the_error_names_what_stands_in_the_way(
+    machine, paged, llama, faults, given, changes, named
+):
+    for name, fault in faults.items():
+        machine.set(f"SDK_ON_CPU_{name}", fault)
+    with pytest.raises(StartError, match=named):
+        machine.serve(replace(paged, **changes), llama, given)
+    entries = Opener(Places(machine.folder / "cache")).store.entries().values()
+    assert all(each.kind != failures.KIND for each in entries)  # Nothing worked in its place.
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("logits", "prefill and decode disagree"), ("slot", "two slots"), ("nan", "not finite")],
+)
+def test_wrong_logits_never_serve(machine, llama, fault, cause):
+    machine.set("VLLM_NEURON_FRAMEWORK", NXDI)
+    machine.set("SDK_ON_CPU_WRONG", fault)
+    with pytest.raises(StartError, match=f"{cause}.*VLLM_NEURON_FRAMEWORK"):
+        machine.serve(make_spec(NXDI, llama, max_len=64), llama)
+
+
+def test_a_remembered_failure_can_be_tried_again(machine, paged, llama):
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", "paged")
+    assert machine.serve(paged, llama) == [SLOT_CACHE]
+    machine.set("VLLM_NEURON_FALLBACKS", "0")
+    with pytest.raises(StartError, match="VLLM_NEURON_FALLBACKS=0"):
+        machine.serve(paged, llama)
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", "")
+    assert machine.serve(paged, llama) == []
+    machine.set("VLLM_NEURON_FALLBACKS", "1")
+    assert machine.serve(paged, llama) == []
+
+
+@pytest.mark.parametrize("framework", [sdk.FRAMEWORK, STATIC])
+@pytest.mark.parametrize(
+    "changes",
+    [{"dtype": "bfloat16"}, {"dtype": "float16", "slots": 1}, {"dtype": "bfloat16", "max_len": 3}],
+    ids=str,
+)
+def test_a_sound_model_passes_the_check(machine, models, framework, changes):
+    model = models.get("mixtral", num_local_experts=4)  # Rounding can change its experts.
+    spec = make_spec(framework, model, **{"max_len": 64} | changes)
+    with machine.starter(spec, {}) as starter, closing(starter.open()):
+        check = starter.report.check
+    assert not starter.report.fallbacks
+    assert all(each < check.tolerance / 2 for each in check.differences.values())
+
+
+@pytest.mark.parametrize(
+    ("output", "code"),
+    [
+        ("[NCC_ITEN404] Internal tensorizer error: SimplifyNeuronTensor", "NCC_ITEN404"),
+        ("[INTERNAL_ERROR] [NCC_IXCG856] MATCH_REPLACE8 Instruction expects", "NCC_IXCG856"),
+        ("[F137] neuronx-cc was forcibly killed", "F137"),
+        ("ERROR [job.WalrusDriver.0]: Backend exited with code -6\n[F134] terminated", "F134"),
+        ("[NCC_XXXX999] nobody knows", None),
+    ],
+)
+def test_errors_are_told_apart(output, code):
+    assert identify(output) == code

@@ -1,0 +1,130 @@
+"""Builds that release 49064b2 stored are still found, and still called as they were compiled.
+
+released.json was written by that release. Never write it again.
+"""
+
+import ast
+import hashlib
+import json
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import vllm_neuron
+from tests.builds.released_specs import SPECS
+from tests.support.devices import NGRAM, conforms, make_spec
+from vllm_neuron.builds import artifacts, key
+from vllm_neuron.builds.opening import Opener, Places
+from vllm_neuron.builds.store import Store
+from vllm_neuron.device import conformance
+from vllm_neuron.device.spec import NXDI, Paging
+from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.local import LocalHost
+from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
+from vllm_neuron.frameworks.static import assembly
+
+RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+
+
+@pytest.fixture
+def sdk_versions(monkeypatch):
+    survey = installed.Survey("3", [], {NXDI: "0.8.1", "neuronx-cc": "2.23"})
+    monkeypatch.setattr(installed, "current", lambda: survey)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_keys_stay(name, sdk_versions):
+    parts = [replace(part, graph_version=1) for part in SPECS[name].parts()]
+    assert [key.of_graphs(part, str).digest for part in parts] == RELEASED["keys"][name]
+
+
+def test_the_key_of_8_bit_weights_stays(sdk_versions):
+    assert key.of_quantized_weights(SPECS["nxdi 8-bit"], str).digest == RELEASED["8-bit weights"]
+
+
+@pytest.mark.parametrize("name", RELEASED["static inputs"])
+def test_the_static_graphs_keep_their_tags_and_inputs(name):
+    found = {
+        tag: " ".join(
+            f"{str(each.dtype)[6:]}{list(each.shape)}".replace(" ", "") for each in inputs
+        )
+        for tag, inputs in assembly.examples(replace(SPECS[name], graph_version=1)).items()
+    }
+    assert found == RELEASED["static inputs"][name]
+
+
+@pytest.mark.parametrize(
+    ("length", "released", "today"), [(2048, 21, 13), (4096, 22, 14), (32768, 41, 31)]
+)
+def test_a_paged_cache_takes_fewer_graphs_than_it_did(length, released, today):
+    def count(version):
+        spec = replace(SPECS["nxdi"], paging=Paging(32, 99, 512), graph_version=version)
+        sizes = {"seq_len": length, "max_context_length": length}
+        lengths, prefixes, decodes = map(len, paged_buckets(spec, sizes, None, None).values())
+        return lengths * (1 + prefixes) + decodes
+
+    assert (count(1), count(None)) == (released, today)
+
+
+def store_as_version_1(spec, cache):
+    part = replace(spec, graph_version=1)
+    with closing(Store(cache)) as store:
+        return store.obtain(
+            key.of_graphs(part, str),
+            lambda folder: LocalHost().build(part, str(folder), str(cache / "work")),
+        )
+
+
+def test_a_paged_build_of_version_1_serves_with_its_own_buckets(llama, tmp_path):
+    spec = make_spec(NXDI, llama, paged=True, max_len=1024)
+    artifacts.require_writable(tmp_path / "named")
+    artifacts.fill(tmp_path / "named", store_as_version_1(spec, tmp_path), [])
+    for places in {"cache": tmp_path}, {"artifacts": tmp_path / "named"}:
+        cases = [conformance.chunks_and_prefix_hits]
+        caps = conforms(
+            spec, llama, [*cases, conformance.staggered_batches], may_compile=False, **places
+        )
+        assert list(caps.resumes_at) == list(range(0, 1024, 128))
+
+
+def test_a_build_with_two_priority_graphs_is_made_again(llama, tmp_path, log):
+    spec = make_spec(NXDI, llama, max_len=64, speculation=NGRAM)
+    artifacts.require_writable(tmp_path / "named")
+    artifacts.fill(tmp_path / "named", store_as_version_1(spec, tmp_path), [])
+    with closing(Opener(Places(tmp_path))) as opener:
+        opener.build(spec)
+    assert opener.store.sources == {"compiled": 1}
+    assert "is made again, because two of its graphs each claimed the layout" in log.text
+    with pytest.raises(ValueError, match=r"claimed the layout.*Name an empty folder"):
+        Opener(Places(tmp_path, artifacts=tmp_path / "named")).build(spec)
+
+
+# By framework: the files that shape its graphs, and a digest of their code.
+GRAPH_CODE = {
+    "nxdi": (
+        "config fused kv_heads load paged_buckets taps repaired/gemma3 repaired/llama4_text",
+        "?",
+    ),
+    "tnx": ("config load", "?"),
+    "static": (
+        "assembly attention caches compiled embedding graph layout lora parallel summary traceable",
+        "?",
+    ),
+}
+
+
+@pytest.mark.parametrize("framework", GRAPH_CODE)
+def test_a_change_to_graph_code_is_a_decision(framework):
+    """If the graphs have changed, raise the framework's graph_version. Then pin the new digest."""
+    names, pinned = GRAPH_CODE[framework]
+    digest = hashlib.sha256()
+    for name in names.split():
+        file = Path(vllm_neuron.__file__).parent / "frameworks" / framework / f"{name}.py"
+        tree = ast.parse(file.read_text())
+        for node in ast.walk(tree):  # Comments and docstrings may change freely.
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                node.body = node.body[ast.get_docstring(node) is not None :]
+        digest.update("".join(ast.unparse(tree).split()).encode())
+    assert digest.hexdigest()[:12] == pinned

@@ -1,0 +1,85 @@
+"""The Neuron compiler's known errors. docs/troubleshooting.md is made from this table."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from vllm_neuron.device.spec import HOST_SAMPLING, NO_ATTENTION_KERNEL, SLOT_CACHE
+
+
+class KnownError(NamedTuple):
+    pattern: str  # A regular expression that finds it in the compiler's output.
+    meaning: str
+    remedy: str
+    step: str | None = None  # The fallback that avoids it. Without one, each is tried in turn.
+    is_the_hosts: bool = False  # No plainer build would help, so none is tried.
+
+
+HOST_MEMORY = "F137"
+
+# The first that matches counts.
+KNOWN_ERRORS = {
+    HOST_MEMORY: KnownError(
+        r"SIGKILL|F137|(?:with|status|code) (?:-9|137)\b|terminated abruptly",
+        "It was killed, most likely for lack of host memory.",
+        "Add swap, lower --max-model-len, or run `vllm-neuron compile` on a larger machine.",
+        is_the_hosts=True,
+    ),
+    "ENOSPC": KnownError(
+        r"No space left on device|Disk quota exceeded",
+        "The disk is full.",
+        "Free some space, or point VLLM_CACHE_ROOT at a larger disk.",
+        is_the_hosts=True,
+    ),
+    "ENOENT": KnownError(
+        r"No such file or directory: '(?:neuronx-cc|libneuronpjrt-path)'",
+        "One of the SDK's programs is missing.",
+        "Run `vllm-neuron doctor`, which prints the line that installs it.",
+        is_the_hosts=True,
+    ),
+    "NCC_ITEN404": KnownError(
+        r"NCC_ITEN404",
+        "Compiler 2.23 crashes in this way on graphs that read a paged cache.",
+        "Pass --no-enable-prefix-caching, or install SDK 2.25.",
+        SLOT_CACHE,
+    ),
+    "NCC_IXCG856": KnownError(
+        r"NCC_IXCG856|MATCH_REPLACE8",
+        "The compiler rejects an instruction that serves top-k, probably the device sampler's.",
+        "Set VLLM_NEURON_SAMPLING=host.",
+        HOST_SAMPLING,
+    ),
+    "InlineNativeKernels": KnownError(
+        r"(?i:inlin\w*\W+(?:\w+\W+){0,4}kernel|InlineNativeKernels)",
+        "The compiler crashes while it inlines the flash attention kernel.",
+        "Set attn_kernel_enabled to false in override_neuron_config.",
+        NO_ATTENTION_KERNEL,
+    ),
+    "NCC_EOOM001, NCC_EOOM002": KnownError(
+        r"NCC_EOOM00[12]",
+        "A graph's activations do not fit in a core's memory.",
+        "Lower --max-model-len or --max-num-seqs, or raise --tensor-parallel-size.",
+    ),
+    "NCC_EBVF030, NCC_EVRF007": KnownError(
+        r"NCC_EBVF030|NCC_EVRF007",
+        "A graph has more instructions than the compiler allows.",
+        "Raise --tensor-parallel-size, or choose shorter prefill buckets.",
+    ),
+    "NCC_EARG001": KnownError(
+        r"NCC_EARG001",
+        "The chip has no logical cores of the size that was asked for.",
+        "Remove --lnc from NEURON_CC_FLAGS.",
+    ),
+    "F134": KnownError(
+        r"\[F134\]",
+        "The compiler's back end crashed, as compiler 2.26 does on Inf2.",
+        "Install SDK 2.28, the last that supports Inf2 and Trn1.",
+    ),
+}
+
+
+def identify(output: str) -> str | None:
+    """The key in KNOWN_ERRORS of the error that a failed compile's output shows."""
+    found = (code for code, each in KNOWN_ERRORS.items() if re.search(each.pattern, output))
+    return next(found, None)

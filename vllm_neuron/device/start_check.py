@@ -1,0 +1,281 @@
+"""Checks a loaded device against itself, before it serves. It needs no reference model.
+
+The same tokens must give the same logits in every slot and through every kind of graph, and the
+device's sampler must pick what those logits say. That finds a graph that was miscompiled, but not
+a fault that all graphs share; `vllm-neuron verify` compares with Hugging Face for that.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vllm_neuron.device.interface import (
+    GREEDY,
+    LAST_SAMPLED,
+    Device,
+    DeviceSampling,
+    Draw,
+    Logits,
+    Result,
+    Row,
+    Want,
+)
+from vllm_neuron.device.model import load_config
+from vllm_neuron.device.spec import Spec
+
+# How far two computations of one position's logits may lie apart, relative to the logits' own
+# spread. Unrelated logits lie about 1 apart. float32 gets much room too, because the compiler may
+# be told to multiply it as bfloat16.
+TOLERANCES = {"float32": 0.1, "float16": 0.15, "bfloat16": 0.25}
+QUANTIZED_CACHE_TOLERANCE = 0.5
+
+_PROMPT_TOKENS, _DECODES = 9, 3
+_COMMON_TOKENS = 2000  # Tokenizers give low ids to frequent tokens, which every model has learnt.
+_LONGEST_PREFIX = 1024  # A longer prefill would take too long for every start.
+_TIE = 0.02  # In standard deviations: tokens this close may swap places through rounding.
+_TOP_K = 4
+
+
+@dataclass
+class CheckReport:
+    tolerance: float
+    differences: dict[str, float] = field(default_factory=dict)  # By what was compared.
+    logits_fault: str | None = None  # The build must not serve.
+    sampler_fault: str | None = None  # The build may serve if the host samples.
+    seconds: float = 0.0
+
+
+class _WrongLogitsError(Exception):
+    pass
+
+
+def check(device: Device, spec: Spec) -> CheckReport:
+    started = time.monotonic()
+    checker = _Checker(device, spec)
+    try:
+        checker.run()
+    except _WrongLogitsError as fault:
+        checker.report.logits_fault = str(fault)
+    except (IndexError, RuntimeError) as error:
+        checker.report.logits_fault = f"running its graphs failed ({error})"
+    device.tally.take()  # These calls served no request, so they stay out of the metrics.
+    checker.report.seconds = time.monotonic() - started
+    return checker.report
+
+
+class _Checker:
+    def __init__(self, device: Device, spec: Spec) -> None:
+        self._device, self._spec, self._caps = device, spec, device.caps
+        has_8_bit_cache = spec.overrides.get("kv_cache_quant")
+        self.report = CheckReport(
+            QUANTIZED_CACHE_TOLERANCE if has_8_bit_cache else TOLERANCES[spec.dtype]
+        )
+        config = load_config(spec.model)
+        self._vocabulary: int = config.vocab_size
+        self._start_token = getattr(config, "bos_token_id", None)
+        self._random = random.Random(0)
+        self._want = Want.TOKEN_AND_LOGITS if self._caps.top_k else Want.LOGITS
+        if not self._caps.logits:
+            self._want = Want.TOKEN
+
+    def run(self) -> None:
+        if self._spec.model.pooling:
+            self._check_embeddings()
+            return
+        length = min(_PROMPT_TOKENS + _DECODES, self._spec.max_len - 1)
+        if length <= _DECODES:
+            self._send([self._row(0, self._tokens(1), 0, 1)])
+            return
+        tokens = self._tokens(length)
+        decoded = self._check_slots(tokens)
+        if not self._caps.logits:
+            return
+        ends = range(length - _DECODES + 1, length + 1)
+        prefilled = [self._send([self._row(0, tokens, 0, end)])[0] for end in ends]
+        self._compare("prefill and decode", prefilled, decoded)
+        self._check_several_positions(tokens, decoded)
+        self._check_cached_prefix()
+        self._check_exact_draw(tokens, prefilled[-1])
+        if not self.report.sampler_fault:  # These would run on the sampler's wrong tokens.
+            self._check_fed_back_token(tokens[:-1])
+            self._check_fused_graph(tokens[:-1])
+
+    def _check_slots(self, tokens: list[int]) -> list[Result]:
+        """Runs two sequences side by side, then with their slots swapped.
+
+        Returns the results of decoding the end of ``tokens`` in slot 0.
+        """
+        last = self._spec.slots - 1
+        if not last or self._spec.num_blocks < 2 * self._blocks_for(len(tokens) + 1):
+            return self._decode_ends({0: tokens})[0]
+        other = self._tokens(len(tokens) + 1)
+        first = self._decode_ends({0: tokens, last: other})
+        sampling = DeviceSampling(min(_TOP_K, self._caps.top_k), 1.0, 1.0)
+        second = self._decode_ends(
+            {0: other, last: tokens}, sampling if self._caps.logits else GREEDY
+        )
+        self._compare("two slots", first[0] + first[last], second[last] + second[0])
+        return first[0]
+
+    def _check_several_positions(self, tokens: list[int], decoded: list[Result]) -> None:
+        """Speculation and prompt logprobs have a graph that takes several tokens in a row."""
+        if self._caps.verifies:
+            start = len(tokens) - _DECODES
+            self._send([self._row(0, tokens, 0, start)])
+            (result,) = self._send([self._row(0, tokens, start, len(tokens), Want.ALL_LOGITS)])
+            assert result.logits is not None
+            positions = [Result(logits=each[None]) for each in result.logits]
+            self._compare("several tokens at once and decode", positions, decoded)
+
+    def _check_cached_prefix(self) -> None:
+        start = next((each for each in self._caps.resumes_at if each), _PROMPT_TOKENS)
+        if not self._spec.paging or start > min(_LONGEST_PREFIX, self._spec.max_len - _DECODES):
+            return
+        tokens = self._tokens(start + _DECODES)
+        decoded, resumed = self._decode_ends({0: tokens})[0], []
+        for end in range(start + 1, len(tokens) + 1):
+            row = self._row(0, tokens, start, end)
+            row.prefix = tokens[:start]
+            resumed += self._send([row])
+        self._compare("prefill after a cached prefix and decode", resumed, decoded)
+
+    def _check_exact_draw(self, tokens: list[int], prefilled: Result) -> None:
+        """The graph must draw the token at which the cumulative probability passes our number."""
+        if not self._caps.draws:
+            return
+        assert prefilled.logits is not None
+        weights = np.exp(prefilled.logits[0] - prefilled.logits[0].max(), dtype=np.float64)
+        edges = np.append(0, np.cumsum(weights) / weights.sum())
+        row = self._row(0, tokens, 0, len(tokens), Want.DRAW)
+        row.draw = Draw(uniform=0.6, temperature=1.0)
+        for token in self._device.submit([row])()[0].tokens:
+            if (
+                not 0 <= token < len(weights)
+                or not edges[token] - _TIE < 0.6 < edges[token + 1] + _TIE
+            ):
+                self.report.sampler_fault = f"it drew token {token}, which its logits do not select"
+
+    def _check_fed_back_token(self, tokens: list[int]) -> None:
+        """A decode that takes its token on the device must equal one that is sent that token."""
+        if not self._caps.chains:
+            return
+        end = len(tokens)
+        self._send([self._row(0, tokens, 0, end - 1)])
+        pending = self._device.submit([self._row(0, tokens, end - 1, end)])
+        following = self._device.submit([self._row(0, [*tokens, LAST_SAMPLED], end, end + 1)])
+        tokens = tokens + pending()[0].tokens
+        fed_back = self._kept(following()[0])
+        (sent,) = self._send([self._row(0, tokens, end, end + 1)])
+        if not _difference(fed_back, sent) <= self.report.tolerance:
+            self.report.sampler_fault = "the next decode does not get the token that it sampled"
+
+    def _check_fused_graph(self, tokens: list[int]) -> None:
+        """The fused graph returns only tokens, which must be the target's likeliest."""
+        if not self._caps.fuses:
+            return
+        length = len(tokens)
+        for start in 0, length:  # A prefill, and then one round of drafting and verifying.
+            row = self._row(0, tokens, start, len(tokens), Want.RUN)
+            tokens = tokens + self._send([row])[0].tokens[:1]
+        if self.report.sampler_fault:
+            return
+        gaps = []
+        for end in length, length + 1:
+            (result,) = self._send([self._row(0, tokens, 0, end)])
+            assert result.logits is not None
+            gaps.append(_gap(result.logits[0], tokens[end], 1))
+        if not max(gaps) <= 4 * self.report.tolerance:
+            self.report.sampler_fault = "the fused graph's tokens are not the target's likeliest"
+
+    def _check_embeddings(self) -> None:
+        """A prompt's embedding must not depend on its row, nor on the prompt beside it."""
+        length = min(_PROMPT_TOKENS, self._spec.max_len)
+        prompts = [self._tokens(length), self._tokens(max(length - 2, 1))][: self._spec.slots]
+        rows = [Row(slot, 0, each, Want.EMBEDDING) for slot, each in enumerate(prompts)]
+        alone = self._send([Row(0, 0, prompts[-1], Want.EMBEDDING)])
+        self._compare("two rows", self._send(rows)[-1:], alone)
+
+    def _decode_ends(
+        self, by_slot: dict[int, list[int]], sampling: DeviceSampling = GREEDY
+    ) -> dict[int, list[Result]]:
+        """Prefills all but each sequence's last tokens, and decodes those in shared steps."""
+        results: dict[int, list[Result]] = {slot: [] for slot in by_slot}
+        for left in range(_DECODES, -1, -1):
+            rows = []
+            for slot, tokens in by_slot.items():
+                end = len(tokens) - left
+                rows.append(self._row(slot, tokens, 0 if left == _DECODES else end - 1, end))
+                rows[-1].sampling = sampling if self._caps.top_k else GREEDY
+            for slot, result in zip(by_slot, self._send(rows), strict=True):
+                results[slot].append(result)
+        return {slot: each[1:] for slot, each in results.items()}
+
+    def _send(self, rows: list[Row]) -> list[Result]:
+        """Runs the rows, and checks what can be checked of each result alone."""
+        results = [self._kept(each) for each in self._device.submit(rows)()]
+        for row, result in zip(rows, results, strict=True):
+            logits = result.logits
+            if logits is not None and not np.isfinite(logits).all():
+                remedy = "; float16 may overflow, so try --dtype bfloat16"
+                raise _WrongLogitsError(
+                    "its outputs are not finite" + remedy * (self._spec.dtype == "float16")
+                )
+            for token in result.tokens:
+                if not 0 <= token < self._vocabulary:
+                    self.report.sampler_fault = f"it gave {token}, which is no token of this model"
+                elif logits is not None and _gap(logits[0], token, row.sampling.top_k) > _TIE:
+                    self.report.sampler_fault = (
+                        f"it gave token {token} where its logits favour {int(logits[0].argmax())}"
+                    )
+        return results
+
+    def _compare(self, what: str, ours: list[Result], theirs: list[Result]) -> None:
+        """Takes the median, since rounding can send one position to another expert of a mixture."""
+        pairs = zip(ours, theirs, strict=True)
+        difference = float(np.median([_difference(*pair) for pair in pairs]))
+        self.report.differences[what] = difference
+        if not difference <= self.report.tolerance:
+            raise _WrongLogitsError(
+                f"{what} disagree by {difference:.2g}, where {self.report.tolerance:g} is allowed"
+            )
+
+    def _row(
+        self, slot: int, tokens: list[int], start: int, end: int, want: Want | None = None
+    ) -> Row:
+        blocks: list[int] = []
+        if self._spec.paging:  # Slot 0 takes blocks from the top, and the other from the bottom.
+            order = range(self._spec.num_blocks)
+            blocks = list((order if slot else order[::-1])[: self._blocks_for(end)])
+        return Row(slot, start, tokens[start:end], want or self._want, blocks=blocks)
+
+    def _blocks_for(self, length: int) -> int:
+        return -(-length // self._spec.block_size)
+
+    def _tokens(self, count: int) -> list[int]:
+        common = range(min(3, self._vocabulary - 1), min(_COMMON_TOKENS, self._vocabulary))
+        tokens = self._random.choices(common, k=count)
+        if isinstance(self._start_token, int) and 0 <= self._start_token < self._vocabulary:
+            tokens[0] = self._start_token
+        return tokens
+
+    @staticmethod
+    def _kept(result: Result) -> Result:
+        """A copy whose logits outlive the device's next call."""
+        return Result(result.tokens, None if result.logits is None else result.logits.copy())
+
+
+def _difference(one: Result, other: Result) -> float:
+    """Graphs that return no logits can only agree on a token (0), or disagree (1)."""
+    if one.logits is None or other.logits is None:
+        return float(one.tokens != other.tokens)
+    return float((one.logits - other.logits).std() / max(other.logits.std(), 1e-30))
+
+
+def _gap(logits: Logits, token: int, top_k: int) -> float:
+    """How far the token's logit lies below the ``top_k`` largest, in standard deviations."""
+    floor = np.partition(logits, -top_k)[-top_k]
+    return float((floor - logits[token]) / max(logits.std(), 1e-30))

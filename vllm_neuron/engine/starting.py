@@ -1,0 +1,182 @@
+"""Gets from a Spec to a device that has passed its check, falling back where a build fails."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vllm_neuron.builds import failures
+from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
+from vllm_neuron.builds.compiling import CompileError
+from vllm_neuron.builds.failures import Failure, Fallback
+from vllm_neuron.builds.key import Key
+from vllm_neuron.builds.opening import Opener
+from vllm_neuron.device import start_check
+from vllm_neuron.device.interface import Caps, Device, GraphError, UnsupportedError
+from vllm_neuron.device.spec import HOST_SAMPLING, Spec
+from vllm_neuron.settings import environment
+from vllm_neuron.settings.ladder import COSTS, Ladder, NoFallbackError
+
+logger = logging.getLogger(__name__)
+
+_LAST_RESORT = (
+    "An older SDK may compile it: 2.25 is the oldest that this backend is tested with. "
+    "`vllm-neuron verify` writes all that a bug report needs."
+)
+
+
+class StartError(RuntimeError):
+    """No build works. The message gives the last failure, and what stood in the way of others."""
+
+
+@dataclass
+class StartReport:
+    fallbacks: list[Fallback] = field(default_factory=list)
+    builds: list[str] = field(default_factory=list)  # Their folders.
+    check: start_check.CheckReport | None = None
+    built_capabilities: Caps | None = None  # Before a wrong sampler was switched off.
+
+
+class Starter:
+    """``spec`` is always the one being tried, and so in the end the one that works."""
+
+    def __init__(self, opener: Opener, spec: Spec, given: Mapping[str, Any]) -> None:
+        self.spec = spec
+        self.report = StartReport()
+        self._opener = opener
+        self._ladder = Ladder(spec, given)
+        self._may_fall_back = environment.FALLBACKS.get() is not False
+        # A failure is remembered only once a later build has got past the same stage, since the
+        # fault may otherwise lie with the machine or the weights.
+        self._unconfirmed: list[tuple[Key, Failure]] = []
+
+    def compile(self) -> None:
+        """Makes the builds and loads nothing."""
+        self._export(self._build())
+
+    def open(self) -> Device:
+        try:
+            while True:
+                parts = self._build()
+                try:
+                    device = self._load_and_check(parts)
+                except GraphError as error:
+                    self._opener.restart()
+                    self._fall_back(Failure("check", f"The check at start failed: {error}."))
+                    continue
+                self._remember("check", parts)
+                self._export(parts)
+                return device
+        except BaseException:
+            self._opener.close()
+            raise
+
+    def _build(self) -> list[Spec]:
+        if self.spec.cpu:
+            return self.spec.parts()
+        if folder := self._opener.named_build(self.spec):
+            self.report.fallbacks = failures.read_steps(folder)
+            self.spec = self._ladder.repeat(self.spec, self.report.fallbacks)
+            for step in self.report.fallbacks:
+                logger.warning("The build in %s is a fallback. %s", folder, step)
+            return self._opener.prepare(self.spec)
+        # Replicas take turns here, so that only the first of them meets a failure.
+        with self._opener.one_at_a_time(self.spec):
+            while True:
+                self._skip_known_failures()
+                try:
+                    parts = self._opener.prepare(self.spec)
+                except CompileError as error:
+                    self._opener.restart()
+                    self._fall_back(Failure("compile", str(error), error.code))
+                    continue
+                except UnsupportedError as error:
+                    if not self.report.fallbacks:
+                        raise
+                    raise self._giving_up(str(error)) from error
+                self._remember("compile", parts)
+                return parts
+
+    def _skip_known_failures(self) -> None:
+        while self._may_fall_back:
+            key = self._opener.failure_key(self.spec)
+            failure = failures.recall(self._opener.store, key)
+            if not failure or (failure.stage == "compile" and self._opener.has(self.spec)):
+                return
+            try:
+                self.spec, step = self._ladder.step_down(self.spec, failure)
+            except NoFallbackError:
+                return  # The user's settings ask for this very build, so it gets another try.
+            self.report.fallbacks.append(step)
+            logger.warning("Falling back, as cache entry %s remembers. %s", key.digest, step)
+
+    def _fall_back(self, failure: Failure) -> None:
+        known = KNOWN_ERRORS.get(failure.code or "")
+        if known and known.is_the_hosts:
+            raise self._giving_up(failure.cause)
+        if not self._may_fall_back:
+            raise self._giving_up(failure.cause, "VLLM_NEURON_FALLBACKS=0 rules out other builds.")
+        if folder := self._opener.named_build(self.spec):
+            remedy = f"NEURON_COMPILED_ARTIFACTS ({folder}) rules out others. Name an empty folder."
+            raise self._giving_up(failure.cause, remedy)
+        try:
+            plainer, step = self._ladder.step_down(self.spec, failure)
+        except NoFallbackError as obstacles:
+            advice = "" if self.spec.cpu else _LAST_RESORT
+            raise self._giving_up(failure.cause, str(obstacles), advice) from None
+        self._unconfirmed.append((self._opener.failure_key(self.spec), failure))
+        self.spec = plainer
+        self.report.fallbacks.append(step)
+        logger.warning("Falling back to a plainer build. %s", step)
+
+    def _load_and_check(self, parts: list[Spec]) -> Device:
+        device = self._opener.load(self.spec, parts)
+        self.report.built_capabilities = device.caps
+        if environment.START_CHECK.get() is False:
+            return device
+        self.report.check = check = start_check.check(device, self.spec)
+        if check.logits_fault or (check.sampler_fault and not device.caps.logits):
+            with suppress(RuntimeError):  # Closing waits for the call that has failed.
+                device.close()
+            raise GraphError(check.logits_fault or f"its sampler is wrong: {check.sampler_fault}")
+        if check.sampler_fault:
+            self._sample_on_host(device, f"The device's sampler is wrong: {check.sampler_fault}.")
+        logger.info("The device passed the check at start in %.1f s.", check.seconds)
+        return device
+
+    def _sample_on_host(self, device: Device, cause: str) -> None:
+        """These graphs return logits beside their tokens, so this needs no other build."""
+        try:
+            self._ladder.require_host_sampling_allowed(self.spec)
+        except UnsupportedError as obstacle:
+            device.close()
+            raise self._giving_up(cause, str(obstacle)) from None
+        device.caps = replace(device.caps, top_k=0, draws=False, chains=False, fuses=False)
+        step = Fallback(HOST_SAMPLING, COSTS[HOST_SAMPLING], cause)
+        self.report.fallbacks.append(step)
+        logger.warning("%s", step)
+
+    def _remember(self, stage: str, parts: list[Spec]) -> None:
+        builds = [Path(str(part.build)).name for part in parts]
+        for key, failure in self._unconfirmed:
+            if failure.stage == stage:
+                failures.remember(self._opener.store, key, failure, self._steps_built(), builds)
+
+    def _export(self, parts: list[Spec]) -> None:
+        exported = self._opener.export(parts, self._steps_built())
+        self.report.builds = [part.build for part in exported if part.build]
+
+    def _steps_built(self) -> list[Fallback]:
+        """The steps that shaped the build. Switching a wrong sampler off is not one of them."""
+        check = self.report.check
+        is_switched_off = bool(check and check.sampler_fault and not check.logits_fault)
+        return self.report.fallbacks[: -1 if is_switched_off else None]
+
+    def _giving_up(self, *sentences: str) -> StartError:
+        tried = " ".join(f"{step.cause} So: {step.gave_up}" for step in self.report.fallbacks)
+        earlier = f"\nBefore that: {tried}" if tried else ""
+        return StartError(" ".join(filter(None, sentences)) + earlier)

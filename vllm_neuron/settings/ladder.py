@@ -1,0 +1,167 @@
+"""The ladder of fallbacks: from a build that failed to a plainer one that gives the same answers.
+
+A step may change only what the user left open. It never changes max_model_len, because vLLM's
+front end has been told that length before the first compile starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron import frameworks
+from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
+from vllm_neuron.builds.failures import Failure, Fallback
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.spec import (
+    HOST_SAMPLING,
+    NO_ATTENTION_KERNEL,
+    OTHER_FRAMEWORK,
+    SEPARATE_DRAFT,
+    SLOT_CACHE,
+    Spec,
+)
+from vllm_neuron.settings import cache, environment, framework
+
+# In the order in which they are tried, with what each gives up.
+COSTS = {
+    SLOT_CACHE: "The cache has a line for each slot, so prefix caching and chunked prefill are off.",
+    NO_ATTENTION_KERNEL: "The flash attention kernel is off, so long prompts take more time.",
+    SEPARATE_DRAFT: "The draft model is not fused with its target, so speculation gains less.",
+    HOST_SAMPLING: "The host samples, so logits are copied from the device at every step.",
+    OTHER_FRAMEWORK: "Another framework runs the model, which may be slower.",
+}
+_PAGING_FLAGS = (
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "long_prefill_token_threshold",
+    "num_gpu_blocks_override",
+)
+
+
+class NoFallbackError(RuntimeError):
+    """No step is left. The message says which steps the user's own settings rule out."""
+
+
+class Ladder:
+    def __init__(self, first: Spec, given: Mapping[str, Any]) -> None:
+        """``given`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
+        self._first = first
+        self._given = {**given, "max_model_len": first.max_len}
+        self._overrides = given.get("override_neuron_config") or {}
+        self._steps: dict[str, Callable[[Spec], Spec]] = {
+            SLOT_CACHE: self._slot_cache,
+            NO_ATTENTION_KERNEL: self._no_attention_kernel,
+            SEPARATE_DRAFT: self._separate_draft,
+            HOST_SAMPLING: self._host_sampling,
+            OTHER_FRAMEWORK: self._other_framework,
+        }
+
+    def step_down(self, spec: Spec, failure: Failure) -> tuple[Spec, Fallback]:
+        """The next Spec to try after ``spec`` has failed."""
+        steps, known = self._steps_for(spec), KNOWN_ERRORS.get(failure.code or "")
+        if known and known.step in steps:  # The other steps would fail in the same way.
+            steps = [str(known.step)]
+        obstacles = []
+        for step in steps:
+            try:
+                plainer = self._steps[step](spec)
+            except UnsupportedError as obstacle:
+                obstacles.append(str(obstacle))
+                continue
+            cost = COSTS[step]
+            if step == OTHER_FRAMEWORK:
+                cost = cost.replace("Another framework", plainer.framework)
+            return plainer, Fallback(step, cost, failure.cause)
+        raise NoFallbackError(" ".join(obstacles))
+
+    def repeat(self, spec: Spec, taken: list[Fallback]) -> Spec:
+        """``spec`` after those of an earlier start's steps that its settings do not show yet."""
+        names = [each.step for each in taken]
+        while OTHER_FRAMEWORK in names:  # The steps before it were the first framework's.
+            names = names[names.index(OTHER_FRAMEWORK) + 1 :]
+        for step in names:
+            if step in self._steps_for(spec):
+                spec = self._steps[step](spec)
+        return spec
+
+    def require_host_sampling_allowed(self, spec: Spec) -> None:
+        if spec.sampling == "device":
+            raise UnsupportedError(
+                "Sampling on the host is ruled out by VLLM_NEURON_SAMPLING=device or the "
+                "on_device_generation override. Remove that setting."
+            )
+        self._require_open("Sampling on the host", "on_device_sampling_config", "async_mode")
+        if spec.is_fused:
+            self._require_fusing_open(spec)
+
+    def _steps_for(self, spec: Spec) -> list[str]:
+        """Those that would change the graphs."""
+        useful = {OTHER_FRAMEWORK, *frameworks.support(spec.framework).fallbacks(spec)}
+        return [step for step in COSTS if step in useful]
+
+    def _slot_cache(self, spec: Spec) -> Spec:
+        for name in _PAGING_FLAGS:
+            if self._given.get(name):
+                flag = "--" + name.replace("_", "-")
+                raise UnsupportedError(f"A slot cache is ruled out by {flag}. Remove that flag.")
+        self._require_open("A slot cache", "prefix_buckets")
+        return cache.size(replace(spec, paging=None), self._given, paged_by_default=False)
+
+    def _no_attention_kernel(self, spec: Spec) -> Spec:
+        self._require_open("Attention without the kernel", "attn_kernel_enabled")
+        overrides = spec.overrides | {"attn_kernel_enabled": False}
+        return replace(spec, overrides=overrides, plain_draft=True)
+
+    def _separate_draft(self, spec: Spec) -> Spec:
+        self._require_fusing_open(spec)
+        return _unfused(spec)
+
+    def _host_sampling(self, spec: Spec) -> Spec:
+        self.require_host_sampling_allowed(spec)
+        plainer = replace(_unfused(spec), sampling="host", plain_draft=True)
+        return framework.choose(plainer, [spec.framework])
+
+    def _other_framework(self, spec: Spec) -> Spec:
+        """Starts again from the first Spec, because the steps so far were that framework's."""
+        ruled_out = "Another framework is ruled out by"
+        if spec.cpu:
+            raise UnsupportedError("CPU mode has no other framework.")
+        if environment.FRAMEWORK.get():
+            raise UnsupportedError(f"{ruled_out} VLLM_NEURON_FRAMEWORK. Unset that variable.")
+        if self._given.get("quantization"):  # Each library rounds the weights in its own way.
+            raise UnsupportedError(f"{ruled_out} --quantization. Remove that flag.")
+        self._require_open("Another framework", *self._first.overrides, "enable_fused_speculation")
+        names = framework.candidates(self._given.get("model_impl"))
+        if not (later := names[names.index(spec.framework) + 1 :]):
+            if self._given.get("model_impl", "auto") != "auto":
+                raise UnsupportedError(f"{ruled_out} --model-impl. Remove that flag.")
+            raise UnsupportedError("No further framework is installed.")
+        other = framework.choose(replace(_unfused(self._first), paging=None), later)
+        if self._first.parts()[0].returns_logits and not other.parts()[0].returns_logits:
+            raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
+        return cache.size(other, self._given, paged_by_default=bool(self._first.paging))
+
+    def _require_fusing_open(self, spec: Spec) -> None:
+        if spec.speculation and spec.speculation.method == "eagle":
+            raise UnsupportedError(
+                "EAGLE is one fused graph that samples on the device. Choose a draft model or "
+                "ngram in --speculative-config."
+            )
+        self._require_open("A draft model apart from its target", "enable_fused_speculation")
+
+    def _require_open(self, change: str, *keys: str) -> None:
+        for key in keys:
+            if self._overrides.get(key) or (
+                key in self._first.overrides and key in self._overrides
+            ):
+                raise UnsupportedError(
+                    f"{change} is ruled out by {key} in override_neuron_config. Remove that key."
+                )
+
+
+def _unfused(spec: Spec) -> Spec:
+    if not spec.speculation or spec.speculation.method == "eagle":
+        return spec
+    return replace(spec, speculation=replace(spec.speculation, fused=False))
