@@ -46,6 +46,8 @@ def activate():
     paths = [str(FOLDER), str(STAND_IN)]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     sys.path[:0] = paths
+    # Some tests import the libraries themselves, which works only in an activated environment.
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     runpy.run_path(str(STAND_IN / "sitecustomize.py"))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,28 +12,43 @@ from vllm_neuron import frameworks
 from vllm_neuron.device import hardware
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks import compilers
 from vllm_neuron.frameworks.speculative import SpeculativeDevice
 
 
 class LocalHost:
     def build(self, spec: Spec, folder: str, work: str) -> None:
+        compilers.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
         with _own_environment():
-            if not hardware.chips():  # The libraries ask the machine, which cannot tell.
-                os.environ[hardware.TARGET_VARIABLE] = hardware.target()
-            frameworks.module(spec.framework, "load").build(spec, Path(folder), Path(work))
+            library = frameworks.module(spec.framework, "load")
+            library.build(spec, Path(folder).absolute(), Path(work).absolute())
 
     def quantize(self, spec: Spec, folder: str) -> None:
         with _own_environment():
             frameworks.module(spec.framework, "load").quantize(spec, Path(folder))
 
     def load(self, spec: Spec, parts: list[Spec]) -> Device:
-        devices: list[Device] = [
-            frameworks.module(spec.framework, "load").load(each) for each in parts
-        ]
+        with _sdk_environment():
+            devices: list[Device] = [
+                frameworks.module(spec.framework, "load").load(each) for each in parts
+            ]
         return devices[0] if len(devices) == 1 else SpeculativeDevice(spec, *devices)
 
     def close(self) -> None:
         """This process goes on."""
+
+
+@contextmanager
+def _sdk_environment() -> Iterator[None]:
+    """What the SDK expects of its process, from its first import on."""
+    # It runs its programs by name, and they lie beside an interpreter that may not be activated.
+    programs, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
+    if path.split(os.pathsep)[0] != programs:
+        os.environ["PATH"] = os.pathsep.join([programs, path])
+    # Without a device the libraries cannot tell the target, and they do not know "inf2" for one.
+    with _restored(hardware.TARGET_VARIABLE):
+        os.environ[hardware.TARGET_VARIABLE] = hardware.target()
+        yield
 
 
 @contextmanager
@@ -41,11 +57,17 @@ def _own_environment() -> Iterator[None]:
 
     Those for the runtime stay, since an import sets them only once.
     """
+    with _sdk_environment(), _restored(*hardware.COMPILER_VARIABLES, "BASE_COMPILE_WORK_DIR"):
+        yield
+
+
+@contextmanager
+def _restored(*names: str) -> Iterator[None]:
     before = dict(os.environ)
     try:
         yield
     finally:
-        for name in *hardware.COMPILER_VARIABLES, hardware.TARGET_VARIABLE, "BASE_COMPILE_WORK_DIR":
+        for name in names:
             if name in before:
                 os.environ[name] = before[name]
             else:

@@ -9,7 +9,7 @@ Where the device would run a compiled graph, the graph's PyTorch module runs
 eagerly, one thread per tensor-parallel rank. No socket is opened.
 
 This is a test double. It says nothing about compilability, device numerics,
-memory or speed, and NKI kernels other than cumsum raise when launched. Its
+memory or speed, and NKI kernels that ``kernels.py`` lacks raise when launched. Its
 ``model.pt`` is a pickle, and ``torch.distributed`` is swapped during each call,
 so call models from one thread at a time.
 """

@@ -1,21 +1,105 @@
-"""Records what NxD would compile."""
+"""Takes the steps of NxD's first ModelBuilder, through the names that it calls them by."""
 
 from __future__ import annotations
 
 import copy
+import functools
+import json
+import re
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import compile_hooks
+import machine
+import neff_cache
 
 from nxdi_on_cpu.program import Program, shapes_of
 from nxdi_on_cpu.runtime import Runtime
+from nxdi_on_cpu.wrong import PREFILL
+
+_TRAITS = b"traits of an NxDI graph "
+
+
+class _Graph(NamedTuple):
+    tag: str
+    bucket: int
+    is_priority: bool
+    folder: Path
+    hlo: bytes
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "module_bytes": self.hlo,
+            "compiler_flags": f"--logfile={self.folder / 'log-neuron-cc.txt'}",
+            "work_dir": self.folder,
+        }
+
+
+def neuron_xla_compile(
+    module_bytes: bytes,
+    compiler_flags: str,
+    *,
+    work_dir: Path,
+    retry_failed_compilation: bool,
+    use_cache: bool = True,
+    **_: Any,
+) -> bytes:
+    machine.require_program("neuronx-cc")
+    if module_bytes.startswith(_TRAITS):
+        traits = json.loads(module_bytes.removeprefix(_TRAITS))
+    else:
+        traits = ["static"]
+        compile_hooks.started()
+    run = functools.partial(compile_hooks.compile_graph, work_dir, traits)
+    if use_cache:
+        neff_cache.compile_once(module_bytes, compiler_flags, retry_failed_compilation, run)
+    else:
+        run()
+    return module_bytes
+
+
+def neuron_xla_wlo_compile(*args: Any, **kwargs: Any) -> tuple[bytes, None]:
+    return neuron_xla_compile(*args, **kwargs), None
 
 
 def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Program:
+    from neuronx_distributed.trace import model_builder
+
     if initialize_model_weights:
         raise NotImplementedError("Only NxDI's compile-then-load sequence is supported")
     compile_hooks.started()
+    shutil.rmtree(builder.compiler_workdir, ignore_errors=True)
+    program = _program(builder)
+    runtime = Runtime(program)
+    graphs = list(_traced(builder, runtime))
+    priority = [graph for graph in graphs if graph.is_priority]
+    rest = [graph for graph in graphs if not graph.is_priority]
+    if len(priority) > 1:
+        tags = " and ".join(graph.tag for graph in priority)
+        raise RuntimeError(f"{tags} would each choose a layout for the weights")
+    for graph in priority:
+        model_builder.neuron_xla_wlo_compile(**graph.arguments(), retry_failed_compilation=False)
+        program.relaid = _relaid(builder, runtime.parameters(graph.tag), model_builder)
+        for other in rest:  # NxD converts the others through files in the current folder.
+            scratch = Path(f"{other.tag}_{other.bucket}.hlo")
+            scratch.write_bytes(other.hlo)
+            scratch.unlink()
+
+    def compile_one(tag: str, bucket: int, **arguments: Any) -> None:
+        model_builder.neuron_xla_compile(**arguments, retry_failed_compilation=False)
+
+    # As in NxD, the pool has no limit of its own and goes on after a failure.
+    futures = model_builder.concurrent.futures
+    pool = futures.ThreadPoolExecutor()
+    jobs = [pool.submit(compile_one, each.tag, each.bucket, **each.arguments()) for each in rest]
+    for job in futures.as_completed(jobs):
+        job.result()
+    return program
+
+
+def _program(builder: Any) -> Program:
     program = Program(
         layout={
             "tensor_model_parallel_size": builder.tp_degree,
@@ -26,27 +110,39 @@ def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Pro
         extra_groups=builder.init_custom_process_group_fn,
         recipes={},
         routes={},
+        target=machine.platform_target(),
     )
     for tag, entry in builder.model_collection.items():
         program.recipes[tag] = copy.copy(entry.model_instance)
         program.recipes[tag].module = program.recipes[tag].input_output_aliases = None
         for bucket, example in enumerate(entry.example_inputs):
-            folder = Path(builder.compiler_workdir, tag, f"_tp0_bk{bucket}")
-            compile_hooks.compile_graph(folder, _traits(tag, entry.model_instance, example))
             program.routes[shapes_of(example)] = tag, bucket, [t.dtype for t in example]
-    Runtime(program)  # Errors in building the modules belong to compile time.
     return program
 
 
-def _traits(tag: str, recipe: Any, example: Any) -> set[str]:
-    config, is_prefill = recipe.config.neuron_config, tag == "context_encoding_model"
-    sampler = config.on_device_sampling_config
-    least = 512 if config.attn_kernel_enabled else 4096
-    has_kernel = config.attn_kernel_enabled is not False and example[0].shape[1] >= least
-    traits = {
-        "nxdi": True,
-        "paged": is_prefill and config.is_block_kv_layout,
-        "kernel": is_prefill and has_kernel,
-        "sampler": not is_prefill and sampler and (sampler.dynamic or sampler.do_sample),
-    }
-    return {name for name, holds in traits.items() if holds}
+def _traced(builder: Any, runtime: Runtime) -> Iterator[_Graph]:
+    for tag, entry in builder.model_collection.items():
+        config = entry.model_instance.config.neuron_config
+        sampler = config.on_device_sampling_config
+        for bucket, example in enumerate(entry.example_inputs):
+            traits = {
+                "nxdi": True,
+                "paged": tag == PREFILL and config.is_block_kv_layout,
+                "kernel": "attention" in runtime.trace(tag, bucket, example),
+                "sampler": tag != PREFILL and sampler and (sampler.dynamic or sampler.do_sample),
+            }
+            hlo = _TRAITS + json.dumps([name for name, holds in traits.items() if holds]).encode()
+            folder = Path(builder.compiler_workdir, tag, f"_tp0_bk{bucket}").absolute()
+            yield _Graph(tag, bucket, bucket == entry.priority_model_idx, folder, hlo)
+
+
+def _relaid(builder: Any, parameters: dict[str, Any], library: Any) -> frozenset[str]:
+    """The weights that the compiler may lay out anew. SDK 2.25 exempts names, and not patterns."""
+    exempt = builder.weights_to_skip_layout_optimization
+    if not hasattr(library, "_check_weight_name_regex"):
+        exempt = [f"{re.escape(name)}$" for name in exempt]
+    return frozenset(
+        name
+        for name, each in parameters.items()
+        if each.dim() > 1 and not any(re.match(pattern, name) for pattern in exempt)
+    )

@@ -20,10 +20,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, dim: int) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim, keepdim=True) + eps) * weight
 
 
-def cumsum_kernel(x: Tensor, out: Tensor | None = None, axis: int = -1) -> Tensor:
-    return x.cumsum(axis) if out is None else out.copy_(x.cumsum(axis))
-
-
 class _Hlo:
     """The few HLO builder calls that NxDI writes by hand, evaluated at once."""
 

@@ -9,29 +9,28 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+import machine
 import torch
 
-from nxdi_on_cpu import spmd
-from nxdi_on_cpu.compiler import trace
-from nxdi_on_cpu.operators import MARKERS, cumsum_kernel, hlo_call, rms_norm
+from nxdi_on_cpu import kernels, spmd
+from nxdi_on_cpu.compiler import neuron_xla_compile, neuron_xla_wlo_compile, trace
+from nxdi_on_cpu.operators import MARKERS, hlo_call, rms_norm
 from nxdi_on_cpu.placeholders import REPLACED, Finder, Placeholder
 from nxdi_on_cpu.program import MAGIC
-from nxdi_on_cpu.ranks import REDUCE, all_gather, all_reduce, reduce_scatter
+from nxdi_on_cpu.ranks import REDUCE, all_gather, all_reduce, reduce_scatter, this_rank
 from nxdi_on_cpu.runtime import Runtime
 
 
-def install(platform: str = "trn1") -> None:
-    """Stand in for the Neuron SDK in this process. Further calls do nothing.
-
-    NxD treats Inf2 as ``"trn1"``; releases for SDK 2.25 know it by no other name.
-    """
+def install() -> None:
+    """Stand in for the Neuron SDK in this process. Further calls do nothing."""
     if any(isinstance(finder, Finder) for finder in sys.meta_path):
         return
     if loaded := [name for name in REPLACED if name in sys.modules]:
         raise RuntimeError(f"install() must run before {loaded[0]} is imported")
+    machine.require_program("libneuronpjrt-path")
 
     os.environ["USE_TORCH_XLA"] = "0"  # Keeps transformers and accelerate off the placeholder.
-    target = {"get_platform_target": lambda *_: platform}
+    target = {"get_platform_target": _platform_target}
     members: dict[str, dict[str, Any]] = {
         "torch_neuronx": {"__version__": f"{torch.__version__}.cpu"},
         "torch_neuronx.utils": target,
@@ -43,11 +42,13 @@ def install(platform: str = "trn1") -> None:
             "xla_hlo_call": hlo_call,
         },
         "torch_neuronx.xla_impl.trace": {"generate_hlo": spmd.generate_hlo, **target},
-        "libneuronxla": {"neuron_xla_compile": spmd.neuron_xla_compile},
+        "libneuronxla": {
+            "neuron_xla_compile": neuron_xla_compile,
+            "neuron_xla_wlo_compile": neuron_xla_wlo_compile,
+        },
         "torch_neuronx.xla_impl.base": {"xla_hlo_call": hlo_call},
         "torch_neuronx.xla_impl.custom_call_targets": {name: name for name in MARKERS},
-        "neuronxcc.nki._private_kernels.cumsum": {"cumsum": cumsum_kernel},
-        "nkilib.core.cumsum.cumsum": {"cumsum": cumsum_kernel},
+        **kernels.MEMBERS,
         "torch_xla.core.xla_model": {
             **{f"REDUCE_{name.upper()}": name for name in REDUCE},
             "all_gather": all_gather,
@@ -65,6 +66,7 @@ def install(platform: str = "trn1") -> None:
     importlib.import_module("torch_neuronx.xla_impl.trace")
     if hasattr(sys.modules["neuronx_distributed"], "ModelBuilder"):
         spmd.install()
+    kernels.install()
     jit_load = torch.jit.load
 
     def load(path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,3 +79,8 @@ def install(platform: str = "trn1") -> None:
     torch.jit.load = load  # type: ignore[assignment]
     ModelBuilder.trace = trace
     ModelWrapper.is_neuron = lambda self: isinstance(self.model, Runtime)
+
+
+def _platform_target(*_: Any) -> str:
+    """A running graph keeps the target that it was traced for."""
+    return getattr(this_rank, "target", None) or machine.platform_target()

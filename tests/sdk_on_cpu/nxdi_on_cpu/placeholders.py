@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nxdi_on_cpu.operators import cumsum_kernel
+from nxdi_on_cpu.kernels import Kernel
 
 REPLACED = (
     "torch_neuronx",
@@ -37,7 +37,7 @@ class Placeholder:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
             raise NotImplementedError(f"{self._name} needs the Neuron SDK")
-        if args and args[0] is cumsum_kernel:  # Being wrapped by a jit decorator.
+        if args and isinstance(args[0], Kernel):  # Being wrapped by a jit decorator.
             return args[0]
         if args and isinstance(args[0], Placeholder):
             return args[0]

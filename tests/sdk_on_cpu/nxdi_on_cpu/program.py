@@ -28,6 +28,8 @@ class Program:
     extra_groups: Callable[[], None] | None
     recipes: dict[str, Any]  # NxD model instances by tag, modules not built.
     routes: dict[Shapes, tuple[str, int, list[torch.dtype]]]  # -> tag, bucket, dtypes
+    target: str = "trn1"
+    relaid: frozenset[str] = frozenset()  # Weights whose layout on the device is unknown.
 
     def save(self, path: str, **_: Any) -> None:  # Called by torch.jit.save.
         with open(path, "wb") as file:

@@ -18,6 +18,7 @@ from nxdi_on_cpu import wrong
 from nxdi_on_cpu.operators import XlaTypes
 from nxdi_on_cpu.program import Program, shapes_of
 from nxdi_on_cpu.ranks import Exchange, this_rank
+from nxdi_on_cpu.tracing import LoneRank, ShapesOnly
 from nxdi_on_cpu.world import World
 
 
@@ -28,6 +29,17 @@ class DeviceTensor(Tensor):
 
     def cpu(self, *_: Any, **__: Any) -> Tensor:
         return self.as_subclass(Tensor)
+
+
+class RelaidWeight(Tensor):
+    """A weight that the compiler laid out anew, so that a write in the old layout would be lost."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __setitem__(self, *_: Any) -> None:
+        raise RuntimeError("This weight was not exempted from the layout optimisation")
+
+    copy_ = __setitem__
 
 
 class Runtime:
@@ -68,6 +80,29 @@ class Runtime:
         finally:
             vars(parallel_state).update(outside)
 
+    def parameters(self, tag: str) -> dict[str, Tensor]:
+        return dict(self._ranks[0][tag].module.named_parameters())
+
+    def trace(self, tag: str, bucket: int, example: Sequence[Tensor]) -> set[str]:
+        """Runs a graph on shapes alone, before any weights. Returns the kinds of its kernels."""
+        from neuronx_distributed.parallel_layers import parallel_state
+
+        def run() -> set[str]:
+            this_rank.index, this_rank.exchange = 0, LoneRank(len(self._ranks))
+            this_rank.rng, this_rank.launched = None, set()
+            module, aliases = self._ranks[0][tag].get(bucket)
+            with torch.no_grad(), XlaTypes(), ShapesOnly():
+                outputs = module(*(each.to("meta") for each in example))
+            _check_aliases(outputs, aliases)
+            return this_rank.launched
+
+        try:
+            with self._parallel(), ThreadPoolExecutor(1) as pool:
+                return pool.submit(run).result()
+        except Exception:  # NxD leaves its process groups set up when a trace fails.
+            vars(parallel_state).update(self._groups)
+            raise
+
     def initialize(self, checkpoints: list[dict[str, Tensor]], start_rank: Tensor) -> None:
         """Bind each rank's weights and zeroed state, by name, to all of its graphs."""
         faults.reached("load")
@@ -91,6 +126,8 @@ class Runtime:
                     vars(bound).update(vars(param))
                     owner, _, leaf = name.rpartition(".")
                     module.get_submodule(owner)._parameters[leaf] = bound
+            for name in self._program.relaid & weights.keys():
+                weights[name] = weights[name].as_subclass(RelaidWeight)
 
     def __call__(self, *inputs: Tensor) -> Tensor | list[Tensor]:
         return self.forward(inputs)
@@ -120,6 +157,7 @@ class Runtime:
         def run_rank(index: int) -> list[Tensor]:
             this_rank.index, this_rank.exchange = index, exchange
             this_rank.rng = torch.Generator().manual_seed(seed)
+            this_rank.target = self._program.target
             try:
                 module, aliases = self._ranks[index][tag].get(bucket)
                 inputs = wrong.inputs(tag, ranked[index])
@@ -144,8 +182,13 @@ def _execute(module: Any, aliases: dict[Tensor, int], inputs: Sequence[Tensor]) 
         with XlaTypes():
             outputs = module(*(t.as_subclass(Tensor).clone() for t in inputs))
         outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        _check_aliases(outputs, aliases)
         for state, index in aliases.items():
-            if outputs[index].shape != state.shape:
-                raise ValueError(f"Output {index} does not fit the state that it aliases")
             state.copy_(outputs[index])
     return [t.clone() for index, t in enumerate(outputs) if index not in aliases.values()]
+
+
+def _check_aliases(outputs: Sequence[Tensor], aliases: dict[Tensor, int]) -> None:
+    for state, index in aliases.items():
+        if outputs[index].shape != state.shape:
+            raise ValueError(f"Output {index} does not fit the state that it aliases")

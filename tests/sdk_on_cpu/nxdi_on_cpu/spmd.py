@@ -10,7 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import compile_hooks
 import faults
 import torch
 from torch import Tensor
@@ -53,12 +52,6 @@ def generate_hlo(module: Any, inputs: dict[str, Tensor], **_: Any) -> Any:
         packer=Flat(),
         weight_name_to_idx={name: index for index, name in enumerate(recording.named)},
     )
-
-
-def neuron_xla_compile(module_bytes: bytes, work_dir: Path, **_: Any) -> bytes:
-    compile_hooks.started()
-    compile_hooks.compile_graph(work_dir, {"static"})
-    return module_bytes
 
 
 class SPMDModel:

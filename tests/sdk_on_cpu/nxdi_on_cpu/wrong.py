@@ -23,7 +23,7 @@ def _fault() -> str:
 
 def inputs(tag: str, given: Sequence[Tensor]) -> Sequence[Tensor]:
     if _fault() == "raises" and tag != PREFILL:
-        raise RuntimeError("Failed to execute the model status=1006 message=Execution failed")
+        raise RuntimeError("Failed to execute the model status=1004 message=Execution failed")
     if _fault() == "greedy":  # A top-k, a top-p and a temperature of 1.
         return [*given[:_SAMPLING], torch.ones_like(given[_SAMPLING]), *given[_SAMPLING + 1 :]]
     return given

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from importlib.machinery import ModuleSpec
@@ -10,6 +11,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import compile_hooks
+import machine
+import neff_cache
 import torch
 
 from tnx_on_cpu.recording import Attrs, NkiKernel, Scribe, Value
@@ -35,6 +38,7 @@ def install() -> None:
         if getattr(loaded, "STAND_IN", False):
             return
         raise RuntimeError("another torch_neuronx is already imported")
+    machine.require_program("libneuronpjrt-path")
     modules: dict[str, Attrs] = {
         "torch_neuronx": {"STAND_IN": True},
         "torch_neuronx.proto.metaneff_pb2": {"MetaTensor": SimpleNamespace(DataType=_Enum)},
@@ -68,12 +72,15 @@ def install() -> None:
     )
 
 
-def _compile(graph: bytes, flags: str, **_: object) -> bytes:
+def _compile(graph: bytes, flags: str, retry_failed_compilation: bool, **_: object) -> bytes:
+    machine.require_program("neuronx-cc")
     compile_hooks.started()
     if log := re.search(r"--logfile=(\S+)", flags):
         folder = Path(log[1]).parent
         has_sampler = b"TopK" in graph and not folder.name.startswith("context")
-        compile_hooks.compile_graph(folder, {"sampler"} if has_sampler else ())
+        traits = ["sampler"] if has_sampler else []
+        run = functools.partial(compile_hooks.compile_graph, folder, traits)
+        neff_cache.compile_once(graph, flags, retry_failed_compilation, run)
     return graph
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
+import gc
 import logging
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,17 +15,15 @@ from neuronx_distributed.quantization.quantization_layers import (
     QuantizedParallelLinearLayerStateDictAdaptor,
 )
 
-from vllm_neuron.device.interface import Device
+from vllm_neuron.device.interface import Device, GraphError
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
-from vllm_neuron.frameworks.nxdi import taps
+from vllm_neuron.frameworks.nxdi import compiling, support, taps, warm_up
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
 from vllm_neuron.frameworks.nxdi.fused import FusedGraphs, fused_config
 from vllm_neuron.frameworks.nxdi.paged import PagedDevice
 from vllm_neuron.frameworks.nxdi.weights import private_class
-
-_WARM_UP_SECONDS = 10
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
@@ -35,7 +31,8 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
     os.environ["BASE_COMPILE_WORK_DIR"] = str(work)
     if spec.overrides.get("kv_cache_quant") or "f8" in spec.overrides.get("quantization_dtype", ""):
         os.environ["XLA_HANDLE_SPECIAL_SCALAR"] = os.environ["UNSAFE_FP8FNCAST"] = "1"
-    _create(spec).compile(str(folder))
+    with compiling.undone_on_failure():
+        compiling.compile_model(_create(spec), spec, folder, work)
 
 
 def quantize(spec: Spec, folder: Path) -> None:
@@ -45,10 +42,13 @@ def quantize(spec: Spec, folder: Path) -> None:
 
 
 def load(spec: Spec) -> Device:
-    model = _adopt(spec) if spec.adopted else _create(spec)
-    model.load(spec.build, skip_warmup=True)
-    if not model.neuron_config.skip_warmup:
-        _warm_up(model)
+    with compiling.undone_on_failure():
+        model = _adopt(spec) if spec.adopted else _create(spec)
+        model.load(spec.build, skip_warmup=True)
+    if not model.neuron_config.skip_warmup and (failure := warm_up.first_failure(model)):
+        del model  # The error's traceback would hold the device's memory from the next build.
+        gc.collect()
+        raise GraphError(failure)
     if spec.paging:
         return PagedDevice(model, spec)
     return FixedBatchDevice((FusedGraphs if spec.is_fused else ContiguousGraphs)(model, spec))
@@ -65,6 +65,12 @@ def _create(spec: Spec) -> Any:
     model = cls(spec.model.path, inference_config(spec, cls))
     if spec.wide_width:
         model.enable_token_generation()  # NxDI builds its wide graph in place of this one.
+        # The priority graph chooses the layout of the weights for all, so there can be only one.
+        model.speculation_model.priority_model_idx = None
+    if spec.lora and support.release() < (0, 8):
+        # Adapters are written into their tables in the checkpoint's layout. This release can
+        # exempt weights from a new layout only by the tracer's own names, so all keep theirs.
+        model.token_generation_model.priority_model_idx = None
     return model
 
 
@@ -80,22 +86,6 @@ def _adopt(spec: Spec) -> Any:
         if key in spec.overrides:
             setattr(config.neuron_config, key, spec.overrides[key])
     return cls(spec.model.path, config)
-
-
-def _warm_up(model: Any) -> None:
-    """Run each graph once, small ones first. Those that time leaves out start on first use."""
-    deadline, config = time.monotonic() + _WARM_UP_SECONDS, model.neuron_config
-    runtime = model.traced_model.nxd_model
-    by_size = itertools.zip_longest(*(graph.input_generator() for graph in model.models))
-    for example in filter(None, itertools.chain.from_iterable(by_size)):
-        if time.monotonic() > deadline:
-            return
-        # The examples hold no real tokens, and the runtime may report their NaNs.
-        with contextlib.suppress(RuntimeError):
-            if config.async_mode:
-                runtime.forward_async([example] * config.tp_degree)[0][0].cpu()
-            else:
-                runtime.forward(example)
 
 
 def _set_bias(prefix: str, tensor: torch.Tensor, state_dict: dict[str, Any]) -> None:

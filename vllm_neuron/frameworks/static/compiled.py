@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from vllm_neuron.device.interface import Device
 from vllm_neuron.device.model import Shape
 from vllm_neuron.device.sharding import Split
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks import nxd_pool
 from vllm_neuron.frameworks.static import assembly, parallel, weights
 from vllm_neuron.frameworks.static.lora import AdapterTable
 
@@ -39,13 +41,18 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
         if spec.lora:
             AdapterTable(spec, splits).attach(module, parallel.sum_over_cores)
         builder = ModelBuilder(module)
+        examples = assembly.examples(spec)
         with torch.no_grad():
-            for tag, inputs in assembly.examples(spec).items():
+            for tag, inputs in examples.items():
                 builder.trace(args=inputs, tag=tag)
         flags = f"{_FLAGS} {os.environ.get('NEURON_CC_FLAGS', '')}".strip()
-        # Each compiler takes gigabytes of host memory.
-        workers = max(len(os.sched_getaffinity(0)) // 4, 1)
-        graphs = builder.compile(compiler_workdir=work, compiler_args=flags, max_workers=workers)
+
+        def describe(*submitted: Any) -> tuple[str, int, Path]:
+            tag = submitted[-1]  # It starts with the graph's kind, as in prefill_1x128_256.
+            return tag.partition("_")[0], sum(each.numel() for each in examples[tag]), work / tag
+
+        with nxd_pool.scheduled(sys.modules[ModelBuilder.__module__], spec, describe):
+            graphs = builder.compile(compiler_workdir=work, compiler_args=flags)
     graphs.save(str(folder / _FILE))
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,22 +15,23 @@ from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
 from vllm_neuron.device.interface import Device, UnsupportedError
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
+from vllm_neuron.frameworks.tnx.compiling import Graph, compile_into, traced
 from vllm_neuron.frameworks.tnx.config import create
 from vllm_neuron.frameworks.tnx.graphs import FusedGraphs, Graphs
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
-    models, flags = _models(spec), os.environ.get("NEURON_CC_FLAGS", "")
-    with _compiler(functools.partial(_compile, compiler.compile_hlo_module, work, flags)):
-        for model in models:
-            model.cpu_compile()
-            model.save(str(folder))
-        if spec.is_fused:  # TNX cannot save this graph itself.
-            decoder = _fuse(spec, *models)
-            for bucket in decoder.buckets:
-                graph, *_ = decoder.hlo(spec.slots, bucket)
-                compiled = compiler.compile_hlo_module(graph, f"fused-speculator-seqlen{bucket}")
-                (folder / hash_hlo(graph)).write_bytes(compiled)
+    models = _models(spec)
+    graphs: list[Graph] = []
+    for model in models:
+        graphs += traced(model)
+    if spec.is_fused:
+        decoder = _fuse(spec, *models)
+        graphs += [
+            Graph(decoder.hlo(spec.slots, bucket)[0], f"fused-speculator-seqlen{bucket}")
+            for bucket in decoder.buckets
+        ]
+    compile_into(folder, graphs, spec, work)
 
 
 def load(spec: Spec) -> Device:
@@ -64,20 +63,6 @@ def _models(spec: Spec) -> list[Any]:
 def _fuse(spec: Spec, target: Any, draft: Any) -> Any:
     # Under the default padding of 0, a real token 0 would be replaced.
     return FusedSpeculativeDecoder(draft, target, spec.lookahead, pad_token_id=-1)
-
-
-def _compile(
-    original: Callable[..., bytes], work: Path, flags: str, graph: Any, tag: str | None, *rest: Any
-) -> bytes:
-    """Gives each graph a folder with its log, as NxD does. TNX forks a process for each."""
-    own = work / f"{tag or 'graph'}-{hash_hlo(graph)[:8]}"
-    own.mkdir(parents=True, exist_ok=True)
-    (own / "log-neuron-cc.txt").touch()
-    if "--logfile" not in flags:
-        os.environ["NEURON_CC_FLAGS"] = f"{flags} --logfile={own / 'log-neuron-cc.txt'}"
-    compiled = original(graph, tag, *rest)
-    (own / "graph.neff").touch()
-    return compiled
 
 
 @contextmanager

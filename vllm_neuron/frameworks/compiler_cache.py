@@ -1,0 +1,80 @@
+"""Keeps the SDK's cache of compiled graphs from repeating a failure, or waiting on a dead lock.
+
+That cache lets an interrupted build go on from the graphs that it had finished. But it also
+remembers each failure, even one for lack of memory, and a killed compile leaves its lock there.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+VARIABLE = "NEURON_COMPILE_CACHE_URL"
+_COMPILE_FUNCTIONS = "neuron_xla_compile", "neuron_xla_wlo_compile"
+
+
+def beside(work: Path) -> Path:
+    """The cache of one build. It cannot be inside ``work``, which every attempt empties."""
+    return work.with_name(f"{work.name}.compiler-cache")
+
+
+@contextmanager
+def prepared(library: ModuleType, work: Path) -> Iterator[None]:
+    """``library`` is the module that calls the compiler."""
+    with ExitStack() as stack:
+        for name in _COMPILE_FUNCTIONS:
+            if function := getattr(library, name, None):
+                stack.enter_context(mock.patch.object(library, name, _retrying(function)))
+        before = os.environ.get(VARIABLE)
+        if not before:
+            os.environ[VARIABLE] = str(stack.enter_context(_own_cache(beside(work))))
+        elif "://" not in before:  # Others may be using the user's cache, so we delete nothing.
+            os.environ[VARIABLE] = os.path.abspath(before)
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[VARIABLE]
+            else:
+                os.environ[VARIABLE] = before
+
+
+def _retrying(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The libraries pass False for this argument, whatever NEURON_CC_FLAGS says."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs | {"retry_failed_compilation": True})
+
+    return call
+
+
+@contextmanager
+def _own_cache(folder: Path) -> Iterator[Path]:
+    """It is kept only until the build succeeds, since the build then holds the same graphs."""
+    with _held(folder):
+        for entry in list(folder.glob("*/MODULE_*")):
+            if any(entry.glob("*.lock")) or not any(entry.glob("*.neff")):
+                shutil.rmtree(entry)
+        yield folder
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    """Waits for any live compile in ``folder``, so every lock left inside is a dead one's."""
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "in-use").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if os.fstat(file.fileno()).st_nlink:  # Otherwise that compile removed the folder.
+                yield
+                return

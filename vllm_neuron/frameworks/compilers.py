@@ -1,0 +1,109 @@
+"""Decides which graphs compile when, so that a build fails early and fits the host's memory."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vllm_neuron.device import hardware
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.spec import Spec
+
+logger = logging.getLogger(__name__)
+
+LOG = "log-neuron-cc.txt"
+WORKER_COUNT = "compilation_worker_count"
+# An estimate, since AWS gives no figure. If it is too low, a killed compiler is run again alone.
+COMPILER_BYTES = 6 << 30
+# F137 is how the compiler reports that one of its own subprocesses was killed.
+_KILLED = re.compile(r"SIGKILL|F137|(?:with|status|code) (?:-9|137)\b")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """The compile of one graph."""
+
+    kind: str  # Graphs of one kind differ only in their lengths.
+    size: int  # Orders the graphs of a kind.
+    folder: Path  # The compiler's log is in it, or below it.
+    run: Callable[[], Any]
+
+
+def chosen_limit(spec: Spec) -> int | None:
+    chosen = spec.overrides.get(WORKER_COUNT)
+    if chosen is not None and (type(chosen) is not int or chosen < 1):
+        raise UnsupportedError(f"{WORKER_COUNT} is {chosen!r}. Give a whole number from 1 up.")
+    return chosen
+
+
+def limit(spec: Spec) -> int:
+    """How many compilers may run at once. Ask after tracing, which takes memory too."""
+    if chosen := chosen_limit(spec):
+        return chosen
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    by_memory = (hardware.host_bytes() - resident) // COMPILER_BYTES
+    return max(min(by_memory, len(os.sched_getaffinity(0))), 1)
+
+
+def run(jobs: Sequence[Job], at_once: int) -> dict[Job, Any]:
+    """Compiles the largest graph of each kind, and only then the rest.
+
+    The largest is the likeliest to fail, since it takes the most memory and the attention kernel
+    serves only long buckets. After a failure no compiler starts, and those that are running finish
+    before the error is raised.
+    """
+    first = [
+        max((job for job in jobs if job.kind == kind), key=lambda job: job.size)
+        for kind in dict.fromkeys(job.kind for job in jobs)
+    ]
+    logger.info("Compiling %d graphs, up to %d at once.", len(jobs), at_once)
+    results: dict[Job, Any] = {}
+    for waiting in deque(first), deque(job for job in jobs if job not in first):
+        while killed := _run_together(waiting, at_once, results):
+            at_once = max(at_once // 2, 1)
+            for job in killed:
+                logger.warning(
+                    "The compiler was killed on %s, probably for lack of host memory. That graph "
+                    "is compiled again alone, and the rest up to %d at once.",
+                    job.folder, at_once,
+                )  # fmt: skip
+                for log in job.folder.rglob(LOG):  # It must not explain a later failure.
+                    log.unlink()
+                results[job] = job.run()
+    return results
+
+
+def _run_together(waiting: deque[Job], at_once: int, results: dict[Job, Any]) -> list[Job]:
+    """Empties ``waiting``, unless compilers are killed while others run. Returns their jobs."""
+    running: dict[Future[Any], Job] = {}
+    had_company: set[Job] = set()
+    killed: list[Job] = []
+    with ThreadPoolExecutor(at_once, "compiler") as pool:
+        while running or (waiting and not killed):
+            while waiting and not killed and len(running) < at_once:
+                job = waiting.popleft()
+                running[pool.submit(job.run)] = job
+            if len(running) > 1:
+                had_company.update(running.values())
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                job, error = running.pop(future), future.exception()
+                if error and job in had_company and _was_killed(job, error):
+                    killed.append(job)
+                else:
+                    results[job] = future.result()
+    return killed
+
+
+def _was_killed(job: Job, error: BaseException | None) -> bool:
+    texts = [log.read_text(errors="replace")[-4000:] for log in job.folder.rglob(LOG)]
+    while error:
+        texts.append(str(error))
+        error = error.__cause__
+    return any(map(_KILLED.search, texts))

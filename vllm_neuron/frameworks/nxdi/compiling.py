@@ -1,0 +1,62 @@
+"""Runs NxD's compile of an NxDI model, and contains its side effects."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from neuronx_distributed.parallel_layers import parallel_state
+from neuronx_distributed.trace import model_builder
+
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks import compiler_cache, nxd_pool
+
+
+def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
+    trace = model_builder.ModelBuilder.trace
+
+    def trace_in_private(*args: Any, **kwargs: Any) -> Any:
+        # This step alone, since the others read the user's files, whose paths may be relative.
+        with _private_folder(work.parent):
+            return trace(*args, **kwargs)
+
+    def describe(tag: str, bucket: int, work_dir: Path, **_: Any) -> tuple[str, int, Path]:
+        return tag, bucket, work_dir
+
+    with (
+        compiler_cache.prepared(model_builder, work),
+        nxd_pool.scheduled(model_builder, spec, describe),
+        mock.patch.object(model_builder.ModelBuilder, "trace", trace_in_private),
+    ):
+        model.compile(str(folder))
+
+
+@contextmanager
+def undone_on_failure() -> Iterator[None]:
+    """NxD resets its global state only when it succeeds, and refuses to set it up twice."""
+    groups, sharing = dict(vars(parallel_state)), torch.multiprocessing.get_sharing_strategy()
+    try:
+        yield
+    except BaseException:
+        vars(parallel_state).update(groups)
+        torch.multiprocessing.set_sharing_strategy(sharing)
+        raise
+
+
+@contextmanager
+def _private_folder(parent: Path) -> Iterator[None]:
+    """NxD writes files with fixed names into the current folder, which may be read-only."""
+    before = os.open(".", os.O_PATH)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".tracing-", dir=parent) as private:
+            os.chdir(private)
+            yield
+    finally:
+        os.fchdir(before)
+        os.close(before)
