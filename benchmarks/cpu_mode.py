@@ -65,7 +65,7 @@ def peak_and_need(model: str) -> tuple[int, int]:
     with bed.opened(model, max_num_seqs=BATCH, max_model_len=LENGTH) as llm:
         _generate(llm, LENGTH - 8, 8)
         spec = spec_of(llm.llm_engine.vllm_config)
-    return bed.peak_bytes(), memory.Footprint.of(spec).total(memory.cached_tokens(spec))
+    return bed.peak_bytes(), memory.Footprint.of(spec).total
 
 
 def main() -> None:

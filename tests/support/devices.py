@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from tests.support import sdk
+from tests.support import memory, sdk
 from vllm_neuron import frameworks
 from vllm_neuron.builds.opening import Opener, Places
 from vllm_neuron.device import conformance
@@ -29,11 +29,15 @@ def make_spec(framework, model, paged=False, **changes):
 def opened(spec, **places):
     assert frameworks.support(spec.framework).objection(spec) is None
     variables = {"VLLM_NEURON_PYTHON": places["python"]} if places.get("python") else {}
-    with mock.patch.dict(os.environ, variables):
+    with mock.patch.dict(os.environ, variables), memory.counting(spec, variables) as holdings:
         opener = Opener(Places(**places))
         device = opener.open(spec)
     with closing(opener), closing(device):
+        if holdings:
+            memory.assert_estimate_covers(spec, holdings.by_rank())
         yield device
+        if spec.cpu:  # Its cache is sized by the first call.
+            memory.assert_estimate_covers(spec, [memory.held_on_host(device)])
 
 
 def conforms(spec, model, cases=conformance.CASES, **places):

@@ -92,7 +92,7 @@ def plan(model: str, instance: str, given: dict[str, Any], traffic: Traffic | No
 
 def _spec(model: str, given: dict[str, Any]) -> Spec:
     config = read_config(model, given.get("revision"))
-    refuse_unreadable(config, model)
+    refuse_unreadable(config, model, given.get("revision"))
     checkpoint = Checkpoint(model, config, given.get("revision"), "trust_remote_code" in given)
     saved = config.get("dtype") or config.get("torch_dtype")
     dtype = given.setdefault("dtype", "float16" if saved == "float16" else "bfloat16")
@@ -117,12 +117,12 @@ def _option(spec: Spec, given: dict[str, Any]) -> Option:
     try:
         spec = framework.choose(spec, [named] if named else [NXDI, STATIC])
         # As a slot cache: a paged one would also start with less, and then preempt.
-        spec = cache.size(spec, given, paged_by_default=False)
+        spec = cache.fit(spec, given, is_paged=False)
     except UnsupportedError as error:
         return Option(spec.tp, problem=str(error))
-    footprint, tokens = memory.Footprint.of(spec), memory.cached_tokens(spec)
-    floor_ms = round(footprint.total(tokens) / CORE_BYTES_PER_SECOND * 1e3, 2)
-    sizes = footprint.weights, footprint.per_token * tokens
+    footprint = memory.Footprint.of(spec)
+    floor_ms = round(footprint.total / CORE_BYTES_PER_SECOND * 1e3, 2)
+    sizes = footprint.weights, footprint.cache
     return Option(spec.tp, spec.framework, spec.max_len, spec.slots, *sizes, floor_ms)
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 
+from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.interface import UnsupportedError
 
 DEV = Path("/dev")
 SYSFS = Path("/sys/devices/virtual/neuron_device")
 CORE_BYTES = 16 << 30  # Inferentia2 and Trainium1 alike.
-_CORES_PER_CHIP = 2
+CORES_PER_CHIP = 2
+# Holds the value that we gave NEURON_RT_NUM_CORES, so that it is not taken for the user's.
+_OUR_COUNT = "_VLLM_NEURON_NUM_CORES"
 
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 # Those that change what the tracer or the compiler makes.
@@ -46,8 +50,18 @@ def target() -> str:
 
 
 def installed_cores() -> int:
-    counts = (SYSFS / chip / "core_count" for chip in chips())
-    return sum(int(count.read_text()) if count.is_file() else _CORES_PER_CHIP for count in counts)
+    return sum(map(_core_count, chips()))
+
+
+def instance_cores() -> int:
+    """Those of the whole instance, of which a container may have only some."""
+    listed = [path.name for path in SYSFS.glob("neuron[0-9]*")]
+    return sum(map(_core_count, listed or chips()))
+
+
+def _core_count(chip: str) -> int:
+    file = SYSFS / chip / "core_count"
+    return int(file.read_text()) if file.is_file() else CORES_PER_CHIP
 
 
 def parse_cores(text: str) -> list[int]:
@@ -75,11 +89,45 @@ def visible_cores() -> list[int] | None:
     """None where nothing says, as on a machine that only compiles."""
     if text := os.environ.get("NEURON_RT_VISIBLE_CORES"):
         return parse_cores(text)
-    if text := os.environ.get("NEURON_RT_NUM_CORES"):
+    if text := _users_core_count():
         if not text.isdecimal():
             raise UnsupportedError(f"NEURON_RT_NUM_CORES is {text!r}. Give a number of cores.")
         return list(range(int(text)))
     return list(range(installed_cores())) or None
+
+
+def _users_core_count() -> str | None:
+    text = os.environ.get("NEURON_RT_NUM_CORES")
+    return None if text == os.environ.get(_OUR_COUNT) else text
+
+
+def reserve_cores(count: int) -> None:
+    """Has the runtime take only so many cores and not all, unless the user has named some.
+
+    The number never falls, because an earlier engine's child process may have to start again.
+    """
+    if os.environ.get("NEURON_RT_VISIBLE_CORES") or _users_core_count():
+        return
+    if count > 1:  # Cores that work together are reserved as whole chips.
+        count = round_up(count, CORES_PER_CHIP)
+    count = max(count, int(os.environ.get("NEURON_RT_NUM_CORES") or 0))
+    os.environ["NEURON_RT_NUM_CORES"] = os.environ[_OUR_COUNT] = str(count)
+
+
+def memory_in_use() -> dict[str, dict[str, int]]:
+    """For each core, as in "neuron0/neuron_core1", the driver's counts of device memory in bytes.
+
+    "total" is all that is in use now, by any process. The others are its kinds, such as "tensors".
+    """
+    cores = {}
+    for chip in chips():
+        for folder in sorted((SYSFS / chip).glob("neuron_core*/stats/memory_usage/device_mem")):
+            files = {"total": folder / "total"}
+            files |= {file.parent.name: file for file in sorted(folder.glob("*/total"))}
+            with contextlib.suppress(OSError, ValueError):
+                counts = {kind: int(file.read_text()) for kind, file in files.items()}
+                cores[f"{chip}/{folder.parents[2].name}"] = counts
+    return cores
 
 
 def host_bytes() -> int:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from vllm_neuron.device import hardware
+
 CORE_BYTES_PER_SECOND = 410 << 30  # Two cores share a chip's 820 GiB/s.
+_FAMILIES = {"inferentia2": "inf2", "trainium1": "trn1"}
 
 
 class Instance(NamedTuple):
@@ -22,3 +25,14 @@ INSTANCES = {
     "trn1.32xlarge": Instance(32, 512, (1, 2, 8, 32)),
     "trn1n.32xlarge": Instance(32, 512, (1, 2, 8, 32)),
 }
+
+
+def like_this_machine() -> dict[str, Instance]:
+    """The instances that have this machine's chips and as many cores. Empty if there are none."""
+    family = _FAMILIES.get((hardware.chip_name() or "").lower())
+    cores = hardware.instance_cores()
+    return {
+        name: each
+        for name, each in INSTANCES.items()
+        if family and name.startswith(family) and each.cores == cores
+    }

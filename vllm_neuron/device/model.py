@@ -112,17 +112,23 @@ class Shape:
     heads: int
     kv_heads: int
     head_dim: int
+    cached_width: int  # Of one head's key and value together.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Shape:
         config = load_config(checkpoint).get_text_config()
         heads = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        cached_width = 2 * head_dim
+        if hasattr(config, "qk_nope_head_dim"):  # Latent attention, which is cached expanded.
+            cached_width = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
         return cls(
             parameters=sum(each.numel() for each in skeleton(checkpoint).parameters()),
             layers=config.num_hidden_layers,
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+            head_dim=head_dim,
+            cached_width=cached_width,
         )
 
     def kv_heads_per_core(self, tp: int) -> int:
@@ -133,7 +139,7 @@ class Shape:
 
     def cache_bytes_per_token(self, dtype: str, tp: int) -> int:
         """On each core."""
-        return 2 * self.layers * self.kv_heads_per_core(tp) * self.head_dim * itemsize(dtype)
+        return self.layers * self.kv_heads_per_core(tp) * self.cached_width * itemsize(dtype)
 
 
 def cache_bytes(spec: Spec, tokens: int) -> int:

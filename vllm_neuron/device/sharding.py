@@ -117,8 +117,13 @@ def key_pieces(splits: dict[str, Split], attention: str | None = None) -> int:
 
 
 def parameters_per_core(model: Any, splits: dict[str, Split]) -> int:
+    """With the padding. A tied head is a tensor of its own once the model is split."""
     total = 0
     for name, parameter in model.named_parameters(remove_duplicate=not splits):
-        split = splits.get(name.removesuffix(".weight"))
-        total += parameter.numel() // (split.pieces if split else 1)
+        layer, _, leaf = name.rpartition(".")
+        split, count = splits.get(layer), parameter.numel()
+        if split and (leaf == "weight" or (leaf == "bias" and split.dim == 0)):
+            whole = parameter.shape[split.dim]
+            count = count // whole * split.width(whole)
+        total += count
     return total

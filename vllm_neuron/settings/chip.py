@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import logging
+import multiprocessing
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from vllm_neuron.compat import versions
-from vllm_neuron.device import hardware
+from vllm_neuron.device import hardware, instances, interpreter
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.settings import environment
+
+logger = logging.getLogger(__name__)
 
 # In additional_config: each local replica's NEURON_RT_VISIBLE_CORES.
 CORES_KEY = "neuron_cores"
@@ -47,7 +52,37 @@ def share_cores(spec: Spec, parallel: Any) -> list[str]:
     if parallel.data_parallel_size > 1 and versions.IS_V0:
         raise UnsupportedError("--data-parallel-size needs vLLM 0.13 or later. Upgrade vLLM.")
     shares = [] if spec.cpu else divide_cores(spec.tp, replicas)
+    if not spec.cpu:
+        _warn_of_unlisted_degree(spec.tp)
+        _mention_idle_cores(spec.tp, replicas)
     return shares if parallel.data_parallel_size > 1 else []
+
+
+def _warn_of_unlisted_degree(tp: int) -> None:
+    """A machine that only compiles may be building for any instance."""
+    if hardware.target() != "trn1":
+        return
+    here = instances.like_this_machine()
+    degrees = sorted({n for each in (here or instances.INSTANCES).values() for n in each.degrees})
+    if tp not in degrees:
+        logger.warning(
+            "AWS does not list a tensor_parallel_size of %d for %s, so the graphs may compile and "
+            "then fail to load. The interconnect allows %s. Choose one with "
+            "--tensor-parallel-size.",
+            tp, " or ".join(here) or "any Inf2 or Trn1 instance", ", ".join(map(str, degrees)),
+        )  # fmt: skip
+
+
+def _mention_idle_cores(tp: int, replicas: int) -> None:
+    cores = min(len(hardware.visible_cores() or ()), hardware.installed_cores())
+    if tp == 1 and cores > replicas:
+        more = "" if versions.IS_V0 else f", or --data-parallel-size {cores} for more replicas"
+        logger.info(
+            "With a tensor_parallel_size of 1, %d of the %d NeuronCores stay idle, and one core has "
+            "half of its chip's memory and bandwidth. Pass --tensor-parallel-size 2 for faster "
+            "tokens%s.",
+            cores - replicas, cores, more,
+        )  # fmt: skip
 
 
 def divide_cores(tp: int, replicas: int) -> list[str]:
@@ -63,8 +98,14 @@ def divide_cores(tp: int, replicas: int) -> list[str]:
 
 
 def take_cores(config: Any) -> None:
-    """In a replica's own process, before the runtime starts."""
+    """In the worker's process, before the runtime starts."""
     if shares := config.additional_config.get(CORES_KEY):
         rank = config.parallel_config.data_parallel_rank_local or 0
         os.environ["NEURON_RT_VISIBLE_CORES"] = shares[rank]
         os.environ.pop("NEURON_RT_NUM_CORES", None)
+        return
+    # The runtime reserves its cores once for a whole process. In the user's own process it keeps
+    # them all, or a later engine with a larger degree could not start there.
+    is_apart = multiprocessing.parent_process() is not None or interpreter.chosen() is not None
+    if is_apart and hardware.chips() and not environment.CPU_MODE.get():
+        hardware.reserve_cores(config.parallel_config.tensor_parallel_size)

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device import memory
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import STATIC, Spec
-from vllm_neuron.settings import cache
+from vllm_neuron.settings import cache, earlier_sizes, fitting
 
 logger = logging.getLogger(__name__)
+
+_NO_ROOM = "a fused graph's own copy of both models would not fit"
 
 
 def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
@@ -20,7 +21,7 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
     if not spec.speculation or spec.speculation.method == "eagle" or asked is False:
         return spec
     fused = replace(spec, speculation=replace(spec.speculation, fused=True))
-    obstacle = _obstacle(fused, cache.budget(spec, given))
+    obstacle = _obstacle(fused) or (None if _has_room(spec, fused, given) else _NO_ROOM)
     if obstacle and asked:
         raise UnsupportedError(
             f"enable_fused_speculation cannot be honoured: {obstacle}. Remove it."
@@ -30,7 +31,7 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
     return spec if obstacle else fused
 
 
-def _obstacle(spec: Spec, budget: int) -> str | None:
+def _obstacle(spec: Spec) -> str | None:
     if not (spec.speculation and spec.speculation.draft) or spec.framework == STATIC:
         return "that needs a draft model on NxDI or transformers-neuronx"
     if spec.sampling == "host":
@@ -41,6 +42,28 @@ def _obstacle(spec: Spec, budget: int) -> str | None:
         return "the draft is not quantized, and the target is"
     if spec.model.config["model_type"] != spec.draft.config["model_type"]:
         return "the two have different architectures"
-    if memory.Footprint.of(spec).total(spec.slots * spec.max_len) > budget:
-        return "a fused graph's own copy of both models would not fit"
     return None
+
+
+def _has_room(separate: Spec, fused: Spec, given: Mapping[str, Any]) -> bool:
+    """Where our first release judged otherwise and a cache has its build, its answer stands."""
+    budget = cache.budget(fused, given)
+    wanted = cache.with_default_slots(fused, given)
+    has_room = fitting.Room(wanted, budget).fits(wanted)
+    had_room = earlier_sizes.fits(fused, budget)
+    if has_room == had_room:
+        return has_room
+    # Neither library can fuse over a paged cache.
+    earlier = earlier_sizes.size(fused if had_room else separate, given, False, budget)
+    # A fused build includes the separate ones, so finding those says nothing against it.
+    today = wanted if has_room else None
+    if not (earlier and earlier_sizes.is_kept(earlier, today)):
+        return has_room
+    if has_room and given["override_neuron_config"].get("enable_fused_speculation"):
+        return True
+    logger.warning(
+        "The draft stays %s, because a cache has that build. Today's memory estimate would have "
+        "it otherwise. Set the enable_fused_speculation override to choose.",
+        "fused with its target" if had_room else "separate from its target",
+    )
+    return had_room

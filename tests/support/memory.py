@@ -1,0 +1,35 @@
+"""Holds the memory estimate against what a loaded model really keeps."""
+
+from contextlib import nullcontext
+
+from tests.support import sdk
+from vllm_neuron.device.spec import TNX
+from vllm_neuron.settings import fitting
+
+
+def counting(spec, in_child=False):
+    """Counts what the stand-in loads within the block. Gives None where it loads nothing here."""
+    if spec.cpu or in_child or sdk.IS_REAL or sdk.IN_CHILD:
+        return nullcontext()
+    import core_memory
+
+    return core_memory.counting(spec.framework == TNX)
+
+
+def held_on_host(device):
+    """The bytes of a device in CPU mode."""
+    if parts := getattr(device, "_parts", None):
+        return sum(map(held_on_host, parts))
+    module = device.runtime.module
+    cache = module.cache.buffers if hasattr(module, "cache") else ()
+    tensors = *module.parameters(), *module.buffers(), *cache
+    return sum(each.numel() * each.element_size() for each in tensors)
+
+
+def estimate(spec):
+    return fitting.estimator(spec).footprint(spec).total
+
+
+def assert_estimate_covers(spec, by_rank):
+    assert len(by_rank) == spec.tp and min(by_rank) > 0
+    assert max(by_rank) <= estimate(spec), "The memory estimate is too low."

@@ -1,0 +1,104 @@
+"""The sizes that our first release chose, so that the builds which it stored still serve.
+
+Sizes are part of a build's key, and those that the user leaves open follow from the memory
+estimate. That release's estimate was rougher than today's. Its arithmetic is kept here as it was,
+faults included, and must not follow later changes.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron.builds.opening import is_built
+from vllm_neuron.device import sharding
+from vllm_neuron.device.model import Shape, itemsize, skeleton
+from vllm_neuron.device.spec import STATIC, Checkpoint, Paging, Spec
+from vllm_neuron.settings import fitting, places
+
+logger = logging.getLogger(__name__)
+
+_BLOCK = 32
+_CHUNK = 512
+
+
+def fits(spec: Spec, budget: int) -> bool:
+    return spec.slots * spec.max_len <= _tokens_within(spec, {}, budget)
+
+
+def size(spec: Spec, given: Mapping[str, Any], is_paged: bool, budget: int) -> Spec | None:
+    """None where that release refused to start."""
+    room = _tokens_within(spec, given, budget)
+    if not (is_paged and "num_gpu_blocks_override" in given):
+        smaller = list(fitting.halvings(spec, "max_model_len" in given, "max_num_seqs" in given))
+        spec = next((each for each in smaller if each.slots * each.max_len <= room), smaller[-1])
+    if not is_paged:
+        return spec if spec.slots * spec.max_len <= room else None
+    block = given.get("block_size", _BLOCK)
+    per_sequence = -(-(spec.max_len + spec.lookahead) // block)
+    least, plenty = (count + 1 + count // 99 for count in (per_sequence, per_sequence * spec.slots))
+    blocks = given.get("num_gpu_blocks_override", min(plenty, room // block))
+    chunk = min(given.get("max_num_batched_tokens", max(_CHUNK, 2 * spec.slots)), spec.max_len)
+    is_valid = least <= blocks <= room // block
+    return replace(spec, paging=Paging(block, blocks, chunk)) if is_valid else None
+
+
+def is_kept(earlier: Spec, today: Spec | None) -> bool:
+    """Whether only the earlier choice is built. ``today`` is None if the estimate refuses it."""
+    if earlier == today:
+        return False
+    caches = places.read()
+    return is_built(earlier, caches) and not (today and is_built(today, caches))
+
+
+def explain(earlier: Spec, today: Spec | None) -> None:
+    logger.warning(
+        "Keeping %s, because a cache has that build. Without it, %s. If the model fails to load "
+        "for lack of memory, pass a lower --max-model-len or --max-num-seqs.",
+        _describe(earlier),
+        f"the choice would be {_describe(today)}" if today else "the memory estimate would refuse",
+    )
+
+
+def _describe(spec: Spec) -> str:
+    text = f"max_model_len={spec.max_len} and max_num_seqs={spec.slots}"
+    if spec.paging:
+        text += f" over {spec.num_blocks} cache blocks"
+    if spec.speculation and spec.speculation.draft:
+        text += " with a fused draft" if spec.is_fused else " with a separate draft"
+    return text
+
+
+def _tokens_within(spec: Spec, given: Mapping[str, Any], budget: int) -> int:
+    models = [spec.model]
+    if spec.speculation and spec.speculation.draft:
+        models.append(spec.speculation.draft)
+        if spec.speculation.fused and spec.speculation.method != "eagle":
+            models *= 2
+    if spec.framework == STATIC:
+        weights, per_token = map(sum, zip(*(_static(each, spec) for each in models), strict=True))
+    else:
+        shapes = [Shape.of(each) for each in models]
+        width = 1 if spec.quantization or spec.overrides.get("quantized") else itemsize(spec.dtype)
+        weights = sum(shape.parameters for shape in shapes) * width // spec.tp
+        per_token = sum(_per_token(each, each.kv_heads_per_core(spec.tp), spec) for each in shapes)
+    spare = max(budget - weights, 0)
+    return int(min(spare, given.get("kv_cache_memory_bytes") or spare) // per_token)
+
+
+def _static(checkpoint: Checkpoint, spec: Spec) -> tuple[int, int]:
+    model, shape = skeleton(checkpoint), Shape.of(checkpoint)
+    splits = sharding.plan(model, shape, spec.tp)
+    parameters = 0
+    for name, parameter in model.named_parameters(remove_duplicate=not splits):
+        split = splits.get(name.removesuffix(".weight"))
+        parameters += parameter.numel() // (split.pieces if split else 1)
+    per_token = _per_token(shape, shape.kv_heads, spec) // sharding.key_pieces(splits)
+    layers = shape.layers if checkpoint.pooling else 1
+    return parameters * itemsize(spec.dtype), per_token // layers
+
+
+def _per_token(shape: Shape, kv_heads: int, spec: Spec) -> int:
+    return 2 * shape.layers * kv_heads * shape.head_dim * itemsize(spec.dtype)

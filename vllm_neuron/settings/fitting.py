@@ -1,0 +1,94 @@
+"""Finds the largest sizes that fit in memory, and refuses those that do not."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from vllm_neuron import frameworks
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.memory import Estimator, gib
+from vllm_neuron.device.spec import NXDI, Spec
+
+_SHORTEST = 128
+# Below this length a default gives up sequences before it gives up more context.
+_USEFUL_LENGTH = 1024
+
+
+def estimator(spec: Spec) -> Estimator:
+    """For the release of the framework that is installed."""
+    is_recent = spec.framework == NXDI and frameworks.support(NXDI).release() >= (0, 8)
+    return Estimator(spec, copies_adapters=is_recent)
+
+
+def halvings(spec: Spec, fixed_len: bool, fixed_slots: bool) -> Iterator[Spec]:
+    """The Spec, and then ever smaller ones, which halve whichever of length and slots is free."""
+    while True:
+        yield spec
+        can_shorten = not fixed_len and spec.max_len > _SHORTEST
+        if can_shorten and spec.max_len > _USEFUL_LENGTH:
+            spec = replace(spec, max_len=max(spec.max_len // 2, _USEFUL_LENGTH))
+        elif not fixed_slots and spec.slots > 1:
+            spec = replace(spec, slots=spec.slots // 2)
+        elif can_shorten:
+            spec = replace(spec, max_len=max(spec.max_len // 2, _SHORTEST))
+        else:
+            return
+
+
+def largest(limit: int, fits: Callable[[int], bool]) -> int:
+    """The largest count up to ``limit`` that fits, or 0 if none does."""
+    return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
+
+
+class Room:
+    """The memory of one core, and the share of it that the user allows the cache."""
+
+    def __init__(self, spec: Spec, budget: int, cache_limit: int | None = None) -> None:
+        self._estimator = estimator(spec)
+        self._budget = budget
+        self._cache_limit = cache_limit or budget
+
+    def fits(self, spec: Spec) -> bool:
+        footprint = self._estimator.footprint(spec)
+        return footprint.total <= self._budget and footprint.cache <= self._cache_limit
+
+    def require(self, spec: Spec) -> None:
+        if self.fits(spec):
+            return
+        needed = self._estimator.footprint(spec)
+        available = min(self._budget, needed.total - needed.cache + self._cache_limit)
+        remedies = self._smaller_sizes(replace(spec, paging=None))
+        if needed.adapters:
+            remedies.append("a lower --max-lora-rank or --max-loras")
+        if needed.total <= self._budget:
+            remedies.append("a larger --kv-cache-memory-bytes")
+        else:
+            remedies.append(
+                "a smaller model or dtype" if spec.cpu else "a larger --tensor-parallel-size"
+            )
+        where = "of host memory" if spec.cpu else f"on each of {spec.tp} NeuronCores"
+        adapters = f"{gib(needed.adapters)} of LoRA adapters, " if needed.adapters else ""
+        raise UnsupportedError(
+            f"The model needs {gib(needed.total)} {where} ({gib(needed.weights)} of weights, "
+            f"{adapters}the rest cache for max_num_seqs={spec.slots} and "
+            f"max_model_len={spec.max_len}), and {gib(available)} is available. "
+            f"Use {', or '.join(remedies)}."
+        )
+
+    def _smaller_sizes(self, spec: Spec) -> list[str]:
+        def longest(slots: int) -> int:
+            return _SHORTEST * largest(
+                spec.max_len // _SHORTEST,
+                lambda steps: self.fits(replace(spec, slots=slots, max_len=steps * _SHORTEST)),
+            )
+
+        flags = []
+        if length := longest(spec.slots):
+            flags.append(f"--max-model-len {length}")
+        if slots := largest(spec.slots, lambda count: self.fits(replace(spec, slots=count))):
+            flags.append(f"--max-num-seqs {slots}")
+        if not flags and (length := longest(1)):
+            flags.append(f"--max-num-seqs 1 --max-model-len {length}")
+        return flags
