@@ -16,7 +16,7 @@ from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable
 
 def check(model: str, revision: str | None, trust: bool, embeds: bool, max_len: int) -> Report:
     config = read_config(model, revision)
-    refuse_unreadable(config, model)
+    refuse_unreadable(config, model, revision)
     checkpoint = Checkpoint(model, config, revision, trust, "mean" if embeds else None)
     max_len = min(max_len, config.get("max_position_embeddings") or max_len)
     (report,) = lower([Spec(STATIC, checkpoint, "float32", max_len, slots=2)])

@@ -117,7 +117,13 @@ def _read_pairs(folder: Path) -> dict[str, dict[str, torch.Tensor]]:
                 f"it holds {key}, and only the LoRA factors of linear layers are applied. "
                 "Merge it into the model with PEFT's merge_and_unload."
             )
-        pairs.setdefault(match[1], {})[match[2]] = tensor
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise AdapterError(
+                f"{key} is stored as {tensor.dtype}. Save the adapter with float weights."
+            )
+        if match[2] in pairs.setdefault(match[1], {}):
+            raise AdapterError(f"it holds {key} under two names. Save it again with PEFT.")
+        pairs[match[1]][match[2]] = tensor
     if not pairs:
         raise AdapterError(f"{file.name} holds no tensors.")
     return pairs
@@ -147,17 +153,25 @@ def _factors(
         )
     if rank > max_rank:
         raise AdapterError(f"its rank {rank} is over max_lora_rank ({max_rank}). Raise that flag.")
-    up = up * (_alpha(name, config) / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    # The rank sets the scale, so there is no right answer if the two files disagree on it.
+    if "r" in config and rank != (stated := _setting(name, config, "r", "rank_pattern")):
+        raise AdapterError(
+            f"{name} has rank {rank}, and adapter_config.json says {stated:g}. "
+            "Use the files of one revision."
+        )
+    alpha = _setting(name, config, "lora_alpha", "alpha_pattern")
+    up = up * (alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
     if not (down.isfinite().all() and up.isfinite().all()):
         raise AdapterError(f"{name} has weights that are not finite.")
     return Factors(down, up)
 
 
-def _alpha(name: str, config: dict[str, Any]) -> float:
+def _setting(name: str, config: dict[str, Any], key: str, patterns: str) -> float:
+    """The value of ``key`` for one layer, unless one of the ``patterns`` gives it another."""
     try:
-        for pattern, alpha in (config.get("alpha_pattern") or {}).items():
+        for pattern, value in (config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", name):
-                return float(alpha)
-        return float(config["lora_alpha"])
+                return float(value)
+        return float(config[key])
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
-        raise AdapterError("adapter_config.json has no valid lora_alpha.") from error
+        raise AdapterError(f"adapter_config.json has no valid {key}.") from error

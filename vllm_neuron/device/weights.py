@@ -3,24 +3,81 @@
 from __future__ import annotations
 
 import json
+import pickle
+import re
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
 
 from vllm_neuron.device.interface import UnsupportedError
 
+Tensors = Mapping[str, torch.Tensor]
+
+_FILE_NAMES = "model.safetensors", "pytorch_model.bin"
+# Tensors that checkpoints often hold, and that have no part in a model's answers.
+_HARMLESS = (
+    # Tables that the model computes from its configuration.
+    r"inv_freq|rotary_emb\.(cos|sin)_cached|embed_positions|position_ids|token_type_ids",
+    # Causal masks, which older releases of transformers saved.
+    r"(attn|attention)\.(bias|masked_bias|causal_mask)|transformer\.bias",
+    # Layers for multi-token prediction, and the value head of reinforcement learning.
+    r"(mtp|mtp_\w+|v_head)\..+",
+    # Scales for an 8-bit KV cache, which a float cache does not need.
+    r"(k|v|kv)_scale",
+    # What Transformer Engine keeps for training.
+    r"_extra_state",
+)
+_HARMLESS_NAME = re.compile(rf"(.*\.)?({'|'.join(_HARMLESS)})")
+
+
+def is_harmless(name: str) -> bool:
+    """Whether a stored tensor that the model has no place for may be left unread."""
+    return _HARMLESS_NAME.fullmatch(name) is not None
+
+
+def has_weights(folder: str) -> bool:
+    return any(
+        Path(folder, name + ending).exists()
+        for name in _FILE_NAMES
+        for ending in ("", ".index.json")
+    )
+
 
 def weight_files(folder: str) -> list[Path]:
     """The files that transformers would read."""
-    for name in "model.safetensors", "pytorch_model.bin":
+    for name in _FILE_NAMES:
         if (single := Path(folder, name)).is_file():
             return [single]
         if (index := Path(folder, f"{name}.index.json")).is_file():
             shards = json.loads(index.read_bytes())["weight_map"].values()
             return [Path(folder, shard) for shard in sorted(set(shards))]
     raise UnsupportedError(f"{folder} has no model.safetensors or pytorch_model.bin.")
+
+
+def read_pickled(file: Path) -> Any:
+    """What ``torch.save`` wrote. Only its current format, a zip file, can be mapped."""
+    try:
+        is_zip = zipfile.is_zipfile(file)
+        return torch.load(file, map_location="cpu", mmap=is_zip, weights_only=True)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise _unreadable(file, error) from error
+
+
+def split_weights(folder: str) -> Tensors | None:
+    """The tensors, if they are in transformers-neuronx's own format, which has a file for each."""
+    index = Path(folder, "pytorch_model.bin", "key_to_filename.json")
+    if not index.is_file():
+        return None
+    files = json.loads(index.read_bytes())
+    return {name: read_pickled(index.with_name(file)) for name, file in files.items()}
+
+
+def _unreadable(file: Path, error: Exception) -> UnsupportedError:
+    return UnsupportedError(f"{file} cannot be read ({error}). Download it again.")
 
 
 class Weights(Mapping[str, torch.Tensor]):
@@ -32,16 +89,14 @@ class Weights(Mapping[str, torch.Tensor]):
         for file in weight_files(folder):
             try:
                 if file.suffix == ".bin":
-                    tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+                    tensors = read_pickled(file)
                     self._readers |= dict.fromkeys(tensors, tensors.__getitem__)
                 else:
                     opened = safetensors.safe_open(file, "pt")
                     self._readers |= dict.fromkeys(opened.keys(), opened.get_tensor)
                     self._files |= dict.fromkeys(opened.keys(), file)
             except (OSError, RuntimeError, safetensors.SafetensorError) as error:
-                raise UnsupportedError(
-                    f"{file} cannot be read ({error}). Download it again."
-                ) from error
+                raise _unreadable(file, error) from error
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._readers[name](name)

@@ -10,19 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError
 
 from vllm_neuron.device.interface import AdapterError, UnsupportedError
 from vllm_neuron.device.spec import Checkpoint, Lora
 
+_MODELOPT_FILE = "hf_quant_config.json"
+
+
+def _find(path: str, name: str, revision: str | None, token: Any) -> Path:
+    if Path(path).exists():
+        return Path(path, name)
+    return Path(huggingface_hub.hf_hub_download(path, name, revision=revision, token=token))
+
 
 def read_config(path: str, revision: str | None = None, token: Any = None) -> dict[str, Any]:
     try:
-        file = Path(path, "config.json")
-        if not Path(path).exists():
-            file = Path(
-                huggingface_hub.hf_hub_download(path, "config.json", revision=revision, token=token)
-            )
-        config = json.loads(file.read_bytes())
+        config = json.loads(_find(path, "config.json", revision, token).read_bytes())
     except (OSError, ValueError) as error:
         raise UnsupportedError(
             f"{path} has no readable config.json ({error}). "
@@ -34,38 +38,62 @@ def read_config(path: str, revision: str | None = None, token: Any = None) -> di
 
 
 def describe(path: str, revision: str | None, model_config: Any) -> Checkpoint:
+    """A draft model."""
     config = read_config(path, revision, model_config.hf_token)
+    refuse_unreadable(config, path, revision, model_config.hf_token)
     return Checkpoint(path, config, revision, model_config.trust_remote_code)
 
 
 def describe_target(model_config: Any) -> Checkpoint:
     """The served model, with the user's changes to its configuration."""
-    path = model_config.model
-    checkpoint = describe(model_config.hf_config_path or path, model_config.revision, model_config)
+    path, revision, token = model_config.model, model_config.revision, model_config.hf_token
+    saved = read_config(model_config.hf_config_path or path, revision, token)
     changes = model_config.hf_overrides or {}
     if callable(changes):
         raise UnsupportedError("hf_overrides must be a dictionary on Neuron, not a function.")
-    config = checkpoint.config | changes
+    config = saved | changes
     for key in "rope_scaling", "rope_theta":  # Flags of their own in vLLM 0.9.2.
         if value := getattr(model_config, key, None):
             config[key] = value
-    refuse_unreadable(config, path)
-    return replace(checkpoint, path=path, config=config)
+    refuse_unreadable(config, path, revision, token)
+    return Checkpoint(path, config, revision, model_config.trust_remote_code)
 
 
-def refuse_unreadable(config: dict[str, Any], path: str) -> None:
+def refuse_unreadable(
+    config: dict[str, Any], path: str, revision: str | None = None, token: Any = None
+) -> None:
     if quantization := config.get("quantization_config"):
-        raise UnsupportedError(
-            f"{path} is quantized in the {quantization.get('quant_method')} format, which this "
-            "backend cannot read. Use the float checkpoint, with --quantization neuron_quant "
-            "for 8-bit weights."
-        )
+        raise _quantized(path, f"the {quantization.get('quant_method')} format")
+    if algorithm := _modelopt_algorithm(path, revision, token):
+        raise _quantized(path, f"ModelOpt's {algorithm} format (see its {_MODELOPT_FILE})")
     if config.get("is_encoder_decoder") or {"vision_config", "audio_config"} & set(config):
         raise UnsupportedError(
             f"{path} ({config['model_type']}) is a multimodal or encoder-decoder model. This "
             "backend runs text decoders: Llama, Mistral, Mixtral, Qwen, Gemma, Phi, GPT-2 and "
             "the others in docs/models.md."
         )
+
+
+def _quantized(path: str, format_name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{path} is quantized in {format_name}, which this backend cannot read. Use the float "
+        "checkpoint, with --quantization neuron_quant for 8-bit weights."
+    )
+
+
+def _modelopt_algorithm(path: str, revision: str | None, token: Any) -> str | None:
+    """None for float weights. The config.json of a ModelOpt checkpoint may look like theirs."""
+    try:
+        text = _find(path, _MODELOPT_FILE, revision, token).read_bytes()
+    except (OSError, ValueError, EntryNotFoundError):
+        return None  # If the hub merely did not answer, the weights are still checked later.
+    try:
+        described = json.loads(text)
+        # This is null if only the KV cache is quantized.
+        algorithm: str | None = described.get("quantization", described)["quant_algo"]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return "own"
+    return algorithm
 
 
 def download(checkpoint: Checkpoint, folder: str | None = None, token: Any = None) -> Checkpoint:

@@ -12,7 +12,8 @@ from torch import Tensor
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.model import auto_class, instantiate, load_config
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.device.weights import Weights
+from vllm_neuron.device.weights import Weights, is_harmless
+from vllm_neuron.frameworks.audit.comparison import converts_on_load
 
 
 def hollow(spec: Spec) -> Any:
@@ -87,5 +88,12 @@ def _converted(spec: Spec, wanted: set[str]) -> dict[str, Tensor]:
         raise UnsupportedError(
             f"{spec.model.path} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
             "Use a whole checkpoint."
+        )
+    unused = sorted(name for name in report["unexpected_keys"] if not is_harmless(name))
+    # The names of other models were checked before the start, and with more allowance for heads.
+    if unused and converts_on_load(model) and not spec.model.pooling:
+        raise UnsupportedError(
+            f"{spec.model.path} holds {unused[0]}, which the model's code has no place for. "
+            "Use the code and the config.json that the weights were saved with."
         )
     return dict(model.state_dict())

@@ -1,0 +1,82 @@
+"""Checks the 8-bit checkpoint that NxDI reads from ``quantized_checkpoints_path``."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import torch
+
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.model import projections, skeleton
+from vllm_neuron.device.spec import NXDI, Spec
+from vllm_neuron.device.weights import Weights, read_pickled
+from vllm_neuron.frameworks.audit.comparison import Comparison, dtype_name, is_quantized, layouts
+
+_PATH = "quantized_checkpoints_path"
+_DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn}
+_REMEDY = (
+    f"Remove {_PATH} or name an empty folder, and the model's float weights are quantized for you."
+)
+
+
+def is_given(spec: Spec) -> bool:
+    """A path with nothing at it is filled from the float weights instead."""
+    named = spec.overrides.get(_PATH)
+    if spec.framework != NXDI or not spec.overrides.get("quantized") or not named:
+        return False
+    return Path(named).is_file() or any(Path(named).glob("*"))
+
+
+def check(spec: Spec) -> None:
+    path = str(spec.overrides[_PATH])
+    found = read_pickled(Path(path)) if Path(path).is_file() else Weights(path)
+    if any("._packed_params." in name for name in found):
+        return  # PyTorch's packed layers, whose weights NxD checks as it unpacks them.
+    stored = {
+        re.sub(r"\.weight_scale$", ".scale", name.removeprefix("model.")): tensor
+        for name, tensor in found.items()
+        if tensor is not None
+    }
+    model = skeleton(spec.model)
+    wanted = dict(layouts(model, loads_with_transformers_5=False)[0])
+    for layer in *projections(model), "lm_head":
+        name = layer.removeprefix("model.")
+        weight = stored.get(f"{name}.weight")
+        if weight is None and name == "lm_head" and model.config.tie_word_embeddings:
+            weight = stored.get("embed_tokens.weight")
+        if weight is None:
+            continue  # The comparison reports it.
+        if fault := _fault(spec, name, weight, stored.get(f"{name}.scale")):
+            raise UnsupportedError(f"In {_PATH} ({path}), {name}.weight {fault}. {_REMEDY}")
+        if is_quantized(weight):
+            # A new object, so that an 8-bit head is no longer tied to the float embedding.
+            wanted[f"{layer}.weight"] = wanted[f"{layer}.weight"].detach().to(weight.dtype)
+            del stored[f"{name}.scale"]
+            # NxDI applies it if activations are quantized too, and needs it only then.
+            stored.pop(f"{name}.input_scale", None)
+    Comparison(spec.model, model, wanted, stored).require_match(path)
+
+
+def _fault(spec: Spec, layer: str, weight: torch.Tensor, scale: torch.Tensor | None) -> str | None:
+    """What keeps NxDI, with these overrides, from reading one linear layer."""
+    kept_float = spec.overrides.get("modules_to_not_convert") or ()
+    # NxDI looks for each entry within its own names, which have one more level in attention.
+    attention = r"qkv_proj.Wqkv" if spec.overrides.get("fused_qkv") else r"qkv_proj.\g<0>"
+    own_name = re.sub(r"[qkv]_proj$", attention, layer.replace("o_proj", "o_proj.o_proj"))
+    stays_float = any(each in own_name for each in kept_float)
+    stored_as = f"is stored as {dtype_name(weight)}"
+    if not is_quantized(weight):
+        return None if stays_float else f"{stored_as}, and NxDI expects 8-bit weights there"
+    if stays_float:
+        return f"{stored_as}, but modules_to_not_convert says that it is a float weight"
+    dtype = spec.overrides.get("quantization_dtype", "int8")
+    if weight.dtype != _DTYPES.get(dtype, weight.dtype):
+        return f"{stored_as}, but quantization_dtype is {dtype}"
+    if scale is None:
+        return f"{stored_as} with no scale"
+    kind = spec.overrides.get("quantization_type", "per_tensor_symmetric")
+    needed = {"per_tensor_symmetric": 1, "per_channel_symmetric": len(weight)}.get(kind)
+    if needed not in (None, scale.numel()):
+        return f"has {scale.numel()} scales, but quantization_type {kind} needs {needed}"
+    return None
