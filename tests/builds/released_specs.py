@@ -1,4 +1,4 @@
-"""One Spec for each kind of build. test_released_builds.py pins what release 49064b2 made of them."""
+"""One Spec for each kind of build. released.json holds what release 49064b2 made of them."""
 
 from dataclasses import replace
 

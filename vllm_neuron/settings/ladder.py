@@ -26,7 +26,7 @@ from vllm_neuron.settings import cache, environment, framework
 
 # In the order in which they are tried, with what each gives up.
 COSTS = {
-    SLOT_CACHE: "The cache has a line for each slot, so prefix caching and chunked prefill are off.",
+    SLOT_CACHE: "A slot cache replaces the paged one, so prefix caching and chunked prefill are off.",
     NO_ATTENTION_KERNEL: "The flash attention kernel is off, so long prompts take more time.",
     SEPARATE_DRAFT: "The draft model is not fused with its target, so speculation gains less.",
     HOST_SAMPLING: "The host samples, so logits are copied from the device at every step.",

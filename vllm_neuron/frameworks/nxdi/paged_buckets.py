@@ -31,7 +31,7 @@ class _Defaults(NamedTuple):
 def paged_buckets(
     spec: Spec, settings: Mapping[str, Any], lengths: list[int] | None, decode: list[int] | None
 ) -> dict[str, list[int]]:
-    """NxDI's three bucket settings. ``lengths`` and ``decode`` are the user's, if they chose any."""
+    """NxDI's three bucket settings. ``lengths`` and ``decode`` are the user's own, if any."""
     assert spec.paging
     line, block = settings["seq_len"], spec.paging.block_size
     defaults = (_of_version_1 if spec.graph_version == 1 else _of_version_2)(spec.paging, line)
