@@ -41,6 +41,19 @@ def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):
         assert guess.tokens == model.greedy(prompt(9), 3)
 
 
+def test_a_fused_draft_crosses_the_edge_of_a_bucket(models):
+    llama = models.get("llama", num_hidden_layers=1)
+    draft = llama.perturbed("close", 0.005)
+    speculation = Speculation("draft_model", 3, draft.checkpoint, fused=True)
+    spec = make_spec(sdk.FRAMEWORK, llama, speculation=speculation, slots=2, max_len=256)
+    with opened(spec) as device:
+        # Between them, these start a step at each of the last positions of the first bucket.
+        counts = [count for length in range(122, 129) for count in runs(device, llama, length, 7)]
+        assert {2, 3} & set(counts) and 4 in counts
+        runs(device, llama, 236, 5)
+        runs(device, llama, 9)
+
+
 @pytest.mark.parametrize("tp", [1, 2])
 def test_eagle(models, tp):
     target, draft = eagle_pair(models)

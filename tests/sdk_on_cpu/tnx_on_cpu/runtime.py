@@ -71,16 +71,35 @@ class Model:
 
     def load(self) -> None:
         faults.reached("load")
-        per_rank = functools.partial(evaluate, json.loads(self.neff))
+        graph = json.loads(self.neff)
+        self.declared = {
+            each["attrs"]["parameter_number"]: each["type"]["dimensions"]
+            for each in graph
+            if each["op"] == "Parameter"
+        }
+        per_rank = functools.partial(evaluate, graph)
         self.function = jax.jit(jax.vmap(per_rank, (0, None), axis_name=RANKS))
 
     def run(self, inputs: TensorSet, outputs: TensorSet) -> None:
         faults.reached("graph")
-        arrays = [_to_numpy(inputs[i].ranks) for i in range(len(inputs))]
+        # TNX binds the whole KV cache to the fused graph of every bucket, as an input and as the
+        # output that aliases it. A graph sees only an address, so it uses the start of the buffer.
+        # That is right only if the first axis alone is longer. Any other mismatch still fails.
+        written = {id(tensor) for tensor in outputs.values()}
+        in_place = {
+            id(tensor): tensor.ranks[:, : self.declared[i][0]]
+            for i, tensor in inputs.items()
+            if id(tensor) in written and self.declared[i]
+        }
+
+        def buffer(tensor: _DeviceTensor) -> torch.Tensor:
+            return in_place.get(id(tensor), tensor.ranks)
+
+        arrays = [_to_numpy(buffer(inputs[i])) for i in range(len(inputs))]
         key = jax.random.key(int(torch.randint(2**31, ())))  # Follows torch.manual_seed.
         results = jax.tree.leaves(jax.block_until_ready(self.function(arrays, key)))
         for i, result in enumerate(results):
-            target = outputs[i].ranks
+            target = buffer(outputs[i])
             staging = torch.empty(result.shape, dtype=target.dtype)
             _to_numpy(staging)[...] = result
             target.copy_(staging.view(target.shape))
