@@ -7,18 +7,19 @@ from pathlib import Path
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.keys import require_known
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.compilers import WORKER_COUNT
 from vllm_neuron.frameworks.static import assembly, weights
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
     from vllm_neuron.frameworks.static import compiled
 
-    require_known(spec.overrides, (), "override_neuron_config")
+    require_known(spec.overrides, [WORKER_COUNT], "override_neuron_config")
     compiled.build(spec, folder, work)
 
 
 def load(spec: Spec) -> Device:
-    require_known(spec.overrides, (), "override_neuron_config")
+    require_known(spec.overrides, [WORKER_COUNT], "override_neuron_config")
     if spec.cpu:
         module = assembly.for_cpu(weights.fill(weights.hollow(spec), spec), spec)
         return assembly.device(assembly.Eager(module), spec, {})
