@@ -47,9 +47,13 @@ def limit(spec: Spec) -> int:
     """How many compilers may run at once. Ask after tracing, which takes memory too."""
     if chosen := chosen_limit(spec):
         return chosen
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    by_memory = (hardware.host_bytes() - resident) // COMPILER_BYTES
+    by_memory = (hardware.host_bytes() - resident_bytes()) // COMPILER_BYTES
     return max(min(by_memory, len(os.sched_getaffinity(0))), 1)
+
+
+def resident_bytes() -> int:
+    """The memory that this process holds now."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def run(jobs: Sequence[Job], at_once: int) -> dict[Job, Any]:

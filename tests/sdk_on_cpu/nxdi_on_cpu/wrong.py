@@ -11,7 +11,7 @@ from torch import Tensor
 
 PREFILL = "context_encoding_model"
 _SLOTS, _SAMPLING = 3, 4  # Positions among a graph's inputs.
-_FAULTS = {"tokens", "greedy", "logits", "paged-logits", "nan", "slot", "raises"}
+_FAULTS = {"tokens", "greedy", "logits", "paged-logits", "nan", "slot", "raises", "numerical"}
 
 
 def _fault() -> str:
@@ -24,6 +24,8 @@ def _fault() -> str:
 def inputs(tag: str, given: Sequence[Tensor]) -> Sequence[Tensor]:
     if _fault() == "raises" and tag != PREFILL:
         raise RuntimeError("Failed to execute the model status=1004 message=Execution failed")
+    if _fault() == "numerical" and tag != PREFILL:
+        raise RuntimeError("Failed to execute the model status=1003 message=Numerical Error")
     if _fault() == "greedy":  # A top-k, a top-p and a temperature of 1.
         return [*given[:_SAMPLING], torch.ones_like(given[_SAMPLING]), *given[_SAMPLING + 1 :]]
     return given
