@@ -2,37 +2,89 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
+from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.device.model import load_config, skeleton
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.device.weights import Weights
+from vllm_neuron.frameworks.audit.comparison import Comparison
 from vllm_neuron.frameworks.nxdi import kv_heads
 from vllm_neuron.frameworks.nxdi.config import model_class
+from vllm_neuron.frameworks.nxdi.unused import Lineage, Origins, Watched
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+# What NxDI puts before the names of the two models in a fused graph.
+_DRAFT, _TARGET = "draft_model.", "target_model."
 
 
 def private_class(spec: Spec) -> Any:
     """A subclass for this load alone, since NxDI keeps the state of a fused load on the class."""
     base = model_class(spec.model.config["model_type"])
+    origins: Origins = {}
 
     def convert(weights: dict[str, Any], config: Any) -> Any:
         is_draft = spec.is_fused and not config.fused_spec_config
         own = spec.for_draft() if is_draft else spec
         if config.neuron_config.is_eagle_draft:
             _complete_eagle(weights, Weights(spec.model.path))
+        elif load_config(own.model).tie_word_embeddings:
+            _complete_tie(weights, config)
         if kv_heads.needs_copies(own):
             kv_heads.copy_heads(weights, own)
-        return base.convert_hf_to_neuron_state_dict(weights, config)
+        prefix = (_DRAFT if is_draft else _TARGET) if spec.is_fused else ""
+        with Lineage(weights, {name: {prefix + name} for name in weights}) as lineage:
+            converted = base.convert_hf_to_neuron_state_dict(weights, config)
+        origins.update({prefix + name: each for name, each in lineage.origins(converted).items()})
+        return converted
 
-    return type(base.__name__, (base,), {"convert_hf_to_neuron_state_dict": staticmethod(convert)})
+    def load_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Watched:
+        tensors = base.checkpoint_loader_fn(self, *args, **kwargs)
+        return Watched(tensors, origins, refuse_unless_spare)
+
+    @functools.cache
+    def comparison(is_draft: bool) -> Comparison:
+        checkpoint = spec.draft if is_draft else spec.model
+        return Comparison(checkpoint, skeleton(checkpoint), {}, {})
+
+    def refuse_unless_spare(origin: str) -> None:
+        is_draft = origin.startswith(_DRAFT)
+        name = origin.removeprefix(_DRAFT if is_draft else _TARGET)
+        # An input_scale is needed only if activations are quantized too.
+        if name.endswith(".input_scale"):
+            return
+        if not any(map(comparison(is_draft).is_spare, (name, f"model.{name}"))):
+            raise UnsupportedError(
+                f"{(spec.draft if is_draft else spec.model).path} holds {name}, which NxDI's "
+                f"{base.__name__} has no place for. Without it the answers may be wrong. Try "
+                "VLLM_NEURON_FRAMEWORK=torch-neuronx. If the class is your own and does not need "
+                "the tensor, delete it in convert_hf_to_neuron_state_dict."
+            )
+
+    members = {
+        "convert_hf_to_neuron_state_dict": staticmethod(convert),
+        "checkpoint_loader_fn": load_checkpoint,
+    }
+    return type(base.__name__, (base,), members)
+
+
+def _complete_tie(weights: dict[str, Any], config: Any) -> None:
+    """safetensors keeps only one name of a tied weight, and it may be either."""
+    if _HEAD in weights and not any("embed" in name or "wte" in name for name in weights):
+        weights[_EMBEDDING] = weights.pop(_HEAD)
+    # With 8-bit weights NxDI is told not to tie, and the head may still have stayed float.
+    if config.neuron_config.quantized and _HEAD not in weights and _EMBEDDING in weights:
+        weights[_HEAD] = weights[_EMBEDDING].clone()
 
 
 def _complete_eagle(weights: dict[str, Any], target: Weights) -> None:
     """Published EAGLE drafts leave out what they share with their target."""
-    embedding = "model.embed_tokens.weight"
-    head = "lm_head.weight" if "lm_head.weight" in target else embedding
-    for own, shared in ("embed_tokens.weight", embedding), ("lm_head.weight", head):
+    embeddings = f"model.{_EMBEDDING}", _EMBEDDING
+    # A target with a tied head stores one of the two.
+    for own, names in (_EMBEDDING, (*embeddings, _HEAD)), (_HEAD, (_HEAD, *embeddings)):
         if own not in weights:
-            weights[own] = target[shared]
+            weights[own] = next(target[name] for name in names if name in target)
     weights.setdefault("fc.bias", torch.zeros_like(weights["fc.weight"][:, 0]))

@@ -1,0 +1,90 @@
+"""Notices the stored tensors that NxDI's model has no place for, which NxD would drop.
+
+The check before a start compares a checkpoint with Hugging Face's model. This one compares it with
+NxDI's, and so also covers a class that the user has registered. NxDI converts a checkpoint in two
+steps, the class's converter and then each layer's hook, and both leave old names behind. So a name
+that is left over proves nothing, and we follow what is computed from each tensor instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from neuronx_distributed.trace import trace
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+# By a tensor's present name, the names of the stored tensors that it was computed from.
+Origins = dict[str, set[str]]
+
+# These take a tensor's values out of torch, where they cannot be followed.
+_EXPORTS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__"}
+
+
+class Lineage(TorchFunctionMode):
+    """While this is entered, the result of each operation inherits the origins of its inputs."""
+
+    def __init__(self, tensors: Mapping[str, Any], origins: Origins) -> None:
+        super().__init__()
+        self._origins = WeakIdKeyDictionary()
+        self._exported: set[str] = set()
+        for name, tensor in tensors.items():
+            self._inherit(tensor, origins.get(name, set()))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        sources = set().union(*map(self._of, tree_leaves((args, kwargs))))
+        name = getattr(func, "__name__", "")
+        if name in _EXPORTS:
+            self._exported |= sources
+        elif name in ("__setitem__", "__set__") or (name.endswith("_") and name[0] != "_"):
+            # It wrote into its first argument, which may be a view of a larger tensor.
+            self._inherit(args[0], sources)
+            self._inherit(getattr(args[0], "_base", None), sources)
+        for each in tree_leaves(result):
+            self._inherit(each, sources)
+        return result
+
+    def origins(self, tensors: Mapping[str, Any]) -> Origins:
+        return {name: self._of(tensor) - self._exported for name, tensor in tensors.items()}
+
+    def _of(self, value: Any) -> set[str]:
+        return self._origins.get(value, set()) if isinstance(value, torch.Tensor) else set()
+
+    def _inherit(self, value: Any, sources: set[str]) -> None:
+        if sources and isinstance(value, torch.Tensor):
+            self._origins.setdefault(value, set()).update(sources)
+
+
+class Watched(dict[str, Any]):
+    """A converted checkpoint. ``report`` gets each stored name that reaches no parameter."""
+
+    def __init__(
+        self, tensors: Mapping[str, Any], origins: Origins, report: Callable[[str], None]
+    ) -> None:
+        super().__init__(tensors)
+        self.origins, self.report = origins, report
+
+
+def _run_hooks(module: Any, checkpoint: dict[str, Any], prefix: str) -> None:
+    """NxD calls this for each module, and then drops each name that the whole model lacks."""
+    if prefix or not isinstance(checkpoint, Watched):
+        _invoke_preshard_hook(module, checkpoint, prefix)
+        return
+    with Lineage(checkpoint, checkpoint.origins) as lineage:
+        _invoke_preshard_hook(module, checkpoint, prefix)
+    checkpoint.origins = origins = lineage.origins(checkpoint)
+    # A layer with adapters gets its base_layer names only after the hooks.
+    places = {*module.state_dict()}
+    places |= {name.replace(".base_layer.", ".") for name in places}
+    placed = set().union(*(origins[name] for name in places & origins.keys()))
+    for origin in sorted(set().union(*origins.values()) - placed):
+        checkpoint.report(origin)
+
+
+_invoke_preshard_hook, trace.invoke_preshard_hook = trace.invoke_preshard_hook, _run_hooks
