@@ -1,17 +1,24 @@
-"""doctor, cache, compile and verify."""
+"""doctor, cache and compile."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
 
 from tests.builds.test_store import KEY, obtain
 from tests.support import sdk
 from tests.support.engines import Request, engine, variables
 from tests.support.models import prompt
 from vllm_neuron.builds.key import Key
+from vllm_neuron.cli import health, runtime_library
 from vllm_neuron.device import hardware
+from vllm_neuron.device.spec import NXDI
+from vllm_neuron.frameworks import installed
 
 
 def command(*words, cwd, **env):
@@ -63,6 +70,58 @@ def test_doctor_finds_each_problem(run, monkeypatch, tmp_path):
         assert words in problems(report)
 
 
+def findings_with(monkeypatch, versions):
+    """What doctor says of an SDK with these packages, by subject, where it is not content."""
+    survey = installed.Survey("3.11", [NXDI], versions)
+    monkeypatch.setattr(installed, "current", lambda: survey)
+    monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "0")
+    findings = health.examine().data["findings"]
+    return {each["subject"]: each for each in findings if each["status"] != "ok"}
+
+
+def test_doctor_finds_parts_of_different_sdks(monkeypatch):
+    sound = {NXDI: "0.8.16251", "neuronx-cc": "2.23.6484.0+3b612583", "nki": "0.2.0"}
+    for versions in sound, {NXDI: "0.5.9230", "neuronx-cc": "2.20.9961.0"}:
+        assert not {"compiler", "nki"} & set(findings_with(monkeypatch, versions))
+    nki = findings_with(monkeypatch, sound | {"nki": "0.3.0"})["nki"]
+    assert nki["status"] == "problem" and "-c requirements/sdk-2.28.txt" in nki["remedy"]
+    newer = findings_with(monkeypatch, sound | {"neuronx-cc": "2.24.5133.0", "nki": "0.3.0"})
+    assert "different SDKs" in newer["compiler"]["detail"] and "Inf2" in newer["nki"]["detail"]
+
+
+RUNTIME = """
+int nrt_get_version(unsigned long *version, unsigned long size) {
+    version[0] = 2, version[1] = MINOR, version[2] = 51;
+    return size < 224;
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="it builds a small library")
+def test_doctor_reads_the_version_of_the_runtime_library(monkeypatch, tmp_path):
+    for minor, words in (30, None), (27, "2.27.51 is older"), (33, "asynchronous"):
+        (folder := tmp_path / str(minor)).mkdir()
+        build = ["cc", "-shared", "-xc", f"-DMINOR={minor}", "-o", folder / "libnrt.so.1", "-"]
+        subprocess.run(build, input=RUNTIME, text=True, check=True)
+        monkeypatch.setattr(runtime_library, "FOLDER", folder)
+        found = findings_with(monkeypatch, {"neuronx-cc": "2.23.6484.0"}).get("runtime")
+        assert words in found["detail"] and "2.30.51" in found["remedy"] if words else not found
+    (tmp_path / "libnrt.so.1").write_text("damaged")
+    monkeypatch.setattr(runtime_library, "FOLDER", tmp_path)
+    assert findings_with(monkeypatch, {})["runtime"]["status"] == "problem"
+
+
+@pytest.mark.parametrize("framework", installed.EXTRAS)
+def test_each_install_line_pins_what_its_extra_needs(framework):
+    words, root = installed.install_command(framework).split(), Path(__file__).parents[2]
+    lines = (root / words[words.index("-c") + 1]).read_text().splitlines()
+    pins = dict(line.removesuffix(".*").split("==") for line in lines if line[0] != "#")
+    project = pytest.importorskip("tomllib").loads((root / "pyproject.toml").read_text())["project"]
+    for each in map(Requirement, project["optional-dependencies"][installed.EXTRAS[framework]]):
+        assert pins[each.name] in each.specifier
+    assert "libneuronxla" in pins
+
+
 def test_cache_list_show_and_prune(run, tmp_path):
     keys = [KEY, *(Key("graphs", f"m{n}", {"max_num_seqs": n}) for n in (1, 2, 3))]
     root = tmp_path / "cache" / "neuron"
@@ -96,24 +155,3 @@ def test_compile_needs_no_device_and_the_engine_then_compiles_nothing(llama, tmp
     env["VLLM_NEURON_DISABLE_WARMUP_COMPILE"] = "1"
     with engine(llama, "neuron", env, max_model_len=96) as running:
         running.assert_greedy(*running.run(Request(prompt(5))))
-
-
-def test_verify(llama, tmp_path):
-    flags = "--dtype", "bfloat16", "--max-model-len", "64", "--max-num-seqs", "2"
-    report = command("verify", llama.path, *flags, cwd=tmp_path, **variables("neuron"))
-    assert report.pop("status") == 0
-    assert report == json.loads((tmp_path / "vllm-neuron-report.json").read_text())
-    passed = [each for each in report["cases"] if each["status"] == "passed"]
-    assert len(passed) >= 4 and 1e-3 < max(each["worst"] for each in passed) < 0.5
-    assert all(
-        0 < each["host_share"] < 1 and each["step_ms"] > 0 for each in report["steps"].values()
-    )
-
-
-def test_verify_reports_a_device_that_is_wrong(llama, models):
-    from tests.support.devices import make_spec, opened
-    from vllm_neuron.cli.verifying import _conform
-
-    with opened(make_spec("torch-neuronx", models.get("llama", 5), max_len=32)) as device:
-        cases = _conform(device, make_spec("torch-neuronx", llama, max_len=32))
-    assert cases[0]["status"] == "failed" and "standard deviations" in cases[0]["error"]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import vllm_neuron
 from vllm_neuron.builds.store import Store, default_root
+from vllm_neuron.cli import runtime_library
 from vllm_neuron.cli.output import Report, table
 from vllm_neuron.compat import releases
 from vllm_neuron.device import hardware
@@ -20,7 +21,20 @@ from vllm_neuron.settings import environment, flags
 DRIVER = Path("/sys/module/neuron/version")
 _SDKS = {(0, 5): "2.25", (0, 6): "2.26", (0, 7): "2.27", (0, 8): "2.28", (0, 9): "2.29"}
 _TESTED_NXDI = (0, 5), (0, 8), (0, 9)
-_INSTALL = f"pip install '.[nxdi]' --extra-index-url {installed.INDEX}"
+_INSTALL = installed.install_command(NXDI)
+# By NxDI's release, the compiler of the same SDK.
+_COMPILERS = {(0, 5): (2, 20), (0, 6): (2, 21), (0, 7): (2, 22), (0, 8): (2, 23), (0, 9): (2, 24)}
+# By the compiler's release, the runtime library and the nki package of the same SDK.
+_RUNTIMES = {
+    (2, 20): (2, 27, 23),
+    (2, 21): (2, 28, 23),
+    (2, 22): (2, 29, 40),
+    (2, 23): (2, 30, 51),
+    (2, 24): (2, 31, 24),
+}
+_NKI = {(2, 22): (0, 1), (2, 23): (0, 2), (2, 24): (0, 3)}
+_MAIN_COMPILER = 2, 23
+_FIRST_SYNCHRONOUS_RUNTIME = 2, 33  # That of SDK 2.31.
 _USE_228 = "Install SDK 2.28 (NxDI 0.8), the last for Inf2 and Trn1."
 
 
@@ -36,6 +50,8 @@ def examine() -> Report:
     for subject, check in {
         "devices": _devices,
         "SDK": _sdk,
+        "compiler": _compiler,
+        "runtime": _runtime,
         "vLLM": _vllm,
         "plugin": _plugins,
         "settings": _settings,
@@ -126,6 +142,59 @@ def _sdk() -> Iterator[Finding]:
             yield Finding("SDK", "warning", f"AWS supports {name} on Trn2 and later", _USE_228)
         else:
             yield Finding("SDK", "ok", name)
+
+
+def _compiler() -> Iterator[Finding]:
+    """pip accepts a compiler, an NxDI and an nki from different SDKs."""
+    if environment.CPU_MODE.get():
+        return
+    survey = installed.current()
+    compiler, nki = survey.release("neuronx-cc"), survey.release("nki")
+    if not compiler or compiler < (2, 0):  # Missing, or the placeholder, and reported as that.
+        return
+    name = f"neuronx-cc {_dotted(compiler)}"
+    nxdi = survey.release(NXDI) if NXDI in survey.frameworks else None
+    if compiler not in _RUNTIMES:
+        yield Finding("compiler", "warning", f"{name} is from an SDK that is not tested", _INSTALL)
+    elif nxdi and compiler != _COMPILERS.get(nxdi, compiler):
+        detail = f"{name} and NxDI {_dotted(nxdi)} are from different SDKs"
+        yield Finding("compiler", "warning", detail, _INSTALL)
+    wanted = _NKI.get(compiler)
+    if wanted and nki != wanted:
+        found = f"{_dotted(nki)} is installed" if nki else "it is not installed"
+        detail = f"{name} goes with nki {_dotted(wanted)}, and {found}"
+        yield Finding("nki", "problem" if nki else "warning", detail, _INSTALL)
+    elif nki and nki >= (0, 3):
+        detail = f"the kernels of nki {_dotted(nki)} do not run on Inf2 or Trn1"
+        yield Finding("nki", "warning", detail, _INSTALL)
+    elif nki:
+        yield Finding("nki", "ok", survey.versions["nki"])
+
+
+def _runtime() -> Iterator[Finding]:
+    if environment.CPU_MODE.get():
+        return
+    compiler = installed.current().release("neuronx-cc") or _MAIN_COMPILER
+    wanted = _RUNTIMES.get(compiler, _RUNTIMES[_MAIN_COMPILER])
+    remedy = f"Install aws-neuronx-runtime-lib {_dotted(wanted)} with apt or dnf."
+    try:
+        found = runtime_library.version()
+    except OSError as error:
+        yield Finding("runtime", "problem", f"its library cannot be loaded ({error})", remedy)
+        return
+    name = f"libnrt {_dotted(found)}"
+    if found >= _FIRST_SYNCHRONOUS_RUNTIME:
+        detail = f"{name} ignores NxDI's asynchronous mode, so steps cannot overlap"
+        yield Finding("runtime", "warning", detail, remedy)
+    elif found[:2] != wanted[:2]:
+        age = "older" if found < wanted else "newer"
+        yield Finding("runtime", "warning", f"{name} is {age} than the compiler's SDK", remedy)
+    else:
+        yield Finding("runtime", "ok", name)
+
+
+def _dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
 
 
 def _vllm() -> Iterator[Finding]:

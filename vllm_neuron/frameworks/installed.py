@@ -29,7 +29,7 @@ _LANDMARKS = {
     STATIC: "neuronx_distributed/trace/model_builder_v2.py",
 }
 _LIBRARIES = NXDI, TNX, NXD
-_OTHERS = "torch", "transformers", "torch-neuronx", "torch-xla", "neuronx-cc", "libneuronxla"
+_OTHERS = "torch", "transformers", "torch-neuronx", "torch-xla", "neuronx-cc", "libneuronxla", "nki"
 _HANDSHAKE_SECONDS = 120
 
 
@@ -61,6 +61,15 @@ class Survey:
 
     def __str__(self) -> str:
         return ", ".join(map(" ".join, {"Python": self.python, **self.versions}.items()))
+
+
+def install_command(framework: str) -> str:
+    """Without the constraints, pip would take a newer SDK, which no longer supports these chips."""
+    sdk = "2.25" if framework == TNX else "2.28"
+    return (
+        f"pip install '.[{EXTRAS[framework]}]' -c requirements/sdk-{sdk}.txt "
+        f"--extra-index-url {INDEX}"
+    )
 
 
 def current() -> Survey:

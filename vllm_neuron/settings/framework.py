@@ -16,10 +16,7 @@ logger = logging.getLogger(__name__)
 
 _HOW_TO_INSTALL = (
     "The frameworks, and how to install each from this project's folder:\n"
-    + "".join(
-        f"  {name}: pip install '.[{extra}]' --extra-index-url {installed.INDEX}\n"
-        for name, extra in installed.EXTRAS.items()
-    )
+    + "".join(f"  {name}: {installed.install_command(name)}\n" for name in installed.EXTRAS)
     + "The packages of these names on PyPI are placeholders. "
     "If the SDK has an environment of its own, name its python in VLLM_NEURON_PYTHON. "
     "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
