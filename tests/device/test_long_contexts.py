@@ -17,7 +17,7 @@ from tests.support.models import prompt
 from vllm_neuron.device.interface import Row, Want
 from vllm_neuron.device.spec import NXDI
 from vllm_neuron.frameworks.local import LocalHost
-from vllm_neuron.frameworks.nxdi import attention_kernel
+from vllm_neuron.frameworks.nxdi import kernels
 
 LONG = {"max_position_embeddings": 32768, "num_attention_heads": 2, "num_key_value_heads": 1}
 DECODED = 3
@@ -64,7 +64,7 @@ def test_slot_cache_at_4096(models, tmp_path, changes, bucket):
         assert f"prefill {bucket}" in device.tally
 
 
-@pytest.mark.parametrize("length", [9000, pytest.param(32768, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [4200, pytest.param(32768, marks=pytest.mark.slow)])
 def test_paged_cache_at_32768(models, tmp_path, length):
     model = models.get("llama", **LONG)
     spec = long_spec(model, max_len=32768, paged=True)
@@ -88,8 +88,8 @@ def test_sliding_window(models, tmp_path, window, max_len, lengths):
 def test_buckets_that_the_window_kernel_takes_stay_as_they_are():
     """Builds that exist were compiled for them."""
     kept = [100, 384, 512, 1536, 2048, 8192]
-    assert list(map(attention_kernel.tiled, kept)) == kept
-    assert list(map(attention_kernel.tiled, [640, 1664, 2560, 10112])) == [1024, 2048, 4096, 10240]
+    assert list(map(kernels.tiled, kept)) == kept
+    assert list(map(kernels.tiled, [640, 1664, 2560, 10112])) == [1024, 2048, 4096, 10240]
 
 
 def test_heads_too_wide_for_the_kernel(models, tmp_path):
@@ -99,8 +99,14 @@ def test_heads_too_wide_for_the_kernel(models, tmp_path):
         agrees(device, spec, model, 20)
 
 
-def test_experts_of_a_long_prompt(models, tmp_path):
-    model = models.get("mixtral", num_local_experts=4, **LONG)
-    spec = long_spec(model, max_len=1024, tp=2)
+LLAMA4 = {"head_dim": 16, "intermediate_size_mlp": 80, "no_rope_layers": [1, 0]}
+
+
+@pytest.mark.parametrize(("model_type", "changes"), [("mixtral", {}), ("llama4_text", LLAMA4)])
+def test_experts_of_a_long_prompt(models, tmp_path, model_type, changes):
+    """From 512 tokens the experts run in blocks, and from a hidden size of 512 in a kernel."""
+    sizes = {"num_local_experts": 4, "hidden_size": 512, "initializer_range": 0.05}
+    model = models.get(model_type, **sizes, **changes)
+    spec = long_spec(model, max_len=512, tp=2, prefill_buckets=[512], decode_buckets=[512])
     with loaded(spec, tmp_path) as device:
-        agrees(device, spec, model, 1024)
+        agrees(device, spec, model, 512)

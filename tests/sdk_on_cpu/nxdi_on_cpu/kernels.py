@@ -151,7 +151,7 @@ def _experts(
         raise NotImplementedError("8-bit experts need the Neuron SDK")
     experts, hidden, _two, inner = gate_up_proj_weight.shape
     assert down_proj_weight.shape == (experts, inner, hidden)
-    assert inner % 16 == 0, f"16 does not divide the experts' size on a rank ({inner})"
+    _check_experts(hidden, block_size, inner)
     assert token_position_to_id.numel() == block_to_expert.numel() * block_size
     affinities = expert_affinities_masked.view(len(hidden_states), experts)
     if hidden_states.is_meta:
@@ -164,11 +164,22 @@ def _experts(
         output.index_add_(0, tokens, made * affinities[tokens, expert, None])
 
 
+def _check_experts(hidden_size: int, block_size: int, intermediate_size_tp: int) -> None:
+    """NxD asks first, and uses plain PyTorch if this raises. SDK 2.29 has these rules in source."""
+    assert block_size in (128, 256, 512, 1024)
+    assert hidden_size in range(512, 8192 + 1, 512)
+    assert intermediate_size_tp % 16 == 0
+
+
 def _cumsum(x: Tensor, out: Tensor | None = None, axis: int = -1) -> Tensor:
     return x.cumsum(axis) if out is None else out.copy_(x.cumsum(axis))
 
 
 _PRIVATE, _EARLY = "neuronxcc.nki._private_kernels", "neuronxcc.nki._pre_prod_kernels"
+_EXPERTS = {
+    "blockwise_mm": Kernel("experts", _experts),
+    "check_blockwise_mm_kernel_compatibility": _check_experts,
+}
 # What each module of the SDK holds.
 MEMBERS: dict[str, dict[str, Any]] = {
     f"{_PRIVATE}.attention": {"attention_isa_kernel": Kernel("attention", _flash)},
@@ -176,8 +187,8 @@ MEMBERS: dict[str, dict[str, Any]] = {
         "prefix_caching_attention_fwd_isa_kernel": Kernel("attention", _prefix)
     },
     "nkilib.core.attention.attention_cte": {"attention_cte": Kernel("attention", _context)},
-    f"{_PRIVATE}.blockwise_mm": {"blockwise_mm": Kernel("experts", _experts)},
-    f"{_EARLY}.blockwise_mm": {"blockwise_mm": Kernel("experts", _experts)},
+    f"{_PRIVATE}.blockwise_mm": _EXPERTS,
+    f"{_EARLY}.blockwise_mm": _EXPERTS,
     f"{_PRIVATE}.cumsum": {"cumsum": Kernel("cumsum", _cumsum)},
     "nkilib.core.cumsum.cumsum": {"cumsum": Kernel("cumsum", _cumsum)},
 }

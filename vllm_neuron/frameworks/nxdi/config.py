@@ -19,7 +19,7 @@ from vllm_neuron.device.model import load_config
 from vllm_neuron.device.peft import adaptable
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import compilers
-from vllm_neuron.frameworks.nxdi import attention_kernel, kv_heads, overrides, support
+from vllm_neuron.frameworks.nxdi import kernels, kv_heads, overrides, support
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
 
@@ -50,9 +50,9 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
     chosen = copy.deepcopy(spec.overrides)
     chosen.pop(compilers.WORKER_COUNT, None)  # We apply it ourselves.
     overrides.check(chosen, neuron_config_class)
-    settings = _shapes(spec) | _lora(spec) | attention_kernel.defaults(spec) | chosen
-    if is_tiled := attention_kernel.tiles_window(spec, settings):
-        settings["max_context_length"] = attention_kernel.tiled(settings["max_context_length"])
+    settings = kernels.avoiding_unfit(spec, _shapes(spec) | _lora(spec) | chosen)
+    if is_tiled := kernels.tiles_window(spec, settings):
+        settings["max_context_length"] = kernels.tiled(settings["max_context_length"])
         settings["seq_len"] = max(settings["seq_len"], settings["max_context_length"])
     settings |= _buckets(spec, settings) | _sampling(spec, hf_config.vocab_size) | extra
     if (ring := support.ring(spec)) and settings["enable_bucketing"]:
@@ -60,7 +60,7 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
         least = min(round_up(ring, TILE), settings["max_context_length"])
         sizes = [size if size >= ring else least for size in settings["context_encoding_buckets"]]
         settings["context_encoding_buckets"] = sorted(
-            set(map(attention_kernel.tiled, sizes) if is_tiled else sizes)
+            set(map(kernels.tiled, sizes) if is_tiled else sizes)
         )
     if getattr(hf_config, "sliding_window", None) and not support.window(spec):
         hf_config.sliding_window = None  # No sequence outgrows it, so a plain cache is the same.

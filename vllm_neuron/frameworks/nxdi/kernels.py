@@ -1,4 +1,4 @@
-"""The shapes that NxDI's attention kernels take. NxDI launches them without checking."""
+"""The shapes and models that NxDI's kernels can take. NxDI launches them without checking."""
 
 from __future__ import annotations
 
@@ -14,10 +14,18 @@ _WIDEST_HEAD = 128  # A head must fit across the partitions of a core's on-chip 
 _SMALL_TILE, _LARGE_TILE = 512, 2048
 
 
-def defaults(spec: Spec) -> dict[str, Any]:
-    """Turns the kernels off for a model whose heads they cannot take."""
-    is_wide = support.architecture_of(spec) and Shape.of(spec.model).head_dim > _WIDEST_HEAD
-    return {"attn_kernel_enabled": False} if is_wide else {}
+def avoiding_unfit(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
+    """``settings``, with kernels that do not fit the model off unless the user has set them."""
+    if not support.architecture_of(spec):
+        return settings
+    if Shape.of(spec.model).head_dim > _WIDEST_HEAD:
+        settings = {"attn_kernel_enabled": False} | settings
+    if spec.model.config["model_type"] == "llama4_text":
+        # Llama 4 scales an expert's input by the router's score. On these chips NxD does not tell
+        # the kernel for long prompts so, and that kernel scales the output.
+        experts = {"use_torch_block_wise": True} | settings.get("blockwise_matmul_config", {})
+        settings = settings | {"blockwise_matmul_config": experts}
+    return settings
 
 
 def tiles_window(spec: Spec, settings: dict[str, Any]) -> bool:
