@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-import platform
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import vllm_neuron
-from vllm_neuron.cli import serving
+from vllm_neuron.cli import circumstances, comparing, serving
 from vllm_neuron.cli.output import Report, table
 from vllm_neuron.device import hardware
+from vllm_neuron.device.memory import gib
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import installed
 
 _DEFAULT_LENGTH = 512  # The reference runs on the CPU, once for each position that is compared.
 _SETTLING_STEPS, _TIMED_STEPS = 6, 32
@@ -25,53 +28,138 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 def verify(words: list[str], file: Path) -> Report:
     file.open("a").close()  # Fail now, not after the compile.
+    data: dict[str, Any] = {
+        "command": circumstances.command_line(words),
+        "variables": circumstances.variables(),  # Before the libraries add their own.
+        "machine": circumstances.machine(),
+        "settings": None,
+        "cases": [],
+        "steps": {},
+        "seconds": {},
+        "error": None,
+        "log": [],
+    }
+    try:
+        with circumstances.recording(data["log"]):
+            _examine(words, data)
+    except BaseException as error:  # A start that fails, or is interrupted, needs a report most.
+        data |= {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+        print(f"The report of this failure is in {file}.")
+        raise
+    finally:
+        ok = not data["error"] and all(each["status"] != "failed" for each in data["cases"])
+        data = circumstances.without_logins(data)
+        file.write_text(json.dumps({"ok": ok, **data}, indent=1) + "\n")
+    verdict = f"{'Passed' if ok else 'FAILED'}. The report is in {file}."
+    return Report(data, [*_for_people(data), verdict], ok)
+
+
+def _examine(words: list[str], data: dict[str, Any]) -> None:
+    """Adds to ``data`` as it goes, so that an error leaves what was learnt before it."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     arguments = serving.engine_arguments(words)
     arguments.disable_log_stats = False
     from vllm import LLMEngine
 
-    from vllm_neuron.engine.runner import downloaded
+    from vllm_neuron.settings.resolve import spec_of
 
-    model = arguments.create_engine_config().model_config
-    if model.runner_type != "generate":
-        raise ValueError("verify compares logits. Give it a model that generates text.")
     if arguments.max_model_len is None and not os.environ.get("NEURON_COMPILED_ARTIFACTS"):
-        arguments.max_model_len = min(model.max_model_len, _DEFAULT_LENGTH)
-    engine = LLMEngine.from_engine_args(arguments)
+        limit = arguments.create_engine_config().model_config.max_model_len
+        arguments.max_model_len = min(limit, _DEFAULT_LENGTH)
+    data["settings"] = spec_of(arguments.create_engine_config()).to_dict()
+    memory_before = hardware.memory_in_use()
+    with _timed(data, "start"):
+        engine = LLMEngine.from_engine_args(arguments)
     (runner,) = engine.collective_rpc(lambda worker: worker.model_runner)
-    spec = downloaded(engine.vllm_config)
     try:
-        kinds = list(_KINDS)[: 2 if spec.parts()[0].returns_logits else 1]
-        steps = {kind: _time(engine, spec, kind) for kind in kinds}
-        runner.stepper.drain()
-        cases = _conform(runner.stepper.device, spec)
+        spec, start, device = runner.spec, runner.start, runner.stepper.device
+        data |= {"settings": spec.to_dict(), **asdict(start)}
+        data["builds"] = [circumstances.build(folder) for folder in start.builds]
+        data["build_sources"] = dict(runner.stepper.meter.stats.builds)
+        data["memory"] = _memory(spec, memory_before)
+        if not spec.model.pooling:
+            with _timed(data, "steps"):
+                kinds = list(_KINDS)[: 2 if spec.parts()[0].returns_logits else 1]
+                data["steps"] = {kind: _time(engine, spec, kind) for kind in kinds}
+                runner.stepper.drain()
+        # The engine can do without a wrong sampler, but the cases must show what is wrong with it.
+        device.caps = start.built_capabilities or device.caps
+        with _timed(data, "cases"):
+            data["cases"] = comparing.conform(device, spec)
+        if start.check and start.check.sampler_fault:
+            data["cases"].append(_failed_at_start(start.check))
+        data["memory"] = _memory(spec, memory_before)  # Now that every kind of graph has run.
     finally:
         runner.close()
-    ok = all(each["status"] != "failed" for each in cases)
-    data = {"machine": _machine(), "settings": spec.to_dict(), "cases": cases, "steps": steps}
-    file.write_text(json.dumps({"ok": ok, **data}, indent=1) + "\n")
-    rows = [
+
+
+@contextmanager
+def _timed(data: dict[str, Any], stage: str) -> Iterator[None]:
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        data["seconds"][stage] = time.monotonic() - started
+
+
+def _failed_at_start(check: Any) -> dict[str, Any]:
+    return {
+        "name": "sampler_at_start",
+        "status": "failed",
+        "error": f"The check at start found the device's sampler wrong: {check.sampler_fault}",
+        "positions": 0,
+        "worst": 0.0,
+        "tolerance": check.tolerance,
+        "seconds": check.seconds,
+    }
+
+
+def _memory(spec: Spec, before: dict[str, dict[str, int]]) -> dict[str, Any]:
+    """The driver counts for all processes, so ours is what has been added since ``before``."""
+    from vllm_neuron.settings import fitting
+
+    footprint = fitting.estimator(spec).footprint(spec)
+    added = {
+        core: {kind: size - before.get(core, {}).get(kind, 0) for kind, size in counts.items()}
+        for core, counts in ({} if spec.cpu else hardware.memory_in_use()).items()
+    }
+    measured = {core: counts for core, counts in added.items() if counts["total"] > 0}
+    return {
+        "estimated_per_core": {"total": footprint.total, **asdict(footprint)},
+        "measured": measured or None,
+    }
+
+
+def _for_people(data: dict[str, Any]) -> list[Any]:
+    cases = [
         (
             each["name"],
             each["status"],
-            each.get("error") or f"{each['worst']:.2g} of {each['tolerance']:g}",
+            each["error"] or f"{each['worst']:.2g} of {each['tolerance']:g}",
         )
-        for each in cases
+        for each in data["cases"]
     ]
+    parts: list[Any] = [table(("Case", "Result", "Worst error, in standard deviations"), cases)]
     timings = [
         (kind, f"{each['step_ms']:.2f}", f"{each['host_share']:.0%}")
-        for kind, each in steps.items()
+        for kind, each in data["steps"].items()
         if each
     ]
-    return Report(
-        data,
-        [
-            table(("Case", "Result", "Worst error, in standard deviations"), rows),
-            table((f"Batch of {spec.slots}", "Step, ms", "Host's share"), timings),
-            f"{'Passed' if ok else 'FAILED'}. The report is in {file}.",
-        ],
-        ok,
+    if timings:
+        header = f"Batch of {data['settings']['slots']}", "Step, ms", "Host's share"
+        parts.append(table(header, timings))
+    estimate, measured = (
+        gib(data["memory"]["estimated_per_core"]["total"]),
+        data["memory"]["measured"],
     )
+    cores = [(core, estimate, gib(counts["total"])) for core, counts in (measured or {}).items()]
+    parts.append(
+        table(
+            ("Memory", "Estimated", "Measured"), cores or [("each core", estimate, "not measured")]
+        )
+    )
+    steps = [f"Fallback: {each['cause']} {each['gave_up']}" for each in data["fallbacks"]]
+    return [*parts, *(steps or ["The start needed no fallback."])]
 
 
 def _time(engine: Any, spec: Spec, kind: str) -> dict[str, float] | None:
@@ -100,47 +188,3 @@ def _time(engine: Any, spec: Spec, kind: str) -> dict[str, float] | None:
         if steps
         else None
     )
-
-
-def _conform(device: Any, spec: Spec) -> list[dict[str, Any]]:
-    import torch
-    import transformers
-
-    from vllm_neuron.device import conformance
-    from vllm_neuron.device.model import Shape, load_config
-
-    fits = Shape.of(spec.model).parameters * 4 < hardware.host_bytes() / 2
-    reference = transformers.AutoModelForCausalLM.from_pretrained(
-        spec.model.path,
-        config=load_config(spec.model),
-        torch_dtype=torch.float32 if fits else getattr(torch, spec.dtype),
-        trust_remote_code=spec.model.trust_remote_code,
-        attn_implementation="eager",
-    ).eval()
-    results = []
-    for case in conformance.CASES:
-        checker, error = conformance.Checker(device, spec, reference), None
-        try:
-            case(checker)
-        except conformance.MismatchError as mismatch:
-            error = str(mismatch)
-        status = "failed" if error else "passed" if checker.compared else "does not apply"
-        numbers = {
-            "positions": checker.compared,
-            "worst": checker.worst,
-            "tolerance": checker.tolerance,
-        }
-        results.append({"name": case.__name__, "status": status, "error": error, **numbers})
-    return results
-
-
-def _machine() -> dict[str, Any]:
-    return {
-        "chips": hardware.chips(),
-        "chip": hardware.chip_name(),
-        "cpu": platform.machine(),
-        "host_cores": len(os.sched_getaffinity(0)),
-        "vllm": installed.version("vllm"),
-        "vllm-neuron": vllm_neuron.__version__,
-        **installed.current().versions,
-    }

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from vllm_neuron.device.interface import (
     Row,
     Want,
 )
+from vllm_neuron.device.peft import Factors
 from vllm_neuron.device.spec import Spec
 
 # The largest error allowed in a logit, in standard deviations of that position's logits.
@@ -46,7 +49,8 @@ class Checker:
         self.worst = 0.0
         self.compared = 0
         self.held: dict[int, list[int]] = {}
-        self._reference = reference
+        self.reference = reference
+        self.adapters: dict[int, dict[str, Factors]] = {}  # By row of the device's table.
         self._random = random.Random(0)
         self.blocks: dict[int, list[int]] = {slot: [] for slot in range(spec.slots)}
         if spec.paging:
@@ -63,7 +67,7 @@ class Checker:
     def row(self, slot: int, count: int, start: int | None = None, want: Want | None = None) -> Row:
         """``count`` fresh tokens for a slot, from ``start`` or else from where it ends."""
         before = self.held.get(slot, [])[:start]
-        vocabulary = self._reference.config.vocab_size
+        vocabulary = self.reference.config.vocab_size
         tokens = [self._random.randrange(vocabulary) for _ in range(count)]
         want = self.usual if want is None else want
         return Row(slot, len(before), tokens, want, blocks=self.blocks[slot])
@@ -89,7 +93,8 @@ class Checker:
         if row.want is Want.RUN:
             count = len(result.tokens)
             self.held[row.slot] += result.tokens[:-1]
-        expected = self._expected(self.held[row.slot], count)
+        adapter = None if row.adapter is None else self.adapters[row.adapter]
+        expected = self.expected(self.held[row.slot], count, adapter)
         spread = expected.std(-1)
         errors = []
         top_k, want = row.sampling.top_k, row.want
@@ -108,29 +113,47 @@ class Checker:
                 raise MismatchError(f"{_describe(row)} gave {len(result.tokens)} tokens")
             floor = np.sort(expected)[:, -top_k]
             errors.append((floor - expected[range(count), result.tokens]) / spread)
-        error = float(np.max(errors))
+        self.judge(row, float(np.max(errors)), count)
+
+    def judge(self, row: Row, error: float, count: int = 1) -> None:
         self.compared += count
         self.worst = max(self.worst, error)
         if not error <= self.tolerance:
             raise MismatchError(f"{_describe(row)} is off by {error:.3g} standard deviations")
 
-    def _expected(self, tokens: list[int], count: int) -> Logits:
-        with torch.no_grad():
-            output = self._reference(input_ids=torch.tensor([tokens]), use_cache=False)
+    def expected(
+        self, tokens: list[int], count: int = 1, adapter: dict[str, Factors] | None = None
+    ) -> Logits:
+        """The reference's logits for the last ``count`` positions."""
+        with torch.no_grad(), ExitStack() as hooks:
+            for name, factors in (adapter or {}).items():
+                layer = self.reference.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(partial(_adapted, factors)))
+            output = self.reference(input_ids=torch.tensor([tokens]), use_cache=False)
         logits: Logits = output.logits[0, -count:].float().numpy()
         return logits
 
 
+def _adapted(factors: Factors, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    change: torch.Tensor = inputs[0].float() @ factors.down.T @ factors.up.T
+    return output + change.to(output.dtype)
+
+
 def _describe(row: Row) -> str:
-    return f"Slot {row.slot}, positions {row.start} to {row.end - 1} ({row.want.name})"
+    adapter = "" if row.adapter is None else f", adapter {row.adapter}"
+    return f"Slot {row.slot}, positions {row.start} to {row.end - 1} ({row.want.name}{adapter})"
+
+
+def edge_lengths(spec: Spec) -> list[int]:
+    edges = [*ladder(16, spec.max_len), *(spec.prefill_buckets or ())]
+    lengths = {1, 2, *(edge + offset for edge in edges for offset in (-1, 0, 1))}
+    return sorted(each for each in lengths if 0 < each <= spec.max_len)
 
 
 def prompt_lengths(checker: Checker) -> None:
     """One token, two, each side of every bucket's edge, and the limit; then two decodes."""
     limit = checker.spec.max_len
-    edges = [*ladder(16, limit), *(checker.spec.prefill_buckets or ())]
-    lengths = {1, 2, *(edge + offset for edge in edges for offset in (-1, 0, 1))}
-    for index, length in enumerate(sorted(each for each in lengths if 0 < each <= limit)):
+    for index, length in enumerate(edge_lengths(checker.spec)):
         slot = index % checker.spec.slots
         checker.run(checker.row(slot, length, start=0))
         for _ in range(min(2, limit - length)):

@@ -1,0 +1,55 @@
+"""Runs the conformance cases on a loaded device, with Hugging Face's model as the reference."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from vllm_neuron.device import (
+    adapter_conformance,
+    conformance,
+    embedding_conformance,
+    hardware,
+    sampler_conformance,
+)
+from vllm_neuron.device.interface import Device
+from vllm_neuron.device.model import Shape, auto_class, load_config
+from vllm_neuron.device.spec import Spec
+
+_GENERATING = [*conformance.CASES, *sampler_conformance.CASES, *adapter_conformance.CASES]
+
+
+def conform(device: Device, spec: Spec) -> list[dict[str, Any]]:
+    reference, results = _reference(spec), []
+    for case in embedding_conformance.CASES if spec.model.pooling else _GENERATING:
+        checker, error = conformance.Checker(device, spec, reference), None
+        started = time.monotonic()
+        try:
+            case(checker)
+        except conformance.MismatchError as mismatch:
+            error = str(mismatch)
+        except Exception as failure:  # Whatever a library raises, the other cases still tell more.
+            error = f"{type(failure).__name__}: {failure}"
+        status = "failed" if error else "passed" if checker.compared else "does not apply"
+        numbers = {
+            "positions": checker.compared,
+            "worst": checker.worst,
+            "tolerance": checker.tolerance,
+            "seconds": time.monotonic() - started,
+        }
+        results.append({"name": case.__name__, "status": status, "error": error, **numbers})
+    return results
+
+
+def _reference(spec: Spec) -> Any:
+    fits = Shape.of(spec.model).parameters * 4 < hardware.host_bytes() / 2
+    model = auto_class(spec.model).from_pretrained(
+        spec.model.path,
+        config=load_config(spec.model),
+        torch_dtype=torch.float32 if fits else getattr(torch, spec.dtype),
+        trust_remote_code=spec.model.trust_remote_code,
+        attn_implementation="eager",
+    )
+    return model.eval()
