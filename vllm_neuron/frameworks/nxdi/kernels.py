@@ -25,6 +25,8 @@ def avoiding_unfit(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
         # the kernel for long prompts so, and that kernel scales the output.
         experts = {"use_torch_block_wise": True} | settings.get("blockwise_matmul_config", {})
         settings = settings | {"blockwise_matmul_config": experts}
+        # Its class also decodes through a fused kernel by default, which is for later chips.
+        settings = {"moe_fused_nki_kernel_enabled": False} | settings
     return settings
 
 
