@@ -20,7 +20,7 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from vllm_neuron.device import conformance, hardware
 from vllm_neuron.device.interface import GraphError, UnsupportedError
-from vllm_neuron.device.spec import NXDI, STATIC, Lora
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora
 from vllm_neuron.frameworks import compiler_cache, compilers
 from vllm_neuron.frameworks.local import LocalHost
 
@@ -121,8 +121,8 @@ def test_a_doomed_build_stops_at_one_graph_of_each_kind(any_spec, builder, llama
     (failed,) = (graph for graph in tried if doomed in graph)
     assert "ERROR" in Path(failed, compilers.LOG).read_text()
     assert not any(SMALL_PREFILL in graph for graph in tried)
-    # NxDI also compiles its smallest decode graph first, for the layout of the weights.
-    assert len(tried) == (3 if any_spec.framework == NXDI else 2)
+    # Beside a prefill and a decode come NxDI's priority graph, or the static graph for scoring.
+    assert len(tried) == (2 if any_spec.framework == TNX else 3)
     if is_static:
         assert "_256/" in failed
     monkeypatch.delenv(FAILS)
@@ -143,7 +143,7 @@ def test_a_compiler_killed_among_others_runs_again_alone(any_spec, builder, llam
     builder.build(with_workers(any_spec, 2))
     assert builder.peak() == 2
     logs = list(builder.work.rglob(compilers.LOG))
-    assert len(builder.graphs()) == len(logs) + 1
+    assert len(builder.graphs()) - len(logs) in (1, 2)  # Those that were killed together.
     assert all(log.with_name("graph.neff").exists() for log in logs)
     builder.check(any_spec, llama)
 
