@@ -13,13 +13,12 @@ from typing import Any
 
 import vllm_neuron
 from vllm_neuron.builds.manifest import DamagedError, Manifest
-from vllm_neuron.cli import health
+from vllm_neuron.cli import health, runtime_library
 from vllm_neuron.device import hardware, instances
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.frameworks import installed
 
 HIDDEN = "<hidden>"
-_LIBRARIES = Path("/opt/aws/neuron/lib")
 _PREFIXES = "NEURON_", "VLLM_NEURON_", "NXD_", "XLA_"
 _OTHER_VARIABLES = "BASE_COMPILE_WORK_DIR", "VLLM_CACHE_ROOT", "VLLM_PLUGINS", "VLLM_USE_V1"
 _SECRET_VARIABLE = re.compile(r"TOKEN$|KEY(_ID)?$|SECRET|PASSWORD|CREDENTIAL")
@@ -55,9 +54,10 @@ def machine() -> dict[str, Any]:
 
 
 def _runtime_library() -> str | None:
-    """Its version is in the name of the file that its links lead to."""
-    names = (file.resolve().name for file in _LIBRARIES.glob("libnrt.so.*"))
-    return max((name.removeprefix("libnrt.so.") for name in names), key=len, default=None)
+    try:
+        return ".".join(map(str, runtime_library.version()))
+    except OSError:  # As on a machine that has no device.
+        return None
 
 
 def variables() -> dict[str, str]:

@@ -78,8 +78,8 @@ def _mention_idle_cores(tp: int, replicas: int) -> None:
     if tp == 1 and cores > replicas:
         more = "" if versions.IS_V0 else f", or --data-parallel-size {cores} for more replicas"
         logger.info(
-            "With a tensor_parallel_size of 1, %d of the %d NeuronCores stay idle, and one core has "
-            "half of its chip's memory and bandwidth. Pass --tensor-parallel-size 2 for faster "
+            "With a tensor_parallel_size of 1, %d of the %d NeuronCores stay idle, and one core "
+            "has half of its chip's memory and bandwidth. Pass --tensor-parallel-size 2 for faster "
             "tokens%s.",
             cores - replicas, cores, more,
         )  # fmt: skip
