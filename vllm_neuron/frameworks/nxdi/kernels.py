@@ -18,7 +18,9 @@ def avoiding_unfit(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
     """``settings``, with kernels that do not fit the model off unless the user has set them."""
     if not support.architecture_of(spec):
         return settings
-    if Shape.of(spec.model).head_dim > _WIDEST_HEAD:
+    # From release 0.9 there is one attention kernel, which takes no window on these chips.
+    lacks_window = support.release() > (0, 8) and support.ring(spec)
+    if lacks_window or Shape.of(spec.model).head_dim > _WIDEST_HEAD:
         settings = {"attn_kernel_enabled": False} | settings
     if spec.model.config["model_type"] == "llama4_text":
         # Llama 4 scales an expert's input by the router's score. On these chips NxD does not tell
