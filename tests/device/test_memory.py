@@ -34,7 +34,9 @@ def assert_close(spec):
         pytest.skip("only the stand-in counts memory")
     with memory.counting(spec) as holdings, opened(spec):
         held = max(holdings.by_rank())
-    assert held <= memory.estimate(spec) <= 1.05 * held
+    # TNX's inputs and outputs are counted generously, and they are a large part of a tiny model.
+    margin = 1.15 if spec.framework == TNX else 1.05
+    assert held <= memory.estimate(spec) <= margin * held
 
 
 @pytest.mark.parametrize(

@@ -137,8 +137,8 @@ def _library_weights(model: Any, shape: Shape, part: Spec) -> int:
         for leaf, parameter in module.named_parameters(recurse=False):
             if parameter.dim() == 1:  # Norms and biases are counted whole, and wide.
                 total += parameter.numel() * (_FLOAT32 if part.framework == TNX else wide)
-            elif _ROUTER.search(name):
-                total += parameter.numel() * _FLOAT32
+            elif _ROUTER.search(name):  # Whole, and NxDI may keep it transposed as well.
+                total += 2 * parameter.numel() * _FLOAT32
             elif module is model.get_input_embeddings():
                 total += _embedding(*parameter.shape, part) * wide
             elif leaf != "weight":  # The experts of a layer, in one tensor.
