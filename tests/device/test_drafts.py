@@ -41,8 +41,7 @@ def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):
         assert guess.tokens == model.greedy(prompt(9), 3)
 
 
-def test_a_fused_draft_crosses_the_edge_of_a_bucket(models):
-    llama = models.get("llama", num_hidden_layers=1)
+def test_a_fused_draft_crosses_the_edge_of_a_bucket(llama):
     draft = llama.perturbed("close", 0.005)
     speculation = Speculation("draft_model", 3, draft.checkpoint, fused=True)
     spec = make_spec(sdk.FRAMEWORK, llama, speculation=speculation, slots=2, max_len=256)
