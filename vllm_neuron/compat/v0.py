@@ -7,13 +7,15 @@ from typing import Any
 from vllm.engine.llm_engine import LLMEngine
 from vllm.engine.metrics import PrometheusStatLogger
 from vllm.sampling_params import SamplingParams
+from vllm.sequence import Sequence
 
 from vllm_neuron.compat.wrapping import around
-from vllm_neuron.engine import admission
+from vllm_neuron.engine import adapters, admission
 
 
 def install() -> None:
     _admit_requests()
+    _hash_adapter_versions()
     _count_every_steps_drafts()
 
 
@@ -24,6 +26,17 @@ def _count_every_steps_drafts() -> None:
     def _(original: Any, logger: Any, stats: Any) -> None:
         logger.local_interval = -1  # It times nothing else.
         original(logger, stats)
+
+
+def _hash_adapter_versions() -> None:
+    """vLLM's prefix cache knows an adapter by its id, which may later mean other weights."""
+
+    @around(Sequence, "extra_hash")
+    def _(original: Any, sequence: Any) -> Any:
+        request = sequence.lora_request
+        return (
+            hash((original(sequence), adapters.held_by(request))) if request else original(sequence)
+        )
 
 
 def _admit_requests() -> None:
@@ -41,7 +54,7 @@ def _admit_requests() -> None:
         gate = admission.gate_of(engine.vllm_config)
         gate.check(processed_inputs.get("prompt_token_ids"), params)
         if rest["lora_request"]:
-            rest["lora_request"] = gate.check_adapter(rest["lora_request"])
+            rest["lora_request"] = adapters.holding(gate.check_adapter(rest["lora_request"]))
         if isinstance(params, SamplingParams) and params.max_tokens is None:
             params = params.clone()  # The processor of several tokens a step subtracts from it.
             params.max_tokens = engine.model_config.max_model_len

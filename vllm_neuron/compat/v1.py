@@ -13,11 +13,11 @@ import torch
 from vllm.v1 import kv_cache_interface
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 from vllm_neuron.compat import versions
 from vllm_neuron.compat.wrapping import around
-from vllm_neuron.engine import admission, metrics
+from vllm_neuron.engine import adapters, admission, metrics
 
 _BadRequest: type[Exception] = ValueError
 with contextlib.suppress(ImportError):  # 0.35 answers a plain ValueError with an empty 500.
@@ -69,6 +69,7 @@ def compilation_times(seconds: float) -> Any:
 
 def install() -> None:
     _admit_requests()
+    _hold_adapters()
     _fail_single_requests()
     _carry_stats()
     _finish_steps_on_demand()
@@ -91,6 +92,19 @@ def _admit_requests() -> None:
         except ValueError as error:
             raise _BadRequest(str(error)) from error
         return request
+
+
+def _hold_adapters() -> None:
+    """vLLM knows an adapter by its name, and first shows it to the worker when it schedules it."""
+
+    @around(Request, "from_engine_core_request")
+    def _(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if request.lora_request:
+            request.lora_request = adapters.holding(request.lora_request)
+            # So that the prefix cache shares no blocks between two versions of one adapter.
+            version = request.lora_request.adapter.version
+            request.cache_salt = version + (request.cache_salt or "")
+        return original(request, *args, **kwargs)
 
 
 def _fail_single_requests() -> None:

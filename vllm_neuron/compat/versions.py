@@ -27,6 +27,11 @@ def argument_parser() -> Any:
     return module.FlexibleArgumentParser
 
 
+def replica_index(parallel: Any) -> int:
+    """From 0.14 on, vLLM tells each replica of a dense model that its rank is 0."""
+    return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
+
+
 def set_scheduler_limits(scheduler: Any, spec: Spec, budget: int, is_chunked: bool) -> None:
     scheduler.max_num_seqs = spec.slots
     scheduler.max_num_batched_tokens = budget

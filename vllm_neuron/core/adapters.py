@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections import deque
 from collections.abc import Collection
 
-from vllm_neuron.core.sequence import Adapter
+from vllm_neuron.core.adapter_files import Adapter, hold
 from vllm_neuron.device.interface import AdapterError, Device
-from vllm_neuron.device.peft import stamp
+from vllm_neuron.device.peft import Stamp
 from vllm_neuron.device.spec import Lora
 
 
@@ -14,31 +16,31 @@ class Adapters:
     def __init__(self, device: Device, lora: Lora) -> None:
         self._device = device
         self._lora = lora
-        self._known: dict[int, Adapter] = {}
+        # By vLLM's id. A server may know thousands, so this does not keep their files in memory.
+        self._known: dict[int, tuple[str, Stamp]] = {}
         self._pinned: dict[int, Adapter] = {}
-        self._rows: dict[Adapter, int] = {}  # Least recently used first.
-
-    def identify(self, adapter_id: int, path: str) -> Adapter:
-        """What a request means by this id and path. A loaded adapter outlives its files."""
-        known, current = self._known.get(adapter_id), Adapter(path, stamp(path))
-        files_gone = current.stamp == (path,)
-        return known if known and known.path == path and files_gone else current
+        self._rows: dict[Adapter, int] = {}  # The least recently used comes first.
+        # These outlive their folders, even while a restart has emptied the device's table.
+        self._lately_loaded: deque[Adapter] = deque(maxlen=lora.table_size)
 
     def register(self, adapter_id: int, adapter: Adapter) -> bool:
-        """Returns whether it is new."""
-        is_new = self._known.get(adapter_id) != adapter
-        self._known[adapter_id] = adapter
+        """Returns whether the id is new, or meant other weights before."""
+        is_new = self._known.get(adapter_id) != (adapter.path, adapter.stamp)
+        self._known[adapter_id] = adapter.path, adapter.stamp
         if adapter_id in self._pinned:
             self._pinned[adapter_id] = adapter
         return is_new
 
-    def remove(self, adapter_id: int, running: Collection[Adapter | None]) -> bool:
-        """Forget an adapter. Requests that are using it finish with it."""
+    def remove(self, adapter_id: int, running: Collection[Adapter | None]) -> None:
+        """Forgets an adapter. Requests that are using it finish with it."""
         self._pinned.pop(adapter_id, None)
-        adapter = self._known.pop(adapter_id, None)
-        if adapter in self._rows and adapter not in (*running, *self._known.values()):
+        if (known := self._known.pop(adapter_id, None)) is None or known in self._known.values():
+            return
+        adapter = Adapter(*known, files={})
+        while adapter in self._lately_loaded:
+            self._lately_loaded.remove(adapter)
+        if adapter in self._rows and adapter not in running:
             self._device.set_adapter(self._rows.pop(adapter), None)
-        return adapter is not None
 
     def pin(self, adapter_id: int) -> Adapter:
         if adapter_id not in self._known:
@@ -48,34 +50,36 @@ class Adapters:
                 f"max_loras ({self._lora.max_loras}) adapters are pinned already. "
                 "Remove one, or raise max_loras."
             )
-        self._pinned[adapter_id] = self._known[adapter_id]
+        self._pinned[adapter_id] = hold(self._known[adapter_id][0])
         return self._pinned[adapter_id]
 
     def ids(self) -> set[int]:
         return set(self._known)
 
     def row(self, adapter: Adapter) -> int | None:
-        """The adapter's row of the device's table, if it is there. Counts as a use."""
+        """The adapter's row of the device's table, if it is there. This counts as a use."""
         row = self._rows.pop(adapter, None)
         if row is not None:
             self._rows[adapter] = row
         return row
 
     def load(self, adapter: Adapter, running: Collection[Adapter | None]) -> int | None:
-        """Put an adapter on the device. None if every row is pinned or running."""
+        """Puts an adapter on the device. Returns None if every row is pinned or running."""
         kept = {*running, *self._pinned.values()}
         idle = [each for each in self._rows if each not in kept]
         free = set(range(self._lora.table_size)) - set(self._rows.values())
         if not idle and not free:
             return None
-        # A free row first, so that a bad adapter evicts nothing.
+        # A free row comes first, so that a bad adapter evicts nothing.
         row = min(free) if free else self._rows.pop(idle.pop(0))
-        self._device.set_adapter(row, adapter.path)
+        adapter.load_with(functools.partial(self._device.set_adapter, row))
         self._rows[adapter] = row
+        if adapter not in self._lately_loaded:
+            self._lately_loaded.append(adapter)
         for each in idle[: max(len(self._rows) - self._lora.max_loras, 0)]:
             del self._rows[each]
         return row
 
     def forget_device(self) -> None:
-        """The device restarted. Each adapter goes back on it at its next use."""
+        """The device has restarted. Each adapter goes back on it at its next use."""
         self._rows.clear()

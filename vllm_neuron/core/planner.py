@@ -14,13 +14,15 @@ class Planner:
         self._device = device
         self._residency = residency
 
-    def plan(self, work: Work, scoring: Scoring) -> Row | None:
+    def plan(self, work: Work, scoring: Scoring, keeps_decode: bool = False) -> Row | None:
         """The work's Row, if any. Lost positions are computed at once."""
         sequence, end = work.sequence, work.end
         is_first = sequence.slot is None
         slot = self._residency.seat(sequence) if sequence.slot is None else sequence.slot
         start = min(work.start, sequence.held)
         want = self._want(work)
+        is_decode = work.start == end - 1 >= sequence.prompt_len and want is not Want.NOTHING
+        must_decode = want is not Want.RUN and (work.drafts or (keeps_decode and is_decode))
         if sequence.is_scoring:
             if is_first:
                 sequence.prompt_logprobs = []
@@ -31,7 +33,7 @@ class Planner:
                 last = min(first + PIECE, scored)
                 scoring.add(sequence, self._row(sequence, slot, first, last, Want.ALL_LOGITS))
             start = end - 1
-        elif work.drafts and want is not Want.RUN and (is_first or start < end - 1):
+        elif must_decode and (is_first or start < end - 1):
             if end > 1:
                 self._device.submit([self._row(sequence, slot, min(start, end - 2), end - 1)])()
             start, is_first = end - 1, False

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.ledger import Ledger
-from vllm_neuron.core.sequence import Adapter, Sequence
+from vllm_neuron.core.sequence import Sequence
 from vllm_neuron.device.interface import AdapterError, Device
 from vllm_neuron.device.spec import Spec
 
@@ -19,6 +20,8 @@ class Residency:
 
     def seat(self, sequence: Sequence) -> int:
         """Give the sequence a slot, and find how much of it the cache holds."""
+        for rival in self._rivals(sequence, self._seated()):
+            self.vacate(rival)
         if None not in self._slots:
             # V0 does not say what it has preempted, nor always what has finished.
             self.vacate(min(self._seated(), key=lambda each: each.last_step))
@@ -31,6 +34,21 @@ class Residency:
         if sequence.slot is not None:
             self._slots[sequence.slot] = None
         sequence.slot, sequence.held, sequence.held_by_draft = None, 0, 0
+
+    def have_rival_blocks(self, sequences: list[Sequence]) -> bool:
+        """Whether two of them need different contents in one block, and so cannot run together."""
+        return any(self._rivals(each, sequences) for each in sequences if each.slot is None)
+
+    def _rivals(self, sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
+        """A scheduler shares blocks by an adapter's name, which may have meant other weights."""
+        if not (self.ledger and self.adapters):
+            return []
+        blocks = set(sequence.blocks)
+        return [
+            other
+            for other in others
+            if other.adapter != sequence.adapter and not blocks.isdisjoint(other.blocks)
+        ]
 
     @property
     def is_empty(self) -> bool:

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Bitmask, Sampler
 from vllm_neuron.device.interface import DeviceSampling, Logprobs
-
-
-class Adapter(NamedTuple):
-    """What identifies a LoRA adapter. Clients reuse ids and names for other weights."""
-
-    path: str
-    stamp: tuple[str | int, ...]
 
 
 @dataclass(eq=False, slots=True)

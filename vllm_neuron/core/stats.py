@@ -50,6 +50,9 @@ class Meter:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._device.set_adapter(index, path)
 
+    def clear_cache(self) -> None:
+        self._device.clear_cache()
+
     def close(self) -> None:
         self._device.close()
 

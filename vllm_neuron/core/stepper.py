@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import random
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
 
+from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
-from vllm_neuron.core.lookup import NgramLookup
+from vllm_neuron.core.drafting import Drafter
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Decider, Job
 from vllm_neuron.core.planner import Planner
+from vllm_neuron.core.recovery import FAULTS, CheckedDevice, Recovery, RequestError
 from vllm_neuron.core.residency import Residency
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.scoring import Scoring
-from vllm_neuron.core.sequence import Adapter, Outcome, Sequence, Work
+from vllm_neuron.core.sequence import Outcome, Sequence, Work
 from vllm_neuron.core.stats import Meter
 from vllm_neuron.device.interface import (
     AdapterError,
@@ -31,13 +30,6 @@ from vllm_neuron.device.interface import (
 )
 from vllm_neuron.device.spec import Spec
 
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-# A device that is lost this often, and never runs that many steps in between, is not coming back.
-_MOST_LOSSES, _HEALTHY_STEPS = 4, 8
-
 _SAMPLED_ON_DEVICE = (Want.TOKEN, Want.TOKEN_AND_LOGITS)
 
 
@@ -46,42 +38,54 @@ class Step:
     works: list[Work]
     outcomes: list[Outcome]
     rows: dict[int, Row] = field(default_factory=dict)  # By index into works.
-    pending: Pending | None = None
+    pending: Pending | None = None  # None until the device has the step, and again if it loses it.
+    runs_apart: bool = False  # Each work goes to the device alone.
+    crashes: int = 0
+    # A decode whose cache was lost usually becomes a prefill, which might hide what crashed.
+    keeps_decodes: bool = False
     done: bool = False
 
 
 class Stepper:
     """Everything happens on the engine's thread; the device works between launch and finish."""
 
-    def __init__(self, device: Device, spec: Spec, seed: int | None = None) -> None:
+    def __init__(
+        self, device: Device, spec: Spec, seed: int | None = None, replica: int = 0
+    ) -> None:
         self.device = device
         self._spec = spec
-        self._seeds = random.Random(seed)
-        self.meter = Meter(device)
-        self._residency = Residency(device, spec)
+        self._replica = replica
+        self._seeds = random.Random(f"{seed} {replica}" if replica and seed is not None else seed)
+        checked = CheckedDevice(device)
+        self.meter = Meter(checked)
+        self._recovery = Recovery(checked, spec, self._forget_device)
+        self.drafter = Drafter(self.meter, spec, self._recovery)
+        self._residency = Residency(checked, spec)
         self._planner = Planner(self.meter, self._residency)
         self._decider = Decider()
-        self._lookups: dict[Sequence, NgramLookup] = {}
         self._in_flight: deque[Step] = deque()
         self._launched = 0
-        self._losses = self._steps_since_loss = 0
-        self._given_up: RuntimeError | None = None
 
     def admit(
         self, tokens: list[int], prompt_len: int, options: Options, adapter: Adapter | None = None
     ) -> Sequence:
         caps, mode = self.device.caps, self._spec.sampling
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed
-        on_device = options.on_device(0 if mode == "host" else caps.top_k, mode == "device")
+        top_k = 0 if mode == "host" else caps.top_k
+        if self._replica and mode == "exact" and caps.logits:
+            # A library's sampler cannot be seeded, so it would draw alike on every replica.
+            top_k = min(top_k, 1)
+        on_device = options.on_device(top_k, mode == "device")
         fused = caps.fuses and options.is_plain_greedy
         sampler = Sampler(options, tokens[:prompt_len], seed)
         draws = caps.draws and mode != "host" and options.can_be_drawn
         return Sequence(tokens, prompt_len, options, sampler, on_device, fused, adapter, draws)
 
     def release(self, sequence: Sequence) -> None:
+        """Nothing is sampled for it from now on, even by a step that is still in flight."""
         sequence.ended = True
         self._residency.vacate(sequence)
-        self._lookups.pop(sequence, None)
+        self.drafter.release(sequence)
 
     def set_blocks(self, sequence: Sequence, blocks: list[int]) -> None:
         """Give a whole block table. V0 swaps a block that fills up for a cached twin."""
@@ -98,10 +102,12 @@ class Stepper:
         if self._in_flight and not self._can_follow(self._in_flight[0], works):
             self._finish_oldest()
         self._in_flight.append(step)
-        try:
-            self._submit(step)
-        except DeviceLostError as error:
-            self._forget_device(error)
+        step.runs_apart = self._residency.have_rival_blocks([work.sequence for work in works])
+        if not step.runs_apart:
+            try:
+                self._submit(step)
+            except FAULTS as fault:
+                self._recover(step, fault)
         return step
 
     def finish(self, step: Step) -> list[Outcome]:
@@ -113,32 +119,33 @@ class Stepper:
         while self._in_flight:
             self._finish_oldest()
 
-    def embed(self, prompts: list[list[int]]) -> list[Logits]:
-        rows = [Row(slot, 0, prompt, Want.EMBEDDING) for slot, prompt in enumerate(prompts)]
-        self.meter.resume()
-        results = self._despite_restarts(lambda: self.meter.submit(rows)())
-        self._steps_since_loss += 1
-        self.meter.end_step()
-        return [result.logits[0].copy() for result in results if result.logits is not None]
+    def embed(self, prompts: list[list[int]]) -> list[Logits | RequestError]:
+        """Returns each prompt's embedding, or the error that fails its request."""
 
-    def propose(self, sequences: list[Sequence]) -> list[list[int]]:
-        """Each sequence's drafts for its next step."""
-        speculation, caps = self._spec.speculation, self.device.caps
-        assert speculation is not None
-        drafts: dict[Sequence, list[int]] = {}
-        rooms = {sequence: self._room(sequence) for sequence in sequences}
-        for sequence, room in rooms.items():
-            if room and sequence.fused:  # Stand-ins: the graph has its own, and these count them.
-                drafts[sequence] = [0] * room
-            elif room and speculation.method == "ngram":
-                if sequence not in self._lookups:
-                    sizes = speculation.lookup_min, speculation.lookup_max
-                    self._lookups[sequence] = NgramLookup(*sizes)
-                drafts[sequence] = self._lookups[sequence].propose(sequence.tokens, room)
-        if caps.drafts:
-            rest = [each for each in sequences if rooms[each] and each not in drafts]
-            drafts |= self._despite_restarts(lambda: self._ask_draft_model(rest))
-        return [drafts.get(sequence, [])[: rooms[sequence]] for sequence in sequences]
+        def run(some: list[list[int]]) -> list[Logits | RequestError]:
+            rows = [Row(slot, 0, prompt, Want.EMBEDDING) for slot, prompt in enumerate(some)]
+            results = self.meter.submit(rows)()
+            return [each.logits[0].copy() for each in results if each.logits is not None]
+
+        def run_alone(prompt: list[int]) -> Logits | RequestError:
+            try:
+                return self._recovery.run_alone(lambda: run([prompt]), prompt, crashes)[0]
+            except RequestError as error:
+                return error
+
+        self.meter.resume()
+        embeddings, crashes = None, 0
+        while embeddings is None:
+            self._recovery.require_device()
+            try:
+                embeddings = run(prompts)
+            except FAULTS as fault:
+                crashes += isinstance(fault, DeviceLostError)
+                if self._recovery.recover(fault):
+                    embeddings = [run_alone(prompt) for prompt in prompts]
+        self._recovery.note_step()
+        self.meter.end_step()
+        return embeddings
 
     @property
     def adapters(self) -> Adapters:
@@ -153,12 +160,12 @@ class Stepper:
             if self.adapters.row(adapter) is None:
                 self.adapters.load(adapter, self._residency.running_adapters())
 
-        self._despite_restarts(load)
+        self._recovery.run_alone(load, tokens=())
 
     def remove_adapter(self, adapter_id: int) -> bool:
         known = adapter_id in self.adapters.ids()
         running = self._residency.running_adapters()
-        self._despite_restarts(lambda: self.adapters.remove(adapter_id, running))
+        self._recovery.run_alone(lambda: self.adapters.remove(adapter_id, running), tokens=())
         return known
 
     def review(self, step: Step, results: list[Result]) -> None:
@@ -195,28 +202,51 @@ class Stepper:
             if work.sequence.ended:
                 continue
             try:
-                if row := self._planner.plan(work, scoring):
+                if row := self._planner.plan(work, scoring, step.keeps_decodes):
                     step.rows[index] = row
             except AdapterError as error:
-                step.outcomes[index].error = error
-                self.release(work.sequence)
+                self._fail(work, step.outcomes[index], error)
         step.pending = scoring.submit(list(step.rows.values()))
 
     def _finish_oldest(self) -> None:
         step = self._in_flight[0]
+        while not step.done and not step.runs_apart:
+            self._recovery.require_device()
+            try:
+                self._complete(step)
+            except FAULTS as fault:
+                self._recover(step, fault)
+        if not step.done:
+            for work, outcome in zip(step.works, step.outcomes, strict=True):
+                self._complete_alone(work, outcome, step.crashes)
+        step.pending, step.done = None, True
+        self._in_flight.popleft()
+        self._recovery.note_step()
+        self.meter.end_step()
 
-        def collect() -> list[Result]:
-            if step.pending is None:
-                self._submit(step)
-            assert step.pending is not None
-            return step.pending()
+    def _complete_alone(self, work: Work, outcome: Outcome, crashes: int) -> None:
+        # Its drafts count as rejected, so that a fault in one of them is not blamed on the request.
+        works, outcomes = [replace(work, drafts=[])], [outcome]
+        try:
+            self._recovery.run_alone(
+                lambda: self._complete(Step(works, outcomes, keeps_decodes=crashes > 0)),
+                work.sequence.tokens,
+                crashes,
+            )
+        except RequestError as error:
+            self._fail(work, outcome, error)
 
-        results = self._despite_restarts(collect)
+    def _complete(self, step: Step) -> None:
+        """Waits for the step's results, and turns them into its outcomes."""
+        if step.pending is None:
+            self._submit(step)
+        assert step.pending is not None
+        results = step.pending()
         self.review(step, results)
         jobs: list[Job] = [
             (step.works[index], row.want, result, step.outcomes[index])
             for (index, row), result in zip(step.rows.items(), results, strict=True)
-            if row.want is not Want.NOTHING
+            if row.want is not Want.NOTHING and not step.works[index].sequence.ended
         ]
         self._decider.decide(jobs)
         ledger = self._residency.ledger
@@ -229,57 +259,21 @@ class Stepper:
             sequence.held_by_draft = min(sequence.held_by_draft, accepted)
             if ledger:
                 ledger.seal(sequence, accepted)
-        step.pending, step.done = None, True
-        self._in_flight.popleft()
-        self._steps_since_loss += 1
+        step.done = True
         on_host = sum(not result.tokens for _, _, result, _ in jobs)
         self.meter.stats.host_rows += on_host
         self.meter.stats.device_rows += len(jobs) - on_host
-        self.meter.end_step()
 
-    def _room(self, sequence: Sequence) -> int:
-        """How many drafts could be accepted, beside the token that every step gives."""
-        options, length = sequence.options, len(sequence.tokens)
-        generated = length - sequence.prompt_len
-        if sequence.ended or sequence.slot is None or sequence.held != length - 1 or not generated:
-            return 0
-        if not (sequence.fused or self.device.caps.verifies):
-            return 0
-        room = min(self._spec.lookahead, self._spec.max_len - length - 1)
-        if options.max_tokens is not None:
-            room = min(room, options.max_tokens - generated - 1)
-        return max(room, 0)
+    def _fail(self, work: Work, outcome: Outcome, error: Exception) -> None:
+        outcome.error = error
+        self.release(work.sequence)
 
-    def _ask_draft_model(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
-        rows = {
-            each: Row(each.slot, each.held_by_draft, each.tokens[each.held_by_draft :], Want.DRAFTS)
-            for each in sequences
-            if each.slot is not None
-        }
-        results = self.meter.submit(list(rows.values()))() if rows else []
-        for sequence, result in zip(rows, results, strict=True):
-            sequence.held_by_draft = len(sequence.tokens) + len(result.tokens) - 1
-        return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}
+    def _recover(self, step: Step, fault: RuntimeError) -> None:
+        step.runs_apart = self._recovery.recover(fault)
+        step.crashes += isinstance(fault, DeviceLostError)
 
-    def _despite_restarts(self, action: Callable[[], T]) -> T:
-        if self._given_up:  # vLLM collects the step in flight before it sees a launch's error.
-            raise self._given_up
-        while True:
-            try:
-                return action()
-            except DeviceLostError as error:
-                self._forget_device(error)
-
-    def _forget_device(self, error: DeviceLostError) -> None:
-        self._losses = 1 if self._steps_since_loss >= _HEALTHY_STEPS else self._losses + 1
-        self._steps_since_loss = 0
-        if self._losses >= _MOST_LOSSES:
-            self._given_up = RuntimeError(
-                f"The device failed {self._losses} times in a row. {error}"
-            )
-            raise self._given_up from error
-        logger.warning("%s Restarting it, and replaying the running requests.", error)
-        self.meter.stats.restarts += 1
+    def _forget_device(self, was_lost: bool) -> None:
+        self.meter.stats.restarts += was_lost
         self._residency.forget_device()
         for step in self._in_flight:
             step.pending = None

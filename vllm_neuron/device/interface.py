@@ -103,6 +103,7 @@ class Result:
     tapped: list[Logits] = field(
         default_factory=list
     )  # For each of the Spec's taps: [tokens, width].
+    is_finite: bool = True  # False if the device sampled ``tokens`` from logits that were not.
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,9 @@ class Device(Protocol):
 
     def set_adapter(self, index: int, path: str | None) -> None:
         """Put the PEFT adapter at ``path`` in row ``index`` of the adapter table, or clear it."""
+
+    def clear_cache(self) -> None:
+        """Fills the key/value cache with zeros. Results that were not taken yet never will be."""
 
     def close(self) -> None: ...
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import pickle
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ import torch
 from vllm_neuron.device.interface import AdapterError
 from vllm_neuron.device.model import projections, skeleton
 from vllm_neuron.device.spec import Spec
+
+Stamp = tuple[str | int, ...]
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -51,11 +55,20 @@ def adaptable(spec: Spec) -> dict[str, tuple[int, int]]:
     }
 
 
-def stamp(path: str) -> tuple[str | int, ...]:
-    """Changes when the adapter at ``path`` does."""
+def files_in(path: str) -> list[Path]:
+    """Those of the folder's files that make up an adapter."""
     files = (Path(path, name) for name in ("adapter_config.json", *_WEIGHT_FILES))
-    stats = (file.stat() for file in files if file.is_file())
-    return (path, *(value for stat in stats for value in (stat.st_size, stat.st_mtime_ns)))
+    return [file for file in files if os.path.isfile(file)]
+
+
+def stamp(path: str) -> Stamp:
+    """Changes when the adapter at ``path`` does. It is ``(path,)`` if there are no files."""
+    found: Stamp = (path,)
+    for file in files_in(path):
+        with suppress(OSError):  # It has just been deleted.
+            stat = file.stat()
+            found += stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return found
 
 
 def read_adapter(

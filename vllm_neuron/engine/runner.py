@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from vllm_neuron.builds.opening import Opener
-from vllm_neuron.core.sequence import Adapter
+from vllm_neuron.compat import versions
+from vllm_neuron.core.adapter_files import Adapter, hold
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device import lifeline
 from vllm_neuron.device.spec import TNX, Spec
+from vllm_neuron.engine.adapters import held_by
 from vllm_neuron.engine.starting import Starter
 from vllm_neuron.frameworks.audit import audit
 from vllm_neuron.settings import chip, places
@@ -62,7 +64,8 @@ class RunnerBase:
         self.spec = spec = starter.spec
         if spec != first:
             follow_fallback(self.vllm_config, spec)
-        self.stepper = self.stepper_class(device, spec, self.model_config.seed)
+        replica = versions.replica_index(self.vllm_config.parallel_config)
+        self.stepper = self.stepper_class(device, spec, self.model_config.seed, replica)
         self.stepper.meter.stats.builds = dict(self._opener.store.sources)
         self.load_seconds = time.monotonic() - started
         logger.info(
@@ -71,16 +74,19 @@ class RunnerBase:
             "paged" if spec.paging else "slot",
         )  # fmt: skip
         for path in spec.lora.preloaded.values() if spec.lora else ():
-            self.stepper.load_adapter(self.stepper.adapters.identify(0, path))
+            self.stepper.load_adapter(hold(path))
 
     def get_model(self) -> Any:
         raise NotImplementedError("On Neuron the model is a set of compiled graphs, not a module.")
 
-    def embed(self, requests: list[tuple[list[int], Any]]) -> list[torch.Tensor]:
-        """For each prompt and its PoolingParams."""
+    def embed(self, requests: list[tuple[list[int], Any]]) -> list[torch.Tensor | Exception]:
+        """For each prompt and its PoolingParams, the embedding or the error that fails it."""
         vectors = self.stepper.embed([list(prompt) for prompt, _ in requests])
-        embeddings = []
+        embeddings: list[torch.Tensor | Exception] = []
         for vector, (_, params) in zip(vectors, requests, strict=True):
+            if isinstance(vector, Exception):
+                embeddings.append(vector)
+                continue
             embedding = torch.from_numpy(vector[: params.dimensions])
             choices = (
                 getattr(source, name, None)
@@ -96,7 +102,7 @@ class RunnerBase:
         """Registers it on first sight, since offline use never calls ``add_lora``."""
         if request is None:
             return None
-        adapter = self.stepper.adapters.identify(request.lora_int_id, request.lora_path)
+        adapter = held_by(request)
         self.stepper.adapters.register(request.lora_int_id, adapter)
         return adapter
 
@@ -104,7 +110,7 @@ class RunnerBase:
         self._require_lora()
         assert self.spec.lora is not None
         path = adapter_folder(lora_request.lora_name, lora_request.lora_path, self.spec.lora)
-        adapter = self.stepper.adapters.identify(lora_request.lora_int_id, path)
+        adapter = hold(path)
         self.stepper.load_adapter(adapter)
         return self.stepper.adapters.register(lora_request.lora_int_id, adapter)
 

@@ -31,6 +31,9 @@ class Output(Protocol):
     def logits(self, index: int) -> Logits:
         """[positions, vocabulary]"""
 
+    def is_finite(self, index: int, position: int, token: int) -> bool:
+        """Whether ``token`` exists and, if the graph returns logits, has a finite one there."""
+
     def tapped(self, index: int) -> list[Logits]:
         """[positions, width] for each tap."""
 
@@ -53,6 +56,8 @@ class Graphs(Protocol):
 
     def set_adapter(self, index: int, path: str | None) -> None: ...
 
+    def clear_cache(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -67,6 +72,8 @@ def take(output: Output, index: int, row: Row) -> Result:
         result.tokens = output.tokens(index)[first:last]
     if row.want in _LOGITS:
         result.logits = output.logits(index)[first:last]
+    for position, token in enumerate(result.tokens, first):
+        result.is_finite &= output.is_finite(index, position, token)
     result.tapped = [each[:last] for each in output.tapped(index)]
     return result
 
@@ -84,7 +91,8 @@ def join(parts: list[Result]) -> Result:
     logits = [part.logits for part in parts if part.logits is not None]
     tokens = [token for part in parts for token in part.tokens]
     tapped = [np.concatenate(each) for each in zip(*(part.tapped for part in parts), strict=True)]
-    return Result(tokens, np.concatenate(logits) if logits else None, parts[-1].logprobs, tapped)
+    joined = np.concatenate(logits) if logits else None
+    return Result(tokens, joined, parts[-1].logprobs, tapped, all(each.is_finite for each in parts))
 
 
 def split(row: Row, count: int) -> tuple[Row, Row | None]:
@@ -126,6 +134,11 @@ class FixedBatchDevice:
 
     def set_adapter(self, index: int, path: str | None) -> None:
         self._graphs.set_adapter(index, path)
+
+    def clear_cache(self) -> None:
+        self._ends[:] = 1
+        self._intact.clear()
+        self._graphs.clear_cache()
 
     def close(self) -> None:
         self._graphs.close()

@@ -40,6 +40,10 @@ class SpeculativeDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._target.set_adapter(index, path)
 
+    def clear_cache(self) -> None:
+        for part in self._parts:
+            part.clear_cache()
+
     def close(self) -> None:
         for part in self._parts:
             part.close()
@@ -58,7 +62,8 @@ class SpeculativeDevice:
         for _ in range(self._spec.lookahead):
             if not (rows := [row for row in rows if row.end < self._spec.max_len]):
                 break
-            results = list(zip(rows, self._draft.submit(rows)(), strict=True))
+            pairs = zip(rows, self._draft.submit(rows)(), strict=True)
+            results = [(row, result) for row, result in pairs if result.is_finite]
             for row, result in results:
                 guesses[row.slot].tokens += result.tokens
             rows = [Row(row.slot, row.end, result.tokens, Want.TOKEN) for row, result in results]

@@ -48,6 +48,10 @@ class _Commands:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._device.set_adapter(index, path)
 
+    def clear_cache(self) -> None:
+        self._pending.clear()
+        self._device.clear_cache()
+
 
 class _LevelOnEachLine(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -89,7 +93,7 @@ def _serve(channel: wire.Channel, commands: _Commands) -> None:
                 raise
             reply = type(error).__name__, str(error)
         except Exception as error:
-            if name in ("collect", "set_adapter"):
+            if name in ("collect", "set_adapter", "clear_cache"):
                 raise
             logger.exception("The framework failed to %s.", name)
             reply = "", " ".join(_causes(error))

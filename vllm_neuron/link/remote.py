@@ -66,6 +66,10 @@ class RemoteDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._use(self._running().ask, "set_adapter", index, path)
 
+    def clear_cache(self) -> None:
+        if self._child:  # Otherwise the next call starts a new one, whose cache is empty.
+            self._use(self._child.ask, "clear_cache")
+
     def close(self) -> None:
         if self._child:
             self._child.end(_CLOSING_SECONDS)

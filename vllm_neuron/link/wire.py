@@ -75,7 +75,7 @@ class Arena:
             return start, *array.shape
 
         packed = [
-            (each.tokens, put(each.logits), each.logprobs, [*map(put, each.tapped)])
+            (each.tokens, put(each.logits), each.logprobs, [*map(put, each.tapped)], each.is_finite)
             for each in results
         ]
 
@@ -93,8 +93,9 @@ class Arena:
                 logits and self._array(*logits),
                 logprobs and Logprobs(*logprobs),
                 [self._array(*each) for each in tapped],
+                is_finite,
             )
-            for tokens, logits, logprobs, tapped in packed
+            for tokens, logits, logprobs, tapped, is_finite in packed
         ]
 
     def _array(self, offset: int, rows: int, columns: int) -> Any:

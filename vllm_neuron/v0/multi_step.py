@@ -17,7 +17,7 @@ class MultiStepNeuronModelRunner(NeuronModelRunner):
         self._drafted: list[int] = []
 
     def _with_drafts(self, works: list[Work]) -> list[Work]:
-        proposals = self.stepper.propose([work.sequence for work in works])
+        proposals = self.stepper.drafter.propose([work.sequence for work in works])
         for work, drafts in zip(works, proposals, strict=True):
             work.drafts = drafts
         self._drafted = [len(drafts) for drafts in proposals]

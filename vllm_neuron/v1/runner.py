@@ -68,7 +68,7 @@ class NeuronModelRunner(RunnerBase):
         return pending if self._overlaps else pending.get_output()
 
     def take_draft_token_ids(self) -> DraftTokenIds:
-        drafts = self.stepper.propose([work.sequence for work in self._works.values()])
+        drafts = self.stepper.drafter.propose([work.sequence for work in self._works.values()])
         return DraftTokenIds(list(self._works), drafts)
 
     def _embed(self, requests: list[Any]) -> Any:

@@ -8,6 +8,7 @@ import torch
 from vllm.v1.worker.worker_base import WorkerBase
 
 from vllm_neuron.compat import v1 as compat
+from vllm_neuron.compat import versions
 from vllm_neuron.engine.worker import SharedWorker
 from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.v1.runner import NeuronModelRunner
@@ -32,7 +33,8 @@ class NeuronWorker(SharedWorker, WorkerBase):
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
-        torch.manual_seed(self.model_config.seed or 0)
+        replica = versions.replica_index(self.parallel_config)
+        torch.manual_seed((self.model_config.seed or 0) + replica)
 
     def get_model(self) -> Any:
         return self.model_runner.get_model()

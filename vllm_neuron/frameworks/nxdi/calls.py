@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,13 @@ from vllm_neuron.frameworks.fixed_batch import Ints
 
 
 class Output:
-    def __init__(self, raw: Any, has_sampler: bool, vocabulary: int, taps: int) -> None:
+    def __init__(self, raw: Any, config: Any, vocabulary: int, taps: int) -> None:
         self.ranked = raw.get_ranked_tensor() if isinstance(raw, AsyncTensorWrapper) else None
         tensors = self.ranked[0] if self.ranked else raw
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         self._tensors, self._taps = tensors[: len(tensors) - taps], tensors[len(tensors) - taps :]
-        self._has_sampler = has_sampler
+        self._has_sampler = config.on_device_sampling_config is not None
+        self._has_logits = config.output_logits or not self._has_sampler
         self._vocabulary = vocabulary
         self._tokens: list[list[int]] | None = None
         self._logits: Logits | None = None
@@ -41,6 +44,16 @@ class Output:
             self._logits = self._tensors[-1].cpu().float().numpy()[..., : self._vocabulary]
         row: Logits = self._logits[index]
         return row
+
+    def is_finite(self, index: int, position: int, token: int) -> bool:
+        """The sampler picks some token from NaN too, so this reads that token's one logit."""
+        if not 0 <= token < self._vocabulary:
+            return False
+        if self._logits is not None:
+            return math.isfinite(self._logits[index, position, token])
+        if not self._has_logits:
+            return True
+        return math.isfinite(self._tensors[-1][index, position, token : token + 1].cpu())
 
     def tapped(self, index: int) -> list[Logits]:
         return [each.cpu()[index].float().numpy() for each in self._taps]
@@ -114,12 +127,16 @@ class Calls:
         if self._last is not None:
             self._last.wait()
 
+    def forget(self) -> None:
+        """Lets the last call end, whether or not it fails."""
+        with suppress(RuntimeError):
+            self.wait()
+        self._last = None
+
     def _call(self, graph: Any, **inputs: Any) -> Output:
         inputs |= {"prev_hidden": None, "medusa_args": None, "llava_args": []}
         raw, _ = execute_model(self._model, graph, inputs)
-        self._last = self.output_class(
-            raw, self._model.on_device_sampling, self._vocabulary, self._taps
-        )
+        self._last = self.output_class(raw, self._model.neuron_config, self._vocabulary, self._taps)
         return self._last
 
 

@@ -24,13 +24,14 @@ def is_eagle(spec: Spec) -> bool:
 
 
 def fused_config(spec: Spec, cls: Any) -> Any:
-    """Greedy. EAGLE's graph returns logits too, and so serves every request."""
+    """The graph is greedy. Its logits show a NaN, and let EAGLE's graph serve every request."""
+    has_logits = is_eagle(spec) or spec.graph_version != 1
 
     def shared() -> dict[str, Any]:
         return {
             "on_device_sampling_config": OnDeviceSamplingConfig(),
-            "output_logits": is_eagle(spec),
-            "async_mode": is_eagle(spec) and spec.overrides.get("async_mode", True),
+            "output_logits": has_logits,
+            "async_mode": has_logits and spec.overrides.get("async_mode", True),
         }
 
     fusing = {"enable_fused_speculation": True, "enable_eagle_speculation": is_eagle(spec)}
@@ -55,7 +56,7 @@ def fused_config(spec: Spec, cls: Any) -> Any:
 
 
 class _Runs(Output):
-    """Of [accepted tokens, next ids, next mask, next positions], and logits for EAGLE."""
+    """Of [accepted tokens, next ids, next mask, next positions], and logits."""
 
     starts: Ints | None = None
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from vllm_neuron.device.interface import Caps, Tally, UnsupportedError
 from vllm_neuron.device.model import cache_bytes, load_config
 from vllm_neuron.device.spec import Spec
@@ -42,8 +44,14 @@ class Loaded:
         self._calls.wait()
         self._adapters.write(index + 1, path)
 
+    def clear_cache(self) -> None:
+        self._calls.forget()
+        for state in self._model.traced_model.nxd_model.state:
+            for tensor in state.values():
+                tensor.copy_(torch.zeros(tensor.shape, dtype=tensor.dtype))
+
     def close(self) -> None:
-        self._calls.wait()
+        self._calls.forget()
         self._model.traced_model = None
         for graph in self._model.models:
             graph.model = None

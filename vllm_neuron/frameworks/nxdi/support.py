@@ -225,9 +225,11 @@ def graph_version(spec: Spec) -> int:
     """The version of the graphs that we build today for this part.
 
     Version 2 has fewer default buckets over a paged cache, and gives the weight layout to one
-    graph where there is also a graph for speculation or scoring. Other graphs have not changed.
+    graph where there is also a graph for speculation or scoring. Its fused graph for a draft model
+    returns logits, as EAGLE's always has. Other graphs have not changed.
     """
-    return 2 if spec.paging or _has_two_decode_graphs(spec) else 1
+    is_eagle = spec.speculation and spec.speculation.method == "eagle"
+    return 2 if spec.paging or (spec.wide_width and not is_eagle) else 1
 
 
 def known_fault(spec: Spec, version: int) -> str | None:

@@ -39,6 +39,9 @@ class Eager:
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
         self.module.get_parameter(name).data[row] = by_rank[0]
 
+    def clear_cache(self) -> None:
+        self.module.cache.buffers.clear()  # The next call makes new ones, full of zeros.
+
     def close(self) -> None:
         self.module = None
 

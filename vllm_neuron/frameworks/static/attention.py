@@ -51,7 +51,8 @@ class Call:
                 visible = visible & (keys > queries - window)
             if chunk:
                 visible = visible & (keys // chunk == queries // chunk)
-            hidden = torch.finfo(dtype).min
+            # In float16, another request's large key could outweigh any finite mask.
+            hidden = -torch.inf
             self.masks[length, window, chunk] = torch.where(visible, 0.0, hidden).to(dtype)
         return self.masks[length, window, chunk]
 

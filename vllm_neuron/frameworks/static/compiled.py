@@ -104,5 +104,11 @@ class _Compiled:
             table[row] = values
             self._graphs.write_to_neuron_buffer(table, name, rank)
 
+    def clear_cache(self) -> None:
+        for rank, state in enumerate(self._graphs.states):
+            for name, buffer in state.items():
+                zeros = torch.zeros(buffer.shape, dtype=buffer.dtype)
+                self._graphs.write_to_neuron_buffer(zeros, name, rank)
+
     def close(self) -> None:
         self._graphs = None

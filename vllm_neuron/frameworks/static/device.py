@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Protocol
@@ -37,6 +38,8 @@ class Runtime(Protocol):
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
         """Replace a row of a parameter."""
 
+    def clear_cache(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -63,9 +66,15 @@ class _Output:
             return drawn or Result(logits=self._logits[index, wanted])
         if row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS, Want.ALL_TOKENS):
             if len(self._tensors) > 1:
-                result.tokens = [Summary(each).greedy for each in self._summaries[index, wanted]]
+                summaries = [Summary(each) for each in self._summaries[index, wanted]]
+                result.tokens = [each.greedy for each in summaries]
+                result.is_finite = all(each.is_finite for each in summaries)
             else:
-                result.tokens = self._logits[index, wanted].argmax(-1).tolist()
+                logits = self._logits[index, wanted]
+                result.tokens = logits.argmax(-1).tolist()  # NumPy takes a NaN for the largest.
+                result.is_finite = all(
+                    map(math.isfinite, logits[range(len(logits)), result.tokens])
+                )
         if row.want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
             result.logits = self._logits[index, wanted]
         result.tapped = [each.cpu().numpy()[index, : len(row.tokens)] for each in self._tensors[2:]]
@@ -96,6 +105,9 @@ class StaticDevice:
             raise UnsupportedError("LoRA is not enabled. Start with --enable-lora.")
         for name, by_rank in self._adapters.rows(path):
             self.runtime.write(name, index + 1, by_rank)
+
+    def clear_cache(self) -> None:
+        self.runtime.clear_cache()
 
     def close(self) -> None:
         self.runtime.close()

@@ -75,5 +75,8 @@ class EmbeddingDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         raise UnsupportedError("An embedding model takes no LoRA adapters.")
 
+    def clear_cache(self) -> None:
+        """An embedding model keeps nothing between calls."""
+
     def close(self) -> None:
         self.runtime.close()

@@ -71,14 +71,15 @@ class Summary:
         self._floor, self._total, self._tempered_total, *self._drawn = packed[:_SCALARS].tolist()
         values, ids = packed[_SCALARS:].reshape(2, -1)
         self.peak = float(values.max())
-        self.greedy = int(ids[values == values.max()].min(initial=ids.max()))
+        self.is_finite = math.isfinite(self._total)
+        self.greedy = int(ids[values == values.max()].min()) if self.is_finite else 0
         certain = np.flatnonzero(values > self._floor)
         certain = certain[np.argsort(ids[certain])]
         self._values, self._ids = values[certain], ids[certain].astype(np.intp)
 
     def result(self, draw: Draw) -> Result | None:
         """None if the candidates do not suffice."""
-        if not (math.isfinite(self._total) and len(self._ids)):
+        if not (self.is_finite and len(self._ids)):
             return None
         kept, total = None, self._tempered_total if draw.temperature else self._total
         if not draw.temperature:

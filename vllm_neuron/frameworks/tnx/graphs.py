@@ -23,8 +23,12 @@ class _Untapped:
 
 
 class _Tokens(_Untapped):
-    def __init__(self, runs: list[list[int]]) -> None:
+    def __init__(self, runs: list[list[int]], vocabulary: int) -> None:
         self.tokens = runs.__getitem__
+        self._vocabulary = vocabulary
+
+    def is_finite(self, index: int, position: int, token: int) -> bool:
+        return 0 <= token < self._vocabulary
 
     def logits(self, index: int) -> Logits:
         raise UnsupportedError("These graphs return no logits. Set VLLM_NEURON_SAMPLING=exact.")
@@ -37,6 +41,9 @@ class _Logits(_Untapped):
     def tokens(self, index: int) -> list[int]:
         tokens: list[int] = self._logits[index].argmax(-1).tolist()
         return tokens
+
+    def is_finite(self, index: int, position: int, token: int) -> bool:
+        return bool(np.isfinite(self._logits[index, position, token]))
 
     def logits(self, index: int) -> Logits:
         return np.ascontiguousarray(self._logits[index])
@@ -62,6 +69,7 @@ class Graphs:
         self.tally = Tally()
         self._prefill_buckets, self._decode_buckets = model.context_buckets, model.token_buckets
         self._model = model
+        self._vocabulary: int = model.config.vocab_size
         self._sampling = [GREEDY] * spec.slots
         self._every_slot = torch.arange(spec.slots)
 
@@ -87,6 +95,9 @@ class Graphs:
     def set_adapter(self, index: int, path: str | None) -> None:
         raise NotImplementedError("transformers-neuronx has no LoRA.")
 
+    def clear_cache(self) -> None:
+        self._model.reset()
+
     def close(self) -> None:
         self._model = None
 
@@ -98,7 +109,7 @@ class Graphs:
             for row in rows:  # By slot, in a prefill too.
                 self._sampling[row.slot] = row.sampling
             self._model.update_generation_config(generation_config(self._sampling))
-        return _Tokens(self._model(*inputs).reshape(-1, 1).tolist())
+        return _Tokens(self._model(*inputs).reshape(-1, 1).tolist(), self._vocabulary)
 
 
 class FusedGraphs(Graphs):
@@ -113,6 +124,9 @@ class FusedGraphs(Graphs):
     @torch.no_grad()
     def _call(self, rows: Sequence[Row], *inputs: torch.Tensor) -> Any:
         tokens, counts = self._model.speculative_iteration(*inputs)
-        return _Tokens(
-            [run[:count] for run, (count,) in zip(tokens.tolist(), counts.tolist(), strict=True)]
-        )
+        pairs = zip(tokens.tolist(), counts.tolist(), strict=True)
+        return _Tokens([run[:count] for run, (count,) in pairs], self._vocabulary)
+
+    def clear_cache(self) -> None:
+        self._model.target.reset()
+        self._model.draft.reset()

@@ -1,0 +1,201 @@
+"""A Device whose logits are computed from what its cache really holds.
+
+Each position of the cache holds a hash of the token, the adapter's weights and all the positions
+that were read to compute it. So a stale, misplaced or overwritten position changes the answer.
+It is as unforgiving as the real devices: a NaN in any position of a block that a row reads reaches
+that row, even if the position is masked, and idle rows and padding share one scratch position.
+"""
+
+import functools
+import math
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+from vllm_neuron.device import selection
+from vllm_neuron.device.buckets import at_or_below
+from vllm_neuron.device.interface import (
+    LAST_SAMPLED,
+    AdapterError,
+    DeviceLostError,
+    Result,
+    Tally,
+    Want,
+)
+
+VOCABULARY = 12
+# The model never chooses these two. One overflows, and the other crashes the device.
+OVERFLOW, CRASH = VOCABULARY - 2, VOCABULARY - 1
+OVERFLOWING_WEIGHTS = "overflows"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+
+def next_cell(cells, token, weights):
+    if token == OVERFLOW or weights == OVERFLOWING_WEIGHTS or any(map(math.isnan, cells)):
+        return math.nan
+    return hash((*cells, token, int(weights or 0))) % 2**32
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def logits_of(cell):
+    if math.isnan(cell):
+        return np.full(VOCABULARY, np.nan, np.float32)
+    # A few tokens are far likelier than the rest, so that prompt lookup is often right.
+    logits = np.random.default_rng(cell).normal(size=VOCABULARY) - np.arange(VOCABULARY)
+    logits[OVERFLOW:] = -1e4
+    return logits.astype(np.float32)
+
+
+def cells_of(tokens, weights):
+    """The reference: what the cache holds for these tokens when nothing else has ever run."""
+    cells = []
+    for token in tokens:
+        cells.append(next_cell(cells, token, weights))
+    return cells
+
+
+class FakeDevice:
+    def __init__(self, spec, caps):
+        self.caps, self.tally = caps, Tally()
+        self.dies_in = None  # After this many more calls, as if the process were killed.
+        self.losses = 0
+        self._spec = spec
+        self._adapters = {}
+        self.clear_cache()
+
+    def clear_cache(self):
+        self._caches = {"target": {}, "fused": {}}
+        self._draft_tokens = {}
+        self._uncollected = deque()
+        self._last_sampled = {}
+
+    def set_adapter(self, index, path):
+        self._count_call()
+        assert 0 <= index < self._spec.lora.table_size
+        try:
+            self._adapters[index] = path and Path(path, WEIGHTS_FILE).read_text()
+        except OSError as error:
+            raise AdapterError("The adapter's files are missing.") from error
+
+    def close(self):
+        pass
+
+    def submit(self, rows):
+        self._count_call()
+        assert rows and len({row.slot for row in rows}) == len(rows)
+        is_chained = any(row.tokens == [LAST_SAMPLED] for row in rows)
+        assert not is_chained or (self.caps.chains and len(self._uncollected) == 1)
+        assert is_chained or not self._uncollected
+        sampled, self._last_sampled = self._last_sampled, {}
+        results = {}
+        for row in sorted(rows, key=lambda row: row.is_prefill):  # Decodes run first.
+            tokens = [sampled[row.slot]] if is_chained else row.tokens
+            results[row.slot] = self._run(row, tokens)
+        if not any(row.is_prefill or len(row.tokens) > 1 for row in rows):
+            self._last_sampled = {
+                slot: each.tokens[0] for slot, each in results.items() if each.tokens
+            }
+        self._uncollected.append(results)
+
+        def collect():
+            self._count_call()
+            assert self._uncollected.popleft() is results
+            return [results[row.slot] for row in rows]
+
+        return collect
+
+    def _count_call(self):
+        if self.dies_in is not None:
+            self.dies_in -= 1
+            if self.dies_in < 0:
+                self.dies_in = None
+                self._die()
+
+    def _die(self):
+        self.losses += 1
+        self._adapters = {}
+        self.clear_cache()
+        raise DeviceLostError("The fake device died.")
+
+    def _run(self, row, tokens):
+        assert 0 <= row.slot < self._spec.slots and row.end <= self._spec.max_len
+        assert all(0 <= token < VOCABULARY for token in tokens)
+        if CRASH in tokens:
+            self._die()
+        if row.want is Want.DRAFTS:
+            return self._draft(row)
+        start, count = row.start, len(tokens)
+        if row.is_prefill and self.caps.resumes_at:
+            start = at_or_below(self.caps.resumes_at, start)
+            tokens = [*row.prefix[start:], *tokens]
+        elif not row.is_prefill and count > 1 and self._spec.paging:
+            assert self.caps.verifies
+        logits = [logits_of(each) for each in self._write(row, start, tokens)[-count:]]
+        if row.want is Want.RUN:
+            return self._fused_run(row, logits[-1])
+        return self._result(row, np.array(logits))
+
+    def _write(self, row, start, tokens):
+        cache = self._caches["fused" if row.want is Want.RUN else "target"]
+        weights = None if row.adapter is None else self._adapters[row.adapter]
+        end, size = start + len(tokens), self._spec.block_size
+        if self._spec.paging:
+            blocks = row.blocks[: -(-end // size)]
+            places = [(block, offset) for block in blocks for offset in range(size)]
+        else:
+            places = [(row.slot, offset) for offset in range(size)]
+        cells = [cache.get(place, 0) for place in places[:start]]
+        masked = [cache.get(place, 0) for place in (*places[end:], "scratch")] if start else []
+        for token in tokens:
+            cells.append(next_cell(cells, token, weights))
+        if any(map(math.isnan, [*cells, *masked])):
+            cells[start:] = [math.nan] * len(tokens)
+        cache.update(zip(places[start:end], cells[start:], strict=True))
+        if self._spec.paging and row.is_prefill:
+            cache["scratch"] = cells[-1]
+        return cells[start:]
+
+    def _result(self, row, logits):
+        want = row.want
+        if want not in (Want.ALL_TOKENS, Want.ALL_LOGITS):
+            logits = logits[-1:]
+        result = Result()
+        if want is Want.DRAW:
+            assert self.caps.draws
+            if np.isnan(logits).any() or row.draw.logprobs is not None:
+                return Result(logits=logits)
+            weights = np.exp(logits[0] - logits.max())
+            is_greedy = not row.draw.temperature
+            return Result(
+                [int(logits.argmax()) if is_greedy else selection.draw(weights, row.draw.uniform)]
+            )
+        if want in (Want.TOKEN, Want.TOKEN_AND_LOGITS, Want.ALL_TOKENS):
+            assert self.caps.top_k
+            result.tokens = logits.argmax(-1).tolist()
+            result.is_finite = bool(np.isfinite(logits).all())
+        if want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
+            result.logits = logits
+        return result
+
+    def _fused_run(self, row, logits):
+        """It accepts a number of its own drafts that depends on the position."""
+        assert self.caps.fuses
+        result = Result([int(logits.argmax())], is_finite=bool(np.isfinite(logits).all()))
+        accepted = 0 if row.is_prefill else row.end % (self._spec.lookahead + 1)
+        for position in range(row.end, min(row.end + accepted, self._spec.max_len)):
+            (cell,) = self._write(row, position, result.tokens[-1:])
+            result.tokens.append(int(logits_of(cell).argmax()))
+        return result
+
+    def _draft(self, row):
+        """The base model's greedy tokens, but for every third position."""
+        assert self.caps.drafts
+        tokens = self._draft_tokens.get(row.slot, [])
+        assert len(tokens) >= row.start, "the draft model's cache has a gap"
+        tokens = tokens[: row.start] + row.tokens
+        for _ in range(self._spec.lookahead):
+            best = int(logits_of(cells_of(tokens, None)[-1]).argmax())
+            tokens.append(best if len(tokens) % 3 else (best + 1) % OVERFLOW)
+        self._draft_tokens[row.slot] = tokens[:-1]
+        return Result(tokens[row.end :])

@@ -1,0 +1,180 @@
+"""Drives the core as vLLM's V1 engine does, with a small scheduler of the same habits.
+
+It shares a block as soon as a full one is scheduled, knows an adapter by its name alone, and learns
+nothing of restarts. With overlap, it launches a step before it has the last one's tokens.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from vllm_neuron.core.options import Options
+from vllm_neuron.core.sequence import Work
+from vllm_neuron.core.stepper import Stepper
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list
+    options: Options
+    adapter_name: str | None = None
+    adapter: object = None
+    output: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    error: Exception | None = None
+    is_aborted: bool = False
+    is_finished: bool = False
+    sequence: object = None
+    blocks: list = field(default_factory=list)
+    computed: int = 0
+    awaited: int = 0  # Tokens that steps in flight will give.
+    drafts: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return self.prompt + self.output
+
+
+class Blocks:
+    def __init__(self, spec):
+        self.size, self._shares = spec.block_size, bool(spec.paging)
+        self._free = deque(range(1, spec.num_blocks))
+        self._users = Counter()
+        self._contents = {}
+
+    def hit(self, request):
+        """Gives the request the blocks of its longest cached prefix."""
+        by_content = {content: block for block, content in self._contents.items()}
+        for index in range((len(request.tokens) - 1) // self.size if self._shares else 0):
+            if (block := by_content.get(self._content(request, index))) is None:
+                break
+            if not self._users[block]:
+                self._free.remove(block)
+            self._users[block] += 1
+            request.blocks.append(block)
+        return len(request.blocks) * self.size
+
+    def extend(self, request, length):
+        """Returns whether the request now has room for ``length`` tokens."""
+        missing = -(-length // self.size) - len(request.blocks)
+        if missing > len(self._free):
+            return False
+        for _ in range(missing):
+            request.blocks.append(block := self._free.popleft())
+            self._contents.pop(block, None)
+            self._users[block] += 1
+        for index in range(min(length, len(request.tokens)) // self.size):
+            self._contents.setdefault(request.blocks[index], self._content(request, index))
+        return True
+
+    def free(self, request):
+        while request.blocks:
+            self._users[block := request.blocks.pop()] -= 1
+            if not self._users[block]:
+                self._free.append(block)
+
+    def _content(self, request, index):
+        return request.adapter_name, *request.tokens[: (index + 1) * self.size]
+
+
+class FakeEngine:
+    def __init__(self, device, spec, overlaps):
+        self.stepper = Stepper(device, spec, seed=0)
+        self.waiting, self.running = deque(), []
+        self._spec, self._overlaps = spec, overlaps
+        self._blocks = Blocks(spec)
+        self._in_flight = deque()
+
+    @property
+    def is_idle(self):
+        return not (self.waiting or self.running or self._in_flight)
+
+    def abort(self, request):
+        if not request.is_finished:
+            request.is_aborted = True
+            self._finish(request)
+
+    def preempt(self, request):
+        while self._in_flight:
+            self._collect()
+        if request in self.running:
+            self._release(request)
+            self.waiting.appendleft(request)
+
+    def step(self, budget):
+        if not self._spec.paging:  # A slot cache takes whole prompts.
+            budget = self._spec.max_len * self._spec.slots
+        works = self._schedule(budget)
+        if works:
+            self._in_flight.append((self.stepper.launch(list(works.values())), list(works)))
+        while len(self._in_flight) > (self._overlaps and bool(works)):
+            self._collect()
+        if not works and self.running:  # They are out of blocks.
+            self.preempt(self.running[-1])
+        if self._spec.speculation:
+            asked = [each for each in works if each in self.running]
+            proposals = self.stepper.drafter.propose([each.sequence for each in asked])
+            for request, drafts in zip(asked, proposals, strict=True):
+                request.drafts = drafts
+
+    def _schedule(self, budget):
+        works = {}
+        for request in [*self.running, *self.waiting]:
+            is_new = request not in self.running
+            if not budget or (is_new and not self._can_admit(request)):
+                break
+            if len(request.output) + request.awaited >= request.options.max_tokens:
+                continue
+            start = self._blocks.hit(request) if is_new else request.computed
+            length = len(request.tokens) + request.awaited
+            end = min(length, start + budget)
+            drafts, request.drafts = request.drafts[: budget - (end - start)], []
+            if not self._blocks.extend(request, end + len(drafts)):
+                if is_new:
+                    self._blocks.free(request)
+                break
+            if is_new:
+                self.waiting.remove(request)
+                self.running.append(request)
+                arguments = request.tokens, len(request.prompt), request.options, request.adapter
+                request.sequence = self.stepper.admit(*arguments)
+            request.sequence.blocks += request.blocks[len(request.sequence.blocks) :]
+            request.computed, request.awaited = end, request.awaited + (end == length)
+            budget -= end - start + len(drafts)
+            works[request] = Work(request.sequence, start, end, drafts)
+        return works
+
+    def _can_admit(self, request):
+        names = {each.adapter_name for each in (*self.running, request)} - {None}
+        return len(self.running) < self._spec.slots and len(names) <= self._spec.lora.max_loras
+
+    def _collect(self):
+        step, requests = self._in_flight.popleft()
+        for request, outcome in zip(requests, self.stepper.finish(step), strict=True):
+            if request.is_finished:
+                continue
+            if outcome.prompt_logprobs is not None:
+                request.prompt_logprobs = outcome.prompt_logprobs
+            request.error = outcome.error
+            request.logprobs += outcome.logprobs
+            request.output += outcome.tokens
+            if outcome.tokens:
+                request.awaited -= 1
+                request.computed += len(outcome.tokens) - 1
+            options = request.options
+            is_stopped = any(token in options.ending_tokens for token in outcome.tokens)
+            if outcome.error or is_stopped or len(request.output) >= options.max_tokens:
+                self._finish(request)
+
+    def _finish(self, request):
+        request.is_finished = True
+        if request in self.waiting:
+            self.waiting.remove(request)
+        else:
+            self._release(request)
+
+    def _release(self, request):
+        self.running.remove(request)
+        self.stepper.release(request.sequence)
+        self._blocks.free(request)
+        request.awaited, request.drafts = 0, []

@@ -1,0 +1,70 @@
+"""Proposes the tokens that a speculative step checks: by prompt lookup, or from a draft model."""
+
+from __future__ import annotations
+
+from vllm_neuron.core.lookup import NgramLookup
+from vllm_neuron.core.recovery import FAULTS, Recovery
+from vllm_neuron.core.sequence import Sequence
+from vllm_neuron.device.interface import Device, Row, Want
+from vllm_neuron.device.spec import Spec
+
+
+class Drafter:
+    def __init__(self, device: Device, spec: Spec, recovery: Recovery) -> None:
+        self._device, self._spec, self._recovery = device, spec, recovery
+        self._lookups: dict[Sequence, NgramLookup] = {}
+        self._undrafted: set[Sequence] = set()  # The draft model keeps crashing on one of these.
+
+    def propose(self, sequences: list[Sequence]) -> list[list[int]]:
+        """Returns each sequence's drafts for its next step."""
+        speculation = self._spec.speculation
+        assert speculation is not None
+        drafts: dict[Sequence, list[int]] = {}
+        rooms = {sequence: self._room(sequence) for sequence in sequences}
+        for sequence, room in rooms.items():
+            if room and sequence.fused:
+                # The fused graph makes its own drafts. These zeros only make vLLM reserve that
+                # many positions.
+                drafts[sequence] = [0] * room
+            elif room and speculation.method == "ngram":
+                if sequence not in self._lookups:
+                    sizes = speculation.lookup_min, speculation.lookup_max
+                    self._lookups[sequence] = NgramLookup(*sizes)
+                drafts[sequence] = self._lookups[sequence].propose(sequence.tokens, room)
+        rest = [each for each in sequences if rooms[each] and each not in drafts]
+        if rest and self._device.caps.drafts:
+            drafts |= self._ask_draft_model(rest)
+        return [drafts.get(sequence, [])[: rooms[sequence]] for sequence in sequences]
+
+    def release(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+        self._undrafted.discard(sequence)
+
+    def _room(self, sequence: Sequence) -> int:
+        """How many drafts could be accepted, beside the token that every step gives."""
+        options, length = sequence.options, len(sequence.tokens)
+        generated = length - sequence.prompt_len
+        if sequence.ended or sequence.slot is None or sequence.held != length - 1 or not generated:
+            return 0
+        if sequence in self._undrafted or not (sequence.fused or self._device.caps.verifies):
+            return 0
+        room = min(self._spec.lookahead, self._spec.max_len - length - 1)
+        if options.max_tokens is not None:
+            room = min(room, options.max_tokens - generated - 1)
+        return max(room, 0)
+
+    def _ask_draft_model(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        rows = {
+            each: Row(each.slot, each.held_by_draft, each.tokens[each.held_by_draft :], Want.DRAFTS)
+            for each in sequences
+            if each.slot is not None
+        }
+        try:
+            results = self._device.submit(list(rows.values()))()
+        except FAULTS as fault:
+            if self._recovery.recover(fault):  # Drafts only add speed, so nobody needs to fail.
+                self._undrafted.update(sequences)
+            return {}
+        for sequence, result in zip(rows, results, strict=True):
+            sequence.held_by_draft = len(sequence.tokens) + max(len(result.tokens) - 1, 0)
+        return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}

@@ -1,0 +1,180 @@
+"""Gets the device going again after a crash or a NaN, and finds the request that caused it.
+
+Either fault voids the whole cache. A crash loses it. A NaN spreads through it, because attention
+multiplies the positions that it masks by zero, and zero times NaN is NaN. So a result that is not
+finite is never delivered: the cache is cleared, and each request runs again alone. A request fails
+only if it meets the fault with nothing else on the device.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+import numpy as np
+
+from vllm_neuron.device.interface import Device, DeviceLostError, Pending, Result, Row, Want
+from vllm_neuron.device.spec import Spec
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A device that is lost this often, and never runs that many steps in between, is not coming back.
+_MOST_LOSSES, _HEALTHY_STEPS = 4, 8
+_PROBE_TOKENS = range(3, 64)
+
+
+class NotFiniteError(RuntimeError):
+    """A call gave NaN, so the cache may hold NaN too."""
+
+
+class RequestError(ValueError):
+    """The request met a fault while it ran alone. It fails, and the server goes on."""
+
+
+FAULTS = DeviceLostError, NotFiniteError
+
+
+class CheckedDevice:
+    """A Device whose only ways to go wrong are the two FAULTS."""
+
+    def __init__(self, device: Device) -> None:
+        self.caps, self.tally = device.caps, device.tally
+        self.is_clean = False  # Nothing has run since the cache was cleared.
+        self._device = device
+
+    def submit(self, rows: list[Row]) -> Pending:
+        self.is_clean = False
+        pending = _calling(lambda: self._device.submit(rows))
+
+        def collect() -> list[Result]:
+            results = _calling(pending)
+            if not all(map(_is_finite, rows, results)):
+                raise NotFiniteError("The model's output is not finite.")
+            return results
+
+        return collect
+
+    def set_adapter(self, index: int, path: str | None) -> None:
+        _calling(lambda: self._device.set_adapter(index, path))
+
+    def clear_cache(self) -> None:
+        _calling(self._device.clear_cache)
+        self.is_clean = True
+
+    def close(self) -> None:
+        self._device.close()
+
+
+def _calling(call: Callable[[], T]) -> T:
+    """A device in this process reports a failed graph as an exception, and may well go on."""
+    try:
+        return call()
+    except DeviceLostError:
+        raise
+    except (IndexError, RuntimeError) as error:
+        logger.exception("A call of the device failed.")
+        raise DeviceLostError(f"A call of the device failed ({error!r}).") from error
+
+
+def _is_finite(row: Row, result: Result) -> bool:
+    if result.logits is None:
+        return result.is_finite
+    if row.want is Want.EMBEDDING:
+        return bool(np.isfinite(result.logits).all())
+    # A NaN in the cache reaches every logit, so the first is enough. The sampler sees the rest.
+    return result.is_finite and not np.isnan(result.logits[:, 0]).any()
+
+
+class Recovery:
+    def __init__(self, device: CheckedDevice, spec: Spec, forget: Callable[[bool], None]) -> None:
+        """``forget`` drops all knowledge of what the device holds. It is told if that was lost."""
+        self._device, self._spec, self._forget = device, spec, forget
+        self._losses = self._steps_since_loss = 0
+        self._given_up: RuntimeError | None = None
+
+    @property
+    def keeps_crashing(self) -> bool:
+        """Whether the last loss was not the first in a row, so that a request may be its cause."""
+        return self._losses > 1
+
+    def note_step(self) -> None:
+        self._steps_since_loss += 1
+
+    def require_device(self) -> None:
+        """Raises again if we have given up, since vLLM collects a step after its launch failed."""
+        if self._given_up:
+            raise self._given_up
+
+    def recover(self, fault: RuntimeError) -> bool:
+        """Makes the device ready for a replay. Returns whether requests should now run alone."""
+        self._reset(fault)
+        self._give_up_if_hopeless(fault)
+        return isinstance(fault, NotFiniteError) or self.keeps_crashing
+
+    def run_alone(self, action: Callable[[], T], tokens: Collection[int], crashes: int = 0) -> T:
+        """Repeats one request's ``action`` until it works, or raises RequestError.
+
+        The request has these ``tokens``, and was in a batch that crashed ``crashes`` times.
+        """
+        while True:
+            self.require_device()
+            was_clean = self._device.is_clean
+            try:
+                return action()
+            except NotFiniteError as fault:
+                self._reset(fault)
+                if was_clean:
+                    raise RequestError(
+                        "The model's output for this request is not finite. Its prompt or its LoRA "
+                        f"adapter overflows {self._spec.dtype}."
+                    ) from None
+            except DeviceLostError as fault:
+                crashes += 1
+                self._reset(fault)
+                if crashes > 1 and self._works_without(tokens):
+                    self._losses = 0
+                    raise RequestError(
+                        f"This request crashes the device every time that it runs. {fault}"
+                    ) from None
+                self._give_up_if_hopeless(fault)
+
+    def _works_without(self, tokens: Collection[int]) -> bool:
+        """Tells a bad request from a bad device, with a prefill and a decode of other tokens."""
+        token = min(set(_PROBE_TOKENS).difference(tokens), default=_PROBE_TOKENS[0])
+        if self._spec.model.pooling:
+            rows = [Row(0, 0, [token], Want.EMBEDDING)]
+        else:
+            want = Want.LOGITS if self._device.caps.logits else Want.TOKEN
+            rows = [Row(0, start, [token], want, blocks=[0, 1]) for start in (0, 1)]
+        try:
+            for row in rows:
+                self._device.submit([row])()
+        except FAULTS as fault:
+            self._reset(fault)
+            return isinstance(fault, NotFiniteError)
+        return True
+
+    def _reset(self, fault: RuntimeError) -> None:
+        while True:
+            is_lost = isinstance(fault, DeviceLostError)
+            if is_lost:
+                is_new_run = self._steps_since_loss >= _HEALTHY_STEPS
+                self._losses, self._steps_since_loss = 1 if is_new_run else self._losses + 1, 0
+                logger.warning("%s Restarting it, and replaying the running requests.", fault)
+            else:
+                logger.warning("%s Clearing the cache, and replaying the running requests.", fault)
+            self._forget(is_lost)
+            try:
+                self._device.clear_cache()
+                return
+            except DeviceLostError as another:
+                self._give_up_if_hopeless(fault := another)
+
+    def _give_up_if_hopeless(self, fault: RuntimeError) -> None:
+        if self._losses >= _MOST_LOSSES:
+            message = f"The device failed {self._losses} times in a row. {fault}"
+            self._given_up = RuntimeError(message)
+            raise self._given_up from fault
