@@ -3,6 +3,7 @@ VLLM ?= 0.16.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 ARGS ?=
+EXAMPLES ?= 500
 
 ENV := .venv/vllm-$(VLLM)
 UV := .venv/uv/bin/uv
@@ -18,7 +19,7 @@ else
     --extra-index-url https://pip.repos.neuron.amazonaws.com
 endif
 
-.PHONY: demo serve test test-slow lint docs benchmark install
+.PHONY: demo serve test test-core test-slow lint docs benchmark install
 .SECONDARY:
 
 demo: $(ENV)/.installed
@@ -29,6 +30,9 @@ serve: $(ENV)/.installed
 
 test: $(ENV)/.with-test
 	$(ENV)/bin/python -m pytest $(ARGS)
+
+test-core: $(ENV)/.with-test
+	TEST_CORE_EXAMPLES=$(EXAMPLES) $(ENV)/bin/python -m pytest tests/core $(ARGS)
 
 test-slow: $(ENV)/.with-test
 	$(ENV)/bin/python -m pytest -m slow $(ARGS)

@@ -146,7 +146,8 @@ class FakeEngine:
 
     def _can_admit(self, request):
         names = {each.adapter_name for each in (*self.running, request)} - {None}
-        return len(self.running) < self._spec.slots and len(names) <= self._spec.lora.max_loras
+        most = self._spec.lora.max_loras if self._spec.lora else 0
+        return len(self.running) < self._spec.slots and len(names) <= most
 
     def _collect(self):
         step, requests = self._in_flight.popleft()

@@ -1,11 +1,14 @@
 """Each adapter equals its merged weights, in any batch, with no recompile."""
 
+import functools
 import itertools
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
 from tests.support import sdk
@@ -113,6 +116,47 @@ def test_one_id_and_name_for_two_adapters(adapted, adapters):
     )
     for request, model in zip(requests, adapters, strict=False):
         adapted.assert_greedy(request, model=model)
+
+
+def run_with_change(adapted, change, at, *requests):
+    """Calls ``change`` after that many of the engine's steps."""
+    core, steps = adapted.llm.llm_engine, itertools.count(1)
+    step = core.step
+
+    def step_then_change():
+        outputs = step()
+        if next(steps) == at:
+            change()
+        return outputs
+
+    with mock.patch.object(core, "step", step_then_change):
+        return adapted.run(*requests)
+
+
+def test_a_request_keeps_the_weights_that_it_was_admitted_with(adapted, adapters, tmp_path):
+    """Some of the requests still wait in the queue when their files are replaced."""
+    folder = shutil.copytree(adapters[0].path, tmp_path / "adapter")
+    same = lora(folder)
+    old = [using(same, prompt(130), 12 - i) for i in range(6)]
+    new = using(same, prompt(130), arrives=4)
+    replace = functools.partial(shutil.copytree, adapters[1].path, folder, dirs_exist_ok=True)
+    run_with_change(adapted, replace, 3, *old, new)
+    adapted.assert_greedy(*old, model=adapters[0])
+    adapted.assert_greedy(new, model=adapters[1])
+
+
+def test_an_adapter_that_overflows_fails_alone_and_the_replay_needs_no_files(
+    adapted, adapters, tmp_path
+):
+    deleted = shutil.copytree(adapters[0].path, tmp_path / "deleted")
+    huge = shutil.copytree(adapters[1].path, tmp_path / "huge") / "adapter_model.safetensors"
+    save_file({name: each * 1e20 for name, each in load_file(huge).items()}, huge)
+    plain, running = Request(prompt(7), params(12)), using(lora(deleted), prompt(9), 12)
+    bad, later = using(lora(huge.parent), prompt(20), arrives=4), Request(prompt(21), arrives=9)
+    run_with_change(adapted, lambda: shutil.rmtree(deleted), 2, plain, running, bad, later)
+    adapted.assert_greedy(plain, later)
+    adapted.assert_greedy(running, model=adapters[0])
+    assert not bad.tokens and "not finite" in str(bad.completion.stop_reason)
 
 
 def test_a_bad_adapter_fails_alone(adapted, adapters, llama, models, tmp_path):

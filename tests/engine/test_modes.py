@@ -82,6 +82,17 @@ def test_custom_logits_processors(llama, where):
         assert running.is_tnx or running.rows[0].want is Want.TOKEN
 
 
+@pytest.mark.skipif(sdk.IS_V0, reason="V0 takes processors with each request")
+def test_a_processor_sees_nothing_of_the_request_before(llama):
+    """That one still has a step in flight when its instance of the processor is handed on."""
+    from tests.support.processors import Counting
+
+    with engine(llama, logits_processors=[Counting], max_num_seqs=1) as running:
+        stopping = params(20, extra_args={"target": 100}, stop_token_ids=[105])
+        for request in running.run(*(Request(prompt(3 + i), stopping) for i in range(3))):
+            assert request.tokens == list(range(100, 106))
+
+
 @pytest.mark.skipif(not sdk.IS_V0, reason="V1 takes processors with the engine")
 def test_per_request_logits_processors(shared):
     from vllm.worker.model_runner_base import InputProcessingError

@@ -38,6 +38,9 @@ def test_two_replicas(llama, tmp_path):
         with ThreadPoolExecutor(12) as pool:
             answers = list(pool.map(lambda n: server.complete(prompt(n), 20), range(1, 13)))
         assert answers == [llama.greedy(prompt(n), 20) for n in range(1, 13)]
+        with ThreadPoolExecutor(12) as pool:
+            samples = pool.map(lambda _: server.complete([5], 12, temperature=2.0), range(12))
+        assert len(set(map(tuple, samples))) == 12
         assert sorted(re.findall(r"This replica has NeuronCores (\S+)\.", server.log)) == ["0", "1"]
         assert server.log.count("which can take an hour") == 1
         assert all(server.metric("neuron:sampled_rows_total", engine=each) for each in "01")

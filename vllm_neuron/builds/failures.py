@@ -53,8 +53,9 @@ def remember(
 
 
 def recall(store: Store, key: Key) -> Failure | None:
-    folder = store.find(key)
-    return folder and Failure(**json.loads((folder / _FILE).read_bytes())["failure"])
+    if not (folder := store.find(key)):
+        return None
+    return Failure(**json.loads((folder / _FILE).read_bytes())["failure"])
 
 
 def steps_behind(store: Store, build: str) -> list[Fallback]:

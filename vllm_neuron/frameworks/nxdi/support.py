@@ -226,19 +226,30 @@ def graph_version(spec: Spec) -> int:
 
     Version 2 has fewer default buckets over a paged cache, and gives the weight layout to one
     graph where there is also a graph for speculation or scoring. Its fused graph for a draft model
-    returns logits, as EAGLE's always has. Other graphs have not changed.
+    returns logits, as EAGLE's always has. Llama 4 does without the experts' kernel, and LoRA on
+    release 0.5 without a new layout of the weights. Other graphs have not changed.
     """
     is_eagle = spec.speculation and spec.speculation.method == "eagle"
-    return 2 if spec.paging or (spec.wide_width and not is_eagle) else 1
+    has_changed = (
+        spec.paging
+        or (spec.wide_width and not is_eagle)
+        or spec.model.config["model_type"] == "llama4_text"
+        or (spec.lora and release() < (0, 8))
+    )
+    return 2 if has_changed else 1
 
 
 def known_fault(spec: Spec, version: int) -> str | None:
     """Why this part's graphs of that version must not serve."""
-    if version == 1 and _has_two_decode_graphs(spec):
+    if version > 1:
+        return None
+    if _has_two_decode_graphs(spec):
         return (
             "two of its graphs each claimed the layout of the weights, so that the one for "
             "speculation and scoring probably gives wrong logits on a device"
         )
+    if spec.model.config["model_type"] == "llama4_text" and round_up(spec.max_len, 128) >= 512:
+        return "its kernel for the experts gives Llama 4 wrong logits on long prompts"
     return None
 
 

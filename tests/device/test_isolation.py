@@ -1,0 +1,121 @@
+"""On every real Device, a request that overflows or crashes it fails alone. This needs no vLLM."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.core.fake_engine import FakeEngine, Request
+from tests.support import sdk
+from tests.support.devices import NGRAM, make_spec, opened
+from tests.support.models import prompt, save
+from vllm_neuron.core.options import Options
+from vllm_neuron.core.recovery import RequestError
+from vllm_neuron.core.stepper import Stepper
+from vllm_neuron.device.interface import DeviceLostError
+from vllm_neuron.device.spec import NXDI, STATIC, Speculation
+
+POISON = 511
+
+
+def with_embedding(llama, value):
+    """The model never says POISON, whose embedding is ``value``."""
+    hf = copy.deepcopy(llama.hf)
+    hf.model.embed_tokens.weight.data[POISON] = value
+    hf.lm_head.weight.data[POISON] = 0
+    return save(hf, Path(f"{llama.path}-embedding-{value}"))
+
+
+@pytest.fixture(scope="module")
+def poisoned(llama):
+    return with_embedding(llama, torch.inf)
+
+
+def innocent(length, count=8):
+    return Request([token % POISON for token in prompt(length)], Options(max_tokens=count))
+
+
+def run(engine, *requests, steps=1000):
+    engine.waiting += requests
+    for _ in range(steps):
+        if not engine.is_idle:
+            engine.step(128)
+
+
+def assert_greedy(model, *requests):
+    for each in requests:
+        assert (each.error, each.output) == (
+            None,
+            model.greedy(each.prompt, each.options.max_tokens),
+        )
+
+
+@pytest.mark.parametrize(
+    ("framework", "changes"),
+    [
+        (STATIC, {}),
+        (STATIC, {"paged": True, "speculation": NGRAM}),
+        (STATIC, {"paged": True, "cpu": False}),
+        (NXDI, {"paged": True, "tp": 2}),
+        (sdk.FRAMEWORK, {}),
+        (NXDI, {"speculation": "fused"}),
+    ],
+    ids=["cpu", "cpu-paged-ngram", "static", "nxdi-paged-tp2", "slots", "nxdi-fused"],
+)
+def test_an_overflow_reaches_no_other_request(poisoned, framework, changes):
+    if changes.get("cpu") is False:
+        sdk.require_model_builder()
+    if changes.get("speculation") == "fused":
+        changes = {"speculation": Speculation("draft_model", 3, poisoned.checkpoint, fused=True)}
+    spec = make_spec(framework, poisoned, **changes)
+    with opened(spec) as device:
+        engine = FakeEngine(device, spec, overlaps=not spec.speculation)
+        neighbours = [innocent(5, 12), innocent(21, 12)]
+        run(engine, *neighbours, steps=3)
+        # It is long, so that a short prompt in its place overwrites only a part of it.
+        bad = Request([*innocent(130).prompt, POISON, 7], Options(max_tokens=4))
+        run(engine, bad)
+        later = [innocent(125 + slot) for slot in range(spec.slots)]
+        run(engine, *later)
+    assert not bad.output and "is not finite" in str(bad.error)
+    assert_greedy(poisoned, *neighbours, *later)
+
+
+def test_an_overflow_in_float16_is_an_error_on_every_route(llama):
+    spec = make_spec(STATIC, with_embedding(llama, 1e5), dtype="float16")
+    routes = [{}, {"temperature": 1.0}, {"logprobs": 1}, {"prompt_logprobs": 0}]
+    requests = [Request([5, POISON, 9], Options(max_tokens=6, **each)) for each in routes]
+    with opened(spec) as device:
+        run(FakeEngine(device, spec, overlaps=True), *requests)
+    assert all(not each.output and "overflows float16" in str(each.error) for each in requests)
+
+
+def test_an_embedding_that_is_not_finite_fails_alone(poisoned):
+    spec = replace(make_spec(STATIC, poisoned), model=replace(poisoned.checkpoint, pooling="last"))
+    with opened(spec) as device:
+        good, bad = Stepper(device, spec).embed([[5, 6, 7], [5, POISON]])
+    expected = poisoned.hf.model(torch.tensor([[5, 6, 7]]))[0][0, -1]
+    assert good == pytest.approx(expected.detach().numpy(), abs=1e-4)
+    assert isinstance(bad, RequestError)
+
+
+@pytest.mark.parametrize("error", [DeviceLostError, RuntimeError])
+def test_a_request_that_always_crashes_the_device_fails_alone(poisoned, error):
+    spec = make_spec(STATIC, poisoned, paged=True)
+    with opened(spec) as device:
+        submit = device.submit
+
+        def crash_on_poison(rows):
+            if any(POISON in row.tokens for row in rows):
+                raise error("The runtime failed.")
+            return submit(rows)
+
+        device.submit = crash_on_poison
+        engine, neighbours = FakeEngine(device, spec, overlaps=True), [innocent(5), innocent(21)]
+        run(engine, *neighbours, steps=2)
+        bad = [Request([7, POISON, 9 + index], Options(max_tokens=4)) for index in range(5)]
+        run(engine, *bad)
+    assert all("crashes the device every time" in str(each.error) for each in bad)
+    assert_greedy(poisoned, *neighbours)
