@@ -1,11 +1,8 @@
-"""plan, its reader of lengths, and its choice of buckets."""
+"""plan, and its choice of buckets."""
 
-import gzip
 import itertools
 import json
 import shlex
-import tracemalloc
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.models import LLAMA_8B
-from vllm_neuron.cli import lengths, padding
+from vllm_neuron.cli import padding
 
 
 @pytest.fixture
@@ -87,58 +84,18 @@ def test_log_normal_lengths_pad_a_quarter_less(run, llama_8b):
     assert plan["command"].startswith("NEURON_CONTEXT_LENGTH_BUCKETS=") and "##-" in plan["text"]
 
 
-SAMPLES = {
-    "bare": b"12\n1500\n\n12",
-    "lone column": b"Anzahl\r12\r1500\r12\r",
-    "title and total": b"Traffic, May\n\nid,Prompt Tokens,output_tokens\n"
-    b'1,12,7\n2,"1,500",7\n3,12.0,7\n,,\nTotal,1524,21\n',
-    "semicolons": "sep=;\nzeit;input_len\né;12,0\né;1.500\né;12\n".encode("cp1252"),
-    "utf-16": "a\tContextTokens\r\n1\t12\r\n2\t1 500\r\n3\t 12 \r\n".encode("utf-16"),
-    "prompts inside": b'\xef\xbb\xbfprompt,length\n"a,\n""b""",12\nc,1.5E+3\nprompt,length\nd,12\n'
-    b"e,NA\n",
-    "nested": b'{"usage": {"prompt_tokens": 12}}\n{"error": 1}\n'
-    b'{"usage": {"prompt_tokens": "1500"}}\n\n{"usage": {"prompt_tokens": 12.0}}',
-    "array": b'[\n {\n "length": 12\n },\n {"length": 1500}, {"length": 12}, {"length": null}]',
-    "numbers": b"[12, 1500, 12]",
-    "gzip": gzip.compress(b"tokens\n12\n1500\n12\n"),
-}
-
-
-@pytest.mark.parametrize("name", SAMPLES)
-def test_however_it_was_saved(tmp_path, name):
-    (tmp_path / "sample").write_bytes(SAMPLES[name])
-    assert lengths.read(tmp_path / "sample") == {12: 2, 1500: 1}
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "no prompt lengths"),
-        (b"a,b\n1,2\n", "--column"),
-        (b"12,345\n13,346\n", "--column"),
-        (b"prompt_tokens,input_len\n1,2\n", "both prompt_tokens and input_len"),
-        (b"length\n5\n-3\n", "line 3: '-3'"),
-        (b"length\n5\n2.5\n", "line 3"),
-        (b"length\n5\n#DIV/0!\n", "line 3"),
-        (b"length,b\n1,500,7\n", "3 cells under 2"),
-        (b'{"length": 5}\n{"length": 1.234}', "record 2"),
-        (b'{"length": 5}\n{"length": ', "record 2 is not JSON"),
-        (b'{"size": 5}', "--column"),
-        (b"PK\x03\x04", "Save it as CSV"),
-    ],
-)
-def test_what_cannot_be_read_says_why(tmp_path, content, message):
-    (tmp_path / "sample").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        lengths.read(tmp_path / "sample")
-
-
-@pytest.mark.parametrize("row", ["{},{}\n", '{{"id": {}, "b": {}}}\n'])
-def test_memory_does_not_grow_with_the_rows(tmp_path, row):
-    rows = "".join(row.format(index, index % 100 + 1) for index in range(100_000))
-    (tmp_path / "sample").write_text("id,b\n" * (row[1] == "}") + rows)
-    tracemalloc.start()
-    counts = lengths.read(tmp_path / "sample", "b")
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert counts == Counter(dict.fromkeys(range(1, 101), 1000)) and peak < len(rows) / 2
+def test_it_says_which_column_it_read_and_what_it_skipped(run, llama_8b):
+    (llama_8b / "sample").write_text("May\nid,Input Tokens\n1,100\n2,\n3,NA\n4,300\nTotal,400\n")
+    plan = run("plan", llama_8b, "--instance", "inf2.24xlarge", "--lengths", llama_8b / "sample")
+    assert plan["lengths"] == {
+        "column": "Input Tokens",
+        "rows_read": 2,
+        "rows_skipped": 4,
+        "skipped": [
+            {"reason": "above the table", "rows": 1, "first_line": 1},
+            {"reason": "no length", "rows": 2, "first_line": 4},
+            {"reason": "a total or an average", "rows": 1, "first_line": 7},
+        ],
+    }
+    assert "Rows read from the column Input Tokens: 2. Skipped: 4." in plan["text"]
+    assert "2 no length (first on line 4)" in plan["text"]

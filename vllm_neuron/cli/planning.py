@@ -74,10 +74,11 @@ def plan(model: str, instance: str, given: dict[str, Any], traffic: Traffic | No
     best = min(fitting, key=lambda each: max(each.floor_ms, _FAST_ENOUGH_MS))
     words = _command(model, best, machine.cores // best.tensor_parallel_size, given)
     if traffic:
-        counts = lengths.read(traffic.file, traffic.column)
+        sample = lengths.read(traffic.file, traffic.column)
+        counts = sample.counts
         choice = padding.choose(counts, best.max_model_len, traffic.buckets, traffic.multiple)
-        data["buckets"] = vars(choice)
-        parts += ["", *padding.plot(counts, choice)]
+        data |= {"lengths": sample.as_json(), "buckets": vars(choice)}
+        parts += ["", *sample.as_text(), "", *padding.plot(counts, choice)]
         setting = f"{environment.PREFILL_BUCKETS.name}={','.join(map(str, choice.chosen))}"
         # A paged cache prefills in chunks, whose lengths are not the prompts'.
         words = [setting, *words, "--no-enable-prefix-caching"]
