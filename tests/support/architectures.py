@@ -8,6 +8,14 @@ HEAD = {"head_dim": 16}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 PLAIN_HEADS = {"num_key_value_heads": ...}
 OWN_NAMES = PLAIN_HEADS | {"intermediate_size": ...}
+LLAMA_4 = HEAD | {
+    "intermediate_size_mlp": 96,
+    "num_local_experts": 4,
+    "no_rope_layer_interval": 2,
+    "attention_chunk_size": 8,
+    "floor_scale": 12,  # Past the tokens of the probe at start, and within those of the tests.
+    "attn_scale": 1.0,
+}
 
 # By model_type: what its tiny checkpoint sets, and what that tries.
 ARCHITECTURES = {
@@ -36,6 +44,7 @@ ARCHITECTURES = {
         "multipliers",
     ),
     "helium": (HEAD, ""),
+    "llama4_text": (LLAMA_4, "queries scaled by position, attention in chunks, experts"),
     "mistral": (WINDOW, "a window"),
     "mixtral": ({"num_local_experts": 4}, "experts"),
     "nemotron": ({}, "partial rotary"),

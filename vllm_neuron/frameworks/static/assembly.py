@@ -19,6 +19,7 @@ from vllm_neuron.frameworks.static.embedding import EmbeddingDevice, EmbeddingLa
 from vllm_neuron.frameworks.static.graph import Decoder, Embedder
 from vllm_neuron.frameworks.static.layout import Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
+from vllm_neuron.frameworks.static.positions import first_wrong
 from vllm_neuron.frameworks.static.traceable import WithoutValues, make_static
 
 _PROBE = 8
@@ -61,7 +62,7 @@ def for_cpu(model: Any, spec: Spec) -> Any:
     if spec.model.pooling:
         return Embedder(model)
     layout = Layout(spec)
-    decoder = _proven(model, layout.block, is_traced=False)
+    decoder = _proven(model, spec, is_traced=False)
     decoder.cache = HostCache(layout.scratch + 1, layout.block)
     if spec.lora:
         AdapterTable(spec, {}).attach(decoder)
@@ -76,7 +77,7 @@ def for_tracing(model: Any, spec: Spec, splits: dict[str, Split]) -> Any:
         _require_static(module, spec)
     else:
         layout = Layout(spec)
-        module = _proven(model, layout.block, is_traced=True)
+        module = _proven(model, spec, is_traced=True)
         module.cache = measuring = MeasuringCache(layout.block)
         _require_static(module, spec)
         names = {layer: name for name, layer in model.named_modules()}
@@ -94,7 +95,7 @@ def for_tracing(model: Any, spec: Spec, splits: dict[str, Split]) -> Any:
     return module
 
 
-def _proven(model: Any, block: int, is_traced: bool) -> Decoder:
+def _proven(model: Any, spec: Spec, is_traced: bool) -> Decoder:
     """A prefill and a decode must give the model's own logits: it may keep state that we miss."""
     ids = torch.arange(1, _PROBE + 1)[None]
     positions, zero, noise = ids - 1, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 2)
@@ -114,7 +115,15 @@ def _proven(model: Any, block: int, is_traced: bool) -> Decoder:
             f"{type(model).__name__} cannot run as static graphs: it keeps state or positions "
             "outside transformers' attention interface and cache. Serve it with another backend."
         )
-    decoder.block_size = block
+    with torch.no_grad(), _refusing(model, "it cannot be checked at every position"):
+        position = first_wrong(decoder, spec.max_len)
+    if position is not None:
+        raise UnsupportedError(
+            f"{type(model).__name__} cannot run as static graphs past {position} tokens: a layer "
+            "takes its position from the cache's length, and not from position_ids. Set "
+            f"max_model_len to {position} or less, or serve it with another backend."
+        )
+    decoder.block_size = Layout(spec).block
     return decoder
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.model import takes_our_attention
-from vllm_neuron.frameworks.static import attention, summary
+from vllm_neuron.frameworks.static import attention, llama4, summary
 from vllm_neuron.frameworks.static.attention import Cache, Call, current
 from vllm_neuron.frameworks.static.traceable import WithoutSorting
 
@@ -27,6 +27,7 @@ class Decoder(torch.nn.Module):
         self.attends_itself = not takes_our_attention(model)
         if not self.attends_itself:
             _use_our_attention(model)
+            llama4.mend(model)
         self.layers: list[Any] = []  # The attention modules of the last call, in order.
         self._taps: list[str] = []
         self.watch_head()

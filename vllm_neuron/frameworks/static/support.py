@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_neuron.device import sharding
-from vllm_neuron.device.model import Shape, skeleton
+from vllm_neuron.device.model import Shape, load_config, skeleton
 from vllm_neuron.device.spec import Spec
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -64,12 +64,24 @@ def dynamic_rope_base(config: dict[str, Any]) -> int | None:
 
 
 def graph_version(spec: Spec) -> int:
-    """The version of the graphs that we build today for this part."""
-    return 1
+    """The version of the graphs that we build today for this part.
+
+    Version 2 masks with minus infinity and mends Llama 4. Its inputs and outputs are those of 1.
+    """
+    return 1 if spec.model.pooling else 2
 
 
 def known_fault(spec: Spec, version: int) -> str | None:
     """Why this part's graphs of that version must not serve."""
+    if version > 1 or spec.model.pooling:
+        return None
+    if spec.model.config.get("model_type") not in ("llama4", "llama4_text"):
+        return None
+    config = load_config(spec.model).get_text_config()
+    has_layer_without_rope = not all(config.no_rope_layers[: config.num_hidden_layers])
+    is_scaled = config.attn_temperature_tuning and has_layer_without_rope
+    if is_scaled and spec.max_len >= config.floor_scale:
+        return f"its layers without RoPE give wrong results from token {config.floor_scale} on"
     return None
 
 
