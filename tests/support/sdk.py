@@ -68,7 +68,10 @@ def require(framework=FRAMEWORK, in_process=False):
     if framework != FRAMEWORK:
         pytest.skip(f"this run tests {NAME}; TEST_SDK chooses another set")
     if not is_present():
-        pytest.skip(f"{framework} is neither installed nor in {FOLDER}")
+        absence = f"{framework} is neither installed nor in {FOLDER}"
+        if os.environ.get("TEST_REQUIRE_SDK", "") not in ("", "0"):
+            pytest.fail(f"{absence}, and TEST_REQUIRE_SDK is set", pytrace=False)
+        pytest.skip(absence)
     if in_process and IN_CHILD:
         pytest.skip(f"{framework} runs in a child beside vLLM {VLLM}")
 
