@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from neuronx_distributed_inference.models import model_base
 from neuronx_distributed_inference.models.config import (
     FusedSpecNeuronConfig,
     OnDeviceSamplingConfig,
@@ -53,6 +54,18 @@ def fused_config(spec: Spec, cls: Any) -> Any:
         draft_config.tie_word_embeddings = False
     config.fused_spec_config = FusedSpecNeuronConfig(cls._model_cls, draft_config, spec.draft.path)
     return config
+
+
+def _prefill_with_logits_once(model: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    """NxDI returns each model's logits again before its cache, where the cache alone must be."""
+    outputs = _shipped_prefill(model, *args, **kwargs)
+    logits = outputs[2:4] if model.neuron_config.output_logits else []
+    rest = [each for each in outputs[4:] if not any(each is other for other in logits)]
+    return [*outputs[:4], *rest]
+
+
+_shipped_prefill = model_base.NeuronFusedSpecModel._context_encoding_forward
+model_base.NeuronFusedSpecModel._context_encoding_forward = _prefill_with_logits_once
 
 
 class _Runs(Output):
