@@ -1,7 +1,9 @@
 """Many HTTP clients at once, some of them bad."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -22,15 +24,26 @@ BAD = [
     {"model": "another"},
     *[{"vllm_xargs": {"nnsight_mediator": "a pickle"}}] * (not sdk.IS_V0),
 ]
+WHERE = "neuron" if sdk.is_present() else "cpu"
+HAS_CHILD = WHERE == "neuron" and sdk.IN_CHILD
 
 
 @pytest.fixture(scope="module")
-def server(llama, tmp_path_factory):
-    where = "neuron" if sdk.is_present() else "cpu"
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("server")
+
+
+@pytest.fixture(scope="module")
+def server(llama, folder):
     flags = ["--served-model-name", "m", "--max-model-len", "64", "--max-num-seqs", "4"]
     flags += ["--dtype", "float32"]
     flags += ["--block-size", "16", "--enable-auto-tool-choice", "--tool-call-parser", "pythonic"]
-    with serve(llama.path, where, tmp_path_factory.mktemp("server"), *flags) as running:
+    env = {}
+    if not HAS_CHILD:
+        flags += ["--worker-cls", "tests.support.hanging.HangingWorker"]
+        paths = os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])
+        env = {"VLLM_NEURON_STEP_TIMEOUT": "20", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+    with serve(llama.path, WHERE, folder, *flags, env=env) as running:
         yield running
 
 
@@ -89,6 +102,23 @@ def test_a_tool_call_beside_a_plain_request(server, llama):
     assert plain.result() == llama.greedy(prompt(9), 50)
 
 
+@pytest.mark.skipif(HAS_CHILD, reason="a child that hangs is restarted")
+def test_a_hung_device_ends_the_server_with_the_cause_and_a_status(server, folder):
+    def ask(stream):
+        body = {"model": "m", "prompt": prompt(5), "stream": stream}
+        return server.http.post("/v1/completions", json=body, timeout=90)
+
+    (folder / "hang").touch()
+    with ThreadPoolExecutor() as pool:
+        for response in pool.map(ask, (False, True)):
+            assert response.status_code >= 500 or response.text.startswith('data: {"error"')
+    assert not server.is_healthy()
+    assert server.process.wait(90) > 0
+    assert "no answer in 20 s to the call `submit`" in server.log
+    assert "in hanging_submit" in server.log
+
+
+@pytest.mark.skipif(not HAS_CHILD, reason="the test above has ended the server")
 def test_a_fatal_error_ends_the_server_with_a_status(server):
     engine = max(
         server.descendants(),

@@ -7,7 +7,7 @@ import dataclasses
 from contextvars import ContextVar
 from typing import Any
 
-from vllm_neuron.compat import exit_status, streaming, versions
+from vllm_neuron.compat import exit_status, shutdown, streaming, versions
 from vllm_neuron.compat.wrapping import around
 from vllm_neuron.settings import overrides, resolve
 
@@ -42,14 +42,23 @@ def install() -> None:
     @around(EngineArgs, "create_engine_config")
     def _(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
         if isinstance(args, AsyncEngineArgs):  # Only a server pays for importing the routes.
-            streaming.install()
-            exit_status.install()
+            _patch_server()
         given = resolve.prepare(_chosen(args))
         token = _given.set(given)
         try:
             return original(_for_vllm(args, given), *rest, **options)
         finally:
             _given.reset(token)
+
+
+def _patch_server() -> None:
+    streaming.install()
+    shutdown.install()
+    exit_status.install()
+    if not versions.IS_V0:
+        from vllm_neuron.compat import v1_failures
+
+        v1_failures.raise_causes()
 
 
 def _chosen(args: Any) -> dict[str, Any]:

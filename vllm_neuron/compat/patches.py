@@ -8,7 +8,7 @@ import logging
 import os
 from typing import Any
 
-from vllm_neuron.compat import arguments, versions
+from vllm_neuron.compat import arguments, failures, versions
 from vllm_neuron.compat.wrapping import around
 from vllm_neuron.settings import environment
 
@@ -20,6 +20,7 @@ def install() -> None:
     _allow_padded_heads()
     _allow_any_architecture()
     arguments.install()
+    failures.install()
     if versions.IS_V0:
         from vllm_neuron.compat import v0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 from vllm.engine.llm_engine import LLMEngine
@@ -9,12 +10,15 @@ from vllm.engine.metrics import PrometheusStatLogger
 from vllm.sampling_params import SamplingParams
 from vllm.sequence import Sequence
 
+from vllm_neuron.compat import v0_failures
 from vllm_neuron.compat.wrapping import around
 from vllm_neuron.engine import adapters, admission
 
 
 def install() -> None:
     _admit_requests()
+    _keep_ids_apart()
+    v0_failures.install()
     _hash_adapter_versions()
     _count_every_steps_drafts()
 
@@ -39,6 +43,21 @@ def _hash_adapter_versions() -> None:
         )
 
 
+def _keep_ids_apart() -> None:
+    """vLLM names a request's n samples after it, and dies if a client has chosen such a name."""
+
+    @around(LLMEngine, "_add_processed_request")
+    def _(original: Any, engine: Any, request_id: str, *args: Any, **kwargs: Any) -> Any:
+        if "_parallel_sample_" not in request_id:
+            return original(engine, request_id, *args, **kwargs)
+        groups = vars(engine).setdefault("_neuron_groups", weakref.WeakValueDictionary())
+        if (earlier := groups.get(request_id)) and not earlier.is_finished():
+            raise ValueError(f"The request id {request_id} is in use. Choose another.")
+        if group := original(engine, request_id, *args, **kwargs):
+            groups[request_id] = group
+        return group
+
+
 def _admit_requests() -> None:
     """V0 never calls the platform's validate_request."""
 
@@ -52,6 +71,10 @@ def _admit_requests() -> None:
         **rest: Any,
     ) -> Any:
         gate = admission.gate_of(engine.vllm_config)
+        if processed_inputs.get("mm_kwargs") or "prompt_embeds" in processed_inputs:
+            raise ValueError("This backend takes only text or token ids as a prompt.")
+        if any(processed_inputs.get("token_type_ids") or ()):
+            raise ValueError("token_type_ids are not supported on Neuron. Leave them out.")
         gate.check(processed_inputs.get("prompt_token_ids"), params)
         if rest["lora_request"]:
             rest["lora_request"] = adapters.holding(gate.check_adapter(rest["lora_request"]))

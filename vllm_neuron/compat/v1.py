@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
-import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 from vllm.v1 import kv_cache_interface
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
-from vllm_neuron.compat import versions
+from vllm_neuron.compat import v1_failures, versions
+from vllm_neuron.compat.failures import BadRequest
 from vllm_neuron.compat.wrapping import around
 from vllm_neuron.engine import adapters, admission, metrics
-
-_BadRequest: type[Exception] = ValueError
-with contextlib.suppress(ImportError):  # 0.35 answers a plain ValueError with an empty 500.
-    _BadRequest = importlib.import_module("vllm.exceptions").VLLMValidationError
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 
@@ -48,6 +44,24 @@ def step_output(
     return output
 
 
+def grammar_rows(
+    grammar: Any, drafts: dict[str, list[int]], most_drafts: int
+) -> Iterator[tuple[str, Any]]:
+    """Each request's rows of a GrammarOutput's bitmask, given the step's scheduled ``drafts``.
+
+    Up to 0.16 a request has one row more than it has drafts. In 0.35 all have as many rows as the
+    most drafts would need. Where the two layouts have the same size, they are the same.
+    """
+    request_ids, bitmask = grammar.structured_output_request_ids, grammar.grammar_bitmask
+    has_fixed_stride = len(bitmask) == len(request_ids) * (1 + most_drafts)
+    first = 0
+    for request_id in request_ids:
+        count = 1 + (most_drafts if has_fixed_stride else len(drafts.get(request_id, ())))
+        # A copy, because vLLM fills the same array for the next step.
+        yield request_id, bitmask[first : first + count].copy()
+        first += count
+
+
 def cache_description(block_size: int) -> tuple[dict[str, Any], int]:
     """A token-sized stand-in layer, and its bytes a block. The scheduler only counts blocks."""
     sizes = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
@@ -70,7 +84,7 @@ def compilation_times(seconds: float) -> Any:
 def install() -> None:
     _admit_requests()
     _hold_adapters()
-    _fail_single_requests()
+    v1_failures.install()
     _carry_stats()
     _finish_steps_on_demand()
     if versions.RELEASE < (0, 14):
@@ -86,11 +100,13 @@ def _admit_requests() -> None:
         request = original(processor, *args, **kwargs)
         gate = admission.gate_of(processor.vllm_config)
         try:
+            if request.mm_features or request.prompt_embeds is not None:
+                raise ValueError("This backend takes only text or token ids as a prompt.")
             gate.check(request.prompt_token_ids, request.sampling_params)
             if request.lora_request:
                 request.lora_request = gate.check_adapter(request.lora_request)
         except ValueError as error:
-            raise _BadRequest(str(error)) from error
+            raise BadRequest(str(error)) from error
         return request
 
 
@@ -98,35 +114,15 @@ def _hold_adapters() -> None:
     """vLLM knows an adapter by its name, and first shows it to the worker when it schedules it."""
 
     @around(Request, "from_engine_core_request")
-    def _(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if request.lora_request:
-            request.lora_request = adapters.holding(request.lora_request)
-            # So that the prefix cache shares no blocks between two versions of one adapter.
-            version = request.lora_request.adapter.version
-            request.cache_salt = version + (request.cache_salt or "")
-        return original(request, *args, **kwargs)
-
-
-def _fail_single_requests() -> None:
-    """A worker has no way to fail one request: an exception from it ends the server."""
-    from vllm.v1.core.sched.scheduler import Scheduler
-
-    @around(Scheduler, "update_from_output")
-    def _(original: Any, scheduler: Any, scheduled: Any, output: Any) -> Any:
-        failed = [
-            (request, cause)
-            for request_id, cause in getattr(output, "failures", {}).items()
-            if (request := scheduler.requests.get(request_id)) and not request.is_finished()
-        ]
-        for request, _ in failed:
-            scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
-        outputs = original(scheduler, scheduled, output)
-        for request, cause in failed:
-            ending = EngineCoreOutput(
-                request.request_id, [], finish_reason=FinishReason.ERROR, stop_reason=cause
-            )
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
-        return outputs
+    def _(original: Any, request: Any, block_hasher: Any, *args: Any, **kwargs: Any) -> Any:
+        if not request.lora_request:
+            return original(request, block_hasher, *args, **kwargs)
+        request = copy.copy(request)
+        request.lora_request = adapters.holding(request.lora_request)
+        # So that the prefix cache shares no blocks between two versions of one adapter.
+        request.cache_salt = request.lora_request.adapter.version + (request.cache_salt or "")
+        # 0.35 may pass the hashes that a front end made, which lack this salt.
+        return original(request, block_hasher)
 
 
 def _carry_stats() -> None:

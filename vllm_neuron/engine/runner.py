@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import multiprocessing
 import os
 import time
@@ -16,11 +17,13 @@ from vllm_neuron.compat import versions
 from vllm_neuron.core.adapter_files import Adapter, hold
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device import lifeline
+from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import TNX, Spec
 from vllm_neuron.engine.adapters import held_by
 from vllm_neuron.engine.starting import Starter
 from vllm_neuron.frameworks.audit import audit
-from vllm_neuron.settings import chip, places
+from vllm_neuron.link.watchdog import WatchedDevice
+from vllm_neuron.settings import chip, environment, places
 from vllm_neuron.settings.checkpoint import adapter_folder, download
 from vllm_neuron.settings.resolve import follow_fallback, given_of, spec_of
 
@@ -36,6 +39,22 @@ def downloaded(vllm_config: Any, will_load: bool = True) -> Spec:
     spec = replace(spec, model=download(spec.model, *where), speculation=speculation)
     audit(spec, will_load)
     return spec
+
+
+class _TimingOpener(Opener):
+    """Limits the time of each call of its devices, from the check at start on."""
+
+    def __init__(self, spec: Spec) -> None:
+        chosen = places.read()
+        if spec.cpu and not environment.STEP_TIMEOUT.get():  # A sound step can be very slow there.
+            chosen = replace(chosen, patience=math.inf)
+        super().__init__(chosen)
+
+    def load(self, spec: Spec, parts: list[Spec]) -> Device:
+        device, seconds = super().load(spec, parts), self._places.patience
+        if self._places.python or seconds == math.inf:  # The link to a child has its own limit.
+            return device
+        return WatchedDevice(device, seconds)
 
 
 class RunnerBase:
@@ -56,7 +75,7 @@ class RunnerBase:
         chip.take_cores(self.vllm_config)
         if self.vllm_config.additional_config[chip.CORES_KEY]:
             logger.info("This replica has NeuronCores %s.", os.environ["NEURON_RT_VISIBLE_CORES"])
-        self._opener = Opener(places.read())
+        self._opener = _TimingOpener(self.spec)
         first, name = downloaded(self.vllm_config), self.spec.model.path
         starter = Starter(self._opener, first, given_of(self.vllm_config))
         self.start = starter.report

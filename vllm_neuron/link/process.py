@@ -21,6 +21,8 @@ logger = logging.getLogger("vllm_neuron.child")
 
 _LEVELS = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
 _LAST_WORDS_SECONDS = 1
+_DYING_SECONDS = 60  # Even SIGKILL waits for a call that is stuck in the driver.
+_LONGEST_TIMEOUT = 1e6  # Sockets refuse very long ones, so anything above this means no limit.
 
 
 class Child:
@@ -51,7 +53,8 @@ class Child:
 
     def tell(self, seconds: float | None, *message: Any) -> None:
         try:
-            self._channel.socket.settimeout(seconds)
+            is_limited = seconds is not None and seconds <= _LONGEST_TIMEOUT
+            self._channel.socket.settimeout(seconds if is_limited else None)
             self._channel.send(*message)
         except OSError as error:
             raise self._lost(error, seconds) from None
@@ -66,14 +69,18 @@ class Child:
             raise wire.EXPECTED.get(kind, RuntimeError)(value)
         return value
 
-    def end(self, grace: float = 0) -> int:
-        """Returns its status, once the cores are free."""
+    def end(self, grace: float = 0) -> int | None:
+        """Returns its status once the cores are free, or None if it cannot be killed."""
         self._channel.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
         self._lifeline.close()  # This ends its compilers too.
         self._process.kill()
-        status = self._process.wait()
+        try:
+            status = self._process.wait(_DYING_SECONDS)
+        except subprocess.TimeoutExpired:
+            logger.error("Process %d cannot be killed, and keeps its cores.", self._process.pid)
+            return None
         self._relay.join(_LAST_WORDS_SECONDS)
         return status
 
@@ -85,6 +92,8 @@ class Child:
             self.end()
             return DeviceLostError(f"{name} gave no answer in {seconds:g} s.")
         status = self.end(_LAST_WORDS_SECONDS)
+        if status is None:
+            return DeviceLostError(f"{name} no longer answers.")
         how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
         return DeviceLostError(f"{name} {how}.")
 

@@ -80,7 +80,8 @@ STEP_TIMEOUT = Variable(
     "VLLM_NEURON_STEP_TIMEOUT",
     _positive,
     "a number of seconds",
-    "How long the child may take over one step before it is restarted. The default is 300.",
+    "How long one call of the device may take. Then a child is restarted, and vLLM's own process "
+    "is ended. The default is 300, and no limit in CPU mode.",
 )
 ARTIFACTS = Variable(
     "NEURON_COMPILED_ARTIFACTS",

@@ -18,8 +18,9 @@ from vllm.sequence import (
     PoolingSequenceGroupOutput,
     SequenceOutput,
 )
-from vllm.worker.model_runner_base import InputProcessingError, ModelRunnerBase
+from vllm.worker.model_runner_base import ModelRunnerBase
 
+from vllm_neuron.compat.failures import describe
 from vllm_neuron.core.options import Processor
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
 from vllm_neuron.device.interface import Logits, Logprobs
@@ -42,7 +43,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
         RunnerBase.__init__(self, vllm_config)
         self._sequences: dict[int, Sequence] = {}  # By sequence id: request ids are reused.
         self._sequence_ids: dict[str, int] = {}
-        self._undelivered: dict[int, Outcome] = {}
+        self._failures: dict[int, str] = {}
 
     def make_model_input_from_broadcasted_tensor_dict(self, tensor_dict: Any) -> ModelInput:
         raise NotImplementedError("One worker drives every core, so nothing is broadcast.")
@@ -62,22 +63,30 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
         if self.spec.model.pooling:
             return [self._embed(groups)]
         ids = [group.get_first_seq_id() for group in groups]
-        if ids[0] in self._undelivered:
-            outcomes = [self._undelivered[each] for each in ids]
-        else:
-            outcomes = self._step(model_input, ids)
-        self._undelivered = {}
-        for group, outcome in zip(groups, outcomes, strict=True):
+        outcomes = self._step(model_input, ids)
+        for group, sequence_id, outcome in zip(groups, ids, outcomes, strict=True):
             if outcome.error:
-                self._fail(group.request_id, outcome.error, groups, ids, outcomes)
+                self._failures[sequence_id] = describe(outcome.error)
+                self._forget(group.request_id)
         return self._outputs(groups, ids, outcomes)
 
+    def take_failures(self) -> dict[int, str]:
+        """By sequence id, why requests of the last step failed. Their outputs are only padding."""
+        failures, self._failures = self._failures, {}
+        return failures
+
     def _embed(self, groups: list[Any]) -> Any:
+        ids = [group.get_first_seq_id() for group in groups]
         prompts = [
-            (each.seq_data[each.get_first_seq_id()].prompt_token_ids, each.pooling_params)
-            for each in groups
+            (group.seq_data[sequence_id].prompt_token_ids, group.pooling_params)
+            for group, sequence_id in zip(groups, ids, strict=True)
         ]
-        outputs = [PoolingSequenceGroupOutput(each) for each in self.embed(prompts)]
+        outputs = []
+        for sequence_id, result in zip(ids, self.embed(prompts), strict=True):
+            if isinstance(result, Exception):
+                self._failures[sequence_id] = describe(result)
+                result = torch.empty(0)
+            outputs.append(PoolingSequenceGroupOutput(result))
         metrics.record(self.model_config.served_model_name, 0, self.stepper.meter.take())
         return PoolerOutput(outputs)
 
@@ -101,23 +110,6 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
         self, groups: list[Any], ids: list[int], outcomes: list[Outcome]
     ) -> list[SamplerOutput]:
         return [SamplerOutput([group_output(*pair) for pair in zip(ids, outcomes, strict=True)])]
-
-    def _fail(
-        self,
-        request_id: str,
-        error: Exception,
-        groups: list[Any],
-        ids: list[int],
-        outcomes: list[Outcome],
-    ) -> None:
-        """vLLM aborts the request, then repeats the step for the others, whose tokens we keep."""
-        parent = request_id.partition("_parallel_sample_")[0]
-        for group, each, outcome in zip(groups, ids, outcomes, strict=True):
-            if group.request_id.partition("_parallel_sample_")[0] == parent:
-                self._forget(group.request_id)
-                outcome = Outcome()
-            self._undelivered[each] = outcome
-        raise InputProcessingError(parent, str(error)) from ValueError(str(error))
 
     def _work(self, group: Any, sequence_id: int) -> Work:
         data = group.seq_data[sequence_id]

@@ -10,6 +10,7 @@ import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors
 
 from vllm_neuron.compat import v1 as compat
+from vllm_neuron.compat.failures import describe
 from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.device.interface import Logprobs
 
@@ -29,7 +30,9 @@ class PendingOutput(AsyncModelRunnerOutput):
             logprobs = LogprobsLists(*_arrays(sampled), offsets)
         return compat.step_output(
             self._request_ids,
-            failures={each: str(outcome.error) for each, outcome in by_request if outcome.error},
+            failures={
+                each: describe(outcome.error) for each, outcome in by_request if outcome.error
+            },
             stats=self._stepper.meter.take(),
             sampled_token_ids=[outcome.tokens for outcome in outcomes],
             logprobs=logprobs,

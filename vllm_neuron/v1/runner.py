@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Any
 
 from vllm.v1.outputs import DraftTokenIds
 
 from vllm_neuron.compat import v1 as compat
+from vllm_neuron.compat.failures import describe
 from vllm_neuron.core.sequence import Sequence, Work
 from vllm_neuron.core.stepper import Step
 from vllm_neuron.engine.options import options_of
@@ -28,6 +30,7 @@ class NeuronModelRunner(RunnerBase):
         self._requests: dict[str, Any] = {}  # Outlive preemption, unlike the sequences.
         self._sequences: dict[str, Sequence] = {}
         self._works: dict[str, Work] = {}
+        self._scheduled_drafts: dict[str, list[int]] = {}
         self._step: Step | None = None
 
     def execute_model(self, scheduled: Any) -> Any:
@@ -41,14 +44,13 @@ class NeuronModelRunner(RunnerBase):
             self._requests.pop(request_id, None)
         starts = self._update_new(scheduled.scheduled_new_reqs)
         starts |= self._update_running(scheduled.scheduled_cached_reqs)
-        self._works = {}
+        self._works, self._scheduled_drafts = {}, scheduled.scheduled_spec_decode_tokens
         for request_id, count in scheduled.num_scheduled_tokens.items():
-            start, drafts = (
-                starts[request_id],
-                scheduled.scheduled_spec_decode_tokens.get(request_id),
-            )
-            end = start + count - len(drafts or ())
-            self._works[request_id] = Work(self._sequences[request_id], start, end, drafts or [])
+            start, padded = starts[request_id], self._scheduled_drafts.get(request_id, ())
+            # 0.35 pads with drafts of -1, to keep a GPU's batch uniform. They count as rejected.
+            drafts = list(takewhile(lambda token: token >= 0, padded)) if padded else []
+            end = start + count - len(padded)
+            self._works[request_id] = Work(self._sequences[request_id], start, end, drafts)
         if not self._works:
             return compat.step_output([], {})
         self._step = self.stepper.launch(list(self._works.values()))
@@ -58,12 +60,10 @@ class NeuronModelRunner(RunnerBase):
         step, self._step = self._step, None
         if step is None:  # execute_model raised, and the engine reports that.
             return None
-        row = 0
-        for request_id in grammar.structured_output_request_ids if grammar else ():
-            work = self._works[request_id]
-            # A copy: vLLM fills the same array for the next step.
-            work.grammar = grammar.grammar_bitmask[row : row + 1 + len(work.drafts)].copy()
-            row += len(work.grammar)
+        if grammar:
+            drafts, most_drafts = self._scheduled_drafts, self.spec.lookahead
+            for request_id, rows in compat.grammar_rows(grammar, drafts, most_drafts):
+                self._works[request_id].grammar = rows
         pending = PendingOutput(self.stepper, step, list(self._works))
         return pending if self._overlaps else pending.get_output()
 
@@ -73,10 +73,16 @@ class NeuronModelRunner(RunnerBase):
 
     def _embed(self, requests: list[Any]) -> Any:
         prompts = [(each.prompt_token_ids, each.pooling_params) for each in requests]
+        request_ids = [each.req_id for each in requests]
+        results = self.embed(prompts) if prompts else []
         return compat.step_output(
-            [each.req_id for each in requests],
-            failures={},
-            pooler_output=self.embed(prompts) if prompts else [],
+            request_ids,
+            failures={
+                request_id: describe(result)
+                for request_id, result in zip(request_ids, results, strict=True)
+                if isinstance(result, Exception)
+            },
+            pooler_output=[None if isinstance(each, Exception) else each for each in results],
             sampled_token_ids=[[] for _ in requests],
             stats=self.stepper.meter.take(),
         )

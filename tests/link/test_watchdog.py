@@ -1,0 +1,80 @@
+"""A device in this process whose call never returns ends the process, with the cause."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from vllm_neuron.device.interface import Caps, Tally
+from vllm_neuron.link import watcher
+from vllm_neuron.link.watchdog import WatchedDevice
+
+HANGING = """
+import ctypes, sys, types
+from vllm_neuron.link.watchdog import WatchedDevice
+
+def call(name):
+    while name == sys.argv[1]:
+        ctypes.PyDLL(None).pause()  # This keeps the interpreter's lock.
+
+device = types.SimpleNamespace(
+    tally=None,
+    submit=lambda rows: call("submit") or (lambda: call("collect")),
+    set_adapter=lambda index, path: call("set_adapter"),
+    clear_cache=lambda: call("clear_cache"),
+    close=lambda: call("close"),
+)
+watched = WatchedDevice(device, 1)
+watched.submit([])()
+watched.set_adapter(0, None)
+watched.clear_cache()
+watched.close()
+"""
+
+
+def test_each_call_is_watched():
+    processes = {
+        call: subprocess.Popen([sys.executable, "-c", HANGING, call], stderr=subprocess.PIPE)
+        for call in watcher.CALLS
+    }
+    try:
+        for call, process in processes.items():
+            log = process.communicate(timeout=60)[1].decode()
+            assert process.returncode == -signal.SIGKILL
+            assert f"no answer in 1 s to the call `{call}`" in log
+            assert "line 7 in call" in log
+    finally:
+        for process in processes.values():
+            process.kill()
+
+
+class SlowDevice:
+    def __init__(self):
+        self.caps, self.tally = Caps(cache_bytes=1), Tally()
+
+    def submit(self, rows):
+        time.sleep(0.05)
+        return lambda: rows
+
+    def clear_cache(self):
+        raise RuntimeError("The call failed.")
+
+    def close(self):
+        pass
+
+
+def test_neither_idling_nor_many_calls_in_a_row_count_as_a_hang():
+    before = set(psutil.Process().children())
+    device = WatchedDevice(SlowDevice(), 1)
+    (process,) = set(psutil.Process().children()) - before
+    for step in range(40):
+        pending = device.submit([step])
+    with pytest.raises(RuntimeError):
+        device.clear_cache()
+    time.sleep(2)
+    assert pending() == [39] and process.status() != psutil.STATUS_ZOMBIE
+    device.close()
+    assert not process.is_running()

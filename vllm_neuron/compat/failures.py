@@ -1,0 +1,63 @@
+"""How a request that failed alone learns why, in the same way on every release.
+
+Offline, a completion has the ``finish_reason`` "error" and the cause as its ``stop_reason``. An
+embedding is empty, and its output has an ``error``. A server's engine raises the cause, which
+every route answers with status 400, since sending the same request again would not help.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from vllm import outputs
+
+from vllm_neuron.compat.wrapping import around
+
+logger = logging.getLogger(__name__)
+
+BadRequest: type[Exception] = ValueError
+with contextlib.suppress(ImportError):  # 0.35 answers a plain ValueError with an empty 500.
+    BadRequest = importlib.import_module("vllm.exceptions").VLLMValidationError
+
+
+@dataclass(frozen=True)
+class _RequestError:
+    """The fields of the class that 0.35 has for this."""
+
+    code: str
+    message: str
+
+
+def describe(error: Exception) -> str:
+    """Never empty. Our own errors are ValueErrors, and a user's processor may raise any other."""
+    return str(error) if isinstance(error, ValueError) and str(error) else repr(error)
+
+
+def mark_embedding(output: Any, cause: str) -> None:
+    logger.warning("Request %s has no embedding. %s", output.request_id, cause)
+    output.error = getattr(outputs, "RequestError", _RequestError)("validation_error", cause)
+
+
+def cause_of(output: Any) -> str | None:
+    """Why this RequestOutput or PoolingRequestOutput failed, if the worker failed it."""
+    if isinstance(output, outputs.PoolingRequestOutput):
+        error = getattr(output, "error", None)
+        return error.message if error and error.code == "validation_error" else None
+    for completion in output.outputs:
+        if completion.finish_reason == "error" and isinstance(completion.stop_reason, str):
+            return completion.stop_reason
+    return None
+
+
+def install() -> None:
+    """``LLM.embed`` converts each output to another class, which would drop the error."""
+
+    @around(outputs.EmbeddingRequestOutput, "from_base")
+    def _(original: Any, request_output: Any) -> Any:
+        converted = original(request_output)
+        converted.error = getattr(request_output, "error", None)
+        return converted
