@@ -60,7 +60,7 @@ def scaled_by_position(model, is_scaled):
     lengths = []
 
     def note_length(_, args, kwargs):
-        cache = kwargs.get("past_key_values")
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
         lengths.append(0 if cache is None else cache.get_seq_length())
 
     def scale(_, args):

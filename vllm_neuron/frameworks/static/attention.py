@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -123,7 +124,13 @@ class OwnAttention(transformers.DynamicCache):
 def own_attention_inputs(model: Any, length: int) -> dict[str, Any]:
     call = current.get()
     mask = call.mask(length, *_locality(model, {}), model.dtype)
-    return {"attention_mask": mask, "past_key_values": OwnAttention(), "use_cache": True}
+    return {"attention_mask": mask, **cache_inputs(model, OwnAttention())}
+
+
+def cache_inputs(model: Any, cache: OwnAttention) -> dict[str, Any]:
+    """transformers 5.25 has renamed the argument, and is going to ignore its old name."""
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    return {"cache" if is_renamed else "past_key_values": cache, "use_cache": True}
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, attend)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vllm_neuron.frameworks.static.attention import OwnAttention
+from vllm_neuron.frameworks.static.attention import OwnAttention, cache_inputs
 from vllm_neuron.frameworks.static.caches import HostCache
 from vllm_neuron.frameworks.static.graph import Decoder
 
@@ -54,7 +54,7 @@ def _may_use_length(decoder: Decoder, length: int) -> bool:
 
 def _logits(decoder: Decoder, width: int, claimed_length: int) -> Tensor:
     """[width, vocabulary] for the first tokens of a sequence."""
-    claim = {"past_key_values": _Claiming(claimed_length, decoder), "use_cache": True}
+    claim = cache_inputs(decoder.model, _Claiming(claimed_length, decoder))
     at, zero = torch.arange(width)[None], torch.zeros(1, 1, dtype=torch.long)
     decoder.cache, decoder.block_size = HostCache(1, width), width
     with decoder.model.register_forward_pre_hook(
