@@ -12,11 +12,11 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import bed
+from benchmarks import harness
 from tests.support.models import Models, prompt
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VARIABLES = bed.IN_PROCESS | {"VLLM_NEURON_CPU_MODE": "1"}
+VARIABLES = harness.IN_PROCESS | {"VLLM_NEURON_CPU_MODE": "1"}
 BATCH, STEPS, LENGTH = 8, 32, 256
 
 
@@ -46,7 +46,7 @@ def rates() -> list[float]:
         limits = {"min_new_tokens": count, "max_new_tokens": count, "pad_token_id": 0}
         reference.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits)
 
-    with bed.opened(MODEL, max_num_seqs=BATCH, max_model_len=LENGTH) as llm:
+    with harness.opened(MODEL, max_num_seqs=BATCH, max_model_len=LENGTH) as llm:
         turns = [
             (
                 _decode_rate(lambda count, turn=turn: _generate(llm, 16, count, turn)),
@@ -59,23 +59,25 @@ def rates() -> list[float]:
 
 def peak_and_need(model: str) -> tuple[int, int]:
     """Peak resident bytes with every cache line full, and the bytes of weights and cache."""
-    from vllm_neuron.device import memory
+    from vllm_neuron.frameworks import memory
     from vllm_neuron.settings.resolve import spec_of
 
-    with bed.opened(model, max_num_seqs=BATCH, max_model_len=LENGTH) as llm:
+    with harness.opened(model, max_num_seqs=BATCH, max_model_len=LENGTH) as llm:
         _generate(llm, LENGTH - 8, 8)
         spec = spec_of(llm.llm_engine.vllm_config)
-    return bed.peak_bytes(), memory.Footprint.of(spec).total
+    return harness.peak_bytes(), memory.Footprint.of(spec).total
 
 
 def main() -> None:
-    ours, theirs = bed.apart(VARIABLES, rates)
-    bed.print_table(["Decode tokens/s", "transformers", "Ratio"], [[ours, theirs, ours / theirs]])
+    ours, theirs = harness.apart(VARIABLES, rates)
+    harness.print_table(
+        ["Decode tokens/s", "transformers", "Ratio"], [[ours, theirs, ours / theirs]]
+    )
     with tempfile.TemporaryDirectory() as folder:
-        idle, _ = bed.apart(VARIABLES, peak_and_need, Models(Path(folder)).get("llama").path)
-    peak, needed = bed.apart(VARIABLES, peak_and_need, MODEL)
+        idle, _ = harness.apart(VARIABLES, peak_and_need, Models(Path(folder)).get("llama").path)
+    peak, needed = harness.apart(VARIABLES, peak_and_need, MODEL)
     row = [(peak - idle) / 2**20, needed / 2**20, (peak - idle) / needed]
-    bed.print_table(["Peak MiB over an idle engine", "Weights and cache", "Ratio"], [row])
+    harness.print_table(["Peak MiB over an idle engine", "Weights and cache", "Ratio"], [row])
 
 
 if __name__ == "__main__":

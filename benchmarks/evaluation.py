@@ -9,7 +9,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from benchmarks import bed
+from benchmarks import harness
 from tests.support import lighteval, sdk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,7 +33,9 @@ def run(backend: str, settings: str, tasks: str, variables: dict[str, str]) -> d
                 "--custom-tasks",
                 lighteval.TASKS,
             ],
-            env=lighteval.environment(folder, VLLM_CACHE_ROOT=name, **bed.IN_PROCESS, **variables),
+            env=lighteval.environment(
+                folder, VLLM_CACHE_ROOT=name, **harness.IN_PROCESS, **variables
+            ),
             cwd=folder,
             capture_output=True,
             text=True,
@@ -53,10 +55,10 @@ def main() -> None:
         theirs = run("accelerate", "device=cpu,batch_size=8", task, on_cpu)["seconds"]
         ours = run("vllm", "max_model_length=256", task, on_cpu)["seconds"]
         rows.append([task, ours, theirs, ours / theirs])
-    bed.print_table(["Task", "CPU mode, s", "transformers backend, s", "Ratio"], rows)
-    found = run("vllm", "max_model_length=256", CHOICE, bed.PACED)
+    harness.print_table(["Task", "CPU mode, s", "transformers backend, s", "Ratio"], rows)
+    found = run("vllm", "max_model_length=256", CHOICE, harness.PACED)
     row = [found["tokens"], int(found["calls"]), found["tokens"] / found["calls"]]
-    bed.print_table(["Scored tokens on NxDI", "Device calls", "Tokens a call"], [row])
+    harness.print_table(["Scored tokens on NxDI", "Device calls", "Tokens a call"], [row])
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from benchmarks import bed
+from benchmarks import harness
 from tests.support import sdk
 from tests.support.models import Models
 
@@ -154,15 +154,17 @@ def _variables(uses_library: bool, scratch: Path) -> dict[str, str]:
     else:
         device = {"VLLM_NEURON_CPU_MODE": "1", "VLLM_NEURON_PYTHON": sys.executable}
     quiet = {"VLLM_LOGGING_LEVEL": os.environ.get("VLLM_LOGGING_LEVEL", "CRITICAL")}
-    return device | quiet | bed.IN_PROCESS | {"VLLM_CACHE_ROOT": sdk.fresh_cache(scratch)}
+    return device | quiet | harness.IN_PROCESS | {"VLLM_CACHE_ROOT": sdk.fresh_cache(scratch)}
 
 
 def _report(soak: Soak, expected_events: list[str], seconds: float) -> None:
     kinds, endings = sorted({kind for kind, _ in soak.endings}), ["finished", "aborted", "failed"]
     rows = [[kind, *(soak.endings[kind, each] for each in (*endings, "wrong"))] for kind in kinds]
-    bed.print_table(["Requests", "Finished", "Aborted", "Failed with their cause", "Wrong"], rows)
-    bed.print_table([*soak.events, "Seconds"], [[*soak.events.values(), round(seconds)]])
-    bed.print_table(["Requests sent", "Engine MiB", "Child MiB"], soak.memory)
+    harness.print_table(
+        ["Requests", "Finished", "Aborted", "Failed with their cause", "Wrong"], rows
+    )
+    harness.print_table([*soak.events, "Seconds"], [[*soak.events.values(), round(seconds)]])
+    harness.print_table(["Requests sent", "Engine MiB", "Child MiB"], soak.memory)
     # A run in which one of these never happened would prove less than it claims.
     soak.faults += [
         f"{each}: there were none." for each in expected_events if not soak.events[each]
@@ -197,12 +199,12 @@ def main() -> None:
         if is_paged:  # Too few blocks for eight requests, and too few tokens for a long prompt.
             settings |= {"block_size": 16, "num_gpu_blocks_override": 16}
             settings |= {"max_num_batched_tokens": 64}
-        with bed.opened(model.path, **settings) as llm:
+        with harness.opened(model.path, **settings) as llm:
             soak, started = Soak(llm.llm_engine, traffic, arguments.requests), time.monotonic()
             soak.run()
             seconds = time.monotonic() - started
-    soak.events["Preemptions"] = int(bed.metric("vllm:num_preemptions_total"))
-    soak.events["Restarts"] = int(bed.metric("neuron:device_restarts_total"))
+    soak.events["Preemptions"] = int(harness.metric("vllm:num_preemptions_total"))
+    soak.events["Restarts"] = int(harness.metric("neuron:device_restarts_total"))
     expected = ["Adapters replaced in use", "Adapters deleted in use", "Restarts"]
     _report(soak, expected + ["Prefix hits", "Preemptions"] * is_paged, seconds)
     print(*soak.faults[:20], f"vLLM {sdk.VLLM}: {len(soak.faults)} faults.", sep="\n")

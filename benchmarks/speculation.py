@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from benchmarks import bed
+from benchmarks import harness
 
 TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
 CHATS = [
@@ -43,22 +43,22 @@ def tokens_a_call(method: dict[str, Any], questions: list[str]) -> float:
     from vllm import SamplingParams
 
     config = method | {"num_speculative_tokens": 4}
-    with bed.opened(
+    with harness.opened(
         TARGET, speculative_config=config, max_model_len=256, disable_log_stats=False
     ) as llm:
         chats = [[{"role": "user", "content": each}] for each in questions]
         outputs = llm.chat(chats, SamplingParams(temperature=0, max_tokens=96), use_tqdm=False)
     tokens = sum(len(each.outputs[0].token_ids) for each in outputs)
-    return (tokens - len(outputs)) / (bed.metric("neuron:sampled_rows_total") - len(outputs))
+    return (tokens - len(outputs)) / (harness.metric("neuron:sampled_rows_total") - len(outputs))
 
 
 def main() -> None:
-    variables = bed.IN_PROCESS | {"VLLM_NEURON_CPU_MODE": "1"}
+    variables = harness.IN_PROCESS | {"VLLM_NEURON_CPU_MODE": "1"}
     rows = [
-        [name, target, bed.apart(variables, tokens_a_call, *case)]
+        [name, target, harness.apart(variables, tokens_a_call, *case)]
         for name, (*case, target) in CASES.items()
     ]
-    bed.print_table(["4 speculative tokens", "Target", "Tokens a target call"], rows)
+    harness.print_table(["4 speculative tokens", "Target", "Tokens a target call"], rows)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from benchmarks import bed
-from benchmarks.bed import GREEDY, PENALISED
+from benchmarks import harness
+from benchmarks.harness import GREEDY, PENALISED
 from tests.support import sdk
 
 BATCH = 32
@@ -24,21 +24,21 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any], float]] = {
 
 
 def ratios(model: str, batch: int, steps: int = 40, **arguments: Any) -> list[float]:
-    with bed.opened(model, max_num_seqs=batch, **arguments) as llm:
+    with harness.opened(model, max_num_seqs=batch, **arguments) as llm:
         return [
-            bed.step_ms(llm, [first, *[rest] * (batch - 1)], steps) / bed.DEVICE_MS
+            harness.step_ms(llm, [first, *[rest] * (batch - 1)], steps) / harness.DEVICE_MS
             for first, rest, _ in CASES.values()
         ]
 
 
 def in_tree(model: str) -> dict[str, list[float]]:
     """With its device sampler it ignores penalties, so only its first two figures compare."""
-    variables = bed.PACED | {"VLLM_PLUGINS": "", "VLLM_USE_V1": "0"}
+    variables = harness.PACED | {"VLLM_PLUGINS": "", "VLLM_USE_V1": "0"}
     on_host = {"override_neuron_config": {"on_device_sampling_config": None}}
     host_variables = variables | {"NEURON_ON_DEVICE_SAMPLING_DISABLED": "1"}
     return {
-        "in-tree, device sampling": bed.apart(variables, ratios, model, BATCH),
-        "in-tree, host sampling": bed.apart(host_variables, ratios, model, BATCH, 2, **on_host),
+        "in-tree, device sampling": harness.apart(variables, ratios, model, BATCH),
+        "in-tree, host sampling": harness.apart(host_variables, ratios, model, BATCH, 2, **on_host),
     }
 
 
@@ -59,15 +59,17 @@ def plot(measured: list[float], file: str) -> None:
 
 
 def main(plot_file: str | None = None) -> None:
-    with bed.wide_llama() as model:
-        columns = {f"batch {BATCH}": bed.apart(bed.PACED, ratios, model, BATCH)}
+    with harness.wide_llama() as model:
+        columns = {f"batch {BATCH}": harness.apart(harness.PACED, ratios, model, BATCH)}
         if sdk.IS_V0:
             columns |= in_tree(model)
         else:
-            columns |= {f"batch {n}": bed.apart(bed.PACED, ratios, model, n, 10) for n in (1, 128)}
+            columns |= {
+                f"batch {n}": harness.apart(harness.PACED, ratios, model, n, 10) for n in (1, 128)
+            }
     targets = [target for *_, target in CASES.values()]
     rows = list(zip(CASES, targets, *columns.values(), strict=True))
-    bed.print_table(["Requests", f"Target at batch {BATCH}", *columns], rows)
+    harness.print_table(["Requests", f"Target at batch {BATCH}", *columns], rows)
     if plot_file:
         plot(columns[f"batch {BATCH}"], plot_file)
 

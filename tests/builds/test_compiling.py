@@ -14,12 +14,14 @@ from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
 from vllm_neuron.builds import compiling, key
 from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device import conformance, hardware
+from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.interface import Row, Want
-from vllm_neuron.device.spec import NXDI, Checkpoint, Lora, Spec
+from vllm_neuron.device.spec import NXDI, Lora, Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.machine import hardware
+from vllm_neuron.model.checkpoint import Checkpoint
 
-ONE_CASE = [conformance.greedy_beside_sampled]
+ONE_CASE = [generation.greedy_beside_sampled]
 needs_the_test_bed = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the test bed's compiler")
 
 

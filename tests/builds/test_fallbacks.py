@@ -10,7 +10,8 @@ from tests.support.devices import make_spec
 from vllm_neuron.builds import failures
 from vllm_neuron.builds.compiler_errors import identify
 from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device import conformance
+from vllm_neuron.device.conformance import generation
+from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.spec import (
     HOST_SAMPLING,
     NO_ATTENTION_KERNEL,
@@ -52,9 +53,9 @@ class Machine:
             self.starter(spec, given or {}, **places) as starter,
             closing(starter.open()) as device,
         ):
-            checker = conformance.Checker(device, starter.spec, model.hf)
-            conformance.greedy_beside_sampled(checker)
-            conformance.drafts_and_rejections(checker)
+            checker = Checker(device, starter.spec, model.hf)
+            generation.greedy_beside_sampled(checker)
+            generation.drafts_and_rejections(checker)
         self.spec, self.caps = starter.spec, device.caps
         assert self.spec.max_len == spec.max_len
         return [each.step for each in starter.report.fallbacks]

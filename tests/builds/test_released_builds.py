@@ -18,7 +18,7 @@ from tests.support.devices import NGRAM, conforms, make_spec
 from vllm_neuron.builds import artifacts, key
 from vllm_neuron.builds.opening import Opener, Places
 from vllm_neuron.builds.store import Store
-from vllm_neuron.device import conformance
+from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.spec import NXDI, Paging
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.local import LocalHost
@@ -82,9 +82,9 @@ def test_a_paged_build_of_version_1_serves_with_its_own_buckets(llama, tmp_path)
     artifacts.require_writable(tmp_path / "named")
     artifacts.fill(tmp_path / "named", store_as_version_1(spec, tmp_path), [])
     for places in {"cache": tmp_path}, {"artifacts": tmp_path / "named"}:
-        cases = [conformance.chunks_and_prefix_hits]
+        cases = [generation.chunks_and_prefix_hits]
         caps = conforms(
-            spec, llama, [*cases, conformance.staggered_batches], may_compile=False, **places
+            spec, llama, [*cases, generation.staggered_batches], may_compile=False, **places
         )
         assert list(caps.resumes_at) == list(range(0, 1024, 128))
 

@@ -15,10 +15,10 @@ from tests.support import sdk
 from tests.support.engines import Request, engine, variables
 from tests.support.models import prompt
 from vllm_neuron.builds.key import Key
-from vllm_neuron.cli import health, runtime_library
-from vllm_neuron.device import hardware
+from vllm_neuron.cli import health
 from vllm_neuron.device.spec import NXDI
 from vllm_neuron.frameworks import installed
+from vllm_neuron.machine import hardware, runtime_library
 
 
 def command(*words, cwd, **env):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings.checkpoint import describe
 
 

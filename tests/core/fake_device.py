@@ -13,16 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_neuron.device import selection
 from vllm_neuron.device.buckets import at_or_below
-from vllm_neuron.device.interface import (
-    LAST_SAMPLED,
-    AdapterError,
-    DeviceLostError,
-    Result,
-    Tally,
-    Want,
-)
+from vllm_neuron.device.interface import LAST_SAMPLED, Result, Tally, Want
+from vllm_neuron.errors import AdapterError, DeviceLostError
+from vllm_neuron.sampling import selection
 
 VOCABULARY = 12
 # The model never chooses these two. One overflows, and the other crashes the device.

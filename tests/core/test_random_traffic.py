@@ -23,7 +23,8 @@ from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.device.interface import Caps
-from vllm_neuron.device.spec import Checkpoint, Lora, Paging, Spec, Speculation
+from vllm_neuron.device.spec import Lora, Paging, Spec, Speculation
+from vllm_neuron.model.checkpoint import Checkpoint
 
 EXAMPLES = int(os.environ.get("TEST_CORE_EXAMPLES", 0))
 MAX_LEN, BLOCK, SLOTS = 32, 4, 3

@@ -7,7 +7,8 @@ from tests.core.fake_engine import FakeEngine, Request
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Caps
-from vllm_neuron.device.spec import Checkpoint, Spec
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.model.checkpoint import Checkpoint
 
 SPEC = Spec("fake", Checkpoint("m", {}), "float32", 32, 2)
 

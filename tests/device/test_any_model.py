@@ -12,7 +12,8 @@ from tests.support import sdk
 from tests.support.architectures import ARCHITECTURES, tiny
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
-from vllm_neuron.device import conformance
+from vllm_neuron.device.conformance import generation
+from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Row, Want
 from vllm_neuron.device.spec import STATIC, Lora
 from vllm_neuron.frameworks.static import assembly, weights
@@ -36,8 +37,8 @@ def test_architecture(models, model_type):
     spec = replace(spec, cpu=False)
     module = assembly.for_tracing(weights.fill(weights.hollow(spec), spec), spec, {})
     with closing(assembly.device(assembly.Eager(module), spec, {})) as device:
-        checker = conformance.Checker(device, spec, model.hf)
-        for case in conformance.staggered_batches, conformance.exact_draws:
+        checker = Checker(device, spec, model.hf)
+        for case in generation.staggered_batches, generation.exact_draws:
             case(checker)
 
 
@@ -52,7 +53,7 @@ def test_through_model_builder_on_two_cores(models, model_type):
     model = tiny(models, model_type)
     has_plan = bool(model.hf.config.base_model_tp_plan)
     assert has_plan or "no tp_plan" in objection(compiled(model, tp=2))
-    cases = conformance.staggered_batches, conformance.exact_draws, conformance.every_position
+    cases = generation.staggered_batches, generation.exact_draws, generation.every_position
     conforms(compiled(model, tp=2 if has_plan else 1), model, cases)
 
 

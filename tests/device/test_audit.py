@@ -14,10 +14,11 @@ import transformers
 
 from tests.support.architectures import ARCHITECTURES, tiny
 from tests.support.models import SIZES, eagle_pair
-from vllm_neuron.device import peft
-from vllm_neuron.device.interface import AdapterError, UnsupportedError
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Checkpoint, Lora, Spec, Speculation
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora, Spec, Speculation
+from vllm_neuron.errors import AdapterError, UnsupportedError
 from vllm_neuron.frameworks.audit import audit
+from vllm_neuron.model import peft
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings.checkpoint import download, read_config, refuse_unreadable
 
 FRAMEWORKS = NXDI, TNX, STATIC
@@ -218,7 +219,7 @@ def test_an_adapter_must_be_float_and_of_its_stated_rank(llama, adapters, tmp_pa
     ]:
         path = altered(adapters[0], tmp_path / folder, changes, file="adapter_model.safetensors")
         with pytest.raises(AdapterError, match=message):
-            peft.read_adapter(str(path), peft.adaptable(spec), 8)
+            peft.read_adapter(str(path), peft.adaptable(spec.model, spec.lora_modules), 8)
     with pytest.raises(AdapterError, match="two names"):
         audit(replace(spec, lora=Lora(1, 8, preloaded={"a": str(path)})))
 

@@ -18,11 +18,13 @@ import torch
 
 from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
-from vllm_neuron.device import conformance, hardware
-from vllm_neuron.device.interface import GraphError, UnsupportedError
+from vllm_neuron.device.conformance import generation
+from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora
+from vllm_neuron.errors import GraphError, UnsupportedError
 from vllm_neuron.frameworks import compiler_cache, compilers
 from vllm_neuron.frameworks.local import LocalHost
+from vllm_neuron.machine import hardware
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the test bed's compiler")
 FAILS = "SDK_ON_CPU_COMPILE_FAILS"
@@ -50,7 +52,7 @@ class Builder:
 
     def check(self, spec, model):
         with self.load(spec) as device:
-            conformance.greedy_beside_sampled(conformance.Checker(device, spec, model.hf))
+            generation.greedy_beside_sampled(Checker(device, spec, model.hf))
 
     def graphs(self):
         """Those that the last build started, in order."""

@@ -6,12 +6,12 @@ import pytest
 
 from tests.support import sdk
 from tests.support.devices import make_spec, opened
-from vllm_neuron.device import embedding_conformance
-from vllm_neuron.device.adapter_conformance import adapters_in_one_batch
-from vllm_neuron.device.conformance import Checker, MismatchError
-from vllm_neuron.device.interface import GREEDY
-from vllm_neuron.device.sampler_conformance import sampled_distribution
+from vllm_neuron.device.conformance import embeddings
+from vllm_neuron.device.conformance.adapters import adapters_in_one_batch
+from vllm_neuron.device.conformance.checker import Checker, MismatchError
+from vllm_neuron.device.conformance.sampler import sampled_distribution
 from vllm_neuron.device.spec import STATIC, Lora
+from vllm_neuron.sampling.types import GREEDY
 
 
 class Faulty:
@@ -75,7 +75,7 @@ def test_adapters(llama, slots, dtype):
                 adapters_in_one_batch(Checker(faulty, spec, llama.hf))
 
 
-@pytest.mark.parametrize("case", embedding_conformance.CASES)
+@pytest.mark.parametrize("case", embeddings.CASES)
 @pytest.mark.parametrize(("method", "other"), [("mean", "last"), ("last", "cls"), ("cls", "mean")])
 def test_embeddings(llama, case, method, other):
     spec = make_spec(STATIC, llama, max_len=40)

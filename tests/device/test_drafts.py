@@ -5,7 +5,8 @@ import pytest
 from tests.support import sdk
 from tests.support.devices import conforms, make_spec, opened
 from tests.support.models import eagle_pair, prompt
-from vllm_neuron.device import conformance
+from vllm_neuron.device.conformance import generation
+from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Row, Want
 from vllm_neuron.device.spec import NXDI, Speculation
 
@@ -26,7 +27,7 @@ def test_a_fused_draft_of_another_size(models, llama):
     draft = models.get("llama", hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
     speculation = Speculation("draft_model", 5, draft.checkpoint, fused=True)
     spec = make_spec(sdk.FRAMEWORK, llama, speculation=speculation, tp=2, max_len=128)
-    assert conforms(spec, llama, [conformance.fused_runs, conformance.drafts_and_rejections]).fuses
+    assert conforms(spec, llama, [generation.fused_runs, generation.drafts_and_rejections]).fuses
 
 
 def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):
@@ -60,6 +61,6 @@ def test_eagle(models, tp):
     spec = make_spec(NXDI, target, speculation=speculation, tp=tp, max_len=140)
     with opened(spec) as device:
         assert max(runs(device, target, 60, 10)) > 2
-        checker = conformance.Checker(device, spec, target.hf)
-        for case in conformance.CASES:
+        checker = Checker(device, spec, target.hf)
+        for case in generation.CASES:
             case(checker)

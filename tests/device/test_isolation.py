@@ -14,8 +14,8 @@ from tests.support.models import prompt, save
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.device.interface import DeviceLostError
 from vllm_neuron.device.spec import NXDI, STATIC, Speculation
+from vllm_neuron.errors import DeviceLostError
 
 POISON = 511
 

@@ -10,8 +10,9 @@ import pytest
 from tests.support import memory, sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import LLAMA_8B, eagle_pair
-from vllm_neuron.device.memory import Estimator, Footprint
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Checkpoint, Lora, Spec, Speculation
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora, Spec, Speculation
+from vllm_neuron.frameworks.memory import Estimator, Footprint
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings.features import with_quantization
 
 TIED = {"tie_word_embeddings": True}

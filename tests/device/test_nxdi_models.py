@@ -10,11 +10,13 @@ import transformers
 from tests.support import sdk
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import SIZES, prompt
-from vllm_neuron.device import conformance
-from vllm_neuron.device.interface import Row, UnsupportedError, Want
-from vllm_neuron.device.spec import NXDI, Checkpoint, Lora, Spec
+from vllm_neuron.device.conformance import generation
+from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.spec import NXDI, Lora, Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import kv_heads, support
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
+from vllm_neuron.model.checkpoint import Checkpoint
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -66,7 +68,7 @@ ODD_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads":
 WINDOW = {"sliding_window": 16}
 QWEN_WINDOW = {**WINDOW, "use_sliding_window": True, "max_window_layers": 1}
 LORA = Lora(max_loras=1, max_rank=8)
-CASES = [conformance.prompt_lengths, conformance.staggered_batches]
+CASES = [generation.prompt_lengths, generation.staggered_batches]
 IS_OLDEST = sdk.NAME == "nxdi-0.5"
 
 
@@ -99,7 +101,7 @@ def test_architecture(models, model_type):
     """With padded heads and a graph that scores, where the table promises them."""
     architecture = ARCHITECTURES[model_type]
     model = tiny(models, model_type, **(ODD_HEADS if architecture.pads_heads else {}))
-    cases = [*CASES, conformance.every_position] if architecture.wide else CASES
+    cases = [*CASES, generation.every_position] if architecture.wide else CASES
     check(model, cases, tp=2, scoring_width=8 if architecture.wide else 0)
 
 
@@ -109,7 +111,7 @@ def test_paged(models, model_type):
         assert "no paged cache" in support.paging_objection(described(model_type, {}))
         return
     assert support.paging_objection(described(model_type, {})) is None
-    cases = [conformance.staggered_batches, conformance.chunks_and_prefix_hits]
+    cases = [generation.staggered_batches, generation.chunks_and_prefix_hits]
     check(tiny(models, model_type), cases, paged=True)
 
 
@@ -127,12 +129,12 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_settings_that_are_applied(models, name):
     model_type, changes = VARIANTS[name]
-    check(tiny(models, model_type, **changes), [conformance.prompt_lengths])
+    check(tiny(models, model_type, **changes), [generation.prompt_lengths])
 
 
 def test_heads_padded_within_their_groups(models):
     model = tiny(models, "qwen2", hidden_size=96, num_attention_heads=6)
-    check(model, [conformance.greedy_beside_sampled] * 2, tp=4)
+    check(model, [generation.greedy_beside_sampled] * 2, tp=4)
 
 
 def test_heads_of_a_fused_checkpoint_are_not_padded():
@@ -144,12 +146,12 @@ def test_heads_of_a_fused_checkpoint_are_not_padded():
 def test_window_in_a_ring(models, size, max_len):
     """The second is longer than the smallest bucket."""
     model = tiny(models, "mistral", sliding_window=size)
-    check(model, [*CASES, conformance.every_position], too_new=True, max_len=max_len, slots=3)
+    check(model, [*CASES, generation.every_position], too_new=True, max_len=max_len, slots=3)
 
 
 def test_window_as_a_mask(models):
     model = tiny(models, "gemma3_text", **WINDOW)
-    cases = [*CASES, conformance.every_position, conformance.drafts_and_rejections]
+    cases = [*CASES, generation.every_position, generation.drafts_and_rejections]
     check(model, cases, speculation=NGRAM)
 
 
@@ -265,5 +267,5 @@ def test_class_that_a_user_registers(models, monkeypatch):
         transformers.LlamaForCausalLM,
     )
     monkeypatch.setitem(table, "house", {"causal-lm": House})
-    conforms(spec, model, [conformance.prompt_lengths])
+    conforms(spec, model, [generation.prompt_lengths])
     assert loads == ["house"]

@@ -8,8 +8,9 @@ import torch
 from tests.device.test_audit import altered
 from tests.support.devices import make_spec, opened
 from tests.support.models import Model, prompt
-from vllm_neuron.device.interface import Row, UnsupportedError, Want
+from vllm_neuron.device.interface import Row, Want
 from vllm_neuron.device.spec import NXDI
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.audit import audit
 from vllm_neuron.frameworks.nxdi import support
 

@@ -9,8 +9,9 @@ import torch
 from tests.support.architectures import LLAMA_4, tiny
 from tests.support.devices import make_spec
 from tests.support.models import prompt
-from vllm_neuron.device.interface import Row, UnsupportedError, Want
+from vllm_neuron.device.interface import Row, Want
 from vllm_neuron.device.spec import STATIC
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import assembly, llama4, weights
 from vllm_neuron.frameworks.static.support import graph_version, known_fault
 

@@ -12,10 +12,11 @@ from tests.support import sdk
 from tests.support.models import LLAMA_8B, SIZES
 from vllm_neuron.builds import key
 from vllm_neuron.builds.store import Store
-from vllm_neuron.device import hardware
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.spec import NXDI, STATIC, Checkpoint, Lora, Paging, Spec, Speculation
+from vllm_neuron.device.spec import NXDI, STATIC, Lora, Paging, Spec, Speculation
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.machine import hardware
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import cache, chip, fusing, places
 
 # Llama 3.1 8B with an eighth of its layers, which is quicker to build on the meta device.

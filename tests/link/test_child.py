@@ -14,9 +14,11 @@ from tests.support import sdk
 from tests.support.devices import opened
 from tests.support.models import prompt
 from tests.support.server import assert_gone
-from vllm_neuron.device import conformance
-from vllm_neuron.device.interface import DeviceLostError, Row, UnsupportedError, Want
+from vllm_neuron.device.conformance import generation
+from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.device.interface import Row, Want
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import DeviceLostError, UnsupportedError
 from vllm_neuron.frameworks import installed
 from vllm_neuron.settings.framework import candidates
 
@@ -58,8 +60,8 @@ def first_token(device):
 
 
 def test_it_conforms(device, spec, model):
-    checker = conformance.Checker(device, spec, model.hf)
-    for case in conformance.CASES:
+    checker = Checker(device, spec, model.hf)
+    for case in generation.CASES:
         case(checker)
     assert checker.compared > 50
 

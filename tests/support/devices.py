@@ -8,7 +8,8 @@ from unittest import mock
 from tests.support import memory, sdk
 from vllm_neuron import frameworks
 from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device import conformance
+from vllm_neuron.device.conformance import generation
+from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.spec import STATIC, Paging, Spec, Speculation
 
 NGRAM = Speculation("ngram", 3, lookup_min=1, lookup_max=3)
@@ -40,9 +41,9 @@ def opened(spec, **places):
             memory.assert_estimate_covers(spec, [memory.held_on_host(device)])
 
 
-def conforms(spec, model, cases=conformance.CASES, **places):
+def conforms(spec, model, cases=generation.CASES, **places):
     with opened(spec, **places) as device:
-        checker = conformance.Checker(device, spec, model.hf)
+        checker = Checker(device, spec, model.hf)
         for case in cases:
             case(checker)
     assert checker.compared > 10

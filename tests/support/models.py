@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-from vllm_neuron.device.spec import Checkpoint
+from vllm_neuron.model.checkpoint import Checkpoint
 
 VOCABULARY = 512
 EOS = 1  # Token 0 stays an ordinary token, which the libraries like to use as padding.

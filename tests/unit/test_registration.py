@@ -7,8 +7,8 @@ import pytest
 
 import vllm_neuron
 from vllm_neuron.compat.releases import TESTED, verdict
-from vllm_neuron.device import hardware
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.machine import hardware
 
 PLATFORM = "vllm_neuron.platform.NeuronPlatform"
 

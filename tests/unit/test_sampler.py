@@ -13,8 +13,9 @@ from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Decider
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
-from vllm_neuron.device import selection
-from vllm_neuron.device.interface import GREEDY, DeviceSampling, Result, Want
+from vllm_neuron.device.interface import Result, Want
+from vllm_neuron.sampling import selection
+from vllm_neuron.sampling.types import GREEDY, DeviceSampling
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 small_tokens = st.integers(0, 39)

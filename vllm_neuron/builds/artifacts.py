@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_neuron.builds import failures, manifest
-from vllm_neuron.builds.key import Key, differences
+from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.manifest import DamagedError, Manifest
 from vllm_neuron.builds.store import locked
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError, build_mismatch, differences
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +23,6 @@ _STAGING = ".vllm-neuron-partial"
 _TOLERATED = ("NEURON_CC_FLAGS", *(f"version.{name}" for name in (
     "neuronx-cc", "libneuronxla", "torch-xla", "transformers",
 )))  # fmt: skip
-
-
-def mismatch(folder: Path, gaps: list[str]) -> UnsupportedError:
-    return UnsupportedError(
-        f"NEURON_COMPILED_ARTIFACTS ({folder}) was built for other settings: {'; '.join(gaps)}. "
-        "Pass the build's values, or name an empty folder to compile into."
-    )
 
 
 def is_ours(folder: Path) -> bool:
@@ -59,7 +52,7 @@ def require_match(folder: Path, key: Key) -> None:
         if gap := gaps.pop(name, None):
             logger.warning("Using %s, though %s.", folder, gap)
     if gaps:
-        raise mismatch(folder, list(gaps.values()))
+        raise build_mismatch(folder, list(gaps.values()))
 
 
 def require_writable(folder: Path) -> None:

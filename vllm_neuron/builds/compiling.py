@@ -10,10 +10,11 @@ import time
 from pathlib import Path
 
 from vllm_neuron.builds.compiler_errors import HOST_MEMORY, KNOWN_ERRORS, identify
-from vllm_neuron.device import hardware
-from vllm_neuron.device.interface import Host, UnsupportedError
-from vllm_neuron.device.memory import Footprint, gib
+from vllm_neuron.device.interface import Host
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.memory import Footprint, gib
+from vllm_neuron.machine import hardware
 
 logger = logging.getLogger(__name__)
 

@@ -10,16 +10,17 @@ import inspect
 import json
 import os
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device import hardware
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Checkpoint, Spec
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.machine import hardware
+from vllm_neuron.model.checkpoint import Checkpoint
 
 Fields = dict[str, Any]
 WeightsDigest = Callable[[str], str]
@@ -52,16 +53,6 @@ class Key:
     def digest(self) -> str:
         text = json.dumps([self.kind, self.fields], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
-def differences(built: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
-    """By field, both values."""
-    return {
-        name: f"{name} is {built.get(name, 'unset')} in the build "
-        f"and {wanted.get(name, 'unset')} here"
-        for name in sorted({*built, *wanted})
-        if built.get(name) != wanted.get(name)
-    }
 
 
 def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:

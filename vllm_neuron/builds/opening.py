@@ -15,8 +15,9 @@ from vllm_neuron import frameworks
 from vllm_neuron.builds import artifacts, compiling, failures, key, weights
 from vllm_neuron.builds.shared import SharedCache
 from vllm_neuron.builds.store import Store, default_root, locked
-from vllm_neuron.device.interface import Device, Host, UnsupportedError
+from vllm_neuron.device.interface import Device, Host
 from vllm_neuron.device.spec import NXDI, Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.local import LocalHost
 from vllm_neuron.link.remote import RemoteHost

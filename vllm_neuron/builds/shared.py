@@ -12,7 +12,7 @@ from pathlib import Path
 from vllm_neuron.builds import manifest
 from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.manifest import DamagedError, Manifest
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from vllm_neuron.builds import manifest
-from vllm_neuron.builds.key import Key, differences
+from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.manifest import DamagedError, Manifest
 from vllm_neuron.builds.shared import SharedCache
+from vllm_neuron.errors import differences
 
 logger = logging.getLogger(__name__)
 

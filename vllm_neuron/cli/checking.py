@@ -8,9 +8,10 @@ import sys
 from typing import Any
 
 from vllm_neuron.cli.output import Report
-from vllm_neuron.device import interpreter
-from vllm_neuron.device.spec import STATIC, Checkpoint, Spec
+from vllm_neuron.device.spec import STATIC, Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.machine import interpreter
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable
 
 

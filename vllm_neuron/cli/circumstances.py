@@ -13,10 +13,10 @@ from typing import Any
 
 import vllm_neuron
 from vllm_neuron.builds.manifest import DamagedError, Manifest
-from vllm_neuron.cli import health, runtime_library
-from vllm_neuron.device import hardware, instances
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.cli import health
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
+from vllm_neuron.machine import hardware, instances, runtime_library
 
 HIDDEN = "<hidden>"
 _PREFIXES = "NEURON_", "VLLM_NEURON_", "NXD_", "XLA_"

@@ -7,28 +7,27 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device import (
-    adapter_conformance,
-    conformance,
-    embedding_conformance,
-    hardware,
-    sampler_conformance,
-)
+from vllm_neuron.device.conformance import adapters as adapter_cases
+from vllm_neuron.device.conformance import embeddings, generation
+from vllm_neuron.device.conformance import sampler as sampler_cases
+from vllm_neuron.device.conformance.checker import Checker, MismatchError
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.model import Shape, auto_class, load_config
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.machine import hardware
+from vllm_neuron.model.architecture import Shape, auto_class
+from vllm_neuron.model.config import load_config
 
-_GENERATING = [*conformance.CASES, *sampler_conformance.CASES, *adapter_conformance.CASES]
+_GENERATING = [*generation.CASES, *sampler_cases.CASES, *adapter_cases.CASES]
 
 
 def conform(device: Device, spec: Spec) -> list[dict[str, Any]]:
     reference, results = _reference(spec), []
-    for case in embedding_conformance.CASES if spec.model.pooling else _GENERATING:
-        checker, error = conformance.Checker(device, spec, reference), None
+    for case in embeddings.CASES if spec.model.pooling else _GENERATING:
+        checker, error = Checker(device, spec, reference), None
         started = time.monotonic()
         try:
             case(checker)
-        except conformance.MismatchError as mismatch:
+        except MismatchError as mismatch:
             error = str(mismatch)
         except Exception as failure:  # Whatever a library raises, the other cases still tell more.
             error = f"{type(failure).__name__}: {failure}"

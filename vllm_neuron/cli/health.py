@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import vllm_neuron
 from vllm_neuron.builds.store import Store, default_root
-from vllm_neuron.cli import runtime_library
 from vllm_neuron.cli.output import Report, table
 from vllm_neuron.compat import releases
-from vllm_neuron.device import hardware
 from vllm_neuron.device.spec import NXDI, STATIC, TNX
 from vllm_neuron.frameworks import installed
+from vllm_neuron.machine import hardware, runtime_library
 from vllm_neuron.settings import environment, flags
 
 DRIVER = Path("/sys/module/neuron/version")

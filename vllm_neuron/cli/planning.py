@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from vllm_neuron.cli import lengths, padding
 from vllm_neuron.cli.output import Report, table
-from vllm_neuron.device import memory
-from vllm_neuron.device.instances import CORE_BYTES_PER_SECOND, INSTANCES
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import load_config
-from vllm_neuron.device.spec import NXDI, STATIC, Checkpoint, Spec
+from vllm_neuron.device.spec import NXDI, STATIC, Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks import memory
+from vllm_neuron.machine.instances import CORE_BYTES_PER_SECOND, INSTANCES
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.config import load_config
 from vllm_neuron.settings import cache, environment, framework
 from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable
 

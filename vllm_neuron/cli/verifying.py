@@ -14,9 +14,9 @@ from typing import Any
 
 from vllm_neuron.cli import circumstances, comparing, serving
 from vllm_neuron.cli.output import Report, table
-from vllm_neuron.device import hardware
-from vllm_neuron.device.memory import gib
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.memory import gib
+from vllm_neuron.machine import hardware
 
 _DEFAULT_LENGTH = 512  # The reference runs on the CPU, once for each position that is compared.
 _SETTLING_STEPS, _TIMED_STEPS = 6, 32

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_neuron.device.interface import Logits
+from vllm_neuron.sampling.types import Logits
 
 _HAS_BATCH_UPDATES = importlib.util.find_spec("vllm.v1.sample.logits_processor") is not None
 _CPU = torch.device("cpu")

@@ -10,8 +10,8 @@ from packaging.version import Version
 from vllm.version import __version__
 
 from vllm_neuron.compat.releases import verdict
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 
 RELEASE = Version(__version__).release[:3]
 IS_V0 = RELEASE < (0, 10)

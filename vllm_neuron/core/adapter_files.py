@@ -16,8 +16,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_neuron.device import peft
-from vllm_neuron.device.interface import AdapterError
+from vllm_neuron.errors import AdapterError
+from vllm_neuron.model import peft
 
 _latest: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()  # By path.
 _lock = threading.Lock()  # vLLM admits requests on a thread of their own.

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Collection
 
 from vllm_neuron.core.adapter_files import Adapter, hold
-from vllm_neuron.device.interface import AdapterError, Device
-from vllm_neuron.device.peft import Stamp
+from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Lora
+from vllm_neuron.errors import AdapterError
+from vllm_neuron.model.peft import Stamp
 
 
 class Adapters:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_neuron.device.interface import Logits, Logprobs
-from vllm_neuron.device.selection import ranked
+from vllm_neuron.sampling.selection import ranked
+from vllm_neuron.sampling.types import Logits, Logprobs
 
 
 def report(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vllm_neuron.device.interface import GREEDY, DeviceSampling, Logits
+from vllm_neuron.sampling.types import GREEDY, DeviceSampling, Logits
 
 # Takes the sequence's tokens so far and its logits, which it may change in place.
 Processor = Callable[[list[int], Logits], Logits]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from vllm_neuron.core.options import Options
-from vllm_neuron.device.interface import Logits
+from vllm_neuron.sampling.types import Logits
 
 
 class Penalties:

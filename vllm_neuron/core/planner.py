@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from vllm_neuron.core.residency import Residency
 from vllm_neuron.core.scoring import PIECE, Scoring
 from vllm_neuron.core.sequence import Sequence, Work
+from vllm_neuron.core.slot_table import Residency
 from vllm_neuron.device.buckets import at_or_below
-from vllm_neuron.device.interface import GREEDY, LAST_SAMPLED, Device, Row, Want
+from vllm_neuron.device.interface import LAST_SAMPLED, Device, Row, Want
+from vllm_neuron.sampling.types import GREEDY
 
 
 class Planner:

@@ -14,8 +14,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from vllm_neuron.device.interface import Device, DeviceLostError, Pending, Result, Row, Want
+from vllm_neuron.device.interface import Device, Pending, Result, Row, Want
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import DeviceLostError
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.penalties import Penalties
-from vllm_neuron.device import selection
-from vllm_neuron.device.interface import Draw, Logits, Logprobs
-from vllm_neuron.device.selection import Indices
+from vllm_neuron.sampling import selection
+from vllm_neuron.sampling.selection import Indices
+from vllm_neuron.sampling.types import Draw, Logits, Logprobs
 
 Bitmask = NDArray[np.int32]  # A grammar's: one bit a token, set where it is allowed.
 

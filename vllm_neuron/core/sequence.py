@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Bitmask, Sampler
-from vllm_neuron.device.interface import DeviceSampling, Logprobs
+from vllm_neuron.sampling.types import DeviceSampling, Logprobs
 
 
 @dataclass(eq=False, slots=True)

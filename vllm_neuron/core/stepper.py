@@ -13,22 +13,15 @@ from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Decider, Job
 from vllm_neuron.core.planner import Planner
 from vllm_neuron.core.recovery import FAULTS, CheckedDevice, Recovery, RequestError
-from vllm_neuron.core.residency import Residency
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.scoring import Scoring
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
+from vllm_neuron.core.slot_table import Residency
 from vllm_neuron.core.stats import Meter
-from vllm_neuron.device.interface import (
-    AdapterError,
-    Device,
-    DeviceLostError,
-    Logits,
-    Pending,
-    Result,
-    Row,
-    Want,
-)
+from vllm_neuron.device.interface import Device, Pending, Result, Row, Want
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import AdapterError, DeviceLostError
+from vllm_neuron.sampling.types import Logits
 
 _SAMPLED_ON_DEVICE = (Want.TOKEN, Want.TOKEN_AND_LOGITS)
 

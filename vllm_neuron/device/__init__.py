@@ -1,1 +1,1 @@
-"""The narrow interface between the engines and the frameworks. Never imports vLLM."""
+"""The contract between the core and the frameworks: Row, Result, Device and Spec."""

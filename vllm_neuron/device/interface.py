@@ -9,17 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Protocol
 
 from vllm_neuron.device.spec import Spec
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    Logits = NDArray[np.float32]
-else:  # The handshake with another interpreter must not need NumPy to say that it is missing.
-    Logits = Any
+from vllm_neuron.sampling.types import GREEDY, DeviceSampling, Draw, Logits, Logprobs
 
 # In place of a decode's token: the one that the device sampled for this slot in the last call.
 LAST_SAMPLED = -1
@@ -38,36 +31,6 @@ class Want(IntEnum):
     DRAFTS = 7  # The draft model's guesses. The row goes to its cache, not to the target's.
     DRAW = 8  # The token that ``draw`` selects, with its logprobs; or else the logits.
     EMBEDDING = 9  # The pooled vector of a whole prompt, in the place of logits.
-
-
-class DeviceSampling(NamedTuple):
-    top_k: int
-    top_p: float
-    temperature: float
-
-
-GREEDY = DeviceSampling(1, 1.0, 1.0)
-
-
-class Draw(NamedTuple):
-    """Sampling exactly as the host does it, with the host's noise."""
-
-    uniform: float
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    min_p_last: bool = False
-    logprobs: int | None = None
-    logprobs_mode: str = "raw_logprobs"
-
-
-class Logprobs(NamedTuple):
-    """The position's own token first, then the likeliest in order."""
-
-    tokens: list[int]
-    values: list[float]
-    rank: int  # Of the position's own token, from 1.
 
 
 @dataclass(slots=True)
@@ -173,19 +136,3 @@ class Host(Protocol):
         """``parts`` are the Spec's, each with its build. The Device's ``close`` closes the Host."""
 
     def close(self) -> None: ...
-
-
-class DeviceLostError(RuntimeError):
-    """Its cache, its adapters and the steps in flight are gone. The next call restarts it."""
-
-
-class GraphError(RuntimeError):
-    """A graph compiled and loaded, but failed when it ran. A plainer build may still work."""
-
-
-class UnsupportedError(ValueError):
-    """A model or a setting that we cannot run right. The message gives the cause and a remedy."""
-
-
-class AdapterError(ValueError):
-    """Fails one request or one load, never the server."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from vllm_neuron.model.checkpoint import Checkpoint
+
 NXDI = "neuronx-distributed-inference"
 TNX = "transformers-neuronx"
 STATIC = "torch-neuronx"
@@ -26,15 +28,6 @@ _DRAFT_OVERRIDES = (
     "logical_nc_config",
     "compilation_worker_count",
 )
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    path: str  # A hub id until the worker has downloaded it, then a folder.
-    config: dict[str, Any]  # config.json, with the user's hf_overrides.
-    revision: str | None = None
-    trust_remote_code: bool = False
-    pooling: str | None = None  # "cls", "last" or "mean": the model embeds, and has no head.
 
 
 @dataclass(frozen=True)
@@ -108,6 +101,11 @@ class Spec:
     def wide_width(self) -> int:
         """Tokens that a row of the graph for speculation or scoring takes. 0 without one."""
         return self.lookahead + 1 if self.speculation else self.scoring_width
+
+    @property
+    def lora_modules(self) -> list[str] | None:
+        """The kinds of layer that get adapters. None means every projection."""
+        return self.lora.target_modules if self.lora else None
 
     @property
     def is_fused(self) -> bool:

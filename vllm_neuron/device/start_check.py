@@ -13,19 +13,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vllm_neuron.device.interface import (
-    GREEDY,
-    LAST_SAMPLED,
-    Device,
-    DeviceSampling,
-    Draw,
-    Logits,
-    Result,
-    Row,
-    Want,
-)
-from vllm_neuron.device.model import load_config
+from vllm_neuron.device.interface import LAST_SAMPLED, Device, Result, Row, Want
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.model.config import load_config
+from vllm_neuron.sampling.types import GREEDY, DeviceSampling, Draw, Logits
 
 # How far two computations of one position's logits may lie apart, relative to the logits' own
 # spread. Unrelated logits lie about 1 apart. float32 gets much room too, because the compiler may

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vllm_neuron.core.options import HOTTEST_ON_DEVICE
-from vllm_neuron.device.peft import adaptable, read_adapter, stamp
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
+from vllm_neuron.model.peft import adaptable, read_adapter, stamp
 from vllm_neuron.settings import tracing
 from vllm_neuron.settings.checkpoint import adapter_folder
 from vllm_neuron.settings.resolve import spec_of
@@ -120,7 +120,7 @@ class Gate:
 
     @functools.cached_property
     def _layers(self) -> dict[str, tuple[int, int]]:
-        return adaptable(self._spec)
+        return adaptable(self._spec.model, self._spec.lora_modules)
 
     def _require_tokens(self, where: str, tokens: Iterable[int]) -> None:
         for token in tokens:

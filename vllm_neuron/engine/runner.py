@@ -16,13 +16,13 @@ from vllm_neuron.builds.opening import Opener
 from vllm_neuron.compat import versions
 from vllm_neuron.core.adapter_files import Adapter, hold
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.device import lifeline
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import TNX, Spec
 from vllm_neuron.engine.adapters import held_by
 from vllm_neuron.engine.starting import Starter
 from vllm_neuron.frameworks.audit import audit
 from vllm_neuron.link.watchdog import WatchedDevice
+from vllm_neuron.machine import exit_with_parent
 from vllm_neuron.settings import chip, environment, places
 from vllm_neuron.settings.checkpoint import adapter_folder, download
 from vllm_neuron.settings.resolve import follow_fallback, given_of, spec_of
@@ -71,7 +71,7 @@ class RunnerBase:
         started = time.monotonic()
         # vLLM's engine process would outlive a server that is killed, and keep the cores.
         if (server := multiprocessing.parent_process()) and server.sentinel is not None:
-            lifeline.die_when_closed(server.sentinel, os.getpid())
+            exit_with_parent.die_when_closed(server.sentinel, os.getpid())
         chip.take_cores(self.vllm_config)
         if self.vllm_config.additional_config[chip.CORES_KEY]:
             logger.info("This replica has NeuronCores %s.", os.environ["NEURON_RT_VISIBLE_CORES"])

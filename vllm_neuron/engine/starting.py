@@ -16,8 +16,9 @@ from vllm_neuron.builds.failures import Failure, Fallback
 from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.opening import Opener
 from vllm_neuron.device import start_check
-from vllm_neuron.device.interface import Caps, Device, GraphError, UnsupportedError
+from vllm_neuron.device.interface import Caps, Device
 from vllm_neuron.device.spec import HOST_SAMPLING, Spec
+from vllm_neuron.errors import GraphError, UnsupportedError
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.ladder import COSTS, Ladder, NoFallbackError
 

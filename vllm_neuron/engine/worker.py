@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_neuron.device.model import cache_bytes
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.model.architecture import Shape
 
 
 class SharedWorker:
@@ -24,7 +24,9 @@ class SharedWorker:
 
     def get_cache_block_size_bytes(self) -> int:
         """Keys and values of one block, over all layers and cores."""
-        return cache_bytes(self._spec, self._spec.block_size)
+        return Shape.of(self._spec.model).cache_bytes(
+            self._spec.dtype, self._spec.tp, self._spec.block_size
+        )
 
     def add_lora(self, lora_request: Any) -> bool:
         return bool(self.model_runner.add_lora(lora_request))

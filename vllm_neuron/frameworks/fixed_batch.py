@@ -13,7 +13,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.device.interface import GREEDY, Caps, Logits, Pending, Result, Row, Tally, Want
+from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally, Want
+from vllm_neuron.sampling.types import GREEDY, Logits
 
 Ints = NDArray[np.int32]
 

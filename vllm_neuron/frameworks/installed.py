@@ -13,9 +13,9 @@ import subprocess
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from vllm_neuron.device import interpreter
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import NXDI, STATIC, TNX
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.machine import interpreter
 
 INDEX = "https://pip.repos.neuron.amazonaws.com"
 EXTRAS = {NXDI: "nxdi", TNX: "tnx", STATIC: "torch-neuronx"}

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_neuron import frameworks
-from vllm_neuron.device import hardware
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import compilers
 from vllm_neuron.frameworks.speculative import SpeculativeDevice
+from vllm_neuron.machine import hardware
 
 
 class LocalHost:

@@ -6,7 +6,7 @@ import importlib
 import importlib.metadata
 import sys
 
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 
 # By a tool's module: ours, which patches it before the tool's engine starts.
 _PATCHES = {"nnsight.modeling.vllm.vllm": "nnsight.client", "nemo_export.vllm_exporter": "nemo"}

@@ -12,11 +12,11 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any
 
-from vllm_neuron.device import lifeline
 from vllm_neuron.device.interface import Device, Pending
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.local import LocalHost
 from vllm_neuron.link import wire
+from vllm_neuron.machine import exit_with_parent
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class _LevelOnEachLine(logging.Formatter):
 
 
 def main(end: str, memory: str, parent: str) -> None:
-    lifeline.die_when_closed(int(parent), -os.getpgrp())
+    exit_with_parent.die_when_closed(int(parent), -os.getpgrp())
     for descriptor in end, memory:  # A compiler that kept the socket open would hide our death.
         os.set_inheritable(int(descriptor), False)
     faulthandler.enable()

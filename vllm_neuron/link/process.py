@@ -13,9 +13,9 @@ import weakref
 from contextlib import suppress
 from typing import IO, Any
 
-from vllm_neuron.device import interpreter
-from vllm_neuron.device.interface import DeviceLostError
+from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.link import wire
+from vllm_neuron.machine import interpreter
 
 logger = logging.getLogger("vllm_neuron.child")
 

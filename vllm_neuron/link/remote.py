@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from vllm_neuron.device.interface import Caps, Device, DeviceLostError, Pending, Result, Row, Tally
+from vllm_neuron.device.interface import Caps, Device, Pending, Result, Row, Tally
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.link import wire
 from vllm_neuron.link.process import Child
 

@@ -11,18 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from vllm_neuron.device.interface import (
-    AdapterError,
-    DeviceSampling,
-    Draw,
-    GraphError,
-    Logits,
-    Logprobs,
-    Result,
-    Row,
-    UnsupportedError,
-    Want,
-)
+from vllm_neuron.device.interface import Result, Row, Want
+from vllm_neuron.errors import AdapterError, GraphError, UnsupportedError
+from vllm_neuron.sampling.types import DeviceSampling, Draw, Logits, Logprobs
 
 _FLOATS_PER_THREAD, _MOST_THREADS = 1 << 20, 4
 # These cross as themselves, and leave the child running.

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device import hardware
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import NXDI, Paging, Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.machine import hardware
 from vllm_neuron.settings import earlier_sizes, fitting
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,9 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError
 
-from vllm_neuron.device.interface import AdapterError, UnsupportedError
-from vllm_neuron.device.spec import Checkpoint, Lora
+from vllm_neuron.device.spec import Lora
+from vllm_neuron.errors import AdapterError, UnsupportedError
+from vllm_neuron.model.checkpoint import Checkpoint
 
 _MODELOPT_FILE = "hf_quant_config.json"
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_neuron.compat import versions
-from vllm_neuron.device import hardware, instances, interpreter
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.machine import hardware, instances, interpreter
 from vllm_neuron.settings import environment
 
 logger = logging.getLogger(__name__)

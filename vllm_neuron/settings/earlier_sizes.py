@@ -13,9 +13,10 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron.builds.opening import is_built
-from vllm_neuron.device import sharding
-from vllm_neuron.device.model import Shape, itemsize, skeleton
-from vllm_neuron.device.spec import STATIC, Checkpoint, Paging, Spec
+from vllm_neuron.device.spec import STATIC, Paging, Spec
+from vllm_neuron.frameworks.static import sharding
+from vllm_neuron.model.architecture import Shape, itemsize, skeleton
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import fitting, places
 
 logger = logging.getLogger(__name__)

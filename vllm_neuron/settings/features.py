@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import NXDI, Lora, Spec, Speculation
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.checkpoint import describe
 from vllm_neuron.settings.overrides import take_adapters

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.memory import Estimator, gib
 from vllm_neuron.device.spec import NXDI, Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.memory import Estimator, gib
 
 _SHORTEST = 128
 # Below this length a default gives up sequences before it gives up more context.

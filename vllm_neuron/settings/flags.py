@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 
 _NO_SUCH = "This backend does not have that feature; remove the flag."
 _USE_TP = "Split the model over cores with --tensor-parallel-size"

@@ -6,10 +6,10 @@ import logging
 from dataclasses import replace
 
 from vllm_neuron import frameworks
-from vllm_neuron.device import interpreter
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
+from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import environment, prebuilt
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import cache, earlier_sizes, fitting
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
 from vllm_neuron.builds.failures import Failure, Fallback
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import (
     HOST_SAMPLING,
     NO_ATTENTION_KERNEL,
@@ -22,6 +21,7 @@ from vllm_neuron.device.spec import (
     SLOT_CACHE,
     Spec,
 )
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import cache, environment, framework
 
 # In the order in which they are tried, with what each gives up.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import environment
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vllm_neuron.builds.opening import Places
 from vllm_neuron.builds.shared import SharedCache
-from vllm_neuron.device import interpreter
+from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import environment
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import huggingface_hub
 
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 
 _METHODS = "cls", "last", "mean"
 _MODULES = "Transformer", "Pooling", "Normalize"

@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_neuron.builds import artifacts
-from vllm_neuron.builds.key import differences
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.keys import require_fixed
-from vllm_neuron.device.model import with_classic_rope
 from vllm_neuron.device.spec import NXDI, TNX, Adopted, Spec
+from vllm_neuron.errors import UnsupportedError, build_mismatch, differences, require_fixed
 from vllm_neuron.frameworks.nxdi import overrides as nxdi_overrides
+from vllm_neuron.model.config import with_classic_rope
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.overrides import AS_FLAGS
 
@@ -74,7 +72,7 @@ def fill_flags(given: dict[str, Any]) -> None:
     if "dtype" in given:
         given["dtype"] = _dtype(given["dtype"])
     if gaps := differences(built, built | {flag: given[flag] for flag in built if flag in given}):
-        raise artifacts.mismatch(folder, list(gaps.values()))
+        raise build_mismatch(folder, list(gaps.values()))
     given |= built
 
 
@@ -114,7 +112,7 @@ def adopt(spec: Spec) -> Spec:
         if isinstance(value, dict) and isinstance(found[key], dict):
             found[key] = {name: found[key].get(name) for name in value}
     if gaps := differences(found, asked):
-        raise artifacts.mismatch(folder, list(gaps.values()))
+        raise build_mismatch(folder, list(gaps.values()))
     inherited = {key: built[key] for key in _QUANTIZED if built.get("quantized") and built.get(key)}
     return _with_its_sampler(replace(spec, overrides=inherited | spec.overrides), folder, built)
 
@@ -154,7 +152,7 @@ def _with_its_sampler(spec: Spec, folder: Path, built: Mapping[str, Any]) -> Spe
         return replace(spec, adopted=adopted)
     if spec.sampling == "host" or environment.SAMPLING.get() == "exact":
         gap = f"VLLM_NEURON_SAMPLING is device in the build and {spec.sampling} here"
-        raise artifacts.mismatch(folder, [gap])
+        raise build_mismatch(folder, [gap])
     logger.warning(
         "%s returns no logits. It runs with VLLM_NEURON_SAMPLING=device, and requests with seeds, "
         "penalties, grammars or logprobs are refused. Compile into an empty folder for those.",

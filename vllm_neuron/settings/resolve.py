@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from vllm_neuron.compat import versions
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import (
     cache,
     chip,

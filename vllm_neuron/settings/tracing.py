@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device import interpreter
 from vllm_neuron.device.buckets import ladder
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.machine import interpreter
 
 WORKER = "vllm_neuron.integrations.nnsight.worker.TracingWorker"
 # In additional_config. Resolving always sets it, so no flag can.

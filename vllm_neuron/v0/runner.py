@@ -23,10 +23,10 @@ from vllm.worker.model_runner_base import ModelRunnerBase
 from vllm_neuron.compat.failures import describe
 from vllm_neuron.core.options import Processor
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
-from vllm_neuron.device.interface import Logits, Logprobs
 from vllm_neuron.engine import metrics
 from vllm_neuron.engine.options import options_of
 from vllm_neuron.engine.runner import RunnerBase
+from vllm_neuron.sampling.types import Logits, Logprobs
 
 _NOT_ASKED = 0.0
 

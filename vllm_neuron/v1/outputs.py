@@ -12,7 +12,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTenso
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.compat.failures import describe
 from vllm_neuron.core.stepper import Step, Stepper
-from vllm_neuron.device.interface import Logprobs
+from vllm_neuron.sampling.types import Logprobs
 
 
 class PendingOutput(AsyncModelRunnerOutput):

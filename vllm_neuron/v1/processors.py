@@ -10,7 +10,8 @@ from typing import Any
 
 from vllm_neuron.compat import logits_processors as compat
 from vllm_neuron.core.options import Processor
-from vllm_neuron.device.interface import Logits, UnsupportedError
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.sampling.types import Logits
 from vllm_neuron.settings.resolve import spec_of
 
 

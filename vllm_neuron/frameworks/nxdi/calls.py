@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from neuronx_distributed_inference.modules.async_execution import AsyncTensorWrapper, execute_model
 
-from vllm_neuron.device.interface import GREEDY, LAST_SAMPLED, Logits, Row, Tally
+from vllm_neuron.device.interface import LAST_SAMPLED, Row, Tally
 from vllm_neuron.frameworks.fixed_batch import Ints
+from vllm_neuron.sampling.types import GREEDY, Logits
 
 
 class Output:

@@ -13,15 +13,14 @@ from neuronx_distributed_inference.modules.lora_serving import LoraServingConfig
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 
 from vllm_neuron.device.buckets import covering, ladder, round_up
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.keys import require_known
-from vllm_neuron.device.model import load_config
-from vllm_neuron.device.peft import adaptable
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError, require_known
 from vllm_neuron.frameworks import compilers
 from vllm_neuron.frameworks.nxdi import kernels, kv_heads, overrides, support
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.peft import adaptable
 
 # NxDI's smallest bucket, and what its kernels and cache tiling want lengths to be a multiple of.
 TILE = 128
@@ -173,7 +172,9 @@ def _lora(spec: Spec) -> dict[str, Any]:
     config = LoraServingConfig(
         max_loras=spec.lora.table_size + 1,
         max_lora_rank=spec.lora.max_rank,
-        target_modules=sorted({name.rpartition(".")[2] for name in adaptable(spec)}),
+        target_modules=sorted(
+            {name.rpartition(".")[2] for name in adaptable(spec.model, spec.lora_modules)}
+        ),
         lora_shard_linear_layer=spec.lora.max_rank % spec.tp == 0,
     )
     config.batch_size = spec.slots

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.model import Shape, load_config
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.config import load_config
 
 _WIDEST_HEAD = 128  # A head must fit across the partitions of a core's on-chip memory.
 # The sliding-window kernel starts at the small tile, and takes the large one where it fits.

@@ -10,8 +10,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 
 _KEY_OR_VALUE = re.compile(r"\.[kv]_proj\.(weight|bias|scale)$")
 

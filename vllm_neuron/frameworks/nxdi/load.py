@@ -15,8 +15,9 @@ from neuronx_distributed.quantization.quantization_layers import (
     QuantizedParallelLinearLayerStateDictAdaptor,
 )
 
-from vllm_neuron.device.interface import Device, GraphError
+from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import GraphError
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
 from vllm_neuron.frameworks.nxdi import compiling, support, taps, warm_up
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class

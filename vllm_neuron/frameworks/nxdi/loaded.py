@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.interface import Caps, Tally, UnsupportedError
-from vllm_neuron.device.model import cache_bytes, load_config
+from vllm_neuron.device.interface import Caps, Tally
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi.calls import Calls
 from vllm_neuron.frameworks.nxdi.lora import AdapterTable
+from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.config import load_config
 
 
 class Loaded:
@@ -26,7 +28,7 @@ class Loaded:
             draws = sampler.dynamic and not sampler.deterministic and sampler.global_topk
             top_k = sampler.global_topk if draws else 1
         self.caps = Caps(
-            cache_bytes=cache_bytes(spec, cached_tokens),
+            cache_bytes=Shape.of(spec.model).cache_bytes(spec.dtype, spec.tp, cached_tokens),
             top_k=top_k,
             logits=not sampler or config.output_logits,
             chains=config.async_mode,

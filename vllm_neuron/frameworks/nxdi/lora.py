@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.model import Shape
-from vllm_neuron.device.peft import Factors, adaptable, read_adapter
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.peft import Factors, adaptable, read_adapter
 
 _LAYER = re.compile(r"layers\.(\d+)\..*?(\w+)$")
 _TABLE = re.compile(r"(.*)\.lora_([AB])\.weight")
@@ -23,7 +23,7 @@ class AdapterTable:
     def __init__(self, model: Any, spec: Spec) -> None:
         assert spec.lora is not None
         self._max_rank = spec.lora.max_rank
-        self._layers = adaptable(spec)
+        self._layers = adaptable(spec.model, spec.lora_modules)
         self._head_dim = Shape.of(spec.model).head_dim
         self._ranks = model.traced_model.nxd_model.weights
         names = {_place(name): name for name in self._layers}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_neuron.device.keys import require_fixed, require_known
+from vllm_neuron.errors import require_fixed, require_known
 
 _OTHER_SPECULATION = "use --speculative-config"
 FIXED: dict[str, tuple[Any, str]] = {

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from vllm_neuron.device.buckets import covering, ladder, round_up
-from vllm_neuron.device.interface import UnsupportedError
 from vllm_neuron.device.spec import Paging, Spec
+from vllm_neuron.errors import UnsupportedError
 
 _TILE = 128
 _MOST_PREFIXES = 8

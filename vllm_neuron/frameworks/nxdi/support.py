@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.model import load_config, with_classic_rope
 from vllm_neuron.device.spec import (
     HOST_SAMPLING,
     NO_ATTENTION_KERNEL,
@@ -24,6 +23,7 @@ from vllm_neuron.frameworks.nxdi.architectures import (
     Architecture,
     Release,
 )
+from vllm_neuron.model.config import load_config, with_classic_rope
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
 _MAIN_RELEASE = (0, 8)

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import load_config, skeleton
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.device.weights import Weights
-from vllm_neuron.frameworks.audit.comparison import Comparison
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import kv_heads
 from vllm_neuron.frameworks.nxdi.config import model_class
 from vllm_neuron.frameworks.nxdi.unused import Lineage, Origins, Watched
+from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.comparison import Comparison
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import Weights
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 # What NxDI puts before the names of the two models in a fused graph.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device import sharding
-from vllm_neuron.device.interface import Device, UnsupportedError
-from vllm_neuron.device.sharding import Split
+from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.static import sharding
 from vllm_neuron.frameworks.static.caches import HostCache, MeasuringCache, TracedCache
 from vllm_neuron.frameworks.static.device import Runtime, StaticDevice
 from vllm_neuron.frameworks.static.embedding import EmbeddingDevice, EmbeddingLayout
@@ -20,6 +20,7 @@ from vllm_neuron.frameworks.static.graph import Decoder, Embedder
 from vllm_neuron.frameworks.static.layout import Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
 from vllm_neuron.frameworks.static.positions import first_wrong
+from vllm_neuron.frameworks.static.sharding import Split
 from vllm_neuron.frameworks.static.traceable import WithoutValues, make_static
 
 _PROBE = 8

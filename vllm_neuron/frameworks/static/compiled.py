@@ -14,14 +14,13 @@ from neuronx_distributed import ModelBuilder, NxDModel, NxDParallelState
 from neuronx_distributed.trace.mock_torchdist import mock_distributed
 from torch import Tensor
 
-from vllm_neuron.device import sharding
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.model import Shape
-from vllm_neuron.device.sharding import Split
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import nxd_pool
-from vllm_neuron.frameworks.static import assembly, parallel, weights
+from vllm_neuron.frameworks.static import assembly, parallel, sharding, weights
 from vllm_neuron.frameworks.static.lora import AdapterTable
+from vllm_neuron.frameworks.static.sharding import Split
+from vllm_neuron.model.architecture import Shape
 
 _FILE = "graphs.pt"
 _FLAGS = "--enable-saturate-infinity --auto-cast=none --model-type=transformer"

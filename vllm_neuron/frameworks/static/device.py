@@ -9,22 +9,15 @@ from typing import Protocol
 
 from torch import Tensor
 
-from vllm_neuron.device.interface import (
-    Caps,
-    Logits,
-    Pending,
-    Result,
-    Row,
-    Tally,
-    UnsupportedError,
-    Want,
-)
-from vllm_neuron.device.model import cache_bytes
+from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally, Want
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.fixed_batch import join, split
 from vllm_neuron.frameworks.static.layout import Graph, Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
-from vllm_neuron.frameworks.static.summary import Summary
+from vllm_neuron.model.architecture import Shape
+from vllm_neuron.sampling.candidates import Summary
+from vllm_neuron.sampling.types import Logits
 
 _EVERY_POSITION = (Want.ALL_TOKENS, Want.ALL_LOGITS)
 
@@ -62,8 +55,9 @@ class _Output:
         wanted = slice(0 if _scores(row) else last - 1, last)
         result = Result()
         if row.draw and row.want is Want.DRAW:
-            drawn = Summary(self._summaries[index, last - 1]).result(row.draw)
-            return drawn or Result(logits=self._logits[index, wanted])
+            if sampled := Summary(self._summaries[index, last - 1]).sample(row.draw):
+                return Result([sampled.token], logprobs=sampled.logprobs)
+            return Result(logits=self._logits[index, wanted])
         if row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS, Want.ALL_TOKENS):
             if len(self._tensors) > 1:
                 summaries = [Summary(each) for each in self._summaries[index, wanted]]
@@ -87,7 +81,9 @@ class StaticDevice:
         self.tally = Tally()
         self._layout = layout = Layout(spec)
         self._adapters = adapters
-        held = cache_bytes(spec, (layout.scratch + 1) * layout.block)
+        held = Shape.of(spec.model).cache_bytes(
+            spec.dtype, spec.tp, (layout.scratch + 1) * layout.block
+        )
         self.caps = Caps(cache_bytes=held, top_k=1, draws=not spec.cpu)
 
     def submit(self, rows: list[Row]) -> Pending:

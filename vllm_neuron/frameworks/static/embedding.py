@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.buckets import covering, fit, ladder
-from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally, UnsupportedError
+from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.device import Runtime
 
 _POSITIONS_A_CALL = 2048  # Longer prompts go in smaller batches, which bounds the activations.

@@ -10,11 +10,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import takes_our_attention
-from vllm_neuron.frameworks.static import attention, llama4, summary
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.static import attention, llama4
 from vllm_neuron.frameworks.static.attention import Cache, Call, current
 from vllm_neuron.frameworks.static.traceable import WithoutSorting
+from vllm_neuron.model.architecture import takes_our_attention
+from vllm_neuron.sampling import candidates
 
 
 class Decoder(torch.nn.Module):
@@ -69,7 +70,11 @@ class Decoder(torch.nn.Module):
         self.layers = call.layers
         if not self.is_traced:
             return (logits,)
-        return logits, summary.summarise(logits, noise), *(call.tapped[name] for name in self._taps)
+        return (
+            logits,
+            candidates.summarise(logits, noise),
+            *(call.tapped[name] for name in self._taps),
+        )
 
 
 class Embedder(torch.nn.Module):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.keys import require_known
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import require_known
 from vllm_neuron.frameworks.compilers import WORKER_COUNT
 from vllm_neuron.frameworks.static import assembly, weights
 

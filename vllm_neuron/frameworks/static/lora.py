@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.peft import adaptable, read_adapter
-from vllm_neuron.device.sharding import Split
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static.attention import current
+from vllm_neuron.frameworks.static.sharding import Split
+from vllm_neuron.model.peft import adaptable, read_adapter
 
 
 class AdapterTable:
@@ -22,7 +22,7 @@ class AdapterTable:
         assert spec.lora is not None
         self._spec, self._splits = spec, splits
         self._max_rank, self._rows = spec.lora.max_rank, spec.lora.table_size + 1
-        self._layers = adaptable(spec)
+        self._layers = adaptable(spec.model, spec.lora_modules)
 
     def attach(
         self, decoder: Any, sum_over_cores: Callable[[Tensor], Tensor] | None = None

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import instantiate, load_config
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import assembly, support
+from vllm_neuron.model.architecture import instantiate
+from vllm_neuron.model.config import load_config
 
 # Those that AWS lists as unsupported, or leaves out of its table of operators.
 UNSUPPORTED = frozenset(

@@ -9,7 +9,7 @@ import torch
 from neuronx_distributed.parallel_layers import ColumnParallelLinear, RowParallelLinear, mappings
 from torch import Tensor
 
-from vllm_neuron.device.sharding import Split
+from vllm_neuron.frameworks.static.sharding import Split
 
 sum_over_cores = mappings.reduce_from_tensor_model_parallel_region
 

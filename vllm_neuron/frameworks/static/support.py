@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_neuron.device import sharding
-from vllm_neuron.device.model import Shape, load_config, skeleton
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static import sharding
+from vllm_neuron.model.architecture import Shape, skeleton
+from vllm_neuron.model.config import load_config
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _ALIBI = "bloom", "mpt"

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vllm_neuron.sampling.candidates import largest
+
 # transformers 4's blocks that route by softmax and top-k, over a list of experts.
 _LISTED_EXPERTS = (
     "MixtralSparseMoeBlock",
@@ -17,17 +19,6 @@ _LISTED_EXPERTS = (
     "Qwen3MoeSparseMoeBlock",
     "OlmoeSparseMoeBlock",
 )
-
-
-def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Top-k along the last dimension, by maxima alone: the Neuron compiler has no sort."""
-    places = torch.arange(values.shape[-1], device=values.device, dtype=torch.float32)
-    found, indices = [], []
-    for _ in range(count):
-        found.append(values.amax(-1, keepdim=True))
-        indices.append(torch.where(values == found[-1], places, len(places) - 1).amin(-1, True))
-        values = torch.where(places == indices[-1], -torch.inf, values)
-    return torch.cat(found, -1), torch.cat(indices, -1)
 
 
 class WithoutSorting(TorchFunctionMode):

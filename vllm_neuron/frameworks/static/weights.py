@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import auto_class, instantiate, load_config
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.device.weights import Weights, is_harmless
-from vllm_neuron.frameworks.audit.comparison import converts_on_load
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.model.architecture import auto_class, instantiate
+from vllm_neuron.model.comparison import converts_on_load
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import Weights, is_harmless
 
 
 def hollow(spec: Spec) -> Any:

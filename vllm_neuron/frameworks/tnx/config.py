@@ -16,11 +16,11 @@ from transformers_neuronx.config import (
 )
 
 from vllm_neuron.device.buckets import covering, ladder, round_up
-from vllm_neuron.device.interface import GREEDY, DeviceSampling, UnsupportedError
-from vllm_neuron.device.keys import require_fixed, require_known
-from vllm_neuron.device.model import load_config
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
 from vllm_neuron.frameworks.tnx.support import CLASSES
+from vllm_neuron.model.config import load_config
+from vllm_neuron.sampling.types import GREEDY, DeviceSampling
 
 _TILE = 128
 _GLOBAL_TOP_K = 256

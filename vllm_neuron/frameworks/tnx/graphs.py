@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.buckets import fit
-from vllm_neuron.device.interface import GREEDY, Caps, Logits, Row, Tally, UnsupportedError
-from vllm_neuron.device.model import cache_bytes
+from vllm_neuron.device.interface import Caps, Row, Tally
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.fixed_batch import Ints
 from vllm_neuron.frameworks.tnx.config import generation_config
+from vllm_neuron.model.architecture import Shape
+from vllm_neuron.sampling.types import GREEDY, Logits
 
 
 class _Untapped:
@@ -61,7 +63,9 @@ class Graphs:
         self.width = 1 if spec.is_fused else spec.wide_width or 1
         sampler = model.neuron_config.on_device_generation
         self.caps = Caps(
-            cache_bytes=cache_bytes(spec, self.slots * self.line),
+            cache_bytes=Shape.of(spec.model).cache_bytes(
+                spec.dtype, spec.tp, self.slots * self.line
+            ),
             top_k=0 if sampler is None else 1 if sampler.deterministic else sampler.global_top_k,
             logits=sampler is None,
             verifies=self.width > 1,

@@ -12,8 +12,9 @@ from transformers_neuronx import compiler
 from transformers_neuronx.base import hash_hlo
 from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
 
-from vllm_neuron.device.interface import Device, UnsupportedError
+from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
 from vllm_neuron.frameworks.tnx.compiling import Graph, compile_into, traced
 from vllm_neuron.frameworks.tnx.config import create

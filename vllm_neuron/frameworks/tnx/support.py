@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vllm_neuron.device.model import load_config, with_classic_rope
 from vllm_neuron.device.spec import HOST_SAMPLING, SEPARATE_DRAFT, Spec
+from vllm_neuron.model.config import load_config, with_classic_rope
 
 # By model_type. Mistral's own class adds only a window that must cover the whole cache, and
 # lacks Llama's RoPE scaling and speculation graph.

@@ -12,9 +12,10 @@ import torch
 from vllm_neuron import integrations
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
 from vllm_neuron.core.stepper import Step, Stepper
-from vllm_neuron.device.interface import Result, UnsupportedError
-from vllm_neuron.device.model import skeleton
+from vllm_neuron.device.interface import Result
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.integrations.nnsight.blocks import Blocks
+from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.settings import tracing
 from vllm_neuron.v1.runner import NeuronModelRunner
 from vllm_neuron.v1.worker import NeuronWorker

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vllm_neuron.device.holdings import Holding
-from vllm_neuron.device.spec import Checkpoint, Spec
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.model.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

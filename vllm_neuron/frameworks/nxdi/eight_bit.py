@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import projections, skeleton
 from vllm_neuron.device.spec import NXDI, Spec
-from vllm_neuron.device.weights import Weights, read_pickled
-from vllm_neuron.frameworks.audit.comparison import Comparison, dtype_name, is_quantized, layouts
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.model.architecture import projections, skeleton
+from vllm_neuron.model.comparison import Comparison, dtype_name, is_quantized, layouts
+from vllm_neuron.model.weights import Weights, read_pickled
 
 _PATH = "quantized_checkpoints_path"
 _DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn}

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 
 VARIABLE = "VLLM_NEURON_PYTHON"
 _BOOTSTRAP = Path(__file__).parents[1] / "_bootstrap.py"

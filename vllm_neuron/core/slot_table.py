@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
-from vllm_neuron.core.ledger import Ledger
+from vllm_neuron.core.block_contents import Ledger
 from vllm_neuron.core.sequence import Sequence
-from vllm_neuron.device.interface import AdapterError, Device
+from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import AdapterError
 
 
 class Residency:

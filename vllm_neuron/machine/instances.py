@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vllm_neuron.device import hardware
+from vllm_neuron.machine import hardware
 
 CORE_BYTES_PER_SECOND = 410 << 30  # Two cores share a chip's 820 GiB/s.
 _FAMILIES = {"inferentia2": "inf2", "trainium1": "trn1"}

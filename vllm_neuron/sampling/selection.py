@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.device.interface import Logits
+from vllm_neuron.sampling.types import Logits
 
 Indices = NDArray[np.intp]
 

@@ -16,8 +16,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vllm_neuron.device.buckets import ladder
-from vllm_neuron.device.conformance import Checker, MismatchError
-from vllm_neuron.device.interface import DeviceSampling, Draw, Logits, Result, Row, Want
+from vllm_neuron.device.conformance.checker import Checker, MismatchError
+from vllm_neuron.device.interface import Result, Row, Want
+from vllm_neuron.sampling.types import DeviceSampling, Draw, Logits
 
 _TEMPERATURES = 0.05, 0.7, 20.0
 _TOP_K = 8

@@ -13,7 +13,7 @@ from typing import Any
 import safetensors
 import torch
 
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
-from vllm_neuron.device.interface import AdapterError
-from vllm_neuron.device.model import projections, skeleton
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import AdapterError
+from vllm_neuron.model.architecture import projections, skeleton
+from vllm_neuron.model.checkpoint import Checkpoint
 
 Stamp = tuple[str | int, ...]
 
@@ -42,15 +42,14 @@ class Factors(NamedTuple):
     up: torch.Tensor  # [output, rank], already scaled
 
 
-def adaptable(spec: Spec) -> dict[str, tuple[int, int]]:
+def adaptable(checkpoint: Checkpoint, wanted: list[str] | None) -> dict[str, tuple[int, int]]:
     """The layers that get adapter tables, with their input and output widths.
 
     Experts get none: they see a choice of tokens, which no longer says whose they are.
     """
-    wanted = spec.lora.target_modules if spec.lora else None
     return {
         name: widths
-        for name, widths in projections(skeleton(spec.model)).items()
+        for name, widths in projections(skeleton(checkpoint)).items()
         if ".experts." not in name and (wanted is None or name.rpartition(".")[2] in wanted)
     }
 

@@ -6,11 +6,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_neuron.device import sharding
 from vllm_neuron.device.buckets import covering, ladder, round_up
-from vllm_neuron.device.model import Shape, itemsize, load_config, skeleton
-from vllm_neuron.device.peft import adaptable
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Checkpoint, Spec
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Spec
+from vllm_neuron.frameworks.static import sharding
+from vllm_neuron.model.architecture import Shape, itemsize, skeleton
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.peft import adaptable
 
 _TILE = 128  # AWS's libraries round a cache line up to a multiple of this.
 _STATIC_BLOCK = 16  # The static graphs build a slot's cache line from blocks of this size.
@@ -108,7 +110,7 @@ def _static_adapters(splits: dict[str, sharding.Split], part: Spec) -> int:
     if not part.lora:
         return 0
     features = 0
-    for name, (inputs, outputs) in adaptable(part).items():
+    for name, (inputs, outputs) in adaptable(part.model, part.lora_modules).items():
         split = splits.get(name)
         features += split.width(inputs) if split and split.kind == "row" else inputs
         features += split.width(outputs) if split and split.kind == "column" else outputs
@@ -140,7 +142,7 @@ def _library_weights(model: Any, shape: Shape, part: Spec) -> int:
             elif _ROUTER.search(name):  # Whole, and NxDI may keep it transposed as well.
                 total += 2 * parameter.numel() * _FLOAT32
             elif module is model.get_input_embeddings():
-                total += _embedding(*parameter.shape, part) * wide
+                total += _embedding(len(parameter), parameter.shape[1], part) * wide
             elif leaf != "weight":  # The experts of a layer, in one tensor.
                 total += _share(parameter.numel(), part.tp) * wide
             else:
@@ -182,7 +184,7 @@ def _nxdi_adapters(shape: Shape, part: Spec) -> tuple[int, int]:
         return 0, 0
     pieces = 1 if part.lora.max_rank % part.tp else part.tp
     in_table = in_copy = 0
-    for name, widths in adaptable(part).items():
+    for name, widths in adaptable(part.model, part.lora_modules).items():
         split, whole = _layer_widths(name, widths, shape, part.tp)
         if name.rpartition(".")[2] not in _SPLIT_BY_INPUT:
             split, whole = whole, split

@@ -12,8 +12,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from vllm_neuron.device.conformance import Checker
-from vllm_neuron.device.peft import Factors, adaptable
+from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.model.peft import Factors, adaptable
 
 # The sizes tried for an adapter's change to each weight, as a share of that weight's norm.
 _STRENGTHS = [0.02 * 1.5**step for step in range(12)]
@@ -72,7 +72,7 @@ def _random_adapter(checker: Checker, rank: int, seed: int) -> dict[str, Factors
     """Just strong enough that a device which left it out would be well beyond the tolerance."""
     generator = torch.Generator().manual_seed(seed)
     unit = {}
-    for name, (inputs, outputs) in adaptable(checker.spec).items():
+    for name, (inputs, outputs) in adaptable(checker.spec.model, checker.spec.lora_modules).items():
         weight = checker.reference.get_submodule(name).weight.detach()
         down = torch.randn(rank, inputs, generator=generator) / inputs**0.5
         up = torch.randn(outputs, rank, generator=generator)

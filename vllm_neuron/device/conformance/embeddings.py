@@ -7,7 +7,7 @@ import random
 import numpy as np
 import torch
 
-from vllm_neuron.device.conformance import Checker, MismatchError, edge_lengths
+from vllm_neuron.device.conformance.checker import Checker, MismatchError, edge_lengths
 from vllm_neuron.device.interface import Want
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -11,60 +10,8 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.spec import Checkpoint, Spec
-
-
-def with_classic_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Spell transformers 5's ``rope_parameters`` as 4 does, which would silently drop them."""
-    config = {
-        key: with_classic_rope(value) if key.endswith("_config") and isinstance(value, dict)
-        else value
-        for key, value in config.items()
-    }  # fmt: skip
-    rope = dict(config.pop("rope_parameters", None) or {})
-    if not rope:
-        return config
-    if any(isinstance(value, dict) for value in rope.values()):
-        local = rope.get("sliding_attention", {})
-        if config.get("model_type") != "gemma3_text" or local.get("rope_type") != "default":
-            raise UnsupportedError(
-                "config.json was written by transformers 5 and has RoPE settings for each kind of "
-                "layer, which transformers 4 would misread. Use a revision saved by transformers 4."
-            )
-        config["rope_local_base_freq"] = local["rope_theta"]
-        rope = dict(rope["full_attention"])
-    neox = config.get("model_type") == "gpt_neox"
-    for key, neox_key in ("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct"):
-        if key in rope:
-            config[neox_key if neox else key] = rope.pop(key)
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        config["rope_scaling"] = rope
-    return config
-
-
-def load_config(checkpoint: Checkpoint) -> Any:
-    """The ``PretrainedConfig``, right under whichever transformers this process has."""
-    values = copy.deepcopy(checkpoint.config)
-    if transformers.__version__.startswith("4."):
-        values = with_classic_rope(values)
-    model_type = values.get("model_type")
-    if checkpoint.trust_remote_code and "AutoConfig" in values.get("auto_map", {}):
-        config_class = type(
-            transformers.AutoConfig.from_pretrained(
-                checkpoint.path, revision=checkpoint.revision, trust_remote_code=True
-            )
-        )
-    elif model_type in transformers.CONFIG_MAPPING:
-        config_class = transformers.CONFIG_MAPPING[model_type]
-    else:
-        raise UnsupportedError(
-            f"transformers {transformers.__version__} does not know the model type "
-            f"{model_type!r}. If the checkpoint ships its own code, pass --trust-remote-code."
-        )
-    config = config_class.from_dict(values)
-    config.name_or_path = checkpoint.path
-    return config
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.config import load_config
 
 
 def skeleton(checkpoint: Checkpoint) -> Any:
@@ -137,14 +84,13 @@ class Shape:
             return self.kv_heads // tp
         return 1 if tp % self.kv_heads == 0 else -(-self.heads // tp)
 
+    def cache_bytes(self, dtype: str, tp: int, tokens: int) -> int:
+        """What the keys and values of that many tokens take, over all cores."""
+        return self.cache_bytes_per_token(dtype, tp) * tp * tokens
+
     def cache_bytes_per_token(self, dtype: str, tp: int) -> int:
         """On each core."""
         return self.layers * self.kv_heads_per_core(tp) * self.cached_width * itemsize(dtype)
-
-
-def cache_bytes(spec: Spec, tokens: int) -> int:
-    """Over all cores."""
-    return Shape.of(spec.model).cache_bytes_per_token(spec.dtype, spec.tp) * spec.tp * tokens
 
 
 def itemsize(dtype: str) -> int:

@@ -8,7 +8,7 @@ import torch
 
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
-from vllm_neuron.frameworks.static.summary import Summary, summarise
+from vllm_neuron.sampling.candidates import Summary, summarise
 
 
 def both(logits, options, seed):
@@ -16,7 +16,7 @@ def both(logits, options, seed):
     draw = sampler.draw(1)
     noise = torch.tensor([[draw.temperature or 1, draw.uniform]])
     packed = summarise(torch.from_numpy(logits)[None, None], noise)[0, 0].numpy()
-    return Summary(packed).result(draw), sampler.sample([0], logits)
+    return Summary(packed).sample(draw), sampler.sample([0], logits)
 
 
 def test_it_equals_the_host_or_falls_back():
@@ -40,7 +40,7 @@ def test_it_equals_the_host_or_falls_back():
         result, (token, logprobs) = both(logits, options, seed)
         if result:
             served += 1
-            assert result.tokens == [token], options
+            assert result.token == token, options
             if logprobs:
                 assert (result.logprobs.tokens, result.logprobs.rank) == (
                     logprobs.tokens,
@@ -57,9 +57,9 @@ def test_usual_requests_need_no_logits(cut):
     for seed in range(8):
         logits = np.random.default_rng(seed).permutation(zipf)
         result, (token, _) = both(logits, Options(temperature=1, logprobs=5, **cut), seed)
-        assert result.tokens == [token]
+        assert result.token == token
 
 
 def test_logits_that_are_not_finite_go_to_the_host():
     packed = summarise(torch.full((1, 1, 64), torch.nan), torch.tensor([[1.0, 0.5]]))[0, 0].numpy()
-    assert Summary(packed).result(Sampler(Options(), [0], 0).draw(1)) is None
+    assert Summary(packed).sample(Sampler(Options(), [0], 0).draw(1)) is None

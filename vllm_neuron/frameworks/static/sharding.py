@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.model import Shape, takes_our_attention
+from vllm_neuron.model.architecture import Shape, takes_our_attention
 
 _KEY_OR_VALUE = "k_proj", "v_proj"
 _ATTENTION = re.compile(r"attn|attention")

@@ -8,18 +8,29 @@ distribution, with the host's noise and in the host's order.
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_neuron.device import selection
-from vllm_neuron.device.interface import Draw, Logits, Logprobs, Result
-from vllm_neuron.frameworks.static.traceable import largest
+from vllm_neuron.sampling import selection
+from vllm_neuron.sampling.types import Draw, Logits, Logprobs
 
 _MOST_GROUPS, _SMALLEST_GROUP, _PER_GROUP = 512, 16, 3
 _SCALARS = 6
 _ROUNDING = 1e-5  # Of a sum of weights in float32.
+
+
+def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Top-k along the last dimension, by maxima alone: the Neuron compiler has no sort."""
+    places = torch.arange(values.shape[-1], device=values.device, dtype=torch.float32)
+    found, indices = [], []
+    for _ in range(count):
+        found.append(values.amax(-1, keepdim=True))
+        indices.append(torch.where(values == found[-1], places, len(places) - 1).amin(-1, True))
+        values = torch.where(places == indices[-1], -torch.inf, values)
+    return torch.cat(found, -1), torch.cat(indices, -1)
 
 
 def summarise(logits: Tensor, noise: Tensor) -> Tensor:
@@ -64,6 +75,11 @@ def _invert(weights: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
     return is_past.sum(-1, keepdim=True), point - (weights * is_past).sum(-1, keepdim=True)
 
 
+class Sampled(NamedTuple):
+    token: int
+    logprobs: Logprobs | None
+
+
 class Summary:
     """One position's, on the host."""
 
@@ -77,7 +93,7 @@ class Summary:
         certain = certain[np.argsort(ids[certain])]
         self._values, self._ids = values[certain], ids[certain].astype(np.intp)
 
-    def result(self, draw: Draw) -> Result | None:
+    def sample(self, draw: Draw) -> Sampled | None:
         """None if the candidates do not suffice."""
         if not (self.is_finite and len(self._ids)):
             return None
@@ -96,7 +112,7 @@ class Summary:
             token, value, rank = int(self._ids[place]), float(self._values[place]), None
             total = float(weights[kept].sum())
         if draw.logprobs is None:
-            return Result([token])
+            return Sampled(token, None)
         is_processed = draw.logprobs_mode.startswith("processed")
         pool = kept if is_processed and kept is not None else slice(None)
         ids, logits = self._ids[pool], self._values[pool]
@@ -108,7 +124,7 @@ class Summary:
         if draw.logprobs_mode.endswith("logprobs"):
             values -= self.peak / scale + math.log(total if is_processed else self._total)
         rank = rank or int(np.count_nonzero(logits >= value))
-        return Result([token], None, Logprobs([token, *ids[best].tolist()], values.tolist(), rank))
+        return Sampled(token, Logprobs([token, *ids[best].tolist()], values.tolist(), rank))
 
     def _survivors(self, weights: Logits, draw: Draw) -> selection.Indices | None:
         """Of top-k, min-p and top-p, if no token beyond the candidates could be one."""

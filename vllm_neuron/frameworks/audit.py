@@ -12,15 +12,16 @@ from pathlib import Path
 
 import torch
 
-from vllm_neuron.device import peft
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import skeleton
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Checkpoint, Spec
-from vllm_neuron.device.weights import Tensors, Weights, has_weights, split_weights
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.audit import eight_bit
-from vllm_neuron.frameworks.audit.comparison import Comparison, converts_on_load, layouts
+from vllm_neuron.frameworks.nxdi import eight_bit
 from vllm_neuron.frameworks.nxdi.support import registered_class
+from vllm_neuron.model import peft
+from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.comparison import Comparison, converts_on_load, layouts
+from vllm_neuron.model.weights import Tensors, Weights, has_weights, split_weights
 
 # NxDI's EAGLE draft has no norm before attention, and none after its last layer.
 _NOT_IN_EAGLE = re.compile(r"model\.norm\.weight|.*\.input_layernorm\.weight")
@@ -49,7 +50,9 @@ def audit(spec: Spec, will_load: bool = True) -> None:
     if spec.lora:
         for path in spec.lora.preloaded.values():
             if Path(path).is_dir():
-                peft.read_adapter(path, peft.adaptable(spec), spec.lora.max_rank)
+                peft.read_adapter(
+                    path, peft.adaptable(spec.model, spec.lora_modules), spec.lora.max_rank
+                )
 
 
 def _check_float(spec: Spec, is_eagle: bool) -> None:

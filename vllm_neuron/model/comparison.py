@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import transformers
 
-from vllm_neuron.device.interface import UnsupportedError
-from vllm_neuron.device.model import load_config
-from vllm_neuron.device.spec import Checkpoint
-from vllm_neuron.device.weights import Tensors, is_harmless
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import Tensors, is_harmless
 
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.")
 _OLD_SPELLINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}

@@ -6,8 +6,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.interface import UnsupportedError
+from vllm_neuron.errors import UnsupportedError
 
 DEV = Path("/dev")
 SYSFS = Path("/sys/devices/virtual/neuron_device")
@@ -109,7 +108,7 @@ def reserve_cores(count: int) -> None:
     if os.environ.get("NEURON_RT_VISIBLE_CORES") or _users_core_count():
         return
     if count > 1:  # Cores that work together are reserved as whole chips.
-        count = round_up(count, CORES_PER_CHIP)
+        count += -count % CORES_PER_CHIP
     count = max(count, int(os.environ.get("NEURON_RT_NUM_CORES") or 0))
     os.environ["NEURON_RT_NUM_CORES"] = os.environ[_OUR_COUNT] = str(count)
 

@@ -1,0 +1,1 @@
+"""The cases that every Device must pass, against Hugging Face's own output."""

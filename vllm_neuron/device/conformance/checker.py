@@ -1,0 +1,141 @@
+"""Drives a device with random tokens, and compares what it returns with Hugging Face's output.
+
+The checker chooses every token itself, so that one near tie cannot send the rest of a case astray.
+"""
+
+from __future__ import annotations
+
+import random
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_neuron.device.buckets import ladder
+from vllm_neuron.device.interface import Device, Result, Row, Want
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.model.peft import Factors
+from vllm_neuron.sampling.types import Logits
+
+# The largest error allowed in a logit, in standard deviations of that position's logits.
+TOLERANCES = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
+QUANTIZED_TOLERANCE = 1.5
+
+
+class MismatchError(AssertionError):
+    pass
+
+
+class Checker:
+    """Drives a device with random sequences, and compares all that it returns."""
+
+    def __init__(self, device: Device, spec: Spec, reference: Any) -> None:
+        self.device, self.spec = device, spec
+        is_quantized = spec.quantization or {"quantized", "quant", "kv_cache_quant"} & {
+            key for key, value in spec.overrides.items() if value
+        }
+        self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[spec.dtype]
+        self.worst = 0.0
+        self.compared = 0
+        self.held: dict[int, list[int]] = {}
+        self.reference = reference
+        self.adapters: dict[int, dict[str, Factors]] = {}  # By row of the device's table.
+        self._random = random.Random(0)
+        self.blocks: dict[int, list[int]] = {slot: [] for slot in range(spec.slots)}
+        if spec.paging:
+            order = self._random.sample(range(spec.num_blocks), spec.num_blocks)
+            self.blocks = {slot: order[slot :: spec.slots] for slot in range(spec.slots)}
+
+    @property
+    def usual(self) -> Want:
+        caps = self.device.caps
+        if not caps.logits:
+            return Want.TOKEN
+        return Want.TOKEN_AND_LOGITS if caps.top_k else Want.LOGITS
+
+    def row(self, slot: int, count: int, start: int | None = None, want: Want | None = None) -> Row:
+        """``count`` fresh tokens for a slot, from ``start`` or else from where it ends."""
+        before = self.held.get(slot, [])[:start]
+        vocabulary = self.reference.config.vocab_size
+        tokens = [self._random.randrange(vocabulary) for _ in range(count)]
+        want = self.usual if want is None else want
+        return Row(slot, len(before), tokens, want, blocks=self.blocks[slot])
+
+    def chunk(self, slot: int, count: int, want: Want | None = None) -> Row:
+        row = self.row(slot, count, want=want)
+        row.prefix = list(self.held[slot]) if self.spec.paging else ()
+        return row
+
+    def run(self, *rows: Row) -> list[Result]:
+        return self.check(list(rows), self.device.submit(list(rows))())
+
+    def check(self, rows: list[Row], results: list[Result]) -> list[Result]:
+        for row, result in zip(rows, results, strict=True):
+            self.held[row.slot] = self.held.get(row.slot, [])[: row.start] + row.tokens
+            if row.want is not Want.NOTHING:
+                self._compare(row, result)
+        return results
+
+    def _compare(self, row: Row, result: Result) -> None:
+        every = row.want in (Want.ALL_TOKENS, Want.ALL_LOGITS)
+        count = len(row.tokens) if every else 1
+        if row.want is Want.RUN:
+            count = len(result.tokens)
+            self.held[row.slot] += result.tokens[:-1]
+        adapter = None if row.adapter is None else self.adapters[row.adapter]
+        expected = self.expected(self.held[row.slot], count, adapter)
+        spread = expected.std(-1)
+        errors = []
+        top_k, want = row.sampling.top_k, row.want
+        if row.draw:
+            top_k = (row.draw.top_k or expected.shape[-1]) if row.draw.temperature else 1
+            want = Want.TOKEN if result.tokens else Want.LOGITS
+        if reported := result.logprobs:
+            exact = torch.from_numpy(expected[0]).log_softmax(-1)[reported.tokens].numpy()
+            errors.append(np.abs(exact - reported.values).max() / spread)
+        if want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
+            if result.logits is None or result.logits.shape != expected.shape:
+                raise MismatchError(f"{_describe(row)} has no logits of shape {expected.shape}")
+            errors.append(np.abs(result.logits - expected).max(-1) / spread)
+        if want not in (Want.LOGITS, Want.ALL_LOGITS):
+            if len(result.tokens) != count or not count:
+                raise MismatchError(f"{_describe(row)} gave {len(result.tokens)} tokens")
+            floor = np.sort(expected)[:, -top_k]
+            errors.append((floor - expected[range(count), result.tokens]) / spread)
+        self.judge(row, float(np.max(errors)), count)
+
+    def judge(self, row: Row, error: float, count: int = 1) -> None:
+        self.compared += count
+        self.worst = max(self.worst, error)
+        if not error <= self.tolerance:
+            raise MismatchError(f"{_describe(row)} is off by {error:.3g} standard deviations")
+
+    def expected(
+        self, tokens: list[int], count: int = 1, adapter: dict[str, Factors] | None = None
+    ) -> Logits:
+        """The reference's logits for the last ``count`` positions."""
+        with torch.no_grad(), ExitStack() as hooks:
+            for name, factors in (adapter or {}).items():
+                layer = self.reference.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(partial(_adapted, factors)))
+            output = self.reference(input_ids=torch.tensor([tokens]), use_cache=False)
+        logits: Logits = output.logits[0, -count:].float().numpy()
+        return logits
+
+
+def _adapted(factors: Factors, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    change: torch.Tensor = inputs[0].float() @ factors.down.T @ factors.up.T
+    return output + change.to(output.dtype)
+
+
+def _describe(row: Row) -> str:
+    adapter = "" if row.adapter is None else f", adapter {row.adapter}"
+    return f"Slot {row.slot}, positions {row.start} to {row.end - 1} ({row.want.name}{adapter})"
+
+
+def edge_lengths(spec: Spec) -> list[int]:
+    edges = [*ladder(16, spec.max_len), *(spec.prefill_buckets or ())]
+    lengths = {1, 2, *(edge + offset for edge in edges for offset in (-1, 0, 1))}
+    return sorted(each for each in lengths if 0 < each <= spec.max_len)

@@ -1,0 +1,1 @@
+"""Facts about this machine: its NeuronCores, its instance type and its processes."""

@@ -1,0 +1,1 @@
+"""Facts about a checkpoint: its configuration, its layers, its weights and its adapters."""

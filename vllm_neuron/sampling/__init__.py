@@ -1,0 +1,1 @@
+"""The arithmetic of sampling, which the host's sampler and the graphs share."""
