@@ -15,7 +15,7 @@ from tests.support.models import prompt
 from vllm_neuron.builds import compiling, key
 from vllm_neuron.builds.opening import Opener, Places
 from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import NXDI, Lora, Spec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.machine import hardware
@@ -176,7 +176,9 @@ def test_8_bit_weights_are_used_and_cached(models, tmp_path, model_type, changes
     assert sources(spec, cache=tmp_path) == ["local", "local"]
     assert sources(spec, cache=tmp_path) == ["local"] and list(named.glob("*.safetensors"))
     with opened(spec, cache=tmp_path) as device:
-        ((ours,),) = (each.logits for each in device.submit([Row(1, 0, prompt(20), Want.LOGITS)])())
+        ((ours,),) = (
+            each.logits for each in device.submit([Row(1, 0, prompt(20), Outputs.LOGITS)])()
+        )
     exact = model.logits(prompt(20))[-1].numpy()
     assert ours @ exact / np.linalg.norm(ours) / np.linalg.norm(exact) > (
         0.99 if dtype == "int8" else 0.9

@@ -56,7 +56,7 @@ class Machine:
             checker = Checker(device, starter.spec, model.hf)
             generation.greedy_beside_sampled(checker)
             generation.drafts_and_rejections(checker)
-        self.spec, self.caps = starter.spec, device.caps
+        self.spec, self.capabilities = starter.spec, device.capabilities
         assert self.spec.max_len == spec.max_len
         return [each.step for each in starter.report.fallbacks]
 
@@ -92,7 +92,7 @@ def test_a_start_falls_back_and_the_next_compiles_nothing(
     first = machine.spec
     assert first.framework == (STATIC if OTHER_FRAMEWORK in steps else NXDI)
     assert bool(first.paging) == (steps[-1] != SLOT_CACHE)
-    assert (machine.caps.top_k == 0) == (steps[-1] == HOST_SAMPLING)
+    assert (machine.capabilities.max_top_k == 0) == (steps[-1] == HOST_SAMPLING)
     assert ("The host samples" in log.text) == (HOST_SAMPLING in steps)
     assert machine.serve(paged, llama, may_compile=False) == steps
     assert (machine.compiled, machine.spec) == (0, first)
@@ -133,7 +133,7 @@ def test_a_draft_model_gives_up_its_sampler_too(machine, llama):
     spec = make_spec(sdk.FRAMEWORK, llama, max_len=64, speculation=draft)
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "sampler")
     assert machine.serve(spec, llama) == [HOST_SAMPLING]
-    assert machine.caps.drafts and not machine.caps.fuses
+    assert machine.capabilities.has_draft_model and not machine.capabilities.has_fused_speculation
 
 
 def test_a_fused_graph_that_does_not_compile_is_given_up_first(machine, llama):

@@ -21,7 +21,7 @@ from vllm_neuron.builds.store import Store
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.spec import NXDI, Paging
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.local import LocalHost
+from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
 from vllm_neuron.frameworks.static import assembly
 
@@ -36,7 +36,7 @@ def sdk_versions(monkeypatch):
 
 @pytest.mark.parametrize("name", SPECS)
 def test_the_keys_stay(name, sdk_versions):
-    parts = [replace(part, graph_version=1) for part in SPECS[name].parts()]
+    parts = [replace(part, graph_version=1) for part in SPECS[name].parts().values()]
     assert [key.of_graphs(part, str).digest for part in parts] == RELEASED["keys"][name]
 
 
@@ -73,7 +73,7 @@ def store_as_version_1(spec, cache):
     with closing(Store(cache)) as store:
         return store.obtain(
             key.of_graphs(part, str),
-            lambda folder: LocalHost().build(part, str(folder), str(cache / "work")),
+            lambda folder: LocalFactory().build(part, str(folder), str(cache / "work")),
         )
 
 
@@ -83,10 +83,10 @@ def test_a_paged_build_of_version_1_serves_with_its_own_buckets(llama, tmp_path)
     artifacts.fill(tmp_path / "named", store_as_version_1(spec, tmp_path), [])
     for places in {"cache": tmp_path}, {"artifacts": tmp_path / "named"}:
         cases = [generation.chunks_and_prefix_hits]
-        caps = conforms(
+        capabilities = conforms(
             spec, llama, [*cases, generation.staggered_batches], may_compile=False, **places
         )
-        assert list(caps.resumes_at) == list(range(0, 1024, 128))
+        assert list(capabilities.resume_positions) == list(range(0, 1024, 128))
 
 
 def test_a_build_with_two_priority_graphs_is_made_again(llama, tmp_path, log):

@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from vllm_neuron.device.buckets import at_or_below
-from vllm_neuron.device.interface import LAST_SAMPLED, Result, Tally, Want
+from vllm_neuron.device.interface import LAST_SAMPLED, GraphCounts, Mode, Result
 from vllm_neuron.errors import AdapterError, DeviceLostError
 from vllm_neuron.sampling import selection
+from vllm_neuron.sampling.types import ExactSampling
 
 VOCABULARY = 12
 # The model never chooses these two. One overflows, and the other crashes the device.
@@ -50,8 +51,8 @@ def cells_of(tokens, weights):
 
 
 class FakeDevice:
-    def __init__(self, spec, caps):
-        self.caps, self.tally = caps, Tally()
+    def __init__(self, spec, capabilities):
+        self.capabilities, self.graph_counts = capabilities, GraphCounts()
         self.dies_in = None  # After this many more calls, as if the process were killed.
         self.losses = 0
         self._spec = spec
@@ -79,7 +80,9 @@ class FakeDevice:
         self._count_call()
         assert rows and len({row.slot for row in rows}) == len(rows)
         is_chained = any(row.tokens == [LAST_SAMPLED] for row in rows)
-        assert not is_chained or (self.caps.chains and len(self._uncollected) == 1)
+        assert not is_chained or (
+            self.capabilities.feeds_back_tokens and len(self._uncollected) == 1
+        )
         assert is_chained or not self._uncollected
         sampled, self._last_sampled = self._last_sampled, {}
         results = {}
@@ -117,21 +120,21 @@ class FakeDevice:
         assert all(0 <= token < VOCABULARY for token in tokens)
         if CRASH in tokens:
             self._die()
-        if row.want is Want.DRAFTS:
+        if row.mode is Mode.PROPOSE_DRAFTS:
             return self._draft(row)
         start, count = row.start, len(tokens)
-        if row.is_prefill and self.caps.resumes_at:
-            start = at_or_below(self.caps.resumes_at, start)
+        if row.is_prefill and self.capabilities.resume_positions:
+            start = at_or_below(self.capabilities.resume_positions, start)
             tokens = [*row.prefix[start:], *tokens]
         elif not row.is_prefill and count > 1 and self._spec.paging:
-            assert self.caps.verifies
+            assert self.capabilities.verifies_drafts
         logits = [logits_of(each) for each in self._write(row, start, tokens)[-count:]]
-        if row.want is Want.RUN:
+        if row.mode is Mode.DRAFT_AND_VERIFY:
             return self._fused_run(row, logits[-1])
         return self._result(row, np.array(logits))
 
     def _write(self, row, start, tokens):
-        cache = self._caches["fused" if row.want is Want.RUN else "target"]
+        cache = self._caches["fused" if row.mode is Mode.DRAFT_AND_VERIFY else "target"]
         weights = None if row.adapter is None else self._adapters[row.adapter]
         end, size = start + len(tokens), self._spec.block_size
         if self._spec.paging:
@@ -151,30 +154,33 @@ class FakeDevice:
         return cells[start:]
 
     def _result(self, row, logits):
-        want = row.want
-        if want not in (Want.ALL_TOKENS, Want.ALL_LOGITS):
+        if not row.outputs.every_position:
             logits = logits[-1:]
         result = Result()
-        if want is Want.DRAW:
-            assert self.caps.draws
-            if np.isnan(logits).any() or row.draw.logprobs is not None:
+        if isinstance(row.sampling, ExactSampling):
+            assert self.capabilities.has_exact_sampler
+            if np.isnan(logits).any() or row.sampling.logprobs is not None:
                 return Result(logits=logits)
             weights = np.exp(logits[0] - logits.max())
-            is_greedy = not row.draw.temperature
+            is_greedy = not row.sampling.temperature
             return Result(
-                [int(logits.argmax()) if is_greedy else selection.draw(weights, row.draw.uniform)]
+                [
+                    int(logits.argmax())
+                    if is_greedy
+                    else selection.draw(weights, row.sampling.uniform)
+                ]
             )
-        if want in (Want.TOKEN, Want.TOKEN_AND_LOGITS, Want.ALL_TOKENS):
-            assert self.caps.top_k
+        if row.outputs.tokens:
+            assert self.capabilities.max_top_k
             result.tokens = logits.argmax(-1).tolist()
             result.is_finite = bool(np.isfinite(logits).all())
-        if want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
+        if row.outputs.logits:
             result.logits = logits
         return result
 
     def _fused_run(self, row, logits):
         """It accepts a number of its own drafts that depends on the position."""
-        assert self.caps.fuses
+        assert self.capabilities.has_fused_speculation
         result = Result([int(logits.argmax())], is_finite=bool(np.isfinite(logits).all()))
         accepted = 0 if row.is_prefill else row.end % (self._spec.lookahead + 1)
         for position in range(row.end, min(row.end + accepted, self._spec.max_len)):
@@ -184,7 +190,7 @@ class FakeDevice:
 
     def _draft(self, row):
         """The base model's greedy tokens, but for every third position."""
-        assert self.caps.drafts
+        assert self.capabilities.has_draft_model
         tokens = self._draft_tokens.get(row.slot, [])
         assert len(tokens) >= row.start, "the draft model's cache has a gap"
         tokens = tokens[: row.start] + row.tokens

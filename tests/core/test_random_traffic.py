@@ -22,7 +22,7 @@ from vllm_neuron.core.adapter_files import hold
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
-from vllm_neuron.device.interface import Caps
+from vllm_neuron.device.interface import Capabilities
 from vllm_neuron.device.spec import Lora, Paging, Spec, Speculation
 from vllm_neuron.model.checkpoint import Checkpoint
 
@@ -32,19 +32,22 @@ MAX_LEN, BLOCK, SLOTS = 32, 4, 3
 CACHES = {
     "slots": (None, {}),
     "paged": (Paging(BLOCK, 14, 8), {}),
-    "paged-at-marks": (Paging(BLOCK, 14, 8), {"resumes_at": range(0, MAX_LEN, 8)}),
+    "paged-at-marks": (Paging(BLOCK, 14, 8), {"resume_positions": range(0, MAX_LEN, 8)}),
 }
 SAMPLERS = {
     "host": {},
-    "library": {"top_k": 4},
-    "chained": {"top_k": 4, "chains": True},
-    "exact": {"top_k": 1, "draws": True},
+    "library": {"max_top_k": 4},
+    "chained": {"max_top_k": 4, "feeds_back_tokens": True},
+    "exact": {"max_top_k": 1, "has_exact_sampler": True},
 }
 DRAFTS = {
     "plain": (None, {}),
     "ngram": (Speculation("ngram", 3, lookup_min=1, lookup_max=2), {}),
-    "draft": (Speculation("draft_model", 3), {"drafts": True}),
-    "fused": (Speculation("draft_model", 3, fused=True), {"drafts": True, "fuses": True}),
+    "draft": (Speculation("draft_model", 3), {"has_draft_model": True}),
+    "fused": (
+        Speculation("draft_model", 3, fused=True),
+        {"has_draft_model": True, "has_fused_speculation": True},
+    ),
 }
 # A fused graph has a slot cache of its own.
 COMBINATIONS = [
@@ -121,12 +124,12 @@ def alone(request, kind, weights):
 
 
 class Traffic:
-    def __init__(self, spec, caps, overlaps, folder):
-        self.device = FakeDevice(spec, caps)
+    def __init__(self, spec, capabilities, overlaps, folder):
+        self.device = FakeDevice(spec, capabilities)
         self.engine = FakeEngine(self.device, spec, overlaps)
         self.requests = {}  # With each one's kind, and the weights that it was admitted with.
         self._folder, self._weights, self._versions = folder, {}, itertools.count(1)
-        self._has_adapters, self._kills = not caps.fuses, 1
+        self._has_adapters, self._kills = not capabilities.has_fused_speculation, 1
         self.save("a", "1")
         self.save("b", "2")
 
@@ -186,11 +189,11 @@ def may_crash(events):
 @given(events=st.lists(EVENTS, min_size=12, max_size=30), overlaps=st.booleans())
 def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overlaps):
     (paging, of_cache), (speculation, of_drafts) = CACHES[cache], DRAFTS[drafts]
-    caps = Caps(cache_bytes=0, **of_cache, **SAMPLERS[sampler], **of_drafts)
+    capabilities = Capabilities(cache_bytes=0, **of_cache, **SAMPLERS[sampler], **of_drafts)
     spec = Spec("fake", Checkpoint("m", {}), "float32", MAX_LEN, SLOTS)
     spec = replace(spec, paging=paging, speculation=speculation, lora=Lora(2, 8))
     with tempfile.TemporaryDirectory() as folder:
-        traffic = Traffic(spec, caps, overlaps and not speculation, Path(folder))
+        traffic = Traffic(spec, capabilities, overlaps and not speculation, Path(folder))
         for name, *arguments in events:
             if not (name == "kill" and may_crash(events)):
                 getattr(traffic, name)(*arguments)

@@ -6,7 +6,7 @@ from tests.core.fake_device import FakeDevice
 from tests.core.fake_engine import FakeEngine, Request
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.device.interface import Caps
+from vllm_neuron.device.interface import Capabilities
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.checkpoint import Checkpoint
 
@@ -15,7 +15,7 @@ SPEC = Spec("fake", Checkpoint("m", {}), "float32", 32, 2)
 
 def answer(replica, **options):
     # This device's own sampler has the same noise on every replica: it is always greedy.
-    device = FakeDevice(SPEC, Caps(cache_bytes=0, top_k=4))
+    device = FakeDevice(SPEC, Capabilities(cache_bytes=0, top_k=4))
     engine = FakeEngine(device, SPEC, overlaps=False)
     engine.stepper = Stepper(device, SPEC, seed=0, replica=replica)
     engine.waiting.append(request := Request([3], Options(max_tokens=20, temperature=2, **options)))

@@ -14,7 +14,7 @@ from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import STATIC, Lora
 from vllm_neuron.frameworks.static import assembly, weights
 from vllm_neuron.frameworks.static.support import objection
@@ -84,7 +84,7 @@ def test_each_core_holds_its_share_and_adapters_need_no_compile(llama, adapters)
             device.set_adapter(0, first.path)
             device.set_adapter(1, second.path)
             rows = [
-                Row(slot, 0, prompt(5 + slot), Want.LOGITS, adapter=each)
+                Row(slot, 0, prompt(5 + slot), Outputs.LOGITS, adapter=each)
                 for slot, each in enumerate([1, None, 0])
             ]
             device.submit(rows)()

@@ -20,10 +20,10 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora
+from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora, Part
 from vllm_neuron.errors import GraphError, UnsupportedError
 from vllm_neuron.frameworks import compiler_cache, compilers
-from vllm_neuron.frameworks.local import LocalHost
+from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.machine import hardware
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the test bed's compiler")
@@ -41,14 +41,16 @@ class Builder:
     def build(self, spec):
         self.log.write_text("")
         self.folder.mkdir(exist_ok=True)
-        LocalHost().build(spec, str(self.folder), str(self.work))
+        LocalFactory().build(spec, str(self.folder), str(self.work))
 
     def fail(self, spec):
         with pytest.raises((subprocess.CalledProcessError, RuntimeError)):
             self.build(spec)
 
     def load(self, spec):
-        return closing(LocalHost().load(spec, [replace(spec, build=str(self.folder))]))
+        return closing(
+            LocalFactory().load(spec, {Part.TARGET: replace(spec, build=str(self.folder))})
+        )
 
     def check(self, spec, model):
         with self.load(spec) as device:
@@ -253,11 +255,11 @@ def test_a_build_follows_a_failed_trace(llama, builder, monkeypatch):
 
 FRESH_PROCESS = """
 import pickle, sys
-from vllm_neuron.frameworks.local import LocalHost
+from vllm_neuron.frameworks.local import LocalFactory
 spec = pickle.loads(bytes.fromhex(sys.argv[1]))
 if spec.overrides:
-    LocalHost().quantize(spec, spec.overrides["quantized_checkpoints_path"])
-LocalHost().build(spec, sys.argv[2], sys.argv[3])
+    LocalFactory().quantize(spec, spec.overrides["quantized_checkpoints_path"])
+LocalFactory().build(spec, sys.argv[2], sys.argv[3])
 """
 
 

@@ -11,21 +11,21 @@ from vllm_neuron.device.conformance.adapters import adapters_in_one_batch
 from vllm_neuron.device.conformance.checker import Checker, MismatchError
 from vllm_neuron.device.conformance.sampler import sampled_distribution
 from vllm_neuron.device.spec import STATIC, Lora
-from vllm_neuron.sampling.types import GREEDY
+from vllm_neuron.sampling.types import GREEDY, ExactSampling
 
 
 class Faulty:
     """A device that misreads each row as ``misread`` says."""
 
     def __init__(self, device, misread):
-        self.caps, self.set_adapter = device.caps, device.set_adapter
+        self.capabilities, self.set_adapter = device.capabilities, device.set_adapter
         self.submit = lambda rows: device.submit([misread(row) for row in rows])
 
 
 def at_temperature(temperature):
     def misread(row):
-        if row.draw:
-            return replace(row, draw=row.draw._replace(temperature=temperature))
+        if isinstance(row.sampling, ExactSampling):
+            return replace(row, sampling=row.sampling._replace(temperature=temperature))
         sampling = row.sampling._replace(temperature=temperature) if temperature else GREEDY
         return replace(row, sampling=sampling)
 

@@ -7,7 +7,7 @@ from tests.support.devices import conforms, make_spec, opened
 from tests.support.models import eagle_pair, prompt
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Mode, Outputs, Row
 from vllm_neuron.device.spec import NXDI, Speculation
 
 
@@ -15,7 +15,9 @@ def runs(device, model, length, steps=6):
     """Each fused call's tokens, checked against Hugging Face."""
     tokens, start, counts = prompt(length), 0, []
     for _ in range(steps):
-        (result,) = device.submit([Row(0, start, tokens[start:], Want.RUN)])()
+        (result,) = device.submit(
+            [Row(0, start, tokens[start:], Outputs.TOKEN, mode=Mode.DRAFT_AND_VERIFY)]
+        )()
         assert result.tokens == model.greedy(tokens, len(result.tokens))
         counts.append(len(result.tokens))
         tokens += result.tokens
@@ -38,7 +40,7 @@ def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):
     ) as device:
         assert 0 in model.greedy(prompt(9), 21)[1:]
         assert runs(device, model, 9) == [1, 4, 4, 4, 4, 4]
-        (guess,) = device.submit([Row(0, 0, prompt(9), Want.DRAFTS)])()
+        (guess,) = device.submit([Row(0, 0, prompt(9), Outputs.TOKEN, mode=Mode.PROPOSE_DRAFTS)])()
         assert guess.tokens == model.greedy(prompt(9), 3)
 
 

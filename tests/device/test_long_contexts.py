@@ -14,9 +14,9 @@ import torch
 from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from tests.support.models import prompt
-from vllm_neuron.device.interface import Row, Want
-from vllm_neuron.device.spec import NXDI
-from vllm_neuron.frameworks.local import LocalHost
+from vllm_neuron.device.interface import Outputs, Row
+from vllm_neuron.device.spec import NXDI, Part
+from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.nxdi import kernels
 
 LONG = {"max_position_embeddings": 32768, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -25,8 +25,10 @@ DECODED = 3
 
 @contextmanager
 def loaded(spec, folder):
-    LocalHost().build(spec, str(folder / "build"), str(folder / "work"))
-    with closing(LocalHost().load(spec, [replace(spec, build=str(folder / "build"))])) as device:
+    LocalFactory().build(spec, str(folder / "build"), str(folder / "work"))
+    with closing(
+        LocalFactory().load(spec, {Part.TARGET: replace(spec, build=str(folder / "build"))})
+    ) as device:
         yield device
 
 
@@ -43,7 +45,7 @@ def agrees(device, spec, model, length, chunk=None):
     starts = [*range(0, prefilled, chunk or length), *range(prefilled, length)]
     ours = []
     for start, end in zip(starts, [*starts[1:], length], strict=True):
-        row = Row(1, start, tokens[start:end], Want.LOGITS)
+        row = Row(1, start, tokens[start:end], Outputs.LOGITS)
         if spec.paging:
             row.blocks = blocks[: -(-end // spec.paging.block_size)]
             row.prefix = tokens[:start] if start < prefilled else ()
@@ -61,7 +63,7 @@ def test_slot_cache_at_4096(models, tmp_path, changes, bucket):
     spec = long_spec(model, max_len=4096, **changes)
     with loaded(spec, tmp_path) as device:
         agrees(device, spec, model, 4096)
-        assert f"prefill {bucket}" in device.tally
+        assert f"prefill {bucket}" in device.graph_counts
 
 
 @pytest.mark.parametrize("length", [4200, pytest.param(32768, marks=pytest.mark.slow)])

@@ -11,7 +11,7 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import SIZES, prompt
 from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import NXDI, Lora, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import kv_heads, support
@@ -175,7 +175,7 @@ def test_lora(models, model_type):
         device.set_adapter(0, adapted.path)
         for start, end in (0, 7), (7, 8), (8, 9):
             rows = [
-                Row(slot, start, tokens[start:end], Want.LOGITS, adapter=adapter)
+                Row(slot, start, tokens[start:end], Outputs.LOGITS, adapter=adapter)
                 for slot, adapter in enumerate([None, 0])
             ]
             for result, reference in zip(device.submit(rows)(), [model, adapted], strict=True):

@@ -8,7 +8,7 @@ import torch
 from tests.device.test_audit import altered
 from tests.support.devices import make_spec, opened
 from tests.support.models import Model, prompt
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import NXDI
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.audit import audit
@@ -20,7 +20,7 @@ GAIN = "layers.0.self_attn.o_proj.gain"
 
 def assert_right(spec, model):
     with opened(spec) as device:
-        (result,) = device.submit([Row(0, 0, prompt(9), Want.LOGITS)])()
+        (result,) = device.submit([Row(0, 0, prompt(9), Outputs.LOGITS)])()
     exact = model.logits(prompt(9))[-1]
     torch.testing.assert_close(torch.tensor(result.logits[0]), exact, atol=1e-3, rtol=0)
 
@@ -74,7 +74,7 @@ def test_an_8_bit_model_may_keep_its_tied_head_float(models):
         "modules_to_not_convert": ["lm_head"],
     }
     with opened(make_spec(NXDI, model, overrides=overrides, **SMALL)) as device:
-        (result,) = device.submit([Row(0, 0, prompt(9), Want.LOGITS)])()
+        (result,) = device.submit([Row(0, 0, prompt(9), Outputs.LOGITS)])()
     ours, exact = torch.tensor(result.logits[0]), model.logits(prompt(9))[-1]
     assert torch.cosine_similarity(ours, exact, dim=0) > 0.99
 

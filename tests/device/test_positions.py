@@ -9,7 +9,7 @@ import torch
 from tests.support.architectures import LLAMA_4, tiny
 from tests.support.devices import make_spec
 from tests.support.models import prompt
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import STATIC
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import assembly, llama4, weights
@@ -35,10 +35,12 @@ def test_llama_4_scales_each_row_by_its_own_position(models, cpu):
     with closing(
         assembly.device(assembly.Eager(assembled(loaded(spec), spec)), spec, {})
     ) as device:
-        device.submit([Row(at, 0, each[:-4], Want.LOGITS) for at, each in enumerate(sequences)])()
+        device.submit(
+            [Row(at, 0, each[:-4], Outputs.LOGITS) for at, each in enumerate(sequences)]
+        )()
         for back in -4, -3, -2, -1:
             rows = [
-                Row(slot, len(each) + back, [each[back]], Want.LOGITS)
+                Row(slot, len(each) + back, [each[back]], Outputs.LOGITS)
                 for slot, each in enumerate(sequences)
             ]
             for each, result in zip(sequences, device.submit(rows)(), strict=True):

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import TNX, Lora
 from vllm_neuron.frameworks.tnx.support import objection
 
@@ -57,7 +57,9 @@ def test_architecture(models, model_type):
 @pytest.mark.parametrize(("dtype", "cosine"), [("s8", 0.999), ("f8e4m3fn", 0.95)])
 def test_quantized_weights_are_used_and_close(llama, dtype, cosine):
     with opened(make_spec(TNX, llama, quantization=dtype, **SHORT)) as device:
-        ((ours,),) = (each.logits for each in device.submit([Row(1, 0, prompt(20), Want.LOGITS)])())
+        ((ours,),) = (
+            each.logits for each in device.submit([Row(1, 0, prompt(20), Outputs.LOGITS)])()
+        )
     exact = llama.logits(prompt(20))[-1].numpy()
     assert ours @ exact / np.linalg.norm(ours) / np.linalg.norm(exact) > cosine
     assert np.abs(ours - exact).max() > 1e-3

@@ -5,7 +5,7 @@ import pytest
 from tests.support import sdk
 from tests.support.engines import PAGED, SLOT_CACHE, Request, engine, metric, params
 from tests.support.models import prompt
-from vllm_neuron.device.interface import LAST_SAMPLED, Want
+from vllm_neuron.device.interface import LAST_SAMPLED, Outputs
 from vllm_neuron.device.spec import NXDI
 
 
@@ -34,7 +34,7 @@ def test_overlap_changes_no_output(llama, cache):
 def test_host_mode(llama, where):
     with engine(llama, where, {"NEURON_ON_DEVICE_SAMPLING_DISABLED": "1"}) as running:
         running.assert_greedy(*running.run(Request(prompt(3)), Request(prompt(9), arrives=1)))
-        assert {row.want for row in running.rows} == {Want.LOGITS}
+        assert {row.outputs for row in running.rows} == {Outputs.LOGITS}
 
 
 def test_device_mode_keeps_top_p_on_the_device(llama):
@@ -45,7 +45,7 @@ def test_device_mode_keeps_top_p_on_the_device(llama):
             Request(prompt(5), params(temperature=1.0), arrives=1),
         )
         running.assert_greedy(greedy, nucleus)
-        assert {row.want for row in running.rows} == {Want.TOKEN}
+        assert {row.outputs for row in running.rows} == {Outputs.TOKEN}
         if running.is_tnx:
             with pytest.raises(Exception, match=r"seed.*VLLM_NEURON_SAMPLING=exact"):
                 running.run(Request(prompt(3), params(temperature=1.0, seed=1)))
@@ -79,7 +79,7 @@ def test_custom_logits_processors(llama, where):
         assert (first.tokens, second.tokens) == ([10, 11, 12, 13], [70, 71, 72])
         assert broken.completion.finish_reason == "error"
         assert "no such target" in broken.completion.stop_reason
-        assert running.is_tnx or running.rows[0].want is Want.TOKEN
+        assert running.is_tnx or running.rows[0].outputs is Outputs.TOKEN
 
 
 @pytest.mark.skipif(sdk.IS_V0, reason="V0 takes processors with each request")

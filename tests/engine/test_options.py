@@ -11,9 +11,10 @@ from vllm import SamplingParams, sampling_params
 from tests.support import sdk
 from tests.support.engines import Request, params
 from tests.support.models import EOS, VOCABULARY, prompt
-from vllm_neuron.device.interface import Want
+from vllm_neuron.device.interface import Outputs
 from vllm_neuron.device.spec import STATIC
 from vllm_neuron.engine import options
+from vllm_neuron.sampling.types import ExactSampling
 
 
 def penalised(given, repetition=1.0, frequency=0.0, presence=0.0):
@@ -160,12 +161,16 @@ def test_each_request_is_routed_by_itself(shared):
         {"presence_penalty": 1},
     ]
     shared.run(*(Request(prompt(3 + i), params(2, **each)) for i, each in enumerate(settings)))
-    wants = {len(row.tokens): row.want for row in shared.rows if row.start == 0}
-    greedy = Want.LOGITS if shared.is_tnx else Want.TOKEN
-    top_k = Want.LOGITS if shared.spec.cpu else greedy
-    expected = {3: greedy, 4: top_k, 5: Want.LOGITS, 6: Want.LOGITS}
+    wants = {
+        len(row.tokens): ExactSampling if isinstance(row.sampling, ExactSampling) else row.outputs
+        for row in shared.rows
+        if row.start == 0
+    }
+    greedy = Outputs.LOGITS if shared.is_tnx else Outputs.TOKEN
+    top_k = Outputs.LOGITS if shared.spec.cpu else greedy
+    expected = {3: greedy, 4: top_k, 5: Outputs.LOGITS, 6: Outputs.LOGITS}
     if shared.spec.framework == STATIC and not shared.spec.cpu:
-        expected |= dict.fromkeys([3, 4, 5], Want.DRAW)
+        expected |= dict.fromkeys([3, 4, 5], ExactSampling)
     assert wants == expected
 
 

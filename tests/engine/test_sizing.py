@@ -38,7 +38,7 @@ def store(monkeypatch, tmp_path):
 
     def add(spec, version=1):
         builds = Store(places.read().cache, None)
-        for part in spec.parts():
+        for part in spec.parts().values():
             wanted = key.of_graphs(replace(part, graph_version=version), str)
             builds.obtain(wanted, lambda folder: (folder / "model.pt").write_text("graphs"))
         builds.close()
@@ -112,7 +112,7 @@ def test_a_build_of_the_first_release_stays_fused(store, log):
     fused = replace(spec, speculation=replace(spec.speculation, fused=True))
     assert fusing.decide(spec, within(5)) == spec
     store(fused)
-    store(fused.parts()[0], support.graph_version(fused.parts()[0]))
+    store(fused.target, support.graph_version(fused.target))
     assert cache.size(fusing.decide(spec, within(5)), within(5), False) == fused
     assert "The draft stays fused" in log.text
 

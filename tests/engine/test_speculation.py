@@ -10,7 +10,7 @@ from tests.engine.test_options import assert_logprobs, grammar, penalised
 from tests.support import sdk
 from tests.support.engines import Request, configure, engine, metric, only_on, params
 from tests.support.models import eagle_pair, prompt
-from vllm_neuron.device.interface import Want
+from vllm_neuron.device.interface import Mode
 from vllm_neuron.device.spec import NXDI
 from vllm_neuron.settings.resolve import spec_of
 
@@ -74,7 +74,7 @@ def test_a_step_gives_several_tokens_and_the_metrics_count_them(speculating):
     if sdk.IS_V0:
         assert type(speculating.worker.model_runner).__name__ == "MultiStepNeuronModelRunner"
     assert accepted() - before == saved
-    is_fused = {row.want for row in speculating.rows} == {Want.RUN}
+    is_fused = {row.mode for row in speculating.rows} == {Mode.DRAFT_AND_VERIFY}
     assert is_fused == bool(speculating.spec.speculation.draft and not speculating.spec.cpu)
 
 

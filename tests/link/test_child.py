@@ -16,7 +16,7 @@ from tests.support.models import prompt
 from tests.support.server import assert_gone
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
-from vllm_neuron.device.interface import Row, Want
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DeviceLostError, UnsupportedError
 from vllm_neuron.frameworks import installed
@@ -55,7 +55,7 @@ def child():
 
 
 def first_token(device):
-    (result,) = device.submit([Row(0, 0, prompt(9), Want.LOGITS)])()
+    (result,) = device.submit([Row(0, 0, prompt(9), Outputs.LOGITS)])()
     return [int(result.logits.argmax())]
 
 
@@ -77,7 +77,7 @@ def test_nothing_of_ours_leaks_in_and_nothing_has_a_name(device):
 
 
 def test_only_the_rows_that_need_logits_get_them(device):
-    wants = Want.NOTHING, Want.LOGITS, Want.NOTHING
+    wants = Outputs.NOTHING, Outputs.LOGITS, Outputs.NOTHING
     results = device.submit([Row(slot, 0, prompt(3 + slot), wants[slot]) for slot in range(3)])()
     assert [each.logits is not None for each in results] == [False, True, False]
 
@@ -92,7 +92,7 @@ def test_a_hang_and_an_error_are_logged_and_each_restarts_it(device, model, log,
     monkeypatch.setattr(device, "_patience", 60)
     assert first_token(device) == model.greedy(prompt(9), 1)
     with pytest.raises(DeviceLostError, match="exited with 1"):
-        device.submit([Row(99, 0, [1], Want.LOGITS)])()
+        device.submit([Row(99, 0, [1], Outputs.LOGITS)])()
     errors = [each.message for each in log.records if each.levelname == "ERROR"]
     assert "Traceback (most recent call last):" in errors and "IndexError" in errors[-1]
 

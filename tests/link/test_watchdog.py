@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from vllm_neuron.device.interface import Caps, Tally
+from vllm_neuron.device.interface import Capabilities, GraphCounts
 from vllm_neuron.link import watcher
 from vllm_neuron.link.watchdog import WatchedDevice
 
@@ -21,7 +21,7 @@ def call(name):
         ctypes.PyDLL(None).pause()  # This keeps the interpreter's lock.
 
 device = types.SimpleNamespace(
-    tally=None,
+    graph_counts=None,
     submit=lambda rows: call("submit") or (lambda: call("collect")),
     set_adapter=lambda index, path: call("set_adapter"),
     clear_cache=lambda: call("clear_cache"),
@@ -53,7 +53,7 @@ def test_each_call_is_watched():
 
 class SlowDevice:
     def __init__(self):
-        self.caps, self.tally = Caps(cache_bytes=1), Tally()
+        self.capabilities, self.graph_counts = Capabilities(cache_bytes=1), GraphCounts()
 
     def submit(self, rows):
         time.sleep(0.05)

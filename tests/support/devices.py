@@ -47,4 +47,4 @@ def conforms(spec, model, cases=generation.CASES, **places):
         for case in cases:
             case(checker)
     assert checker.compared > 10
-    return device.caps
+    return device.capabilities

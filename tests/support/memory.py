@@ -19,7 +19,7 @@ def counting(spec, in_child=False):
 def held_on_host(device):
     """The bytes of a device in CPU mode."""
     if parts := getattr(device, "_parts", None):
-        return sum(map(held_on_host, parts))
+        return sum(map(held_on_host, parts.values()))
     module = device.runtime.module
     cache = module.cache.buffers if hasattr(module, "cache") else ()
     tensors = *module.parameters(), *module.buffers(), *cache

@@ -8,15 +8,15 @@ import torch
 
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
-from vllm_neuron.sampling.candidates import Summary, summarise
+from vllm_neuron.sampling.candidates import TopCandidates, top_candidates
 
 
 def both(logits, options, seed):
     sampler = Sampler(options, [0], seed)
-    draw = sampler.draw(1)
+    draw = sampler.exact_sampling(1)
     noise = torch.tensor([[draw.temperature or 1, draw.uniform]])
-    packed = summarise(torch.from_numpy(logits)[None, None], noise)[0, 0].numpy()
-    return Summary(packed).sample(draw), sampler.sample([0], logits)
+    packed = top_candidates(torch.from_numpy(logits)[None, None], noise)[0, 0].numpy()
+    return TopCandidates(packed).sample(draw), sampler.sample([0], logits)
 
 
 def test_it_equals_the_host_or_falls_back():
@@ -61,5 +61,7 @@ def test_usual_requests_need_no_logits(cut):
 
 
 def test_logits_that_are_not_finite_go_to_the_host():
-    packed = summarise(torch.full((1, 1, 64), torch.nan), torch.tensor([[1.0, 0.5]]))[0, 0].numpy()
-    assert Summary(packed).sample(Sampler(Options(), [0], 0).draw(1)) is None
+    packed = top_candidates(torch.full((1, 1, 64), torch.nan), torch.tensor([[1.0, 0.5]]))[
+        0, 0
+    ].numpy()
+    assert TopCandidates(packed).sample(Sampler(Options(), [0], 0).exact_sampling(1)) is None

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
-from vllm_neuron.core.outcomes import Decider
+from vllm_neuron.core.outcomes import TokenChooser
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
-from vllm_neuron.device.interface import Result, Want
+from vllm_neuron.device.interface import Outputs, Result, Row
 from vllm_neuron.sampling import selection
-from vllm_neuron.sampling.types import GREEDY, DeviceSampling
+from vllm_neuron.sampling.types import GREEDY, LibrarySampling
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 small_tokens = st.integers(0, 39)
@@ -150,15 +150,15 @@ def test_threads_change_nothing_and_an_impossible_row_fails_alone():
         for seed in range(24):
             extra = {"allowed_tokens": [3], "bad_words": [[3]]} if seed == 5 else {}
             options = Options(temperature=1.0, **extra)
-            sequence = Sequence([0], 1, options, Sampler(options, [0], seed), None)
+            sequence = Sequence([0], 1, options, Sampler(options, [0], seed))
             result = Result(logits=random_logits(seed, (1, 128256), 3))
-            yield Work(sequence, 0, 1), Want.LOGITS, result, Outcome()
+            yield Work(sequence, 0, 1), Row(0, 0, [0], Outputs.LOGITS), result, Outcome()
 
-    together, alone, decider = list(jobs()), list(jobs()), Decider()
-    decider.decide(together)
+    together, alone, chooser = list(jobs()), list(jobs()), TokenChooser()
+    chooser.choose(together)
     for job in alone:
-        decider.decide([job])
-    decider.close()
+        chooser.choose([job])
+    chooser.close()
     assert [job[3].tokens for job in together] == [job[3].tokens for job in alone]
     assert [index for index, job in enumerate(together) if job[3].error] == [5]
 
@@ -181,6 +181,6 @@ def test_threads_change_nothing_and_an_impossible_row_fails_alone():
     ],
 )
 def test_routing(options, exact, approximate):
-    chosen = [Options(**options).on_device(256, each) for each in (False, True)]
-    assert chosen == [each and DeviceSampling(*each) for each in (exact, approximate)]
-    assert Options(**options).on_device(0, True) is None
+    chosen = [Options(**options).library_sampling(256, each) for each in (False, True)]
+    assert chosen == [each and LibrarySampling(*each) for each in (exact, approximate)]
+    assert Options(**options).library_sampling(0, True) is None

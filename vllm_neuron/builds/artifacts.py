@@ -17,7 +17,6 @@ from vllm_neuron.errors import UnsupportedError, build_mismatch, differences
 
 logger = logging.getLogger(__name__)
 
-PARTS = "", "draft", "fused"  # Subfolders, in the order of Spec.parts.
 _STAGING = ".vllm-neuron-partial"
 # The graphs take the same inputs whatever these were, and the user has asked for these graphs.
 _TOLERATED = ("NEURON_CC_FLAGS", *(f"version.{name}" for name in (

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from vllm_neuron.builds.compiler_errors import HOST_MEMORY, KNOWN_ERRORS, identify
-from vllm_neuron.device.interface import Host
+from vllm_neuron.device.interface import DeviceFactory
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory import Footprint, gib
@@ -33,7 +33,7 @@ class CompileError(RuntimeError):
         self.code = code  # A key of KNOWN_ERRORS.
 
 
-def compile_graphs(host: Host, spec: Spec, folder: Path, work: Path) -> None:
+def compile_graphs(factory: DeviceFactory, spec: Spec, folder: Path, work: Path) -> None:
     """``work`` is ours. It is kept only if the compile fails."""
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)
@@ -41,7 +41,7 @@ def compile_graphs(host: Host, spec: Spec, folder: Path, work: Path) -> None:
     done = threading.Event()
     threading.Thread(target=_show_progress, args=[work, done], daemon=True).start()
     try:
-        host.build(spec, str(folder), str(work))
+        factory.build(spec, str(folder), str(work))
     except UnsupportedError:
         shutil.rmtree(work, ignore_errors=True)
         raise

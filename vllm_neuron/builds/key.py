@@ -109,7 +109,7 @@ def _features(spec: Spec) -> Fields:
         else None,
     }
     fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
-    fields |= {"runner": "pooling" if spec.model.pooling else None, "taps": spec.taps or None}
+    fields |= {"runner": "pooling" if not spec.task.generates else None, "taps": spec.taps or None}
     if spec.framework == NXDI:
         fields["VLLM_NEURON_SAMPLING"] = "host" if spec.sampling == "host" else "exact or device"
     if spec.framework == TNX:

@@ -15,12 +15,12 @@ from vllm_neuron import frameworks
 from vllm_neuron.builds import artifacts, compiling, failures, key, weights
 from vllm_neuron.builds.shared import SharedCache
 from vllm_neuron.builds.store import Store, default_root, locked
-from vllm_neuron.device.interface import Device, Host
-from vllm_neuron.device.spec import NXDI, Spec
+from vllm_neuron.device.interface import Device, DeviceFactory
+from vllm_neuron.device.spec import NXDI, Part, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.local import LocalHost
-from vllm_neuron.link.remote import RemoteHost
+from vllm_neuron.frameworks.local import LocalFactory
+from vllm_neuron.link.remote import RemoteFactory
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Opener:
         self._weights = functools.partial(weights.digest, places.cache / "checksums")
         if places.python:
             logger.info("The framework runs under %s: %s.", places.python, installed.current())
-        self._host = self._new_host()
+        self._factory = self._new_factory()
 
     def open(self, spec: Spec) -> Device:
         try:
@@ -66,38 +66,40 @@ class Opener:
             self.close()
             raise
 
-    def build(self, spec: Spec) -> list[Spec]:
+    def build(self, spec: Spec) -> dict[Part, Spec]:
         return self.export(self.prepare(spec), [])
 
-    def prepare(self, spec: Spec) -> list[Spec]:
+    def prepare(self, spec: Spec) -> dict[Part, Spec]:
         """The Spec's parts, each with its build. Nothing is added to the user's own folder yet."""
         if spec.cpu:
             return spec.parts()
         compiling.warn_of_host_memory(spec)
-        parts = zip(map(self._with_weights, spec.parts()), artifacts.PARTS, strict=False)
-        return [self._with_graphs(part, subfolder) for part, subfolder in parts]
+        return {
+            name: self._with_graphs(self._with_weights(part), name.value)
+            for name, part in spec.parts().items()
+        }
 
-    def export(self, parts: list[Spec], steps: list[failures.Fallback]) -> list[Spec]:
+    def export(self, parts: dict[Part, Spec], steps: list[failures.Fallback]) -> dict[Part, Spec]:
         """Copies the builds to NEURON_COMPILED_ARTIFACTS, if that is set and lacks them."""
-        if not (named := self._places.artifacts) or parts[0].adopted:
+        if not (named := self._places.artifacts) or parts[Part.TARGET].adopted:
             return parts
-        exported = []
-        for part, subfolder in zip(parts, artifacts.PARTS, strict=False):
-            if not artifacts.is_ours(folder := named / subfolder):
-                artifacts.fill(folder, Path(str(part.build)), [] if subfolder else steps)
+        exported = {}
+        for name, part in parts.items():
+            if not artifacts.is_ours(folder := named / name.value):
+                artifacts.fill(folder, Path(str(part.build)), steps if name is Part.TARGET else [])
                 artifacts.require_match(folder, key.of_graphs(part, self._weights))
-            exported.append(replace(part, build=str(folder)))
+            exported[name] = replace(part, build=str(folder))
         return exported
 
-    def load(self, spec: Spec, parts: list[Spec]) -> Device:
-        return self._host.load(spec, parts)
+    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
+        return self._factory.load(spec, parts)
 
     def has(self, spec: Spec) -> bool:
         if spec.cpu:
             return False
         if self.named_build(spec):
             return True
-        return all(self._cached_version(part) for part in spec.parts())
+        return all(self._cached_version(part) for part in spec.parts().values())
 
     def named_build(self, spec: Spec) -> Path | None:
         """The folder in NEURON_COMPILED_ARTIFACTS, if it holds a build already."""
@@ -105,7 +107,9 @@ class Opener:
         return named if named and (spec.adopted or artifacts.is_ours(named)) else None
 
     def failure_key(self, spec: Spec) -> key.Key:
-        return failures.key_of([key.of_graphs(part, self._weights) for part in spec.parts()])
+        return failures.key_of(
+            [key.of_graphs(part, self._weights) for part in spec.parts().values()]
+        )
 
     def one_at_a_time(self, spec: Spec) -> AbstractContextManager[None]:
         """Keeps out the other processes that start with this Spec, if it may need a compile."""
@@ -115,16 +119,16 @@ class Opener:
 
     def restart(self) -> None:
         """Ends the child process, if there is one, so that nothing of a failure stays in it."""
-        self._host.close()
-        self._host = self._new_host()
+        self._factory.close()
+        self._factory = self._new_factory()
 
     def close(self) -> None:
-        self._host.close()
+        self._factory.close()
         self.store.close()
 
-    def _new_host(self) -> Host:
+    def _new_factory(self) -> DeviceFactory:
         python = self._places.python
-        return RemoteHost(python, self._places.patience) if python else LocalHost()
+        return RemoteFactory(python, self._places.patience) if python else LocalFactory()
 
     def _with_graphs(self, part: Spec, subfolder: str) -> Spec:
         if named := self._places.artifacts:
@@ -145,7 +149,7 @@ class Opener:
                     "No cache has this build (the line above says why), and "
                     "VLLM_NEURON_DISABLE_WARMUP_COMPILE is set. Run `vllm-neuron compile` first."
                 )
-            compiling.compile_graphs(self._host, part, folder, self._work() / wanted.digest)
+            compiling.compile_graphs(self._factory, part, folder, self._work() / wanted.digest)
 
         return replace(part, build=str(self.store.obtain(wanted, make)))
 
@@ -191,7 +195,7 @@ class Opener:
         if named and _has_content(Path(named)):
             return spec
         wanted = key.of_quantized_weights(spec, self._weights)
-        folder = self.store.obtain(wanted, lambda empty: self._host.quantize(spec, str(empty)))
+        folder = self.store.obtain(wanted, lambda empty: self._factory.quantize(spec, str(empty)))
         if named:
             self._export(folder, Path(named))
         return replace(spec, overrides=spec.overrides | {_QUANTIZED_PATH: str(folder)})

@@ -22,7 +22,7 @@ _GENERATING = [*generation.CASES, *sampler_cases.CASES, *adapter_cases.CASES]
 
 def conform(device: Device, spec: Spec) -> list[dict[str, Any]]:
     reference, results = _reference(spec), []
-    for case in embeddings.CASES if spec.model.pooling else _GENERATING:
+    for case in _GENERATING if spec.task.generates else embeddings.CASES:
         checker, error = Checker(device, spec, reference), None
         started = time.monotonic()
         try:

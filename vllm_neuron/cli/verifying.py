@@ -77,13 +77,13 @@ def _examine(words: list[str], data: dict[str, Any]) -> None:
         data["builds"] = [circumstances.build(folder) for folder in start.builds]
         data["build_sources"] = dict(runner.stepper.meter.stats.builds)
         data["memory"] = _memory(spec, memory_before)
-        if not spec.model.pooling:
+        if spec.task.generates:
             with _timed(data, "steps"):
-                kinds = list(_KINDS)[: 2 if spec.parts()[0].returns_logits else 1]
+                kinds = list(_KINDS)[: 2 if spec.target.returns_logits else 1]
                 data["steps"] = {kind: _time(engine, spec, kind) for kind in kinds}
                 runner.stepper.drain()
         # The engine can do without a wrong sampler, but the cases must show what is wrong with it.
-        device.caps = start.built_capabilities or device.caps
+        device.capabilities = start.built_capabilities or device.capabilities
         with _timed(data, "cases"):
             data["cases"] = comparing.conform(device, spec)
         if start.check and start.check.sampler_fault:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from vllm_neuron.core.sequence import Sequence
 
 
-class Ledger:
+class BlockContents:
     """Checks the scheduler's prefix hits.
 
     The scheduler cannot know that the device restarted, that a row failed, or that an adapter's
@@ -17,7 +17,7 @@ class Ledger:
         self._size = block_size
         self._contents: dict[int, int] = {}
 
-    def trusted(self, sequence: Sequence) -> int:
+    def valid_prefix_length(self, sequence: Sequence) -> int:
         """How many of the sequence's tokens are in its blocks already."""
         self._hash(sequence, len(sequence.tokens) // self._size)
         count = 0
@@ -25,24 +25,24 @@ class Ledger:
             if self._contents.get(block) != content:
                 break
             count += 1
-        sequence.sealed = count
+        sequence.valid_blocks = count
         return count * self._size
 
-    def open(self, sequence: Sequence, start: int, end: int) -> None:
+    def invalidate(self, sequence: Sequence, start: int, end: int) -> None:
         """Positions ``start`` to ``end`` are about to be written."""
         first = start // self._size
-        sequence.sealed = min(sequence.sealed, first)
+        sequence.valid_blocks = min(sequence.valid_blocks, first)
         for block in sequence.blocks[first : (end - 1) // self._size + 1]:
             self._contents.pop(block, None)
 
-    def seal(self, sequence: Sequence, length: int) -> None:
+    def mark_valid(self, sequence: Sequence, length: int) -> None:
         """The first ``length`` positions are right."""
         full = length // self._size
-        if full > sequence.sealed:
+        if full > sequence.valid_blocks:
             self._hash(sequence, full)
-            for index in range(sequence.sealed, full):
+            for index in range(sequence.valid_blocks, full):
                 self._contents[sequence.blocks[index]] = sequence.block_hashes[index]
-            sequence.sealed = full
+            sequence.valid_blocks = full
 
     def clear(self) -> None:
         self._contents.clear()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from vllm_neuron.core.lookup import NgramLookup
 from vllm_neuron.core.recovery import FAULTS, Recovery
-from vllm_neuron.core.sequence import Sequence
-from vllm_neuron.device.interface import Device, Row, Want
+from vllm_neuron.core.sequence import SampledBy, Sequence
+from vllm_neuron.device.interface import Device, Mode, Outputs, Row
 from vllm_neuron.device.spec import Spec
 
 
@@ -22,7 +22,7 @@ class Drafter:
         drafts: dict[Sequence, list[int]] = {}
         rooms = {sequence: self._room(sequence) for sequence in sequences}
         for sequence, room in rooms.items():
-            if room and sequence.fused:
+            if room and sequence.sampled_by is SampledBy.FUSED_GRAPH:
                 # The fused graph makes its own drafts. These zeros only make vLLM reserve that
                 # many positions.
                 drafts[sequence] = [0] * room
@@ -32,7 +32,7 @@ class Drafter:
                     self._lookups[sequence] = NgramLookup(*sizes)
                 drafts[sequence] = self._lookups[sequence].propose(sequence.tokens, room)
         rest = [each for each in sequences if rooms[each] and each not in drafts]
-        if rest and self._device.caps.drafts:
+        if rest and self._device.capabilities.has_draft_model:
             drafts |= self._ask_draft_model(rest)
         return [drafts.get(sequence, [])[: rooms[sequence]] for sequence in sequences]
 
@@ -44,9 +44,17 @@ class Drafter:
         """How many drafts could be accepted, beside the token that every step gives."""
         options, length = sequence.options, len(sequence.tokens)
         generated = length - sequence.prompt_len
-        if sequence.ended or sequence.slot is None or sequence.held != length - 1 or not generated:
+        if (
+            sequence.ended
+            or sequence.slot is None
+            or sequence.cached_length != length - 1
+            or not generated
+        ):
             return 0
-        if sequence in self._undrafted or not (sequence.fused or self._device.caps.verifies):
+        if sequence in self._undrafted or not (
+            sequence.sampled_by is SampledBy.FUSED_GRAPH
+            or self._device.capabilities.verifies_drafts
+        ):
             return 0
         room = min(self._spec.lookahead, self._spec.max_len - length - 1)
         if options.max_tokens is not None:
@@ -54,11 +62,12 @@ class Drafter:
         return max(room, 0)
 
     def _ask_draft_model(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
-        rows = {
-            each: Row(each.slot, each.held_by_draft, each.tokens[each.held_by_draft :], Want.DRAFTS)
-            for each in sequences
-            if each.slot is not None
-        }
+        rows = {}
+        for sequence in sequences:
+            assert sequence.slot is not None
+            start, mode = sequence.draft_cached_length, Mode.PROPOSE_DRAFTS
+            tokens = sequence.tokens[start:]
+            rows[sequence] = Row(sequence.slot, start, tokens, Outputs.TOKEN, mode=mode)
         try:
             results = self._device.submit(list(rows.values()))()
         except FAULTS as fault:
@@ -66,5 +75,5 @@ class Drafter:
                 self._undrafted.update(sequences)
             return {}
         for sequence, result in zip(rows, results, strict=True):
-            sequence.held_by_draft = len(sequence.tokens) + max(len(result.tokens) - 1, 0)
+            sequence.draft_cached_length = len(sequence.tokens) + max(len(result.tokens) - 1, 0)
         return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vllm_neuron.sampling.types import GREEDY, DeviceSampling, Logits
+from vllm_neuron.sampling.types import GREEDY, LibrarySampling, Logits
 
 # Takes the sequence's tokens so far and its logits, which it may change in place.
 Processor = Callable[[list[int], Logits], Logits]
 
 # NxDI masks with -3000 and then divides by the temperature: far above this, masked tokens leak.
-HOTTEST_ON_DEVICE = 20.0
+HIGHEST_LIBRARY_TEMPERATURE = 20.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,15 +55,15 @@ class Options:
         )
 
     @property
-    def can_be_drawn(self) -> bool:
-        """Whether a Draw says all that the request needs, once min_tokens is met."""
+    def suits_exact_sampler(self) -> bool:
+        """Whether a ExactSampling says all that the request needs, once min_tokens is met."""
         return not (self._edits_logits() or self.late_processors or self.logprob_tokens)
 
     @property
     def has_penalties(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
-    def on_device(self, top_k_limit: int, approximate: bool) -> DeviceSampling | None:
+    def library_sampling(self, top_k_limit: int, approximate: bool) -> LibrarySampling | None:
         """How a device's sampler serves these options once min_tokens is met, if it can.
 
         It is exact for greedy and plain top-k. It cuts top-p one token early and knows no
@@ -77,13 +77,13 @@ class Options:
             return GREEDY
         if self.seed is not None or self.min_p or self.late_processors:
             return None
-        if self.temperature > HOTTEST_ON_DEVICE or top_k_limit == 1:
+        if self.temperature > HIGHEST_LIBRARY_TEMPERATURE or top_k_limit == 1:
             return None
         if 0 < self.top_k <= top_k_limit and self.top_p == 1:
-            return DeviceSampling(self.top_k, 1.0, self.temperature)
+            return LibrarySampling(self.top_k, 1.0, self.temperature)
         if approximate:
             top_k = min(self.top_k or top_k_limit, top_k_limit)
-            return DeviceSampling(top_k, max(self.top_p, 1e-30), self.temperature)
+            return LibrarySampling(top_k, max(self.top_p, 1e-30), self.temperature)
         return None
 
     def _edits_logits(self) -> bool:

@@ -7,11 +7,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 from vllm_neuron.core.sequence import Outcome, Work
-from vllm_neuron.device.interface import Result, Want
+from vllm_neuron.device.interface import Mode, Outputs, Result, Row
+from vllm_neuron.sampling.types import ExactSampling
 
 logger = logging.getLogger(__name__)
 
-Job = tuple[Work, Want, Result, Outcome]
+Job = tuple[Work, Row, Result, Outcome]
 
 # Less work than this for a thread is slower than no thread: NumPy calls are short, and the
 # interpreter's lock changes hands between them.
@@ -19,27 +20,27 @@ _LOGITS_PER_THREAD = 1 << 20
 _MAX_THREADS = 4
 
 
-class Decider:
+class TokenChooser:
     """Decides each row's tokens, on several threads when many rows are sampled on the host."""
 
     def __init__(self) -> None:
         self._threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         self._pool = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="neuron-sampler")
 
-    def decide(self, jobs: list[Job]) -> None:
+    def choose(self, jobs: list[Job]) -> None:
         """Fill in each job's Outcome, and extend its sequence."""
         shared, size = [], 0
         for job in jobs:
             options, logits = job[0].sequence.options, job[2].logits
             # A user's logits processor was not written for threads.
             if logits is None or options.processors or options.late_processors:
-                _decide(*job)
+                _choose(*job)
             else:
                 shared.append(job)
                 size += logits.size
         threads = max(min(self._threads, size // _LOGITS_PER_THREAD), 1)
-        others = [self._pool.submit(_decide_all, shared[i::threads]) for i in range(1, threads)]
-        _decide_all(shared[::threads])
+        others = [self._pool.submit(_choose_all, shared[i::threads]) for i in range(1, threads)]
+        _choose_all(shared[::threads])
         for other in others:
             other.result()
 
@@ -47,38 +48,41 @@ class Decider:
         self._pool.shutdown()
 
 
-def _decide_all(jobs: list[Job]) -> None:
+def _choose_all(jobs: list[Job]) -> None:
     for job in jobs:
-        _decide(*job)
+        _choose(*job)
 
 
-def _decide(work: Work, want: Want, result: Result, outcome: Outcome) -> None:
+def _choose(work: Work, row: Row, result: Result, outcome: Outcome) -> None:
     sequence = work.sequence
     if sequence.is_scoring:
         outcome.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, []
-    if want is Want.TOKEN:
+    is_plain = row.mode is Mode.PLAIN and not isinstance(row.sampling, ExactSampling)
+    if is_plain and row.outputs == Outputs.TOKEN:
         outcome.tokens = result.tokens
         sequence.tokens += result.tokens
         return
     try:
-        _accept(work, want, result, outcome)
+        _accept(work, row, result, outcome)
     except Exception as error:  # A user's logits processor may raise anything.
         logger.warning("A request failed while sampling: %r", error)
         outcome.tokens, outcome.logprobs, outcome.prompt_logprobs = [], [], None
         outcome.error, sequence.ended = error, True
 
 
-def _accept(work: Work, want: Want, result: Result, outcome: Outcome) -> None:
+def _accept(work: Work, row: Row, result: Result, outcome: Outcome) -> None:
     """Decide position by position, for as long as the decision is what the device assumed.
 
     Each token is sampled as it would be without drafts, so drafts change speed alone.
     """
     sequence, options = work.sequence, work.sequence.options
-    assumed = result.tokens[:-1][: len(work.drafts)] if want is Want.RUN else work.drafts
+    assumed = (
+        result.tokens[:-1][: len(work.drafts)] if row.mode is Mode.DRAFT_AND_VERIFY else work.drafts
+    )
     for index in range(len(assumed) + 1):
         if result.logits is None:
             token, logprobs = result.tokens[index], result.logprobs
-        elif want is Want.TOKEN_AND_LOGITS:
+        elif result.tokens:
             token = result.tokens[0]
             logprobs = sequence.sampler.report(result.logits[0], token)
         else:

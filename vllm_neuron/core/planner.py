@@ -1,74 +1,67 @@
-"""Says a step's Work as Rows, and chooses for each between the device's sampler and ours."""
+"""Turns each Work of a step into a Row, and chooses what the Row asks for."""
 
 from __future__ import annotations
 
 from vllm_neuron.core.scoring import PIECE, Scoring
-from vllm_neuron.core.sequence import Sequence, Work
-from vllm_neuron.core.slot_table import Residency
+from vllm_neuron.core.sequence import SampledBy, Sequence, Work
+from vllm_neuron.core.slot_table import SlotTable
 from vllm_neuron.device.buckets import at_or_below
-from vllm_neuron.device.interface import LAST_SAMPLED, Device, Row, Want
-from vllm_neuron.sampling.types import GREEDY
+from vllm_neuron.device.interface import LAST_SAMPLED, Device, Mode, Outputs, Row
 
 
 class Planner:
-    def __init__(self, device: Device, residency: Residency) -> None:
+    def __init__(self, device: Device, slots: SlotTable) -> None:
         self._device = device
-        self._residency = residency
+        self._slots = slots
 
     def plan(self, work: Work, scoring: Scoring, keeps_decode: bool = False) -> Row | None:
-        """The work's Row, if any. Lost positions are computed at once."""
+        """Returns the Row for this work, or None if the next chunk would compute it again.
+
+        Positions that the cache has lost normally become part of the Row. A Row with drafts cannot
+        be a prefill, so a separate call computes those positions first. With ``keeps_decode``, the
+        same is done for a plain decode.
+        """
         sequence, end = work.sequence, work.end
         is_first = sequence.slot is None
-        slot = self._residency.seat(sequence) if sequence.slot is None else sequence.slot
-        start = min(work.start, sequence.held)
-        want = self._want(work)
-        is_decode = work.start == end - 1 >= sequence.prompt_len and want is not Want.NOTHING
-        must_decode = want is not Want.RUN and (work.drafts or (keeps_decode and is_decode))
+        slot = self._slots.assign(sequence) if sequence.slot is None else sequence.slot
+        start = min(work.start, sequence.cached_length)
+        sampled_by = _sampler_for(work)
+        outputs = _outputs_for(work, sampled_by)
+        is_fused = sampled_by is SampledBy.FUSED_GRAPH
+        is_decode = work.start == end - 1 >= sequence.prompt_len and sampled_by is not None
+        must_decode = not is_fused and (work.drafts or (keeps_decode and is_decode))
+        resume_positions = self._device.capabilities.resume_positions
         if sequence.is_scoring:
             if is_first:
                 sequence.prompt_logprobs = []
-            scored = end - 1 if want is Want.RUN else end
-            if want not in (Want.RUN, Want.NOTHING):
-                want = Want.LOGITS  # Those of the last scored position.
-            for first in range(len(sequence.prompt_logprobs), scored, PIECE):  # Cached or not.
-                last = min(first + PIECE, scored)
-                scoring.add(sequence, self._row(sequence, slot, first, last, Want.ALL_LOGITS))
+            if sampled_by:  # The host samples from the logits of the last scored position.
+                sampled_by, outputs = SampledBy.HOST, Outputs.LOGITS
+            # Every position needs its logits, whether or not it is in the cache.
+            for first in range(len(sequence.prompt_logprobs), end, PIECE):
+                last = min(first + PIECE, end)
+                scoring.add(sequence, self._row(sequence, slot, first, last, Outputs.ALL_LOGITS))
             start = end - 1
         elif must_decode and (is_first or start < end - 1):
             if end > 1:
                 self._device.submit([self._row(sequence, slot, min(start, end - 2), end - 1)])()
             start, is_first = end - 1, False
-        elif want is Want.NOTHING and self._device.caps.resumes_at and sequence.held < end:
-            # The next chunk would compute the rest again.
-            end = at_or_below(self._device.caps.resumes_at, end)
+        elif sampled_by is None and resume_positions and sequence.cached_length < end:
+            # The next chunk resumes at this position, so whatever lies past it would be wasted.
+            end = at_or_below(resume_positions, end)
             if end <= start:
                 return None
-        row = self._row(sequence, slot, start, end, want, is_first)
-        if work.drafts and want is not Want.RUN:
+        row = self._row(sequence, slot, start, end, outputs, is_first)
+        if is_fused:
+            row.mode = Mode.DRAFT_AND_VERIFY
+        elif work.drafts:
             row.tokens += work.drafts
-        if ledger := self._residency.ledger:
-            ledger.open(sequence, start, row.end)
-            if row.is_prefill:  # Later rows of this step may hit these blocks.
-                ledger.seal(sequence, end)
+        elif sampled_by is SampledBy.EXACT_SAMPLER:
+            row.sampling = sequence.sampler.exact_sampling(end)
+        if contents := self._slots.block_contents:
+            contents.invalidate(sequence, start, row.end)
+            if row.is_prefill:  # Later rows of this step may read these blocks.
+                contents.mark_valid(sequence, end)
         return row
-
-    def _want(self, work: Work) -> Want:
-        sequence, options = work.sequence, work.sequence.options
-        if work.end < len(sequence.tokens):
-            return Want.NOTHING
-        if sequence.fused:
-            return Want.RUN
-        on_device, draws = sequence.on_device, sequence.draws
-        if options.min_tokens and work.end - sequence.prompt_len < options.min_tokens:
-            on_device, draws = None, False
-        if work.drafts:
-            is_plain = on_device == GREEDY and options.logprobs is None
-            return Want.ALL_TOKENS if is_plain else Want.ALL_LOGITS
-        if draws:
-            return Want.DRAW
-        if on_device is None:
-            return Want.LOGITS
-        return Want.TOKEN if options.logprobs is None else Want.TOKEN_AND_LOGITS
 
     def _row(
         self,
@@ -76,18 +69,45 @@ class Planner:
         slot: int,
         start: int,
         end: int,
-        want: Want = Want.NOTHING,
+        outputs: Outputs = Outputs.NOTHING,
         is_first: bool = True,
     ) -> Row:
         tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
-        row = Row(slot, start, tokens, want, sequence.on_device or GREEDY)
-        if want is Want.DRAW:
-            row.draw = sequence.sampler.draw(end)
+        row = Row(slot, start, tokens, outputs, sequence.library_sampling)
         if sequence.adapter:
-            row.adapter = self._residency.adapter_row(sequence.adapter, sequence.last_step)
-        if self._residency.ledger:
+            row.adapter = self._slots.adapter_row(sequence.adapter, sequence.last_step)
+        if self._slots.block_contents:
             row.blocks = sequence.blocks
             if is_first or len(tokens) > 1:
                 row.prefix = sequence.tokens[:start]
-        sequence.held = end
+        sequence.cached_length = end
         return row
+
+
+def _sampler_for(work: Work) -> SampledBy | None:
+    """Who samples in this step. Nobody does after a chunk that is not the last of its prompt."""
+    sequence, least = work.sequence, work.sequence.options.min_tokens
+    if work.end < len(sequence.tokens):
+        return None
+    # Only the host can hold the stop tokens back until min_tokens is reached.
+    return (
+        SampledBy.HOST if least and work.end - sequence.prompt_len < least else sequence.sampled_by
+    )
+
+
+def _outputs_for(work: Work, sampled_by: SampledBy | None) -> Outputs:
+    options = work.sequence.options
+    if sampled_by is None:
+        return Outputs.NOTHING
+    if sampled_by is SampledBy.FUSED_GRAPH:
+        return Outputs.TOKEN
+    if work.drafts:  # For several positions at once, a device gives greedy tokens alone.
+        is_plain = (
+            sampled_by is not SampledBy.HOST and options.is_greedy and options.logprobs is None
+        )
+        return Outputs.ALL_TOKENS if is_plain else Outputs.ALL_LOGITS
+    if sampled_by is SampledBy.HOST:
+        return Outputs.LOGITS
+    if sampled_by is SampledBy.LIBRARY_SAMPLER and options.logprobs is not None:
+        return Outputs.TOKEN_AND_LOGITS
+    return Outputs.TOKEN

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from vllm_neuron.device.interface import Device, Pending, Result, Row, Want
+from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DeviceLostError
 
@@ -42,7 +42,7 @@ class CheckedDevice:
     """A Device whose only ways to go wrong are the two FAULTS."""
 
     def __init__(self, device: Device) -> None:
-        self.caps, self.tally = device.caps, device.tally
+        self.capabilities, self.graph_counts = device.capabilities, device.graph_counts
         self.is_clean = False  # Nothing has run since the cache was cleared.
         self._device = device
 
@@ -52,7 +52,7 @@ class CheckedDevice:
 
         def collect() -> list[Result]:
             results = _calling(pending)
-            if not all(map(_is_finite, rows, results)):
+            if not all(map(_is_finite, results)):
                 raise NotFiniteError("The model's output is not finite.")
             return results
 
@@ -80,11 +80,11 @@ def _calling(call: Callable[[], T]) -> T:
         raise DeviceLostError(f"A call of the device failed ({error!r}).") from error
 
 
-def _is_finite(row: Row, result: Result) -> bool:
+def _is_finite(result: Result) -> bool:
+    if result.pooled is not None:
+        return bool(np.isfinite(result.pooled).all())
     if result.logits is None:
         return result.is_finite
-    if row.want is Want.EMBEDDING:
-        return bool(np.isfinite(result.logits).all())
     # A NaN in the cache reaches every logit, so the first is enough. The sampler sees the rest.
     return result.is_finite and not np.isnan(result.logits[:, 0]).any()
 
@@ -145,11 +145,11 @@ class Recovery:
     def _works_without(self, tokens: Collection[int]) -> bool:
         """Tells a bad request from a bad device, with a prefill and a decode of other tokens."""
         token = min(set(_PROBE_TOKENS).difference(tokens), default=_PROBE_TOKENS[0])
-        if self._spec.model.pooling:
-            rows = [Row(0, 0, [token], Want.EMBEDDING)]
+        if not self._spec.task.generates:
+            rows = [Row(0, 0, [token], Outputs.POOLED)]
         else:
-            want = Want.LOGITS if self._device.caps.logits else Want.TOKEN
-            rows = [Row(0, start, [token], want, blocks=[0, 1]) for start in (0, 1)]
+            outputs = Outputs.LOGITS if self._device.capabilities.returns_logits else Outputs.TOKEN
+            rows = [Row(0, start, [token], outputs, blocks=[0, 1]) for start in (0, 1)]
         try:
             for row in rows:
                 self._device.submit([row])()

@@ -13,7 +13,7 @@ from vllm_neuron.core.options import Options
 from vllm_neuron.core.penalties import Penalties
 from vllm_neuron.sampling import selection
 from vllm_neuron.sampling.selection import Indices
-from vllm_neuron.sampling.types import Draw, Logits, Logprobs
+from vllm_neuron.sampling.types import ExactSampling, Logits, Logprobs
 
 Bitmask = NDArray[np.int32]  # A grammar's: one bit a token, set where it is allowed.
 
@@ -63,12 +63,14 @@ class Sampler:
             logits = scores if kept is None else _only(scores, kept)
         return token, self.report(logits, token)
 
-    def draw(self, length: int) -> Draw:
+    def exact_sampling(self, length: int) -> ExactSampling:
         """What a device needs to sample as this does, after ``length`` tokens."""
         options = self._options
         cuts = options.top_k, options.top_p, options.min_p, options.min_p_last
         uniform = self._uniform(length - self._prompt_len) if options.temperature else 0.0
-        return Draw(uniform, options.temperature, *cuts, options.logprobs, options.logprobs_mode)
+        return ExactSampling(
+            uniform, options.temperature, *cuts, options.logprobs, options.logprobs_mode
+        )
 
     def report(self, logits: Logits, token: int) -> Logprobs:
         options = self._options

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Bitmask, Sampler
-from vllm_neuron.sampling.types import DeviceSampling, Logprobs
+from vllm_neuron.sampling.types import GREEDY, LibrarySampling, Logprobs
+
+
+class SampledBy(Enum):
+    """Who chooses a sequence's tokens. The host takes over for a step in which the other cannot."""
+
+    HOST = auto()
+    LIBRARY_SAMPLER = auto()  # The sampler that NxDI or TNX puts in its graphs.
+    EXACT_SAMPLER = auto()  # Our own sampler in the graph, with the host's random numbers.
+    FUSED_GRAPH = auto()  # A graph that drafts and verifies greedy tokens in one call.
 
 
 @dataclass(eq=False, slots=True)
@@ -16,16 +26,15 @@ class Sequence:
     prompt_len: int
     options: Options
     sampler: Sampler
-    on_device: DeviceSampling | None  # None: the host samples.
-    fused: bool = False  # A fused graph drafts and verifies for it.
+    sampled_by: SampledBy = SampledBy.HOST
+    library_sampling: LibrarySampling = GREEDY  # Its settings, if the library's sampler takes it.
     adapter: Adapter | None = None
-    draws: bool = False  # The device samples it with the host's noise.
     blocks: list[int] = field(default_factory=list)
     slot: int | None = None
-    held: int = 0  # How many of its tokens the device's cache has.
-    held_by_draft: int = 0
+    cached_length: int = 0  # How many of its tokens the device's cache has.
+    draft_cached_length: int = 0
     block_hashes: list[int] = field(default_factory=list)
-    sealed: int = 0  # How many of its blocks the ledger has been told of.
+    valid_blocks: int = 0  # How many of its blocks the ledger has been told of.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     last_step: int = 0
     ended: bool = False

@@ -4,37 +4,39 @@ from __future__ import annotations
 
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
-from vllm_neuron.core.block_contents import Ledger
+from vllm_neuron.core.block_contents import BlockContents
 from vllm_neuron.core.sequence import Sequence
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError
 
 
-class Residency:
+class SlotTable:
     """Taking a sequence's slot away is always safe: its next row recomputes what was lost."""
 
     def __init__(self, device: Device, spec: Spec) -> None:
-        self.ledger = Ledger(spec.paging.block_size) if spec.paging else None
+        self.block_contents = BlockContents(spec.paging.block_size) if spec.paging else None
         self.adapters = Adapters(device, spec.lora) if spec.lora else None
         self._slots: list[Sequence | None] = [None] * spec.slots
 
-    def seat(self, sequence: Sequence) -> int:
+    def assign(self, sequence: Sequence) -> int:
         """Give the sequence a slot, and find how much of it the cache holds."""
-        for rival in self._rivals(sequence, self._seated()):
-            self.vacate(rival)
+        for rival in self._rivals(sequence, self._occupants()):
+            self.release(rival)
         if None not in self._slots:
             # V0 does not say what it has preempted, nor always what has finished.
-            self.vacate(min(self._seated(), key=lambda each: each.last_step))
+            self.release(min(self._occupants(), key=lambda each: each.last_step))
         sequence.slot = slot = self._slots.index(None)
         self._slots[slot] = sequence
-        sequence.held = self.ledger.trusted(sequence) if self.ledger else 0
+        sequence.cached_length = (
+            self.block_contents.valid_prefix_length(sequence) if self.block_contents else 0
+        )
         return slot
 
-    def vacate(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence) -> None:
         if sequence.slot is not None:
             self._slots[sequence.slot] = None
-        sequence.slot, sequence.held, sequence.held_by_draft = None, 0, 0
+        sequence.slot, sequence.cached_length, sequence.draft_cached_length = None, 0, 0
 
     def have_rival_blocks(self, sequences: list[Sequence]) -> bool:
         """Whether two of them need different contents in one block, and so cannot run together."""
@@ -42,7 +44,7 @@ class Residency:
 
     def _rivals(self, sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
         """A scheduler shares blocks by an adapter's name, which may have meant other weights."""
-        if not (self.ledger and self.adapters):
+        if not (self.block_contents and self.adapters):
             return []
         blocks = set(sequence.blocks)
         return [
@@ -53,10 +55,10 @@ class Residency:
 
     @property
     def is_empty(self) -> bool:
-        return not self._seated()
+        return not self._occupants()
 
     def running_adapters(self) -> set[Adapter | None]:
-        return {sequence.adapter for sequence in self._seated()}
+        return {sequence.adapter for sequence in self._occupants()}
 
     def adapter_row(self, adapter: Adapter, step: int) -> int:
         """The adapter's row of the device's table. If need be, sequences not in ``step`` yield."""
@@ -66,9 +68,9 @@ class Residency:
         if row is None:
             row = self.adapters.load(adapter, self.running_adapters())
         if row is None:
-            for sequence in self._seated():
+            for sequence in self._occupants():
                 if sequence.adapter and sequence.last_step < step:
-                    self.vacate(sequence)
+                    self.release(sequence)
             row = self.adapters.load(adapter, self.running_adapters())
         if row is None:
             raise AdapterError(
@@ -78,12 +80,12 @@ class Residency:
         return row
 
     def forget_device(self) -> None:
-        for sequence in self._seated():
-            self.vacate(sequence)
-        if self.ledger:
-            self.ledger.clear()
+        for sequence in self._occupants():
+            self.release(sequence)
+        if self.block_contents:
+            self.block_contents.clear()
         if self.adapters:
             self.adapters.forget_device()
 
-    def _seated(self) -> list[Sequence]:
+    def _occupants(self) -> list[Sequence]:
         return [sequence for sequence in self._slots if sequence]

@@ -28,7 +28,7 @@ class Meter:
     """
 
     def __init__(self, device: Device) -> None:
-        self.caps, self.tally = device.caps, device.tally
+        self.capabilities, self.graph_counts = device.capabilities, device.graph_counts
         self.stats = Stats()
         self._device = device
         self._inside = 0.0
@@ -66,5 +66,5 @@ class Meter:
 
     def take(self) -> dict[str, Any]:
         stats, self.stats = self.stats, Stats()
-        stats.graphs = self.tally.take()
+        stats.graphs = self.graph_counts.take()
         return vars(stats)

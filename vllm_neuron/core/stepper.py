@@ -10,20 +10,18 @@ from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.drafting import Drafter
 from vllm_neuron.core.options import Options
-from vllm_neuron.core.outcomes import Decider, Job
+from vllm_neuron.core.outcomes import Job, TokenChooser
 from vllm_neuron.core.planner import Planner
 from vllm_neuron.core.recovery import FAULTS, CheckedDevice, Recovery, RequestError
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.scoring import Scoring
-from vllm_neuron.core.sequence import Outcome, Sequence, Work
-from vllm_neuron.core.slot_table import Residency
+from vllm_neuron.core.sequence import Outcome, SampledBy, Sequence, Work
+from vllm_neuron.core.slot_table import SlotTable
 from vllm_neuron.core.stats import Meter
-from vllm_neuron.device.interface import Device, Pending, Result, Row, Want
+from vllm_neuron.device.interface import Device, Mode, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError, DeviceLostError
-from vllm_neuron.sampling.types import Logits
-
-_SAMPLED_ON_DEVICE = (Want.TOKEN, Want.TOKEN_AND_LOGITS)
+from vllm_neuron.sampling.types import GREEDY, ExactSampling, Logits
 
 
 @dataclass(eq=False, slots=True)
@@ -53,49 +51,55 @@ class Stepper:
         self.meter = Meter(checked)
         self._recovery = Recovery(checked, spec, self._forget_device)
         self.drafter = Drafter(self.meter, spec, self._recovery)
-        self._residency = Residency(checked, spec)
-        self._planner = Planner(self.meter, self._residency)
-        self._decider = Decider()
+        self._slots = SlotTable(checked, spec)
+        self._planner = Planner(self.meter, self._slots)
+        self._chooser = TokenChooser()
         self._in_flight: deque[Step] = deque()
         self._launched = 0
 
     def admit(
         self, tokens: list[int], prompt_len: int, options: Options, adapter: Adapter | None = None
     ) -> Sequence:
-        caps, mode = self.device.caps, self._spec.sampling
+        capabilities, mode = self.device.capabilities, self._spec.sampling
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed
-        top_k = 0 if mode == "host" else caps.top_k
-        if self._replica and mode == "exact" and caps.logits:
+        top_k = 0 if mode == "host" else capabilities.max_top_k
+        if self._replica and mode == "exact" and capabilities.returns_logits:
             # A library's sampler cannot be seeded, so it would draw alike on every replica.
             top_k = min(top_k, 1)
-        on_device = options.on_device(top_k, mode == "device")
-        fused = caps.fuses and options.is_plain_greedy
+        library_sampling = options.library_sampling(top_k, mode == "device")
+        if capabilities.has_fused_speculation and options.is_plain_greedy:
+            sampled_by = SampledBy.FUSED_GRAPH
+        elif capabilities.has_exact_sampler and mode != "host" and options.suits_exact_sampler:
+            sampled_by = SampledBy.EXACT_SAMPLER
+        else:
+            sampled_by = SampledBy.LIBRARY_SAMPLER if library_sampling else SampledBy.HOST
         sampler = Sampler(options, tokens[:prompt_len], seed)
-        draws = caps.draws and mode != "host" and options.can_be_drawn
-        return Sequence(tokens, prompt_len, options, sampler, on_device, fused, adapter, draws)
+        return Sequence(
+            tokens, prompt_len, options, sampler, sampled_by, library_sampling or GREEDY, adapter
+        )
 
     def release(self, sequence: Sequence) -> None:
         """Nothing is sampled for it from now on, even by a step that is still in flight."""
         sequence.ended = True
-        self._residency.vacate(sequence)
+        self._slots.release(sequence)
         self.drafter.release(sequence)
 
     def set_blocks(self, sequence: Sequence, blocks: list[int]) -> None:
         """Give a whole block table. V0 swaps a block that fills up for a cached twin."""
         if blocks[: len(sequence.blocks)] != sequence.blocks:
-            self._residency.vacate(sequence)
+            self._slots.release(sequence)
         sequence.blocks = blocks
 
     def launch(self, works: list[Work]) -> Step:
         step = Step(works, [Outcome() for _ in works])
-        if self._residency.is_empty:
+        if self._slots.is_empty:
             self.meter.resume()
         while len(self._in_flight) > 1:
             self._finish_oldest()
         if self._in_flight and not self._can_follow(self._in_flight[0], works):
             self._finish_oldest()
         self._in_flight.append(step)
-        step.runs_apart = self._residency.have_rival_blocks([work.sequence for work in works])
+        step.runs_apart = self._slots.have_rival_blocks([work.sequence for work in works])
         if not step.runs_apart:
             try:
                 self._submit(step)
@@ -116,9 +120,9 @@ class Stepper:
         """Returns each prompt's embedding, or the error that fails its request."""
 
         def run(some: list[list[int]]) -> list[Logits | RequestError]:
-            rows = [Row(slot, 0, prompt, Want.EMBEDDING) for slot, prompt in enumerate(some)]
+            rows = [Row(slot, 0, prompt, Outputs.POOLED) for slot, prompt in enumerate(some)]
             results = self.meter.submit(rows)()
-            return [each.logits[0].copy() for each in results if each.logits is not None]
+            return [each.pooled[0].copy() for each in results if each.pooled is not None]
 
         def run_alone(prompt: list[int]) -> Logits | RequestError:
             try:
@@ -142,22 +146,22 @@ class Stepper:
 
     @property
     def adapters(self) -> Adapters:
-        if self._residency.adapters is None:
+        if self._slots.adapters is None:
             raise AdapterError("LoRA is not enabled. Start with --enable-lora.")
-        return self._residency.adapters
+        return self._slots.adapters
 
     def load_adapter(self, adapter: Adapter) -> None:
         """Put an adapter on the device now if there is room, else at its first use."""
 
         def load() -> None:
             if self.adapters.row(adapter) is None:
-                self.adapters.load(adapter, self._residency.running_adapters())
+                self.adapters.load(adapter, self._slots.running_adapters())
 
         self._recovery.run_alone(load, tokens=())
 
     def remove_adapter(self, adapter_id: int) -> bool:
         known = adapter_id in self.adapters.ids()
-        running = self._residency.running_adapters()
+        running = self._slots.running_adapters()
         self._recovery.run_alone(lambda: self.adapters.remove(adapter_id, running), tokens=())
         return known
 
@@ -165,18 +169,22 @@ class Stepper:
         """A subclass may change the device's results before tokens are chosen from them."""
 
     def close(self) -> None:
-        self._decider.close()
+        self._chooser.close()
         self.device.close()
 
     def _can_follow(self, last: Step, works: list[Work]) -> bool:
         """Whether the device can feed itself: each work decodes a token that it is sampling."""
-        if not self.device.caps.chains or last.pending is None:
+        if not self.device.capabilities.feeds_back_tokens or last.pending is None:
             return False
         sampled = set()
         for index, row in last.rows.items():
             if row.is_prefill or len(row.tokens) > 1:
                 return False
-            if row.want in _SAMPLED_ON_DEVICE:
+            if (
+                row.outputs.tokens
+                and row.mode is Mode.PLAIN
+                and not isinstance(row.sampling, ExactSampling)
+            ):
                 sampled.add(last.works[index].sequence)
         return all(
             work.sequence in sampled
@@ -237,21 +245,21 @@ class Stepper:
         results = step.pending()
         self.review(step, results)
         jobs: list[Job] = [
-            (step.works[index], row.want, result, step.outcomes[index])
+            (step.works[index], row, result, step.outcomes[index])
             for (index, row), result in zip(step.rows.items(), results, strict=True)
-            if row.want is not Want.NOTHING and not step.works[index].sequence.ended
+            if row.outputs != Outputs.NOTHING and not step.works[index].sequence.ended
         ]
-        self._decider.decide(jobs)
-        ledger = self._residency.ledger
+        self._chooser.choose(jobs)
+        contents = self._slots.block_contents
         for work, _, _, outcome in jobs:
             sequence = work.sequence
             if sequence.slot is None or outcome.error:
                 continue
             accepted = work.end + len(outcome.tokens) - 1
-            sequence.held = max(sequence.held, accepted)
-            sequence.held_by_draft = min(sequence.held_by_draft, accepted)
-            if ledger:
-                ledger.seal(sequence, accepted)
+            sequence.cached_length = max(sequence.cached_length, accepted)
+            sequence.draft_cached_length = min(sequence.draft_cached_length, accepted)
+            if contents:
+                contents.mark_valid(sequence, accepted)
         step.done = True
         on_host = sum(not result.tokens for _, _, result, _ in jobs)
         self.meter.stats.host_rows += on_host
@@ -267,6 +275,6 @@ class Stepper:
 
     def _forget_device(self, was_lost: bool) -> None:
         self.meter.stats.restarts += was_lost
-        self._residency.forget_device()
+        self._slots.forget_device()
         for step in self._in_flight:
             step.pending = None

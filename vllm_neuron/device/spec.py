@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
+from enum import Enum
 from typing import Any
 
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.checkpoint import Checkpoint, Task
 
 NXDI = "neuronx-distributed-inference"
 TNX = "transformers-neuronx"
@@ -28,6 +29,14 @@ _DRAFT_OVERRIDES = (
     "logical_nc_config",
     "compilation_worker_count",
 )
+
+
+class Part(Enum):
+    """A model's graphs that are built and loaded apart. The value is the build's subfolder."""
+
+    TARGET = ""
+    DRAFT = "draft"
+    FUSED = "fused"  # The target and its draft model in one graph.
 
 
 @dataclass(frozen=True)
@@ -94,11 +103,15 @@ class Spec:
     graph_version: int | None = None  # Of our graph code in that build. None means the newest.
 
     @property
+    def task(self) -> Task:
+        return self.model.task
+
+    @property
     def lookahead(self) -> int:
         return self.speculation.tokens if self.speculation else 0
 
     @property
-    def wide_width(self) -> int:
+    def verify_width(self) -> int:
         """Tokens that a row of the graph for speculation or scoring takes. 0 without one."""
         return self.lookahead + 1 if self.speculation else self.scoring_width
 
@@ -121,7 +134,7 @@ class Spec:
         """TNX's graphs return tokens or logits, and its wide graph is for logits."""
         if self.adopted:
             return self.adopted.has_logits
-        needs_them = self.sampling != "device" or self.wide_width > 0
+        needs_them = self.sampling != "device" or self.verify_width > 0
         return self.framework != TNX or (needs_them and not self.is_fused)
 
     def for_draft(self) -> Spec:
@@ -133,12 +146,17 @@ class Spec:
             overrides["attn_kernel_enabled"] = False
         return replace(plain, model=self.draft, sampling=sampling, overrides=overrides)
 
-    def parts(self) -> list[Spec]:
-        """What is built and loaded apart: the target, then its draft, then both fused."""
+    def parts(self) -> dict[Part, Spec]:
+        """A Spec for each part. EAGLE's one graph counts as the target."""
         if not self.speculation or self.speculation.method != "draft_model":
-            return [self]
+            return {Part.TARGET: self}
         target = replace(self, speculation=Speculation("verify", self.lookahead))
-        return [target, self.for_draft(), *([self] if self.is_fused else [])]
+        fused = {Part.FUSED: self} if self.is_fused else {}
+        return {Part.TARGET: target, Part.DRAFT: self.for_draft(), **fused}
+
+    @property
+    def target(self) -> Spec:
+        return self.parts()[Part.TARGET]
 
     @property
     def block_size(self) -> int:

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vllm_neuron.device.interface import LAST_SAMPLED, Device, Result, Row, Want
+from vllm_neuron.device.interface import LAST_SAMPLED, Device, Mode, Outputs, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.config import load_config
-from vllm_neuron.sampling.types import GREEDY, DeviceSampling, Draw, Logits
+from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, Logits
 
 # How far two computations of one position's logits may lie apart, relative to the logits' own
 # spread. Unrelated logits lie about 1 apart. float32 gets much room too, because the compiler may
@@ -53,15 +53,15 @@ def check(device: Device, spec: Spec) -> CheckReport:
         checker.report.logits_fault = str(fault)
     except (IndexError, RuntimeError) as error:
         checker.report.logits_fault = f"running its graphs failed ({error})"
-    device.tally.take()  # These calls served no request, so they stay out of the metrics.
+    device.graph_counts.take()  # These calls served no request, so they stay out of the metrics.
     checker.report.seconds = time.monotonic() - started
     return checker.report
 
 
 class _Checker:
     def __init__(self, device: Device, spec: Spec) -> None:
-        self._device, self._spec, self._caps = device, spec, device.caps
-        has_8_bit_cache = spec.overrides.get("kv_cache_quant")
+        self._device, self._spec, self._capabilities = device, spec, device.capabilities
+        has_8_bit_cache = device.capabilities.has_8_bit_cache
         self.report = CheckReport(
             QUANTIZED_CACHE_TOLERANCE if has_8_bit_cache else TOLERANCES[spec.dtype]
         )
@@ -69,12 +69,12 @@ class _Checker:
         self._vocabulary: int = config.vocab_size
         self._start_token = getattr(config, "bos_token_id", None)
         self._random = random.Random(0)
-        self._want = Want.TOKEN_AND_LOGITS if self._caps.top_k else Want.LOGITS
-        if not self._caps.logits:
-            self._want = Want.TOKEN
+        self._outputs = Outputs.TOKEN_AND_LOGITS if self._capabilities.max_top_k else Outputs.LOGITS
+        if not self._capabilities.returns_logits:
+            self._outputs = Outputs.TOKEN
 
     def run(self) -> None:
-        if self._spec.model.pooling:
+        if not self._spec.task.generates:
             self._check_embeddings()
             return
         length = min(_PROMPT_TOKENS + _DECODES, self._spec.max_len - 1)
@@ -83,7 +83,7 @@ class _Checker:
             return
         tokens = self._tokens(length)
         decoded = self._check_slots(tokens)
-        if not self._caps.logits:
+        if not self._capabilities.returns_logits:
             return
         ends = range(length - _DECODES + 1, length + 1)
         prefilled = [self._send([self._row(0, tokens, 0, end)])[0] for end in ends]
@@ -105,25 +105,25 @@ class _Checker:
             return self._decode_ends({0: tokens})[0]
         other = self._tokens(len(tokens) + 1)
         first = self._decode_ends({0: tokens, last: other})
-        sampling = DeviceSampling(min(_TOP_K, self._caps.top_k), 1.0, 1.0)
+        sampling = LibrarySampling(min(_TOP_K, self._capabilities.max_top_k), 1.0, 1.0)
         second = self._decode_ends(
-            {0: other, last: tokens}, sampling if self._caps.logits else GREEDY
+            {0: other, last: tokens}, sampling if self._capabilities.returns_logits else GREEDY
         )
         self._compare("two slots", first[0] + first[last], second[last] + second[0])
         return first[0]
 
     def _check_several_positions(self, tokens: list[int], decoded: list[Result]) -> None:
         """Speculation and prompt logprobs have a graph that takes several tokens in a row."""
-        if self._caps.verifies:
+        if self._capabilities.verifies_drafts:
             start = len(tokens) - _DECODES
             self._send([self._row(0, tokens, 0, start)])
-            (result,) = self._send([self._row(0, tokens, start, len(tokens), Want.ALL_LOGITS)])
+            (result,) = self._send([self._row(0, tokens, start, len(tokens), Outputs.ALL_LOGITS)])
             assert result.logits is not None
             positions = [Result(logits=each[None]) for each in result.logits]
             self._compare("several tokens at once and decode", positions, decoded)
 
     def _check_cached_prefix(self) -> None:
-        start = next((each for each in self._caps.resumes_at if each), _PROMPT_TOKENS)
+        start = next((each for each in self._capabilities.resume_positions if each), _PROMPT_TOKENS)
         if not self._spec.paging or start > min(_LONGEST_PREFIX, self._spec.max_len - _DECODES):
             return
         tokens = self._tokens(start + _DECODES)
@@ -136,13 +136,13 @@ class _Checker:
 
     def _check_exact_draw(self, tokens: list[int], prefilled: Result) -> None:
         """The graph must draw the token at which the cumulative probability passes our number."""
-        if not self._caps.draws:
+        if not self._capabilities.has_exact_sampler:
             return
         assert prefilled.logits is not None
         weights = np.exp(prefilled.logits[0] - prefilled.logits[0].max(), dtype=np.float64)
         edges = np.append(0, np.cumsum(weights) / weights.sum())
-        row = self._row(0, tokens, 0, len(tokens), Want.DRAW)
-        row.draw = Draw(uniform=0.6, temperature=1.0)
+        row = self._row(0, tokens, 0, len(tokens), Outputs.TOKEN)
+        row.sampling = ExactSampling(uniform=0.6, temperature=1.0)
         for token in self._device.submit([row])()[0].tokens:
             if (
                 not 0 <= token < len(weights)
@@ -152,7 +152,7 @@ class _Checker:
 
     def _check_fed_back_token(self, tokens: list[int]) -> None:
         """A decode that takes its token on the device must equal one that is sent that token."""
-        if not self._caps.chains:
+        if not self._capabilities.feeds_back_tokens:
             return
         end = len(tokens)
         self._send([self._row(0, tokens, 0, end - 1)])
@@ -166,11 +166,12 @@ class _Checker:
 
     def _check_fused_graph(self, tokens: list[int]) -> None:
         """The fused graph returns only tokens, which must be the target's likeliest."""
-        if not self._caps.fuses:
+        if not self._capabilities.has_fused_speculation:
             return
         length = len(tokens)
         for start in 0, length:  # A prefill, and then one round of drafting and verifying.
-            row = self._row(0, tokens, start, len(tokens), Want.RUN)
+            row = self._row(0, tokens, start, len(tokens), Outputs.TOKEN)
+            row.mode = Mode.DRAFT_AND_VERIFY
             tokens = tokens + self._send([row])[0].tokens[:1]
         if self.report.sampler_fault:
             return
@@ -186,12 +187,12 @@ class _Checker:
         """A prompt's embedding must not depend on its row, nor on the prompt beside it."""
         length = min(_PROMPT_TOKENS, self._spec.max_len)
         prompts = [self._tokens(length), self._tokens(max(length - 2, 1))][: self._spec.slots]
-        rows = [Row(slot, 0, each, Want.EMBEDDING) for slot, each in enumerate(prompts)]
-        alone = self._send([Row(0, 0, prompts[-1], Want.EMBEDDING)])
+        rows = [Row(slot, 0, each, Outputs.POOLED) for slot, each in enumerate(prompts)]
+        alone = self._send([Row(0, 0, prompts[-1], Outputs.POOLED)])
         self._compare("two rows", self._send(rows)[-1:], alone)
 
     def _decode_ends(
-        self, by_slot: dict[int, list[int]], sampling: DeviceSampling = GREEDY
+        self, by_slot: dict[int, list[int]], sampling: LibrarySampling = GREEDY
     ) -> dict[int, list[Result]]:
         """Prefills all but each sequence's last tokens, and decodes those in shared steps."""
         results: dict[int, list[Result]] = {slot: [] for slot in by_slot}
@@ -200,7 +201,7 @@ class _Checker:
             for slot, tokens in by_slot.items():
                 end = len(tokens) - left
                 rows.append(self._row(slot, tokens, 0 if left == _DECODES else end - 1, end))
-                rows[-1].sampling = sampling if self._caps.top_k else GREEDY
+                rows[-1].sampling = sampling if self._capabilities.max_top_k else GREEDY
             for slot, result in zip(by_slot, self._send(rows), strict=True):
                 results[slot].append(result)
         return {slot: each[1:] for slot, each in results.items()}
@@ -218,7 +219,9 @@ class _Checker:
             for token in result.tokens:
                 if not 0 <= token < self._vocabulary:
                     self.report.sampler_fault = f"it gave {token}, which is no token of this model"
-                elif logits is not None and _gap(logits[0], token, row.sampling.top_k) > _TIE:
+                elif (
+                    logits is not None and _gap(logits[0], token, row.library_sampling.top_k) > _TIE
+                ):
                     self.report.sampler_fault = (
                         f"it gave token {token} where its logits favour {int(logits[0].argmax())}"
                     )
@@ -235,13 +238,13 @@ class _Checker:
             )
 
     def _row(
-        self, slot: int, tokens: list[int], start: int, end: int, want: Want | None = None
+        self, slot: int, tokens: list[int], start: int, end: int, outputs: Outputs | None = None
     ) -> Row:
         blocks: list[int] = []
         if self._spec.paging:  # Slot 0 takes blocks from the top, and the other from the bottom.
             order = range(self._spec.num_blocks)
             blocks = list((order if slot else order[::-1])[: self._blocks_for(end)])
-        return Row(slot, start, tokens[start:end], want or self._want, blocks=blocks)
+        return Row(slot, start, tokens[start:end], outputs or self._outputs, blocks=blocks)
 
     def _blocks_for(self, length: int) -> int:
         return -(-length // self._spec.block_size)
@@ -255,8 +258,9 @@ class _Checker:
 
     @staticmethod
     def _kept(result: Result) -> Result:
-        """A copy whose logits outlive the device's next call."""
-        return Result(result.tokens, None if result.logits is None else result.logits.copy())
+        """A copy that outlives the device's next call. An embedding is compared as logits are."""
+        values = result.logits if result.pooled is None else result.pooled
+        return Result(result.tokens, None if values is None else values.copy())
 
 
 def _difference(one: Result, other: Result) -> float:

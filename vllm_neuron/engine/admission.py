@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vllm_neuron.core.options import HOTTEST_ON_DEVICE
+from vllm_neuron.core.options import HIGHEST_LIBRARY_TEMPERATURE
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
 from vllm_neuron.model.peft import adaptable, read_adapter, stamp
@@ -50,7 +50,7 @@ class Gate:
         self._takes_traces = takes_traces
         self._spec = spec
         self._vocabulary = vocabulary
-        self._has_logits = spec.parts()[0].returns_logits
+        self._has_logits = spec.target.returns_logits
         self._good_adapters: dict[str, tuple[str | int, ...]] = {}
 
     def check(self, prompt: Sequence[int] | None, params: Any) -> None:
@@ -85,8 +85,8 @@ class Gate:
         ]
         if params.temperature == 0:
             needs = [name for name in needs if name not in ("seed", "min_p")]
-        if params.temperature > HOTTEST_ON_DEVICE:
-            needs.append(f"a temperature over {HOTTEST_ON_DEVICE:g}")
+        if params.temperature > HIGHEST_LIBRARY_TEMPERATURE:
+            needs.append(f"a temperature over {HIGHEST_LIBRARY_TEMPERATURE:g}")
         if (
             self._spec.adopted
             and self._spec.adopted.is_greedy

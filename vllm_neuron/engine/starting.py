@@ -16,8 +16,8 @@ from vllm_neuron.builds.failures import Failure, Fallback
 from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.opening import Opener
 from vllm_neuron.device import start_check
-from vllm_neuron.device.interface import Caps, Device
-from vllm_neuron.device.spec import HOST_SAMPLING, Spec
+from vllm_neuron.device.interface import Capabilities, Device
+from vllm_neuron.device.spec import HOST_SAMPLING, Part, Spec
 from vllm_neuron.errors import GraphError, UnsupportedError
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.ladder import COSTS, Ladder, NoFallbackError
@@ -39,7 +39,7 @@ class StartReport:
     fallbacks: list[Fallback] = field(default_factory=list)
     builds: list[str] = field(default_factory=list)  # Their folders.
     check: start_check.CheckReport | None = None
-    built_capabilities: Caps | None = None  # Before a wrong sampler was switched off.
+    built_capabilities: Capabilities | None = None  # Before a wrong sampler was switched off.
 
 
 class Starter:
@@ -76,7 +76,7 @@ class Starter:
             self._opener.close()
             raise
 
-    def _build(self) -> list[Spec]:
+    def _build(self) -> dict[Part, Spec]:
         if self.spec.cpu:
             return self.spec.parts()
         if folder := self._opener.named_build(self.spec):
@@ -134,13 +134,13 @@ class Starter:
         self.report.fallbacks.append(step)
         logger.warning("Falling back to a plainer build. %s", step)
 
-    def _load_and_check(self, parts: list[Spec]) -> Device:
+    def _load_and_check(self, parts: dict[Part, Spec]) -> Device:
         device = self._opener.load(self.spec, parts)
-        self.report.built_capabilities = device.caps
+        self.report.built_capabilities = device.capabilities
         if environment.START_CHECK.get() is False:
             return device
         self.report.check = check = start_check.check(device, self.spec)
-        if check.logits_fault or (check.sampler_fault and not device.caps.logits):
+        if check.logits_fault or (check.sampler_fault and not device.capabilities.returns_logits):
             with suppress(RuntimeError):  # Closing waits for the call that has failed.
                 device.close()
             raise GraphError(check.logits_fault or f"its sampler is wrong: {check.sampler_fault}")
@@ -156,20 +156,26 @@ class Starter:
         except UnsupportedError as obstacle:
             device.close()
             raise self._giving_up(cause, str(obstacle)) from None
-        device.caps = replace(device.caps, top_k=0, draws=False, chains=False, fuses=False)
+        device.capabilities = replace(
+            device.capabilities,
+            max_top_k=0,
+            has_exact_sampler=False,
+            feeds_back_tokens=False,
+            has_fused_speculation=False,
+        )
         step = Fallback(HOST_SAMPLING, COSTS[HOST_SAMPLING], cause)
         self.report.fallbacks.append(step)
         logger.warning("%s", step)
 
-    def _remember(self, stage: str, parts: list[Spec]) -> None:
-        builds = [Path(str(part.build)).name for part in parts]
+    def _remember(self, stage: str, parts: dict[Part, Spec]) -> None:
+        builds = [Path(str(part.build)).name for part in parts.values()]
         for key, failure in self._unconfirmed:
             if failure.stage == stage:
                 failures.remember(self._opener.store, key, failure, self._steps_built(), builds)
 
-    def _export(self, parts: list[Spec]) -> None:
+    def _export(self, parts: dict[Part, Spec]) -> None:
         exported = self._opener.export(parts, self._steps_built())
-        self.report.builds = [part.build for part in exported if part.build]
+        self.report.builds = [part.build for part in exported.values() if part.build]
 
     def _steps_built(self) -> list[Fallback]:
         """The steps that shaped the build. Switching a wrong sampler off is not one of them."""

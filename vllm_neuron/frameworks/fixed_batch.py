@@ -13,14 +13,18 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally, Want
+from vllm_neuron.device.interface import (
+    Capabilities,
+    GraphCounts,
+    Mode,
+    Outputs,
+    Pending,
+    Result,
+    Row,
+)
 from vllm_neuron.sampling.types import GREEDY, Logits
 
 Ints = NDArray[np.int32]
-
-_TOKENS = (Want.TOKEN, Want.TOKEN_AND_LOGITS, Want.ALL_TOKENS, Want.RUN)
-_LOGITS = (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS)
-_EVERY_POSITION = (Want.ALL_TOKENS, Want.ALL_LOGITS)
 
 
 class Output(Protocol):
@@ -40,14 +44,16 @@ class Output(Protocol):
 
 
 class Graphs(Protocol):
-    caps: Caps
-    tally: Tally
+    capabilities: Capabilities
+    graph_counts: GraphCounts
     slots: int
-    line: int  # Positions in a cache line.
+    slot_length: int  # Positions in a cache line.
     longest_prefill: int
-    width: int  # Tokens that a row of the wide graph takes; 1 if there is no such graph.
-    reach: int  # Positions that a row of the narrow graph writes: more than 1 if it is fused.
-    wide_takes_one_row: bool
+    verify_width: int  # Tokens that a row of the wide graph takes; 1 if there is no such graph.
+    positions_per_decode: (
+        int  # Positions that a row of the narrow graph writes: more than 1 if it is fused.
+    )
+    verifies_one_row: bool
     is_ring: bool  # The cache wraps around, so that any write destroys an older position.
 
     def prefill(self, row: Row) -> Output: ...
@@ -65,13 +71,13 @@ class Graphs(Protocol):
 def take(output: Output, index: int, row: Row) -> Result:
     """What ``row`` wants of a call that ran all of its tokens as batch row ``index``."""
     last = len(row.tokens)
-    first = 0 if row.want in _EVERY_POSITION else last - 1
+    first = 0 if row.outputs.every_position else last - 1
     result = Result()
-    if row.want is Want.RUN:
+    if row.mode is Mode.DRAFT_AND_VERIFY:
         result.tokens = output.tokens(index)
-    elif row.want in _TOKENS:
+    elif row.outputs.tokens:
         result.tokens = output.tokens(index)[first:last]
-    if row.want in _LOGITS:
+    if row.outputs.logits:
         result.logits = output.logits(index)[first:last]
     for position, token in enumerate(result.tokens, first):
         result.is_finite &= output.is_finite(index, position, token)
@@ -100,17 +106,17 @@ def split(row: Row, count: int) -> tuple[Row, Row | None]:
     """The row's first ``count`` tokens, and the rest if there are any."""
     if len(row.tokens) <= count:
         return row, None
-    want = row.want if row.want in _EVERY_POSITION else Want.NOTHING
+    outputs = row.outputs if row.outputs.every_position else Outputs.NOTHING
     return (
-        replace(row, tokens=row.tokens[:count], want=want),
+        replace(row, tokens=row.tokens[:count], outputs=outputs, mode=Mode.PLAIN),
         replace(row, start=row.start + count, tokens=row.tokens[count:], prefix=()),
     )
 
 
 class FixedBatchDevice:
     def __init__(self, graphs: Graphs) -> None:
-        self.caps = graphs.caps
-        self.tally = graphs.tally
+        self.capabilities = graphs.capabilities
+        self.graph_counts = graphs.graph_counts
         self._graphs = graphs
         self._ends = np.ones(graphs.slots, np.int32)  # Position 0 would mean a prefill.
         # For a ring cache: each slot's tokens, and the slots that no idle write has damaged.
@@ -126,7 +132,7 @@ class FixedBatchDevice:
         for row in rows:
             if not row.start:
                 # A prefill gives its last position alone, so the others are forced through.
-                count = 1 if row.want in _EVERY_POSITION else self._graphs.longest_prefill
+                count = 1 if row.outputs.every_position else self._graphs.longest_prefill
                 head, rest = split(row, count)
                 parts[row.slot].append(take_last(self._prefill(head), head))
                 self._extend([rest] if rest else [], parts)
@@ -149,10 +155,10 @@ class FixedBatchDevice:
         graphs = self._graphs
         while rows:
             long = [row for row in rows if len(row.tokens) > 1]
-            width = graphs.width if long else 1
+            width = graphs.verify_width if long else 1
             if width == 1:
                 now = rows
-            elif graphs.wide_takes_one_row:
+            elif graphs.verifies_one_row:
                 now = long[:1]
             else:
                 now = [row for row in rows if len(row.tokens) > 1 or not _draws(row)]
@@ -160,7 +166,7 @@ class FixedBatchDevice:
             pieces = [split(row, min(width, max(len(row.tokens) - _draws(row), 1))) for row in now]
             output = self._decode([head for head, _ in pieces], width)
             for head, _ in pieces:
-                index = 0 if width > 1 and graphs.wide_takes_one_row else head.slot
+                index = 0 if width > 1 and graphs.verifies_one_row else head.slot
                 parts[head.slot].append(take(output, index, head))
             served = {row.slot for row in now}
             rows = [row for row in rows if row.slot not in served]
@@ -179,11 +185,15 @@ class FixedBatchDevice:
             self._repair(rows)
         ids = np.zeros((graphs.slots, width), np.int32)
         # A slot too full for this is finished, so its last positions are free to overwrite.
-        starts = np.minimum(self._ends, graphs.line - max(width, graphs.reach))
+        starts = np.minimum(
+            self._ends, graphs.slot_length - max(width, graphs.positions_per_decode)
+        )
         for row in rows:
             ids[row.slot, : len(row.tokens)] = row.tokens
             starts[row.slot] = row.start
-            self._ends[row.slot] = row.end + (graphs.reach - 1 if row.want is Want.RUN else 0)
+            self._ends[row.slot] = row.end + (
+                graphs.positions_per_decode - 1 if row.mode is Mode.DRAFT_AND_VERIFY else 0
+            )
         return graphs.decode(rows, ids, starts)
 
     def _repair(self, rows: list[Row]) -> None:
@@ -191,11 +201,11 @@ class FixedBatchDevice:
         for row in rows:
             history = self._history[row.slot]
             if row.slot not in self._intact or len(history) != row.start:
-                again = replace(row, start=0, tokens=history[: row.start], want=Want.NOTHING)
+                again = replace(row, start=0, tokens=history[: row.start], outputs=Outputs.NOTHING)
                 self._prefill(again)
             self._history[row.slot] += row.tokens
         self._intact = {row.slot for row in rows}
 
 
 def _draws(row: Row) -> bool:
-    return row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS) and row.sampling != GREEDY
+    return row.outputs.tokens and not row.outputs.every_position and row.sampling != GREEDY

@@ -42,7 +42,7 @@ class Holding:
         if part.framework == STATIC:
             splits = sharding.plan(model, shape, part.tp)
             # An embedding model has no cache. One layer's worth stands for its activations.
-            layers = shape.layers if checkpoint.pooling else 1
+            layers = 1 if checkpoint.task.generates else shape.layers
             pieces = sharding.key_pieces(splits) * layers
             per_token = shape.cache_bytes_per_token(part.dtype, 1) // pieces
             weights = _static_weights(model, splits, part)
@@ -64,14 +64,14 @@ class Holding:
         """The tensors that stay on a core between calls, beside the weights and the cache."""
         state = self.hidden * itemsize(part.dtype)
         if part.speculation and part.speculation.method == "eagle":
-            return (part.slots + 1) * part.wide_width * state  # The target's last hidden states.
+            return (part.slots + 1) * part.verify_width * state  # The target's last hidden states.
         if part.framework != TNX:
             return 0
         # TNX keeps the inputs and outputs of every graph. Ids and positions go with each state.
         state += 8 * _FLOAT32
         logits = _share(self.vocabulary, part.tp) * _FLOAT32
         prefills = covering(part.prefill_buckets or ladder(_TILE, _line(part)), _line(part))
-        decoded = part.slots * (1 + part.wide_width)
+        decoded = part.slots * (1 + part.verify_width)
         return (sum(prefills) + decoded) * state + (len(prefills) + decoded + 1) * logits
 
 
@@ -81,11 +81,11 @@ def _share(size: int, pieces: int) -> int:
 
 
 def _line(part: Spec) -> int:
-    return round_up(part.max_len + part.wide_width, _TILE)
+    return round_up(part.max_len + part.verify_width, _TILE)
 
 
 def _cached_positions(part: Spec) -> int:
-    if part.model.pooling:
+    if not part.task.generates:
         return part.slots * part.max_len
     if part.paging:  # Padding writes to one more block.
         return (part.paging.num_blocks + 1) * part.paging.block_size

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.frameworks import compilers
 from vllm_neuron.frameworks.speculative import SpeculativeDevice
 from vllm_neuron.machine import hardware
 
 
-class LocalHost:
+class LocalFactory:
     def build(self, spec: Spec, folder: str, work: str) -> None:
         compilers.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
         with _own_environment():
@@ -27,12 +27,13 @@ class LocalHost:
         with _own_environment():
             frameworks.module(spec.framework, "load").quantize(spec, Path(folder))
 
-    def load(self, spec: Spec, parts: list[Spec]) -> Device:
+    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
         with _sdk_environment():
-            devices: list[Device] = [
-                frameworks.module(spec.framework, "load").load(each) for each in parts
-            ]
-        return devices[0] if len(devices) == 1 else SpeculativeDevice(spec, *devices)
+            devices: dict[Part, Device] = {
+                name: frameworks.module(spec.framework, "load").load(part)
+                for name, part in parts.items()
+            }
+        return SpeculativeDevice(spec, devices) if Part.DRAFT in devices else devices[Part.TARGET]
 
     def close(self) -> None:
         """This process goes on."""

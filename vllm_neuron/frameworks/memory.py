@@ -54,7 +54,7 @@ class Estimator:
 
 def _models(spec: Spec) -> Iterator[tuple[Checkpoint, Spec]]:
     """Each model with the part that holds it. A fused graph has its own copy of both models."""
-    for part in spec.parts():
+    for part in spec.parts().values():
         yield part.model, part
         if part.is_fused:
             yield part.draft, part

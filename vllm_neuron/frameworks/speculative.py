@@ -4,48 +4,47 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from vllm_neuron.device.interface import Device, Pending, Result, Row, Tally, Want
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.interface import Device, GraphCounts, Mode, Outputs, Pending, Result, Row
+from vllm_neuron.device.spec import Part, Spec
 
 
 class SpeculativeDevice:
     """Fused graphs are greedy and return no logits, so other requests draft and verify."""
 
-    def __init__(
-        self, spec: Spec, target: Device, draft: Device, fused: Device | None = None
-    ) -> None:
-        self._spec = spec
-        self._target, self._draft, self._fused = target, draft, fused
-        self._parts = [each for each in (target, draft, fused) if each]
-        self.tally = Tally()
-        self.caps = replace(
-            target.caps,
-            cache_bytes=sum(each.caps.cache_bytes for each in self._parts),
-            chains=False,
-            drafts=True,
-            fuses=fused is not None,
+    def __init__(self, spec: Spec, parts: dict[Part, Device]) -> None:
+        self._spec, self._parts = spec, parts
+        self._target, self._draft = parts[Part.TARGET], parts[Part.DRAFT]
+        self.graph_counts = GraphCounts()
+        self.capabilities = replace(
+            self._target.capabilities,
+            cache_bytes=sum(each.capabilities.cache_bytes for each in parts.values()),
+            feeds_back_tokens=False,
+            has_draft_model=True,
+            has_fused_speculation=Part.FUSED in parts,
         )
 
     def submit(self, rows: list[Row]) -> Pending:
-        results = self._guess([row for row in rows if row.want is Want.DRAFTS])
-        runs = [row for row in rows if row.want is Want.RUN]
-        plain = [row for row in rows if row.want not in (Want.DRAFTS, Want.RUN)]
-        for device, own in (self._fused, runs), (self._target, plain):
-            if device and own:  # One at a time, since they share the cores.
-                results.update(zip((row.slot for row in own), device.submit(own)(), strict=True))
-        for name, part in zip(("", "draft-", "fused-"), self._parts, strict=False):
-            self.tally.add({name + graph: counts for graph, counts in part.tally.take().items()})
+        results = self._guess([row for row in rows if row.mode is Mode.PROPOSE_DRAFTS])
+        # One part runs at a time, since they share the cores.
+        for name, mode in (Part.FUSED, Mode.DRAFT_AND_VERIFY), (Part.TARGET, Mode.PLAIN):
+            if own := [row for row in rows if row.mode is mode]:
+                taken = self._parts[name].submit(own)()
+                results.update(zip((row.slot for row in own), taken, strict=True))
+        for name, part in self._parts.items():
+            prefix = "" if name is Part.TARGET else f"{name.value}-"
+            counts = part.graph_counts.take()
+            self.graph_counts.add({prefix + graph: each for graph, each in counts.items()})
         return lambda: [results[row.slot] for row in rows]
 
     def set_adapter(self, index: int, path: str | None) -> None:
         self._target.set_adapter(index, path)
 
     def clear_cache(self) -> None:
-        for part in self._parts:
+        for part in self._parts.values():
             part.clear_cache()
 
     def close(self) -> None:
-        for part in self._parts:
+        for part in self._parts.values():
             part.close()
 
     def _guess(self, rows: list[Row]) -> dict[int, Result]:
@@ -54,9 +53,11 @@ class SpeculativeDevice:
         # After a run that was accepted whole, the draft is one token behind.
         behind = [row for row in rows if row.start and len(row.tokens) == 2]
         if behind:
-            self._draft.submit([Row(r.slot, r.start, r.tokens[:1], Want.NOTHING) for r in behind])()
+            self._draft.submit(
+                [Row(r.slot, r.start, r.tokens[:1], Outputs.NOTHING) for r in behind]
+            )()
         rows = [
-            Row(row.slot, row.start + (row in behind), row.tokens[row in behind :], Want.TOKEN)
+            Row(row.slot, row.start + (row in behind), row.tokens[row in behind :], Outputs.TOKEN)
             for row in rows
         ]
         for _ in range(self._spec.lookahead):
@@ -66,5 +67,5 @@ class SpeculativeDevice:
             results = [(row, result) for row, result in pairs if result.is_finite]
             for row, result in results:
                 guesses[row.slot].tokens += result.tokens
-            rows = [Row(row.slot, row.end, result.tokens, Want.TOKEN) for row, result in results]
+            rows = [Row(row.slot, row.end, result.tokens, Outputs.TOKEN) for row, result in results]
         return guesses

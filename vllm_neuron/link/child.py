@@ -13,8 +13,8 @@ from dataclasses import asdict
 from typing import Any
 
 from vllm_neuron.device.interface import Device, Pending
-from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.local import LocalHost
+from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.link import wire
 from vllm_neuron.machine import exit_with_parent
 
@@ -26,24 +26,25 @@ class _Commands:
 
     def __init__(self, arena: wire.Arena) -> None:
         self._arena = arena
-        self._host = LocalHost()
+        self._factory = LocalFactory()
         self._pending: deque[Pending] = deque()
 
     def build(self, spec: dict[str, Any], folder: str, work: str) -> None:
-        self._host.build(Spec.from_dict(spec), folder, work)
+        self._factory.build(Spec.from_dict(spec), folder, work)
 
     def quantize(self, spec: dict[str, Any], folder: str) -> None:
-        self._host.quantize(Spec.from_dict(spec), folder)
+        self._factory.quantize(Spec.from_dict(spec), folder)
 
-    def load(self, spec: dict[str, Any], parts: list[dict[str, Any]]) -> Any:
-        self._device = self._host.load(Spec.from_dict(spec), list(map(Spec.from_dict, parts)))
-        return asdict(self._device.caps)
+    def load(self, spec: dict[str, Any], parts: dict[str, dict[str, Any]]) -> Any:
+        by_part = {Part[name]: Spec.from_dict(part) for name, part in parts.items()}
+        self._device = self._factory.load(Spec.from_dict(spec), by_part)
+        return asdict(self._device.capabilities)
 
     def submit(self, rows: list[Any]) -> None:
         self._pending.append(self._device.submit(list(map(wire.unpack, rows))))
 
     def collect(self) -> Any:
-        return self._arena.write(self._pending.popleft()()), self._device.tally.take()
+        return self._arena.write(self._pending.popleft()()), self._device.graph_counts.take()
 
     def set_adapter(self, index: int, path: str | None) -> None:
         self._device.set_adapter(index, path)

@@ -1,12 +1,12 @@
-"""The parent's side: a Host and a Device that the rest cannot tell from local ones."""
+"""The parent's side: a DeviceFactory and a Device that the rest cannot tell from local ones."""
 
 from __future__ import annotations
 
 import time
 from typing import Any
 
-from vllm_neuron.device.interface import Caps, Device, Pending, Result, Row, Tally
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.interface import Capabilities, Device, GraphCounts, Pending, Result, Row
+from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.link import wire
 from vllm_neuron.link.process import Child
@@ -15,7 +15,7 @@ _CLOSING_SECONDS = 2
 _SLOWER_RELOAD = 5  # A reload that takes this many times the first load has hung.
 
 
-class RemoteHost:
+class RemoteFactory:
     def __init__(self, python: str, patience: float) -> None:
         self._python = python
         self._patience = patience
@@ -27,8 +27,12 @@ class RemoteHost:
     def quantize(self, spec: Spec, folder: str) -> None:
         self._started().ask(None, "quantize", spec.to_dict(), folder)
 
-    def load(self, spec: Spec, parts: list[Spec]) -> Device:
-        loading = "load", spec.to_dict(), [part.to_dict() for part in parts]
+    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
+        loading = (
+            "load",
+            spec.to_dict(),
+            {name.name: part.to_dict() for name, part in parts.items()},
+        )
         return RemoteDevice(self._started(), self._python, self._patience, loading)
 
     def close(self) -> None:
@@ -44,12 +48,12 @@ class RemoteDevice:
     def __init__(
         self, child: Child, python: str, patience: float, loading: tuple[Any, ...]
     ) -> None:
-        self.tally = Tally()
+        self.graph_counts = GraphCounts()
         self._python = python
         self._patience = patience
         self._loading = loading
         started = time.monotonic()
-        self.caps = Caps(**child.ask(None, *loading))
+        self.capabilities = Capabilities(**child.ask(None, *loading))
         self._reload_seconds = max(patience, 60) + _SLOWER_RELOAD * (time.monotonic() - started)
         self._child: Child | None = child
 
@@ -59,7 +63,7 @@ class RemoteDevice:
 
         def collect() -> list[Result]:
             packed, counts = self._use(child.ask, "collect")
-            self.tally.add(counts)
+            self.graph_counts.add(counts)
             return child.arena.read(packed)
 
         return collect

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vllm_neuron.device.interface import Caps, Device, Pending, Row
+from vllm_neuron.device.interface import Capabilities, Device, Pending, Row
 from vllm_neuron.link import watcher
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class WatchedDevice:
 
     def __init__(self, device: Device, seconds: float) -> None:
         self.device = device
-        self.tally = device.tally
+        self.graph_counts = device.graph_counts
         self._serials = itertools.count(1)
         faulthandler.register(watcher.DUMP_SIGNAL, _STDERR)
         with open(os.memfd_create("vllm-neuron-watchdog"), "r+b") as file:
@@ -46,12 +46,12 @@ class WatchedDevice:
             )
 
     @property
-    def caps(self) -> Caps:
-        return self.device.caps
+    def caps(self) -> Capabilities:
+        return self.device.capabilities
 
-    @caps.setter
-    def caps(self, caps: Caps) -> None:
-        self.device.caps = caps
+    @capabilities.setter
+    def caps(self, capabilities: Capabilities) -> None:
+        self.device.capabilities = capabilities
 
     def __getattr__(self, name: str) -> Any:
         """What a framework's device offers beyond the interface, such as its module to NNsight."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from vllm_neuron.device.interface import Result, Row, Want
+from vllm_neuron.device.interface import Mode, Outputs, Result, Row
 from vllm_neuron.errors import AdapterError, GraphError, UnsupportedError
-from vllm_neuron.sampling.types import DeviceSampling, Draw, Logits, Logprobs
+from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logits, Logprobs
 
 _FLOATS_PER_THREAD, _MOST_THREADS = 1 << 20, 4
 # These cross as themselves, and leave the child running.
@@ -51,7 +51,9 @@ class Arena:
 
     def write(self, results: list[Result]) -> list[Any]:
         """The results, with each array replaced by its place here."""
-        arrays = (each for result in results for each in (result.logits, *result.tapped))
+        arrays = (
+            each for result in results for each in (result.logits, result.pooled, *result.tapped)
+        )
         if (size := sum(each.size for each in arrays if each is not None)) > len(self._floats):
             os.ftruncate(self._descriptor, size * self._floats.itemsize)
             self._map(mmap.ACCESS_WRITE)
@@ -66,7 +68,14 @@ class Arena:
             return start, *array.shape
 
         packed = [
-            (each.tokens, put(each.logits), each.logprobs, [*map(put, each.tapped)], each.is_finite)
+            (
+                each.tokens,
+                put(each.logits),
+                each.logprobs,
+                [*map(put, each.tapped)],
+                each.is_finite,
+                put(each.pooled),
+            )
             for each in results
         ]
 
@@ -85,8 +94,9 @@ class Arena:
                 logprobs and Logprobs(*logprobs),
                 [self._array(*each) for each in tapped],
                 is_finite,
+                pooled and self._array(*pooled),
             )
-            for tokens, logits, logprobs, tapped, is_finite in packed
+            for tokens, logits, logprobs, tapped, is_finite, pooled in packed
         ]
 
     def _array(self, offset: int, rows: int, columns: int) -> Any:
@@ -104,20 +114,25 @@ def _copy(pairs: list[tuple[Any, Logits]]) -> None:
 
 
 def pack(row: Row) -> tuple[Any, ...]:
+    """The Row as plain values. They go by position, since this runs for every row of every step."""
+    outputs = row.outputs
     return (
         row.slot,
         row.start,
         row.tokens,
-        row.want,
+        (outputs.tokens, outputs.logits, outputs.pooled, outputs.every_position),
+        isinstance(row.sampling, ExactSampling),
         row.sampling,
         row.adapter,
         row.blocks,
         row.prefix,
-        row.draw,
+        row.mode,
     )
 
 
-def unpack(fields: list[Any]) -> Row:
-    slot, start, tokens, want, sampling, adapter, blocks, prefix, draw = fields
-    sampling, draw = DeviceSampling(*sampling), draw and Draw(*draw)
-    return Row(slot, start, tokens, Want(want), sampling, adapter, blocks, prefix, draw)
+def unpack(values: list[Any]) -> Row:
+    slot, start, tokens, outputs, is_exact, sampling, adapter, blocks, prefix, mode = values
+    sampling = (ExactSampling if is_exact else LibrarySampling)(*sampling)
+    return Row(
+        slot, start, tokens, Outputs(*outputs), sampling, adapter, blocks, prefix, Mode(mode)
+    )

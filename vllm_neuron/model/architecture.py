@@ -21,14 +21,16 @@ def skeleton(checkpoint: Checkpoint) -> Any:
 
 
 def auto_class(checkpoint: Checkpoint) -> Any:
-    return transformers.AutoModel if checkpoint.pooling else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForCausalLM if checkpoint.task.generates else transformers.AutoModel
+    )
 
 
 def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
     options = {"trust_remote_code": checkpoint.trust_remote_code, "attn_implementation": "eager"}
     config = load_config(checkpoint)
     model = auto_class(checkpoint).from_config(config, torch_dtype=dtype, **options).eval()
-    if checkpoint.pooling and hasattr(model, "pooler"):
+    if not checkpoint.task.generates and hasattr(model, "pooler"):
         model.pooler = None  # BERT's, for classification. Many checkpoints leave it out.
     return model
 

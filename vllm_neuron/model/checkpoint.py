@@ -3,7 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
+
+
+class Task(Enum):
+    """What a model is served for. The values are vLLM's names for its tasks."""
+
+    GENERATE = "generate"
+    EMBED = "embed"
+
+    @property
+    def generates(self) -> bool:
+        """A model that does not has no output head and no cache, and sees each prompt once."""
+        return self is Task.GENERATE
 
 
 @dataclass(frozen=True)
@@ -12,4 +25,8 @@ class Checkpoint:
     config: dict[str, Any]  # config.json, with the user's hf_overrides.
     revision: str | None = None
     trust_remote_code: bool = False
-    pooling: str | None = None  # "cls", "last" or "mean": the model embeds, and has no head.
+    pooling: str | None = None  # How an embedding model pools a prompt: "cls", "last" or "mean".
+
+    @property
+    def task(self) -> Task:
+        return Task.EMBED if self.pooling else Task.GENERATE

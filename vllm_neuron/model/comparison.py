@@ -160,7 +160,7 @@ class Comparison:
             is_harmless(name)
             or self._plain(name) in self._buffers
             or self._is_listed(name, "_keys_to_ignore_on_load_unexpected")
-            or (self._checkpoint.pooling is not None and self._is_head(name))
+            or (not self._checkpoint.task.generates and self._is_head(name))
             or self._is_spare_layer(name)
         )
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.sampling import selection
-from vllm_neuron.sampling.types import Draw, Logits, Logprobs
+from vllm_neuron.sampling.types import ExactSampling, Logits, Logprobs
 
 _MOST_GROUPS, _SMALLEST_GROUP, _PER_GROUP = 512, 16, 3
 _SCALARS = 6
@@ -33,7 +33,7 @@ def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return torch.cat(found, -1), torch.cat(indices, -1)
 
 
-def summarise(logits: Tensor, noise: Tensor) -> Tensor:
+def top_candidates(logits: Tensor, noise: Tensor) -> Tensor:
     """``noise`` is [B, 2]: a temperature above 0, and a number in [0, 1)."""
     vocabulary = logits.shape[-1]
     groups = min(_MOST_GROUPS, -(-vocabulary // _SMALLEST_GROUP))
@@ -80,7 +80,7 @@ class Sampled(NamedTuple):
     logprobs: Logprobs | None
 
 
-class Summary:
+class TopCandidates:
     """One position's, on the host."""
 
     def __init__(self, packed: Logits) -> None:
@@ -93,7 +93,7 @@ class Summary:
         certain = certain[np.argsort(ids[certain])]
         self._values, self._ids = values[certain], ids[certain].astype(np.intp)
 
-    def sample(self, draw: Draw) -> Sampled | None:
+    def sample(self, draw: ExactSampling) -> Sampled | None:
         """None if the candidates do not suffice."""
         if not (self.is_finite and len(self._ids)):
             return None
@@ -126,7 +126,7 @@ class Summary:
         rank = rank or int(np.count_nonzero(logits >= value))
         return Sampled(token, Logprobs([token, *ids[best].tolist()], values.tolist(), rank))
 
-    def _survivors(self, weights: Logits, draw: Draw) -> selection.Indices | None:
+    def _survivors(self, weights: Logits, draw: ExactSampling) -> selection.Indices | None:
         """Of top-k, min-p and top-p, if no token beyond the candidates could be one."""
         kept: selection.Indices = np.arange(len(weights))
         reaches_min_p = math.exp((self._floor - self.peak) / draw.temperature) < draw.min_p

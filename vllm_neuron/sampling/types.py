@@ -13,16 +13,16 @@ else:  # The handshake with another interpreter must not need NumPy to say that 
     Logits = Any
 
 
-class DeviceSampling(NamedTuple):
+class LibrarySampling(NamedTuple):
     top_k: int
     top_p: float
     temperature: float
 
 
-GREEDY = DeviceSampling(1, 1.0, 1.0)
+GREEDY = LibrarySampling(1, 1.0, 1.0)
 
 
-class Draw(NamedTuple):
+class ExactSampling(NamedTuple):
     """Sampling exactly as the host does it, with the host's noise."""
 
     uniform: float

@@ -97,7 +97,7 @@ def _static(checkpoint: Checkpoint, spec: Spec) -> tuple[int, int]:
         split = splits.get(name.removesuffix(".weight"))
         parameters += parameter.numel() // (split.pieces if split else 1)
     per_token = _per_token(shape, shape.kv_heads, spec) // sharding.key_pieces(splits)
-    layers = shape.layers if checkpoint.pooling else 1
+    layers = 1 if checkpoint.task.generates else shape.layers
     return parameters * itemsize(spec.dtype), per_token // layers
 
 

@@ -139,7 +139,7 @@ class Ladder:
                 raise UnsupportedError(f"{ruled_out} --model-impl. Remove that flag.")
             raise UnsupportedError("No further framework is installed.")
         other = framework.choose(replace(_unfused(self._first), paging=None), later)
-        if self._first.parts()[0].returns_logits and not other.parts()[0].returns_logits:
+        if self._first.target.returns_logits and not other.target.returns_logits:
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
         return cache.size(other, self._given, paged_by_default=bool(self._first.paging))
 

@@ -150,13 +150,13 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
             raise UnsupportedError(
                 "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
             )
-        least = spec.max_len * spec.slots if spec.model.pooling else spec.max_len + decoding
+        least = spec.max_len * spec.slots if not spec.task.generates else spec.max_len + decoding
         budget = max(given.get("max_num_batched_tokens", 0), least)
     if budget != given.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)
     versions.set_scheduler_limits(config.scheduler_config, spec, budget, is_chunked)
 
-    if spec.model.pooling and not versions.IS_V0:
+    if not spec.task.generates and not versions.IS_V0:
         config.scheduler_config.async_scheduling = False  # Each request is one step.
     if spec.speculation and not versions.IS_V0:
         if given.get("async_scheduling"):

@@ -42,7 +42,7 @@ def apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
                 "Remove --worker-cls, and use nnsight.modeling.vllm.VLLM."
             )
         return spec
-    if spec.speculation or spec.model.pooling:
+    if spec.speculation or not spec.task.generates:
         raise UnsupportedError("A trace follows plain generation. Remove speculation or pooling.")
     if given.get("enable_prefix_caching") or given.get("enable_chunked_prefill"):
         raise UnsupportedError(

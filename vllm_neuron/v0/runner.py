@@ -60,7 +60,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
 
     def execute_model(self, model_input: ModelInput, *_: Any, **__: Any) -> list[SamplerOutput]:
         groups = model_input.groups
-        if self.spec.model.pooling:
+        if not self.spec.task.generates:
             return [self._embed(groups)]
         ids = [group.get_first_seq_id() for group in groups]
         outcomes = self._step(model_input, ids)

@@ -18,9 +18,9 @@ from vllm_neuron.settings.resolve import spec_of
 class CustomProcessors:
     def __init__(self, vllm_config: Any) -> None:
         self._config = vllm_config
-        embeds = spec_of(vllm_config).model.pooling
+        embeds = not spec_of(vllm_config).task.generates
         self._classes = [] if embeds else compat.load_classes(vllm_config)
-        if self._classes and not spec_of(vllm_config).parts()[0].returns_logits:
+        if self._classes and not spec_of(vllm_config).target.returns_logits:
             raise UnsupportedError("Logits processors need logits. Set VLLM_NEURON_SAMPLING=exact.")
         self._idle = [self._instantiate()]  # A constructor that fails does so at start.
         self._attached: dict[str, list[compat.Driver]] = {}

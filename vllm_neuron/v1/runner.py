@@ -34,7 +34,7 @@ class NeuronModelRunner(RunnerBase):
         self._step: Step | None = None
 
     def execute_model(self, scheduled: Any) -> Any:
-        if self.spec.model.pooling:
+        if not self.spec.task.generates:
             return self._embed(scheduled.scheduled_new_reqs)
         if scheduled.preempted_req_ids:
             self.stepper.drain()  # The scheduler still takes their tokens from the last step.

@@ -40,7 +40,7 @@ class NeuronWorker(SharedWorker, WorkerBase):
         return self.model_runner.get_model()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("embed" if self._spec.model.pooling else "generate",)
+        return (self._spec.task.value,)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         return compat.cache_description(self._spec.block_size)[0]

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.buckets import ladder
-from vllm_neuron.device.interface import Device, Result, Row, Want
+from vllm_neuron.device.interface import Device, Mode, Outputs, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.peft import Factors
-from vllm_neuron.sampling.types import Logits
+from vllm_neuron.sampling.types import ExactSampling, Logits
 
 # The largest error allowed in a logit, in standard deviations of that position's logits.
 TOLERANCES = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
@@ -33,9 +33,7 @@ class Checker:
 
     def __init__(self, device: Device, spec: Spec, reference: Any) -> None:
         self.device, self.spec = device, spec
-        is_quantized = spec.quantization or {"quantized", "quant", "kv_cache_quant"} & {
-            key for key, value in spec.overrides.items() if value
-        }
+        is_quantized = device.capabilities.has_8_bit_weights or device.capabilities.has_8_bit_cache
         self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[spec.dtype]
         self.worst = 0.0
         self.compared = 0
@@ -49,22 +47,24 @@ class Checker:
             self.blocks = {slot: order[slot :: spec.slots] for slot in range(spec.slots)}
 
     @property
-    def usual(self) -> Want:
-        caps = self.device.caps
-        if not caps.logits:
-            return Want.TOKEN
-        return Want.TOKEN_AND_LOGITS if caps.top_k else Want.LOGITS
+    def usual(self) -> Outputs:
+        capabilities = self.device.capabilities
+        if not capabilities.returns_logits:
+            return Outputs.TOKEN
+        return Outputs.TOKEN_AND_LOGITS if capabilities.max_top_k else Outputs.LOGITS
 
-    def row(self, slot: int, count: int, start: int | None = None, want: Want | None = None) -> Row:
+    def row(
+        self, slot: int, count: int, start: int | None = None, outputs: Outputs | None = None
+    ) -> Row:
         """``count`` fresh tokens for a slot, from ``start`` or else from where it ends."""
         before = self.held.get(slot, [])[:start]
         vocabulary = self.reference.config.vocab_size
         tokens = [self._random.randrange(vocabulary) for _ in range(count)]
-        want = self.usual if want is None else want
-        return Row(slot, len(before), tokens, want, blocks=self.blocks[slot])
+        outputs = self.usual if outputs is None else outputs
+        return Row(slot, len(before), tokens, outputs, blocks=self.blocks[slot])
 
-    def chunk(self, slot: int, count: int, want: Want | None = None) -> Row:
-        row = self.row(slot, count, want=want)
+    def chunk(self, slot: int, count: int, outputs: Outputs | None = None) -> Row:
+        row = self.row(slot, count, outputs=outputs)
         row.prefix = list(self.held[slot]) if self.spec.paging else ()
         return row
 
@@ -74,32 +74,32 @@ class Checker:
     def check(self, rows: list[Row], results: list[Result]) -> list[Result]:
         for row, result in zip(rows, results, strict=True):
             self.held[row.slot] = self.held.get(row.slot, [])[: row.start] + row.tokens
-            if row.want is not Want.NOTHING:
+            if row.outputs != Outputs.NOTHING:
                 self._compare(row, result)
         return results
 
     def _compare(self, row: Row, result: Result) -> None:
-        every = row.want in (Want.ALL_TOKENS, Want.ALL_LOGITS)
+        every = row.outputs.every_position
         count = len(row.tokens) if every else 1
-        if row.want is Want.RUN:
+        if row.mode is Mode.DRAFT_AND_VERIFY:
             count = len(result.tokens)
             self.held[row.slot] += result.tokens[:-1]
         adapter = None if row.adapter is None else self.adapters[row.adapter]
         expected = self.expected(self.held[row.slot], count, adapter)
         spread = expected.std(-1)
         errors = []
-        top_k, want = row.sampling.top_k, row.want
-        if row.draw:
-            top_k = (row.draw.top_k or expected.shape[-1]) if row.draw.temperature else 1
-            want = Want.TOKEN if result.tokens else Want.LOGITS
+        top_k, outputs = row.sampling.top_k, row.outputs
+        if isinstance(row.sampling, ExactSampling):
+            top_k = (top_k or expected.shape[-1]) if row.sampling.temperature else 1
+            outputs = Outputs.TOKEN if result.tokens else Outputs.LOGITS
         if reported := result.logprobs:
             exact = torch.from_numpy(expected[0]).log_softmax(-1)[reported.tokens].numpy()
             errors.append(np.abs(exact - reported.values).max() / spread)
-        if want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
+        if outputs.logits:
             if result.logits is None or result.logits.shape != expected.shape:
                 raise MismatchError(f"{_describe(row)} has no logits of shape {expected.shape}")
             errors.append(np.abs(result.logits - expected).max(-1) / spread)
-        if want not in (Want.LOGITS, Want.ALL_LOGITS):
+        if outputs.tokens:
             if len(result.tokens) != count or not count:
                 raise MismatchError(f"{_describe(row)} gave {len(result.tokens)} tokens")
             floor = np.sort(expected)[:, -top_k]
@@ -132,7 +132,7 @@ def _adapted(factors: Factors, _: Any, inputs: Any, output: torch.Tensor) -> tor
 
 def _describe(row: Row) -> str:
     adapter = "" if row.adapter is None else f", adapter {row.adapter}"
-    return f"Slot {row.slot}, positions {row.start} to {row.end - 1} ({row.want.name}{adapter})"
+    return f"Slot {row.slot}, positions {row.start} to {row.end - 1} ({row.outputs}{adapter})"
 
 
 def edge_lengths(spec: Spec) -> list[int]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.conformance.checker import Checker, MismatchError, edge_lengths
-from vllm_neuron.device.interface import Want
+from vllm_neuron.device.interface import Outputs
 
 
 def embedded_lengths(checker: Checker) -> None:
@@ -26,15 +26,15 @@ def embedded_batches(checker: Checker) -> None:
 
 
 def _embed(checker: Checker, lengths: list[int]) -> None:
-    rows = [checker.row(slot, count, 0, Want.EMBEDDING) for slot, count in enumerate(lengths)]
+    rows = [checker.row(slot, count, 0, Outputs.POOLED) for slot, count in enumerate(lengths)]
     for row, result in zip(rows, checker.device.submit(rows)(), strict=True):
         with torch.no_grad():
             states = checker.reference(input_ids=torch.tensor([row.tokens]))[0][0].float().numpy()
         pooled = {"mean": states.mean(0), "cls": states[0], "last": states[-1]}
         expected = pooled[str(checker.spec.model.pooling)]
-        if result.logits is None or result.logits.shape != (1, len(expected)):
+        if result.pooled is None or result.pooled.shape != (1, len(expected)):
             raise MismatchError(f"Slot {row.slot} has no embedding of {len(expected)} values")
-        checker.judge(row, float(np.abs(result.logits[0] - expected).max() / expected.std()))
+        checker.judge(row, float(np.abs(result.pooled[0] - expected).max() / expected.std()))
 
 
 CASES = [embedded_lengths, embedded_batches]

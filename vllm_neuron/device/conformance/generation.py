@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 
 from vllm_neuron.device.conformance.checker import Checker, edge_lengths
-from vllm_neuron.device.interface import LAST_SAMPLED, Row, Want
-from vllm_neuron.sampling.types import DeviceSampling, Draw
+from vllm_neuron.device.interface import LAST_SAMPLED, Mode, Outputs, Row
+from vllm_neuron.sampling.types import ExactSampling, LibrarySampling
 
 
 def prompt_lengths(checker: Checker) -> None:
@@ -38,28 +39,28 @@ def staggered_batches(checker: Checker) -> None:
 
 def greedy_beside_sampled(checker: Checker) -> None:
     """Each row stays within its own top-k, in a full batch that arrives backwards."""
-    limit = checker.device.caps.top_k
+    limit = checker.device.capabilities.max_top_k
     for start in 0, None, None, None:
         slots = reversed(range(checker.spec.slots))
         rows = [checker.row(slot, 1 if start is None else 3 + slot % 8, start) for slot in slots]
         for row in rows:
             if row.slot % 2 and limit:
-                row.sampling = DeviceSampling(min(1 + row.slot, limit), 1.0, 1.0 + row.slot % 5)
+                row.sampling = LibrarySampling(min(1 + row.slot, limit), 1.0, 1.0 + row.slot % 5)
         checker.run(*rows)
 
 
 def exact_draws(checker: Checker) -> None:
     """A token that the graph draws is within its request's cut, and has the right logprobs."""
-    if not checker.device.caps.draws:
+    if not checker.device.capabilities.has_exact_sampler:
         return
     cuts = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.7, 3, 1.0), (0.2, 0, 0.5)]
     for turn, start in enumerate([0, None, None, None]):
         rows = [
-            checker.row(slot, 1 if turn else 3, start, Want.DRAW)
+            checker.row(slot, 1 if turn else 3, start, Outputs.TOKEN)
             for slot in range(checker.spec.slots)
         ]
         for row in rows:
-            row.draw = Draw(
+            row.sampling = ExactSampling(
                 (row.slot * 0.37 + turn * 0.21) % 1, *cuts[(row.slot + turn) % 4], logprobs=2
             )
         checker.run(*rows)
@@ -67,36 +68,40 @@ def exact_draws(checker: Checker) -> None:
 
 def every_position(checker: Checker) -> None:
     """Scoring a prompt in two pieces leaves a longer neighbour as it was."""
-    if not checker.device.caps.logits:
+    if not checker.device.capabilities.returns_logits:
         return
     last, limit = checker.spec.slots - 1, checker.spec.max_len
     checker.run(checker.row(0, min(limit - 2, 140), start=0))
-    checker.run(checker.row(last, min(limit // 2, 37), start=0, want=Want.ALL_LOGITS))
-    checker.run(checker.chunk(last, 5, Want.ALL_LOGITS))
+    checker.run(checker.row(last, min(limit // 2, 37), start=0, outputs=Outputs.ALL_LOGITS))
+    checker.run(checker.chunk(last, 5, Outputs.ALL_LOGITS))
     checker.run(*(checker.row(slot, 1) for slot in sorted({0, last})))
 
 
 def drafts_and_rejections(checker: Checker) -> None:
     """Rows of several widths share a call, a lower start undoes drafts, and the limit holds."""
-    width, caps = checker.spec.lookahead + 1, checker.device.caps
-    if width == 1 or not (caps.verifies and caps.logits):
+    width, capabilities = checker.spec.lookahead + 1, checker.device.capabilities
+    if width == 1 or not (capabilities.verifies_drafts and capabilities.returns_logits):
         return
     slots = range(min(checker.spec.slots, 3))
     checker.run(*(checker.row(slot, 4 + slot, start=0) for slot in slots))
     for turn in range(4):
         rows = []
         for slot in slots:
-            want = Want.ALL_TOKENS if (slot + turn) % 2 and caps.top_k else Want.ALL_LOGITS
+            outputs = (
+                Outputs.ALL_TOKENS
+                if (slot + turn) % 2 and capabilities.max_top_k
+                else Outputs.ALL_LOGITS
+            )
             start = len(checker.held[slot]) - (turn and slot % 2)
-            rows.append(checker.row(slot, max(width - slot, 1), start, want))
+            rows.append(checker.row(slot, max(width - slot, 1), start, outputs))
         checker.run(*rows[turn % 2 :] or rows)
     checker.run(checker.row(0, checker.spec.max_len - 2, start=0))
-    checker.run(checker.row(0, 2, want=Want.ALL_LOGITS))
+    checker.run(checker.row(0, 2, outputs=Outputs.ALL_LOGITS))
 
 
 def fed_back_tokens(checker: Checker) -> None:
     """A decode that is launched before the last one's tokens are read takes those tokens."""
-    if not checker.device.caps.chains:
+    if not checker.device.capabilities.feeds_back_tokens:
         return
     slots = list(range(checker.spec.slots))
     checker.run(*(checker.row(slot, 2 + slot % 8, start=0) for slot in slots))
@@ -104,7 +109,7 @@ def fed_back_tokens(checker: Checker) -> None:
     pending = checker.device.submit(rows)
     for turn in range(3):
         following = [
-            Row(row.slot, row.end, [LAST_SAMPLED], row.want, blocks=row.blocks)
+            Row(row.slot, row.end, [LAST_SAMPLED], row.outputs, blocks=row.blocks)
             for row in rows[turn == 1 and len(rows) > 1 :]
         ]
         launched = checker.device.submit(following)
@@ -121,7 +126,7 @@ def chunks_and_prefix_hits(checker: Checker) -> None:
     paging, limit = checker.spec.paging, checker.spec.max_len
     if not paging or limit < paging.block_size + 8:
         return
-    checker.run(checker.row(0, 3, start=0, want=Want.NOTHING))
+    checker.run(checker.row(0, 3, start=0, outputs=Outputs.NOTHING))
     checker.run(checker.chunk(0, limit - 8))
     checker.run(checker.chunk(0, 1))
     checker.run(checker.row(0, 1))
@@ -142,17 +147,18 @@ def chunks_and_prefix_hits(checker: Checker) -> None:
 
 def fused_runs(checker: Checker) -> None:
     """Accepted runs are the greedy tokens, beside plain rows and up to the limit."""
-    if not checker.device.caps.fuses:
+    if not checker.device.capabilities.has_fused_speculation:
         return
     limit, slots = checker.spec.max_len, range(min(checker.spec.slots, 3))
-    wants = [Want.RUN, checker.usual, Want.RUN]
-    rows = [checker.row(slot, (1, 6, limit - 3)[slot], 0, wants[slot]) for slot in slots]
+    rows = [checker.row(slot, (1, 6, limit - 3)[slot], 0) for slot in slots]
+    for row in rows[::2]:
+        row.outputs, row.mode = Outputs.TOKEN, Mode.DRAFT_AND_VERIFY
     for turn in range(6):
         active = rows[turn == 2 and len(rows) > 1 :]
         for row, result in zip(active, checker.run(*active), strict=True):
             rows.remove(row)
             if len(checker.held[row.slot]) < limit:
-                following = checker.row(row.slot, 1, want=row.want)
+                following = replace(checker.row(row.slot, 1, outputs=row.outputs), mode=row.mode)
                 following.tokens = result.tokens[-1:] or following.tokens
                 rows.append(following)
 

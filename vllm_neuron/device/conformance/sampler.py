@@ -17,8 +17,8 @@ import numpy as np
 
 from vllm_neuron.device.buckets import ladder
 from vllm_neuron.device.conformance.checker import Checker, MismatchError
-from vllm_neuron.device.interface import Result, Row, Want
-from vllm_neuron.sampling.types import DeviceSampling, Draw, Logits
+from vllm_neuron.device.interface import Outputs, Result, Row
+from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logits
 
 _TEMPERATURES = 0.05, 0.7, 20.0
 _TOP_K = 8
@@ -99,23 +99,27 @@ def _sigmoid(value: float) -> float:
 
 def sampled_distribution(checker: Checker) -> None:
     """The rows of a batch have different prompts and temperatures, and take turns at each."""
-    caps, slots = checker.device.caps, range(checker.spec.slots)
-    if caps.top_k < 2 and not caps.draws:
+    capabilities, slots = checker.device.capabilities, range(checker.spec.slots)
+    if capabilities.max_top_k < 2 and not capabilities.has_exact_sampler:
         return
     longest = checker.spec.max_len - 1
     checker.run(*(checker.row(slot, min(3 + slot % 8, longest), start=0) for slot in slots))
     rows = [checker.row(slot, 1) for slot in slots]
     positions = [_Position(checker, *pair) for pair in zip(rows, checker.run(*rows), strict=True)]
     # With no cut, a graph that takes the host's noise makes the whole draw itself.
-    top_k = 0 if caps.draws else min(_TOP_K, caps.top_k)
+    top_k = 0 if capabilities.has_exact_sampler else min(_TOP_K, capabilities.max_top_k)
     noise = random.Random(2)
     counts: dict[tuple[float, int], _Count] = defaultdict(_Count)
     for turn in range(math.ceil(_DRAWS * len(_TEMPERATURES) / len(slots))):
         temperatures = [_TEMPERATURES[(slot + turn) % len(_TEMPERATURES)] for slot in slots]
         rows = [
-            replace(each.row, want=Want.DRAW, draw=Draw(noise.random(), temperature))
-            if caps.draws
-            else replace(each.row, want=Want.TOKEN, sampling=DeviceSampling(top_k, 1, temperature))
+            replace(
+                each.row, outputs=Outputs.TOKEN, sampling=ExactSampling(noise.random(), temperature)
+            )
+            if capabilities.has_exact_sampler
+            else replace(
+                each.row, outputs=Outputs.TOKEN, sampling=LibrarySampling(top_k, 1, temperature)
+            )
             for each, temperature in zip(positions, temperatures, strict=True)
         ]
         results = checker.device.submit(rows)()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from neuronx_distributed_inference.modules.async_execution import AsyncTensorWrapper, execute_model
 
-from vllm_neuron.device.interface import LAST_SAMPLED, Row, Tally
+from vllm_neuron.device.interface import LAST_SAMPLED, GraphCounts, Row
 from vllm_neuron.frameworks.fixed_batch import Ints
 from vllm_neuron.sampling.types import GREEDY, Logits
 
@@ -65,9 +65,9 @@ class Calls:
 
     output_class = Output
 
-    def __init__(self, model: Any, vocabulary: int, tally: Tally) -> None:
+    def __init__(self, model: Any, vocabulary: int, graph_counts: GraphCounts) -> None:
         self._model = model
-        self._tally = tally
+        self._graph_counts = graph_counts
         capture = getattr(model.neuron_config, "tensor_capture_config", None)
         self._taps = capture.get_offset() if capture else 0
         self._vocabulary = vocabulary
@@ -84,7 +84,7 @@ class Calls:
             position_ids=torch.from_numpy(positions[None]),
             attention_mask=torch.ones(1, mask_width, dtype=torch.int32),
             seq_ids=self._slots[row.slot : row.slot + 1],
-            sampling_params=torch.tensor([row.sampling], dtype=torch.float32),
+            sampling_params=torch.tensor([row.library_sampling], dtype=torch.float32),
             adapter_ids=torch.tensor([_adapter_id(row)], dtype=torch.int32),
             **paging,
         )
@@ -99,7 +99,7 @@ class Calls:
             slots = slots[rows[0].slot : rows[0].slot + 1]
         else:
             for row in rows:
-                sampling[row.slot], adapters[row.slot] = row.sampling, _adapter_id(row)
+                sampling[row.slot], adapters[row.slot] = row.library_sampling, _adapter_id(row)
         if rows[0].tokens[0] == LAST_SAMPLED:
             assert self._last is not None
             input_ids = self._last.ranked
@@ -111,7 +111,7 @@ class Calls:
         # NxDI's own rule. A paged graph's buckets are pairs, of which the length is the second.
         sizes = [each if isinstance(each, int) else each[1] for each in graph.neuron_config.buckets]
         bucket = next((size for size in sizes if size >= span + ids.shape[1]), sizes[-1])
-        self._tally.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
+        self._graph_counts.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
         return self._call(
             graph,
             input_ids=input_ids,

@@ -81,7 +81,7 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
 
 
 def _shapes(spec: Spec) -> dict[str, Any]:
-    width = spec.wide_width
+    width = spec.verify_width
     # A wide row at the last position writes past it. A scoring call also has NxDI write zeros
     # to the last position of every other line.
     line = round_up(spec.max_len + width, max(TILE, spec.paging.block_size if spec.paging else 0))

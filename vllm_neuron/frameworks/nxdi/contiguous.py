@@ -16,25 +16,29 @@ from vllm_neuron.frameworks.nxdi.loaded import Loaded
 
 
 class ContiguousGraphs(Loaded):
-    reach = 1
+    positions_per_decode = 1
 
     def __init__(self, model: Any, spec: Spec) -> None:
         config = model.neuron_config
-        self.line: int = config.max_length
-        self.width: int = config.speculation_length if hasattr(model, "speculation_model") else 1
-        super().__init__(model, spec, config.batch_size * self.line, verifies=self.width > 1)
-        self.wide_takes_one_row = self.width > 1 and config.spec_batch_size < config.batch_size
-        if self.wide_takes_one_row:  # NxDI's asynchronous call assumes a whole batch.
+        self.slot_length: int = config.max_length
+        self.verify_width: int = (
+            config.speculation_length if hasattr(model, "speculation_model") else 1
+        )
+        super().__init__(
+            model, spec, config.batch_size * self.slot_length, verifies=self.verify_width > 1
+        )
+        self.verifies_one_row = self.verify_width > 1 and config.spec_batch_size < config.batch_size
+        if self.verifies_one_row:  # NxDI's asynchronous call assumes a whole batch.
             model.speculation_model.async_mode = False
         self.is_ring = support.ring(spec) is not None
         if self.is_ring:
-            self.caps = replace(self.caps, chains=False)
+            self.capabilities = replace(self.capabilities, feeds_back_tokens=False)
         self._prefill_buckets = model.context_encoding_model.neuron_config.buckets
         self.longest_prefill: int = self._prefill_buckets[-1]
 
     def prefill(self, row: Row) -> Output:
         bucket = fit(self._prefill_buckets, len(row.tokens))
-        self.tally.count("prefill", bucket, len(row.tokens), bucket)
+        self.graph_counts.count("prefill", bucket, len(row.tokens), bucket)
         # NxDI takes the first bucket that is wider than the mask, whose values a right-padded
         # prefill does not read. So a prompt as long as a bucket need not go to the next.
         return self._calls.prefill(row, *padded(row.tokens, bucket), min(row.end, bucket - 1))
@@ -43,8 +47,8 @@ class ContiguousGraphs(Loaded):
         span = max(row.start for row in rows)
         if ids.shape[1] == 1:
             return self._calls.decode(self._model.token_generation_model, rows, ids, starts, span)
-        if self.wide_takes_one_row:
+        if self.verifies_one_row:
             # NxDI zeroes the other lines at the bucket's last position: take the spare one.
             own = slice(rows[0].slot, rows[0].slot + 1)
-            ids, starts, span = ids[own], starts[own], self.line - self.width
+            ids, starts, span = ids[own], starts[own], self.slot_length - self.verify_width
         return self._calls.decode(self._model.speculation_model, rows, ids, starts, span)

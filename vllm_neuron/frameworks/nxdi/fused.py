@@ -90,8 +90,10 @@ class FusedGraphs(ContiguousGraphs):
 
     def __init__(self, model: Any, spec: Spec) -> None:
         super().__init__(model, spec)
-        self.reach = spec.wide_width
-        self.caps = replace(self.caps, chains=False, fuses=True)
+        self.positions_per_decode = spec.verify_width
+        self.capabilities = replace(
+            self.capabilities, feeds_back_tokens=False, has_fused_speculation=True
+        )
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Output:
         # Idle rows must fit the bucket too: the graph indexes its mask by every row's position.

@@ -64,7 +64,7 @@ def _create(spec: Spec) -> Any:
         parallel_state._SPECULATIVE_DRAFT_GROUP = None  # NxD keeps the last fused model's.
         return cls(spec.model.path, fused_config(spec, cls))
     model = cls(spec.model.path, inference_config(spec, cls))
-    if spec.wide_width:
+    if spec.verify_width:
         model.enable_token_generation()  # NxDI builds its wide graph in place of this one.
         # The priority graph chooses the layout of the weights for all, so there can be only one.
         model.speculation_model.priority_model_idx = None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.interface import Caps, Tally
+from vllm_neuron.device.interface import Capabilities, GraphCounts
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi.calls import Calls
@@ -27,17 +27,19 @@ class Loaded:
         if sampler:
             draws = sampler.dynamic and not sampler.deterministic and sampler.global_topk
             top_k = sampler.global_topk if draws else 1
-        self.caps = Caps(
+        self.capabilities = Capabilities(
             cache_bytes=Shape.of(spec.model).cache_bytes(spec.dtype, spec.tp, cached_tokens),
-            top_k=top_k,
-            logits=not sampler or config.output_logits,
-            chains=config.async_mode,
-            verifies=verifies,
+            max_top_k=top_k,
+            returns_logits=not sampler or config.output_logits,
+            feeds_back_tokens=config.async_mode,
+            verifies_drafts=verifies,
+            has_8_bit_weights=bool(config.quantized),
+            has_8_bit_cache=bool(spec.overrides.get("kv_cache_quant")),
         )
         self.slots: int = config.batch_size
         self._model = model
-        self.tally = Tally()
-        self._calls = self.calls_class(model, load_config(spec.model).vocab_size, self.tally)
+        self.graph_counts = GraphCounts()
+        self._calls = self.calls_class(model, load_config(spec.model).vocab_size, self.graph_counts)
         self._adapters = AdapterTable(model, spec) if spec.lora else None
 
     def set_adapter(self, index: int, path: str | None) -> None:

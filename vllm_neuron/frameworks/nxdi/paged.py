@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.buckets import at_or_below, fit
-from vllm_neuron.device.interface import Pending, Result, Row, Want
+from vllm_neuron.device.interface import Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.fixed_batch import Ints, join, take, take_last
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
@@ -30,7 +30,7 @@ class PagedDevice(Loaded):
         super().__init__(model, spec, (config.pa_num_blocks + 1) * self._block, verifies=False)
         pairs = model.context_encoding_model.neuron_config.buckets
         self._lengths, self._prefixes = (sorted(set(side)) for side in zip(*pairs, strict=True))
-        self.caps = replace(self.caps, resumes_at=self._prefixes)
+        self.capabilities = replace(self.capabilities, resume_positions=self._prefixes)
 
     def submit(self, rows: list[Row]) -> Pending:
         decodes = [row for row in rows if not row.is_prefill]
@@ -43,7 +43,7 @@ class PagedDevice(Loaded):
             results = {row.slot: take(output, row.slot, row) for row in decodes}
         for row in rows:
             if row.is_prefill:
-                is_scored = row.want is Want.ALL_LOGITS
+                is_scored = row.outputs == Outputs.ALL_LOGITS
                 results[row.slot] = self._score(row) if is_scored else self._prefill(row)
         return lambda: [results[row.slot] for row in rows]
 
@@ -58,7 +58,7 @@ class PagedDevice(Loaded):
     def _prefill_piece(self, row: Row, start: int, end: int) -> Output:
         """Padded to its bucket here, since NxDI would fill the bucket by shortening the prefix."""
         length = fit(self._lengths, end - start)
-        self.tally.count("prefill", length, max(end - max(start, row.start), 0), length)
+        self.graph_counts.count("prefill", length, max(end - max(start, row.start), 0), length)
         table = np.array(row.blocks[: -(-end // self._block)], np.int32)
         blocks, offsets = np.divmod(np.arange(start, end), self._block)
         mapping = np.full(length, _SCRATCH, np.int32)
@@ -100,12 +100,12 @@ class PagedDevice(Loaded):
 
     def _score(self, row: Row) -> Result:
         """Prefill, then have each batch row of the decode graph read off one position."""
-        self._prefill(replace(row, want=Want.NOTHING))
+        self._prefill(replace(row, outputs=Outputs.NOTHING))
         lanes = [row.slot] if self._adapters else range(self.slots)
         parts = []
         for first in range(row.start, row.end, len(lanes)):
             probes = [
-                Row(lane, at, [row.tokens[at - row.start]], Want.LOGITS, blocks=row.blocks)
+                Row(lane, at, [row.tokens[at - row.start]], Outputs.LOGITS, blocks=row.blocks)
                 for lane, at in zip(lanes, range(first, row.end), strict=False)
             ]
             for probe in probes:

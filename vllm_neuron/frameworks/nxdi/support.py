@@ -71,7 +71,7 @@ def ring(spec: Spec) -> int | None:
 
 def objection(spec: Spec) -> str | None:
     """Why NxDI cannot run this model."""
-    if spec.model.pooling:
+    if not spec.task.generates:
         return "it returns no embeddings"
     model_type = spec.model.config["model_type"]
     if registered_class(model_type):
@@ -232,7 +232,7 @@ def graph_version(spec: Spec) -> int:
     is_eagle = spec.speculation and spec.speculation.method == "eagle"
     has_changed = (
         spec.paging
-        or (spec.wide_width and not is_eagle)
+        or (spec.verify_width and not is_eagle)
         or spec.model.config["model_type"] == "llama4_text"
         or (spec.lora and release() < (0, 8))
     )
@@ -254,7 +254,7 @@ def known_fault(spec: Spec, version: int) -> str | None:
 
 
 def _has_two_decode_graphs(spec: Spec) -> bool:
-    return spec.wide_width > 0 and not spec.is_fused
+    return spec.verify_width > 0 and not spec.is_fused
 
 
 def fallbacks(spec: Spec) -> list[str]:
@@ -263,7 +263,7 @@ def fallbacks(spec: Spec) -> list[str]:
         SLOT_CACHE: spec.paging is not None,
         NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
         SEPARATE_DRAFT: spec.is_fused,
-        HOST_SAMPLING: any(part.sampling != "host" for part in spec.parts()),
+        HOST_SAMPLING: any(part.sampling != "host" for part in spec.parts().values()),
     }
     return [step for step, is_useful in applies.items() if is_useful]
 
@@ -271,7 +271,7 @@ def fallbacks(spec: Spec) -> list[str]:
 def _may_use_attention_kernel(spec: Spec) -> bool:
     """NxDI starts it at a prefill of 4096 tokens, or of 512 if asked to or under a window."""
     asked = spec.overrides.get("attn_kernel_enabled")
-    longest = spec.max_len + spec.wide_width
+    longest = spec.max_len + spec.verify_width
     if spec.paging:
         chosen = spec.overrides.get("context_encoding_buckets") or spec.prefill_buckets
         longest = max(chosen or (spec.paging.chunk, longest // 8))

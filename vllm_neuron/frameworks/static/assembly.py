@@ -50,17 +50,17 @@ class Eager:
 
 def examples(spec: Spec) -> dict[str, tuple[Tensor, ...]]:
     """Inputs for each graph, by its tag."""
-    return (EmbeddingLayout if spec.model.pooling else Layout)(spec).examples()
+    return (Layout if spec.task.generates else EmbeddingLayout)(spec).examples()
 
 
 def device(runtime: Runtime, spec: Spec, splits: dict[str, Split]) -> Device:
-    if spec.model.pooling:
+    if not spec.task.generates:
         return EmbeddingDevice(runtime, spec)
     return StaticDevice(runtime, spec, AdapterTable(spec, splits) if spec.lora else None)
 
 
 def for_cpu(model: Any, spec: Spec) -> Any:
-    if spec.model.pooling:
+    if not spec.task.generates:
         return Embedder(model)
     layout = Layout(spec)
     decoder = _proven(model, spec, is_traced=False)
@@ -72,7 +72,7 @@ def for_cpu(model: Any, spec: Spec) -> Any:
 
 def for_tracing(model: Any, spec: Spec, splits: dict[str, Split]) -> Any:
     """Its cache is each core's. Its layers are still whole, and it has no adapter tables."""
-    if spec.model.pooling:
+    if not spec.task.generates:
         make_static(model)
         module: Any = Embedder(model)
         _require_static(module, spec)

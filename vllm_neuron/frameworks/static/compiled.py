@@ -34,7 +34,7 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
     # NxD would take a process group that exists, such as vLLM 0.9.2's of one rank, for its own.
     with mock_distributed(spec.tp), NxDParallelState(spec.tp, tensor_model_parallel_size=spec.tp):
         parallel.split_layers(model, splits, spec.tp)
-        if not spec.model.pooling:
+        if spec.task.generates:
             module.watch_head()
             module.tap(spec.taps)
         if spec.lora:

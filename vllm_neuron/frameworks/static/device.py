@@ -9,17 +9,15 @@ from typing import Protocol
 
 from torch import Tensor
 
-from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally, Want
+from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.fixed_batch import join, split
 from vllm_neuron.frameworks.static.layout import Graph, Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
 from vllm_neuron.model.architecture import Shape
-from vllm_neuron.sampling.candidates import Summary
-from vllm_neuron.sampling.types import Logits
-
-_EVERY_POSITION = (Want.ALL_TOKENS, Want.ALL_LOGITS)
+from vllm_neuron.sampling.candidates import TopCandidates
+from vllm_neuron.sampling.types import ExactSampling, Logits
 
 
 class Runtime(Protocol):
@@ -54,13 +52,13 @@ class _Output:
         last = min(len(row.tokens), picks)
         wanted = slice(0 if _scores(row) else last - 1, last)
         result = Result()
-        if row.draw and row.want is Want.DRAW:
-            if sampled := Summary(self._summaries[index, last - 1]).sample(row.draw):
+        if isinstance(row.sampling, ExactSampling):
+            if sampled := TopCandidates(self._summaries[index, last - 1]).sample(row.sampling):
                 return Result([sampled.token], logprobs=sampled.logprobs)
             return Result(logits=self._logits[index, wanted])
-        if row.want in (Want.TOKEN, Want.TOKEN_AND_LOGITS, Want.ALL_TOKENS):
+        if row.outputs.tokens:
             if len(self._tensors) > 1:
-                summaries = [Summary(each) for each in self._summaries[index, wanted]]
+                summaries = [TopCandidates(each) for each in self._summaries[index, wanted]]
                 result.tokens = [each.greedy for each in summaries]
                 result.is_finite = all(each.is_finite for each in summaries)
             else:
@@ -69,7 +67,7 @@ class _Output:
                 result.is_finite = all(
                     map(math.isfinite, logits[range(len(logits)), result.tokens])
                 )
-        if row.want in (Want.LOGITS, Want.TOKEN_AND_LOGITS, Want.ALL_LOGITS):
+        if row.outputs.logits:
             result.logits = self._logits[index, wanted]
         result.tapped = [each.cpu().numpy()[index, : len(row.tokens)] for each in self._tensors[2:]]
         return result
@@ -78,13 +76,15 @@ class _Output:
 class StaticDevice:
     def __init__(self, runtime: Runtime, spec: Spec, adapters: AdapterTable | None) -> None:
         self.runtime = runtime
-        self.tally = Tally()
+        self.graph_counts = GraphCounts()
         self._layout = layout = Layout(spec)
         self._adapters = adapters
         held = Shape.of(spec.model).cache_bytes(
             spec.dtype, spec.tp, (layout.scratch + 1) * layout.block
         )
-        self.caps = Caps(cache_bytes=held, top_k=1, draws=not spec.cpu)
+        self.capabilities = Capabilities(
+            cache_bytes=held, max_top_k=1, has_exact_sampler=not spec.cpu
+        )
 
     def submit(self, rows: list[Row]) -> Pending:
         layout, results = self._layout, {}
@@ -133,10 +133,10 @@ class StaticDevice:
     def _run(self, graph: Graph, rows: list[Row]) -> list[Result]:
         bucket = graph.width if graph.kind in ("prefill", "score") else graph.span
         real = sum(len(row.tokens) for row in rows)
-        self.tally.count(graph.kind, bucket, real, graph.batch * graph.width)
+        self.graph_counts.count(graph.kind, bucket, real, graph.batch * graph.width)
         output = _Output(self.runtime.run(self._layout.inputs(graph, rows)))
         return [output.take(index, row, graph.picks) for index, row in enumerate(rows)]
 
 
 def _scores(row: Row) -> bool:
-    return row.want in _EVERY_POSITION
+    return row.outputs.every_position

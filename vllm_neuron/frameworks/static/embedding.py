@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.buckets import covering, fit, ladder
-from vllm_neuron.device.interface import Caps, Pending, Result, Row, Tally
+from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.device import Runtime
@@ -50,7 +50,10 @@ class EmbeddingLayout:
 
 class EmbeddingDevice:
     def __init__(self, runtime: Runtime, spec: Spec) -> None:
-        self.caps, self.tally = Caps(cache_bytes=0, logits=False), Tally()
+        self.capabilities, self.graph_counts = (
+            Capabilities(cache_bytes=0, returns_logits=False),
+            GraphCounts(),
+        )
         self.runtime = runtime
         self._layout = EmbeddingLayout(spec)
 
@@ -64,12 +67,12 @@ class EmbeddingDevice:
             for first in range(0, len(alike), batch):
                 group = alike[first : first + batch]
                 inputs = self._layout.inputs(width, group)
-                self.tally.count(
+                self.graph_counts.count(
                     "embed", width, sum(len(row.tokens) for row in group), inputs[0].numel()
                 )
                 vectors = self.runtime.run(inputs)[0].cpu().numpy()
                 results |= {
-                    row.slot: Result(logits=vectors[i : i + 1]) for i, row in enumerate(group)
+                    row.slot: Result(pooled=vectors[i : i + 1]) for i, row in enumerate(group)
                 }
         return lambda: [results[row.slot] for row in rows]
 

@@ -72,7 +72,7 @@ class Decoder(torch.nn.Module):
             return (logits,)
         return (
             logits,
-            candidates.summarise(logits, noise),
+            candidates.top_candidates(logits, noise),
             *(call.tapped[name] for name in self._taps),
         )
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_neuron.device.buckets import covering, fit, ladder, round_up
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.sampling.types import ExactSampling
 
 _SLOT_BLOCK = 16
 # Longer prompts run in pieces, which bounds the activations and the number of graphs.
@@ -118,8 +119,8 @@ class Layout:
             writes[index, :count] = table[index, blocks] * self.block + offsets
             adapters[index] = 0 if row.adapter is None else row.adapter + 1
             picks[index] = count - 1
-            if row.draw:
-                noise[index] = row.draw.temperature or 1, row.draw.uniform
+            if isinstance(row.sampling, ExactSampling):
+                noise[index] = row.sampling.temperature or 1, row.sampling.uniform
         return tuple(map(torch.from_numpy, (ids, positions, writes, table, adapters, picks, noise)))
 
     def _blocks(self, row: Row) -> Sequence[int]:

@@ -19,7 +19,7 @@ def objection(spec: Spec) -> str | None:
 
 
 def paging_objection(spec: Spec) -> str | None:
-    return "an embedding model keeps no cache" if spec.model.pooling else None
+    return "an embedding model keeps no cache" if not spec.task.generates else None
 
 
 def _faults(spec: Spec) -> Iterator[str]:
@@ -29,7 +29,7 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield "it does not quantize; leave quantization unset"
     if spec.speculation and spec.speculation.method == "eagle":
         yield "EAGLE needs NxDI; use a draft model or ngram"
-    if spec.model.pooling and (spec.lora or spec.speculation):
+    if not spec.task.generates and (spec.lora or spec.speculation):
         yield "an embedding model takes neither LoRA nor speculation; remove the flag"
     if (base := dynamic_rope_base(spec.model.config)) and spec.max_len > base:
         yield (
@@ -40,7 +40,7 @@ def _faults(spec: Spec) -> Iterator[str]:
     kinds = set(getattr(model.config, "layer_types", None) or ())
     if getattr(model, "_is_stateful", False) or kinds - _ATTENTION:
         yield "it has state-space or other recurrent layers, whose state no static cache holds"
-    if not spec.model.pooling and (
+    if spec.task.generates and (
         model.config.model_type in _ALIBI or spec.model.config.get("alibi")
     ):
         yield "its ALiBi biases come from a mask that grows, which a static graph cannot follow"
@@ -69,12 +69,12 @@ def graph_version(spec: Spec) -> int:
 
     Version 2 masks with minus infinity and mends Llama 4. Its inputs and outputs are those of 1.
     """
-    return 1 if spec.model.pooling else 2
+    return 1 if not spec.task.generates else 2
 
 
 def known_fault(spec: Spec, version: int) -> str | None:
     """Why this part's graphs of that version must not serve."""
-    if version > 1 or spec.model.pooling:
+    if version > 1 or not spec.task.generates:
         return None
     if spec.model.config.get("model_type") not in ("llama4", "llama4_text"):
         return None

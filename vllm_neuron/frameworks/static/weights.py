@@ -92,7 +92,7 @@ def _converted(spec: Spec, wanted: set[str]) -> dict[str, Tensor]:
         )
     unused = sorted(name for name in report["unexpected_keys"] if not is_harmless(name))
     # The names of other models were checked before the start, and with more allowance for heads.
-    if unused and converts_on_load(model) and not spec.model.pooling:
+    if unused and converts_on_load(model) and spec.task.generates:
         raise UnsupportedError(
             f"{spec.model.path} holds {unused[0]}, which the model's code has no place for. "
             "Use the code and the config.json that the weights were saved with."

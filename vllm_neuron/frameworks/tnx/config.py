@@ -20,7 +20,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
 from vllm_neuron.frameworks.tnx.support import CLASSES
 from vllm_neuron.model.config import load_config
-from vllm_neuron.sampling.types import GREEDY, DeviceSampling
+from vllm_neuron.sampling.types import GREEDY, LibrarySampling
 
 _TILE = 128
 _GLOBAL_TOP_K = 256
@@ -42,7 +42,7 @@ def create(spec: Spec) -> Any:
     """Built from our own reading of config.json: ``from_pretrained`` would read it again."""
     config = load_config(spec.model)
     # A wide or fused row at the last position writes past it, and TNX does not check.
-    line = round_up(spec.max_len + spec.wide_width, _TILE)
+    line = round_up(spec.max_len + spec.verify_width, _TILE)
     prefill = covering(spec.prefill_buckets or ladder(_TILE, line), line)
     try:
         model = getattr(transformers_neuronx, CLASSES[config.model_type])(
@@ -58,12 +58,12 @@ def create(spec: Spec) -> Any:
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise UnsupportedError(f"transformers-neuronx refuses these settings: {error}") from error
     model.load_state_dict_dir(spec.model.path)
-    if spec.wide_width and not spec.is_fused:
-        model.enable_speculative_decoder(spec.wide_width)
+    if spec.verify_width and not spec.is_fused:
+        model.enable_speculative_decoder(spec.verify_width)
     return model
 
 
-def generation_config(samplings: Sequence[DeviceSampling], **others: Any) -> Any:
+def generation_config(samplings: Sequence[LibrarySampling], **others: Any) -> Any:
     """One setting for each slot. Always a new object: loading replaces the lists in it."""
     top_k, top_p, temperature = map(list, zip(*samplings, strict=True))
     return GenerationConfig(

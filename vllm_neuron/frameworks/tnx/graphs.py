@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.buckets import fit
-from vllm_neuron.device.interface import Caps, Row, Tally
+from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.fixed_batch import Ints
@@ -52,25 +52,31 @@ class _Logits(_Untapped):
 
 
 class Graphs:
-    reach = 1
-    wide_takes_one_row = False
+    positions_per_decode = 1
+    verifies_one_row = False
     is_ring = False
 
     def __init__(self, model: Any, spec: Spec) -> None:
         self.slots = spec.slots
-        self.line: int = model.token_buckets[-1]
+        self.slot_length: int = model.token_buckets[-1]
         self.longest_prefill: int = model.context_buckets[-1]
-        self.width = 1 if spec.is_fused else spec.wide_width or 1
+        self.verify_width = 1 if spec.is_fused else spec.verify_width or 1
         sampler = model.neuron_config.on_device_generation
-        self.caps = Caps(
+        self.capabilities = Capabilities(
             cache_bytes=Shape.of(spec.model).cache_bytes(
-                spec.dtype, spec.tp, self.slots * self.line
+                spec.dtype, spec.tp, self.slots * self.slot_length
             ),
-            top_k=0 if sampler is None else 1 if sampler.deterministic else sampler.global_top_k,
-            logits=sampler is None,
-            verifies=self.width > 1,
+            max_top_k=0
+            if sampler is None
+            else 1
+            if sampler.deterministic
+            else sampler.global_top_k,
+            returns_logits=sampler is None,
+            verifies_drafts=self.verify_width > 1,
+            has_8_bit_weights=bool(model.neuron_config.quant),
+            has_8_bit_cache=bool(model.neuron_config.kv_cache_quant),
         )
-        self.tally = Tally()
+        self.graph_counts = GraphCounts()
         self._prefill_buckets, self._decode_buckets = model.context_buckets, model.token_buckets
         self._model = model
         self._vocabulary: int = model.config.vocab_size
@@ -80,7 +86,7 @@ class Graphs:
     def prefill(self, row: Row) -> Any:
         count = len(row.tokens)
         bucket = fit(self._prefill_buckets, count)
-        self.tally.count("prefill", bucket, count, bucket)
+        self.graph_counts.count("prefill", bucket, count, bucket)
         # TNX takes a lone token for a decode, and reads the row's greatest position.
         ids, positions = torch.zeros(2, 1, max(count, 2), dtype=torch.long)
         ids[0, :count], positions[0, :count] = torch.tensor(row.tokens), torch.arange(count)
@@ -88,12 +94,14 @@ class Graphs:
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Any:
         bucket = fit(self._decode_buckets, int(starts.max()) + ids.shape[1])
-        self.tally.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
+        self.graph_counts.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
         tokens = torch.from_numpy(ids).long()
         positions = torch.from_numpy(starts)[:, None] + torch.arange(ids.shape[1])
         if ids.shape[1] == 1:
             return self._call(rows, tokens, positions, self._every_slot)
-        logits = self._model.speculative_forward(tokens, positions, self._every_slot, self.width)
+        logits = self._model.speculative_forward(
+            tokens, positions, self._every_slot, self.verify_width
+        )
         return _Logits(logits.permute(2, 0, 1))
 
     def set_adapter(self, index: int, path: str | None) -> None:
@@ -107,11 +115,11 @@ class Graphs:
 
     @torch.no_grad()
     def _call(self, rows: Sequence[Row], *inputs: torch.Tensor) -> Any:
-        if self.caps.logits:
+        if self.capabilities.returns_logits:
             return _Logits(self._model(*inputs)[:, None])
-        if any(self._sampling[row.slot] != row.sampling for row in rows):
+        if any(self._sampling[row.slot] != row.library_sampling for row in rows):
             for row in rows:  # By slot, in a prefill too.
-                self._sampling[row.slot] = row.sampling
+                self._sampling[row.slot] = row.library_sampling
             self._model.update_generation_config(generation_config(self._sampling))
         return _Tokens(self._model(*inputs).reshape(-1, 1).tolist(), self._vocabulary)
 
@@ -121,8 +129,8 @@ class FusedGraphs(Graphs):
 
     def __init__(self, decoder: Any, spec: Spec) -> None:
         super().__init__(decoder.target, spec)
-        self.reach = spec.wide_width
-        self.caps = replace(self.caps, fuses=True)
+        self.positions_per_decode = spec.verify_width
+        self.capabilities = replace(self.capabilities, has_fused_speculation=True)
         self._model = decoder
 
     @torch.no_grad()

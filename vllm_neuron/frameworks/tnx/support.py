@@ -20,7 +20,7 @@ _ASSUMED = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 
 def objection(spec: Spec) -> str | None:
     """Why TNX cannot run this model."""
-    if spec.model.pooling:
+    if not spec.task.generates:
         return "it returns no embeddings"
     model_type = spec.model.config["model_type"]
     if model_type not in CLASSES:
@@ -71,5 +71,5 @@ def known_fault(spec: Spec, version: int) -> str | None:
 
 def fallbacks(spec: Spec) -> list[str]:
     """The steps of the ladder that would change these graphs."""
-    has_sampler = any(not part.returns_logits for part in spec.parts())
+    has_sampler = any(not part.returns_logits for part in spec.parts().values())
     return [SEPARATE_DRAFT] * spec.is_fused + [HOST_SAMPLING] * has_sampler

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vllm_neuron import integrations
-from vllm_neuron.core.sequence import Outcome, Sequence, Work
+from vllm_neuron.core.sequence import Outcome, SampledBy, Sequence, Work
 from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.device.interface import Result
 from vllm_neuron.errors import UnsupportedError
@@ -30,7 +30,7 @@ class _TracingStepper(Stepper):
 
     def admit(self, *arguments: Any) -> Sequence:
         sequence = super().admit(*arguments)
-        sequence.on_device, sequence.draws = None, False
+        sequence.sampled_by = SampledBy.HOST
         return sequence
 
     def launch(self, works: list[Work]) -> Step:
