@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks import harness
 from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.table import STATIC
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights import weight_files
 from vllm_neuron.settings.checkpoint import download, read_config

@@ -56,3 +56,10 @@ def build_mismatch(folder: Path, gaps: list[str]) -> UnsupportedError:
         f"NEURON_COMPILED_ARTIFACTS ({folder}) was built for other settings: {'; '.join(gaps)}. "
         "Pass the build's values, or name an empty folder to compile into."
     )
+
+
+def unusable_build(folder: Path, cause: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by another backend, and {cause}. "
+        "Name an empty folder to compile into."
+    )

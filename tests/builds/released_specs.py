@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora, Paging, Spec, Speculation
+from vllm_neuron.device.spec import Lora, Paging, Spec, Speculation
+from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.model.checkpoint import Checkpoint
 
 CONFIG = {

@@ -16,8 +16,9 @@ from vllm_neuron.builds import compiling, key
 from vllm_neuron.builds.opening import Opener, Places
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import NXDI, Lora, Spec
+from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.table import NXDI
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 

@@ -15,15 +15,13 @@ from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.spec import (
     HOST_SAMPLING,
     NO_ATTENTION_KERNEL,
-    NXDI,
     OTHER_FRAMEWORK,
     SEPARATE_DRAFT,
     SLOT_CACHE,
-    STATIC,
-    TNX,
     Speculation,
 )
 from vllm_neuron.engine.starting import Starter, StartError
+from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 

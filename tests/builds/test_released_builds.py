@@ -19,11 +19,12 @@ from vllm_neuron.builds import artifacts, key
 from vllm_neuron.builds.opening import Opener, Places
 from vllm_neuron.builds.store import Store
 from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.spec import NXDI, Paging
+from vllm_neuron.device.spec import Paging
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
 from vllm_neuron.frameworks.static import assembly
+from vllm_neuron.frameworks.table import NXDI
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 

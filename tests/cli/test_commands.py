@@ -16,8 +16,8 @@ from tests.support.engines import Request, engine, variables
 from tests.support.models import prompt
 from vllm_neuron.builds.key import Key
 from vllm_neuron.cli import health
-from vllm_neuron.device.spec import NXDI
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.table import FRAMEWORKS, NXDI
 from vllm_neuron.machine import hardware, runtime_library
 
 
@@ -111,13 +111,13 @@ def test_doctor_reads_the_version_of_the_runtime_library(monkeypatch, tmp_path):
     assert findings_with(monkeypatch, {})["runtime"]["status"] == "problem"
 
 
-@pytest.mark.parametrize("framework", installed.EXTRAS)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_each_install_line_pins_what_its_extra_needs(framework):
     words, root = installed.install_command(framework).split(), Path(__file__).parents[2]
     lines = (root / words[words.index("-c") + 1]).read_text().splitlines()
     pins = dict(line.removesuffix(".*").split("==") for line in lines if line[0] != "#")
     project = pytest.importorskip("tomllib").loads((root / "pyproject.toml").read_text())["project"]
-    for each in map(Requirement, project["optional-dependencies"][installed.EXTRAS[framework]]):
+    for each in map(Requirement, project["optional-dependencies"][FRAMEWORKS[framework].extra]):
         assert pins[each.name] in each.specifier
     assert "libneuronxla" in pins
 

@@ -10,7 +10,7 @@ from tests.support.devices import make_spec, opened
 from tests.support.engines import variables
 from vllm_neuron.cli import circumstances, verifying
 from vllm_neuron.cli.comparing import conform
-from vllm_neuron.device.spec import NXDI, STATIC
+from vllm_neuron.frameworks.table import NXDI, STATIC
 from vllm_neuron.machine import hardware
 
 SMALL = "--max-model-len", "64", "--max-num-seqs", "4"

@@ -15,9 +15,10 @@ from tests.support.models import prompt
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import STATIC, Lora
+from vllm_neuron.device.spec import Lora
 from vllm_neuron.frameworks.static import assembly, weights
 from vllm_neuron.frameworks.static.support import objection
+from vllm_neuron.frameworks.table import STATIC
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="the table is for transformers 4.57 and 5")
 SPLIT_IN_CI = "llama", "gemma3_text", "phi3", "mixtral", "cohere", "phi", "gpt_neox"

@@ -20,10 +20,11 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora, Part
+from vllm_neuron.device.spec import Lora, Part
 from vllm_neuron.errors import GraphError, UnsupportedError
 from vllm_neuron.frameworks import compiler_cache, compilers
 from vllm_neuron.frameworks.local import LocalFactory
+from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.machine import hardware
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the test bed's compiler")

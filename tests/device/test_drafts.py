@@ -8,7 +8,8 @@ from tests.support.models import eagle_pair, prompt
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Mode, Outputs, Row
-from vllm_neuron.device.spec import NXDI, Speculation
+from vllm_neuron.device.spec import Speculation
+from vllm_neuron.frameworks.table import NXDI
 
 
 def runs(device, model, length, steps=6):

@@ -14,8 +14,9 @@ from tests.support.models import prompt, save
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.device.spec import NXDI, STATIC, Speculation
+from vllm_neuron.device.spec import Speculation
 from vllm_neuron.errors import DeviceLostError
+from vllm_neuron.frameworks.table import NXDI, STATIC
 
 POISON = 511
 

@@ -15,9 +15,10 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from tests.support.models import prompt
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import NXDI, Part
+from vllm_neuron.device.spec import Part
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.nxdi import kernels
+from vllm_neuron.frameworks.table import NXDI
 
 LONG = {"max_position_embeddings": 32768, "num_attention_heads": 2, "num_key_value_heads": 1}
 DECODED = 3

@@ -8,7 +8,8 @@ import pytest
 from tests.support import sdk
 from tests.support.architectures import ARCHITECTURES, tiny
 from vllm_neuron.cli import checking
-from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.table import STATIC
 
 pytestmark = pytest.mark.skipif(sdk.VLLM != "0.16.0", reason="one vLLM release is enough")
 

@@ -4,14 +4,17 @@ Every test that opens a device checks the first half. These cases check both.
 """
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from tests.support import memory, sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import LLAMA_8B, eagle_pair
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Lora, Spec, Speculation
-from vllm_neuron.frameworks.memory import Estimator, Footprint
+from vllm_neuron.device.spec import Lora, Spec, Speculation
+from vllm_neuron.frameworks.memory import Footprint
+from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings.features import with_quantization
 
@@ -89,12 +92,14 @@ def test_static_graphs_with_adapters(models, sizes, tp, paged):
 def test_llama_8b_with_adapters_fills_a_core_before_any_cache():
     model = Checkpoint("", {"model_type": "llama", **LLAMA_8B})
     spec = Spec(NXDI, model, "bfloat16", 128, 32, tp=2, lora=Lora(4, 64))
-    footprint = Footprint.of(spec)
+    with mock.patch.object(support, "release", lambda: (0, 8)):
+        footprint = Footprint.of(spec)
     assert footprint.weights / 2**30 == pytest.approx(7.48, abs=0.005)
     # The tables take 1.41 GiB, and the sequences' copies 6.75 as weights and again as state.
     assert footprint.adapters / 2**30 == pytest.approx(1.41 + 2 * 6.75, abs=0.005)
     # Release 0.5 has the tables alone: nine rows of 167,772,160 parameters over two cores.
-    assert Estimator(spec, copies_adapters=False).footprint(spec).adapters == 9 * 167_772_160
+    with mock.patch.object(support, "release", lambda: (0, 5)):
+        assert Footprint.of(spec).adapters == 9 * 167_772_160
 
 
 def test_tnx_keeps_its_embedding_on_the_host():

@@ -9,10 +9,10 @@ from tests.device.test_audit import altered
 from tests.support.devices import make_spec, opened
 from tests.support.models import Model, prompt
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import NXDI
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.audit import audit
 from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.frameworks.table import NXDI
 
 SMALL = {"max_len": 64, "slots": 2}
 GAIN = "layers.0.self_attn.o_proj.gain"

@@ -10,10 +10,10 @@ from tests.support.architectures import LLAMA_4, tiny
 from tests.support.devices import make_spec
 from tests.support.models import prompt
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import STATIC
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import assembly, llama4, weights
 from vllm_neuron.frameworks.static.support import graph_version, known_fault
+from vllm_neuron.frameworks.table import STATIC
 
 both_forms = pytest.mark.parametrize("cpu", [True, False], ids=["cpu-mode", "traced"])
 

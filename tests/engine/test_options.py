@@ -12,8 +12,8 @@ from tests.support import sdk
 from tests.support.engines import Request, params
 from tests.support.models import EOS, VOCABULARY, prompt
 from vllm_neuron.device.interface import Outputs
-from vllm_neuron.device.spec import STATIC
 from vllm_neuron.engine import options
+from vllm_neuron.frameworks.table import STATIC
 from vllm_neuron.sampling.types import ExactSampling
 
 

@@ -11,8 +11,8 @@ from vllm.platforms import current_platform
 from tests.support import sdk
 from tests.support.engines import configure, only_on
 from tests.support.models import LLAMA_8B
-from vllm_neuron.device.spec import NXDI, TNX
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.table import NXDI, TNX
 from vllm_neuron.settings.resolve import spec_of
 
 

@@ -10,11 +10,13 @@ import pytest
 
 from tests.support import sdk
 from tests.support.models import LLAMA_8B, SIZES
+from vllm_neuron import frameworks
 from vllm_neuron.builds import key
 from vllm_neuron.builds.store import Store
-from vllm_neuron.device.spec import NXDI, STATIC, Lora, Paging, Spec, Speculation
+from vllm_neuron.device.spec import Lora, Paging, Spec, Speculation
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.frameworks.table import NXDI, STATIC
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import cache, chip, fusing, places
@@ -102,7 +104,7 @@ def test_a_build_of_the_first_release_keeps_its_sizes(store, log, spec, given, e
     store(earlier)
     assert size() == earlier and "because a cache has that build" in log.text
     if today:
-        store(today, support.graph_version(today))
+        store(today, frameworks.describe(today).graph_version)
         assert size() == today
 
 
@@ -112,7 +114,7 @@ def test_a_build_of_the_first_release_stays_fused(store, log):
     fused = replace(spec, speculation=replace(spec.speculation, fused=True))
     assert fusing.decide(spec, within(5)) == spec
     store(fused)
-    store(fused.target, support.graph_version(fused.target))
+    store(fused.target, frameworks.describe(fused.target).graph_version)
     assert cache.size(fusing.decide(spec, within(5)), within(5), False) == fused
     assert "The draft stays fused" in log.text
 

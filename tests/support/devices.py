@@ -10,7 +10,8 @@ from vllm_neuron import frameworks
 from vllm_neuron.builds.opening import Opener, Places
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
-from vllm_neuron.device.spec import STATIC, Paging, Spec, Speculation
+from vllm_neuron.device.spec import Paging, Spec, Speculation
+from vllm_neuron.frameworks.table import STATIC
 
 NGRAM = Speculation("ngram", 3, lookup_min=1, lookup_max=3)
 
@@ -28,7 +29,7 @@ def make_spec(framework, model, paged=False, **changes):
 
 @contextmanager
 def opened(spec, **places):
-    assert frameworks.support(spec.framework).objection(spec) is None
+    assert frameworks.get(spec.framework).why_unsupported(spec) is None
     variables = {"VLLM_NEURON_PYTHON": places["python"]} if places.get("python") else {}
     with mock.patch.dict(os.environ, variables), memory.counting(spec, variables) as holdings:
         opener = Opener(Places(**places))

@@ -3,8 +3,8 @@
 from contextlib import nullcontext
 
 from tests.support import sdk
-from vllm_neuron.device.spec import TNX
-from vllm_neuron.settings import fitting
+from vllm_neuron.frameworks.memory import Footprint
+from vllm_neuron.frameworks.table import TNX
 
 
 def counting(spec, in_child=False):
@@ -27,7 +27,7 @@ def held_on_host(device):
 
 
 def estimate(spec):
-    return fitting.estimator(spec).footprint(spec).total
+    return Footprint.of(spec).total
 
 
 def assert_estimate_covers(spec, by_rank):

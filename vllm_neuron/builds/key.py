@@ -6,7 +6,6 @@ A field that is off is left out, so that a later release can add one and still f
 from __future__ import annotations
 
 import hashlib
-import inspect
 import json
 import os
 import shlex
@@ -16,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.spec import NXDI, STATIC, TNX, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.table import FRAMEWORKS
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 
@@ -33,14 +32,6 @@ _IDLE_CONFIG = frozenset(
 )
 _IDLE_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_worker_count"
 _IDLE_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
-_QUANTIZING = "quantization_type", "quantization_dtype", "modules_to_not_convert"
-_COMPILER = "torch-neuronx", "neuronx-cc", "libneuronxla"
-_TRACER = "torch", "torch-xla", "transformers", installed.NXD
-_PACKAGES = {
-    NXDI: (NXDI, *_TRACER, *_COMPILER),
-    TNX: (TNX, *_COMPILER),
-    STATIC: _TRACER + _COMPILER,
-}
 
 
 @dataclass(frozen=True)
@@ -57,23 +48,25 @@ class Key:
 
 def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:
     """``spec`` is one part."""
+    description = frameworks.describe(spec)
     fields = _shapes(spec) | _features(spec) | _model("config", spec.model) | _tools(spec.framework)
     fields |= {f"override.{k}": v for k, v in spec.overrides.items() if k not in _IDLE_OVERRIDES}
+    fields |= description.key_fields
     models = {"weights": spec.model}
     if spec.is_fused:
         fields |= _model("draft", spec.draft)
         models["draft.weights"] = spec.draft
-    if spec.overrides.get("save_sharded_checkpoint"):
+    if description.build_holds_weights:
         fields |= {name: weights(model.path) for name, model in models.items()}
-    version = spec.graph_version or frameworks.support(spec.framework).graph_version(spec)
+    version = spec.graph_version or description.graph_version
     fields["graph_version"] = None if version == 1 else version
-    return _key("graphs", spec, fields | {"code": _own_code(spec)})
+    return _key("graphs", spec, fields | {"code": _digest_of(description.own_code)})
 
 
 def of_quantized_weights(spec: Spec, weights: WeightsDigest) -> Key:
-    fields = {f"override.{name}": spec.overrides.get(name) for name in _QUANTIZING}
-    fields |= {f"version.{NXDI}": installed.current().versions.get(NXDI)}
-    return _key("weights", spec, fields | {"weights": weights(spec.model.path)})
+    quantized = frameworks.describe(spec).quantized_checkpoint
+    assert quantized is not None
+    return _key("weights", spec, quantized.key_fields | {"weights": weights(spec.model.path)})
 
 
 def _key(kind: str, spec: Spec, fields: Fields) -> Key:
@@ -96,8 +89,6 @@ def _shapes(spec: Spec) -> Fields:
     }
     if spec.paging:
         fields |= {"block_size": spec.block_size, "num_gpu_blocks_override": spec.num_blocks}
-        if spec.framework == NXDI:
-            fields["max_num_batched_tokens"] = round_up(spec.paging.chunk, 128)
     return fields
 
 
@@ -110,11 +101,6 @@ def _features(spec: Spec) -> Fields:
     }
     fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
     fields |= {"runner": "pooling" if not spec.task.generates else None, "taps": spec.taps or None}
-    if spec.framework == NXDI:
-        fields["VLLM_NEURON_SAMPLING"] = "host" if spec.sampling == "host" else "exact or device"
-    if spec.framework == TNX:
-        fields["VLLM_NEURON_SAMPLING"] = "exact or host" if spec.returns_logits else "device"
-        fields["NEURON_QUANT_DTYPE"] = spec.quantization
     if lora := spec.lora:
         fields |= {"max_loras": lora.max_loras, "max_lora_rank": lora.max_rank}
         fields["lora_target_modules"] = lora.target_modules
@@ -128,7 +114,9 @@ def _model(prefix: str, model: Checkpoint) -> Fields:
 def _tools(framework: str) -> Fields:
     versions = installed.current().versions
     fields: Fields = {"target": hardware.target()}
-    fields |= {f"version.{name}": versions.get(name) for name in _PACKAGES[framework]}
+    fields |= {
+        f"version.{name}": versions.get(name) for name in FRAMEWORKS[framework].keyed_versions
+    }
     fields |= {name: os.environ.get(name) or None for name in hardware.COMPILER_VARIABLES}
     flags, is_idle = [], False
     for word in shlex.split(fields["NEURON_CC_FLAGS"] or ""):
@@ -137,12 +125,5 @@ def _tools(framework: str) -> Fields:
     return fields | {"NEURON_CC_FLAGS": " ".join(flags) or None}
 
 
-def _own_code(spec: Spec) -> str | None:
-    """A digest of the model's source, where the user brings it."""
-    files: list[Path] = []
-    if spec.framework == NXDI:
-        if own := frameworks.support(NXDI).registered_class(spec.model.config["model_type"]):
-            files = [Path(inspect.getfile(own))]
-    elif spec.model.trust_remote_code and "auto_map" in spec.model.config:
-        files = sorted(Path(spec.model.path).glob("*.py"))
+def _digest_of(files: list[Path]) -> str | None:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest() if files else None

@@ -16,15 +16,13 @@ from vllm_neuron.builds import artifacts, compiling, failures, key, weights
 from vllm_neuron.builds.shared import SharedCache
 from vllm_neuron.builds.store import Store, default_root, locked
 from vllm_neuron.device.interface import Device, DeviceFactory
-from vllm_neuron.device.spec import NXDI, Part, Spec
+from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.link.remote import RemoteFactory
 
 logger = logging.getLogger(__name__)
-
-_QUANTIZED_PATH = "quantized_checkpoints_path"
 
 
 @dataclass(frozen=True)
@@ -137,10 +135,12 @@ class Opener:
             if artifacts.is_ours(named / subfolder):
                 return self._with_named_graphs(part, named / subfolder)
             artifacts.require_writable(named / subfolder)
-        newest = frameworks.support(part.framework).graph_version(part)
+        description = frameworks.describe(part)
         if not (version := self._cached_version(part)):
-            self._explain_rebuild(part, newest)
-        part = replace(part, graph_version=version or newest)
+            for wrong, fault in description.wrong_versions.items():
+                if self._has_version(part, wrong):
+                    logger.warning("An earlier release's build is made again, because %s.", fault)
+        part = replace(part, graph_version=version or description.graph_version)
         wanted = key.of_graphs(part, self._weights)
 
         def make(folder: Path) -> None:
@@ -154,11 +154,11 @@ class Opener:
         return replace(part, build=str(self.store.obtain(wanted, make)))
 
     def _with_named_graphs(self, part: Spec, folder: Path) -> Spec:
-        support = frameworks.support(part.framework)
+        description = frameworks.describe(part)
         version = artifacts.read(folder).fields.get("graph_version", 1)
-        part = replace(part, graph_version=min(version, support.graph_version(part)))
+        part = replace(part, graph_version=min(version, description.graph_version))
         artifacts.require_match(folder, key.of_graphs(part, self._weights))
-        if fault := support.known_fault(part, version):
+        if fault := description.wrong_versions.get(version):
             raise UnsupportedError(
                 f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by an earlier release, and "
                 f"{fault}. Name an empty folder to compile into."
@@ -167,17 +167,11 @@ class Opener:
 
     def _cached_version(self, part: Spec) -> int | None:
         """The newest version of our graphs that a cache has, of those not known to be wrong."""
-        support = frameworks.support(part.framework)
-        for version in range(support.graph_version(part), 0, -1):
-            if not support.known_fault(part, version) and self._has_version(part, version):
+        description = frameworks.describe(part)
+        for version in range(description.graph_version, 0, -1):
+            if version not in description.wrong_versions and self._has_version(part, version):
                 return version
         return None
-
-    def _explain_rebuild(self, part: Spec, newest: int) -> None:
-        for version in range(1, newest):
-            fault = frameworks.support(part.framework).known_fault(part, version)
-            if fault and self._has_version(part, version):
-                logger.warning("An earlier release's build is made again, because %s.", fault)
 
     def _has_version(self, part: Spec, version: int) -> bool:
         return self.store.has(key.of_graphs(replace(part, graph_version=version), self._weights))
@@ -188,17 +182,17 @@ class Opener:
         return self.store.root / "logs" if self.store.is_writable() else Path(tempfile.mkdtemp())
 
     def _with_weights(self, spec: Spec) -> Spec:
-        """NxDI reads 8-bit weights from a checkpoint of their own."""
-        if spec.framework != NXDI or not spec.overrides.get("quantized"):
+        """The part with the checkpoint of its 8-bit weights, if its library reads such a one."""
+        if not (quantized := frameworks.describe(spec).quantized_checkpoint):
             return spec
-        named = spec.overrides.get(_QUANTIZED_PATH)
+        named = spec.overrides.get(quantized.override)
         if named and _has_content(Path(named)):
             return spec
         wanted = key.of_quantized_weights(spec, self._weights)
         folder = self.store.obtain(wanted, lambda empty: self._factory.quantize(spec, str(empty)))
         if named:
             self._export(folder, Path(named))
-        return replace(spec, overrides=spec.overrides | {_QUANTIZED_PATH: str(folder)})
+        return replace(spec, overrides=spec.overrides | {quantized.override: str(folder)})
 
     def _export(self, folder: Path, named: Path) -> None:
         """AWS's backends write them where the override says, and scripts count on that."""

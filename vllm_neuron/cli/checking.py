@@ -8,8 +8,9 @@ import sys
 from typing import Any
 
 from vllm_neuron.cli.output import Report
-from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.table import STATIC
 from vllm_neuron.machine import interpreter
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable

@@ -12,8 +12,8 @@ import vllm_neuron
 from vllm_neuron.builds.store import Store, default_root
 from vllm_neuron.cli.output import Report, table
 from vllm_neuron.compat import releases
-from vllm_neuron.device.spec import NXDI, STATIC, TNX
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.table import FRAMEWORKS, NXDI
 from vllm_neuron.machine import hardware, runtime_library
 from vllm_neuron.settings import environment, flags
 
@@ -108,7 +108,7 @@ def _sdk() -> Iterator[Finding]:
     yield Finding("packages", "ok", str(survey))
     if environment.CPU_MODE.get():
         return
-    libraries = {NXDI: NXDI, TNX: TNX, installed.NXD: STATIC}
+    libraries = {entry.distribution: name for name, entry in FRAMEWORKS.items()}
     placeholders = [
         name
         for name, framework in libraries.items()

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from vllm_neuron.cli import lengths, padding
 from vllm_neuron.cli.output import Report, table
-from vllm_neuron.device.spec import NXDI, STATIC, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import memory
+from vllm_neuron.frameworks.table import FRAMEWORKS, MAIN_SDK
 from vllm_neuron.machine.instances import CORE_BYTES_PER_SECOND, INSTANCES
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
@@ -21,6 +22,7 @@ from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable
 
 # AWS's published steps take about 6 ms however small the model, so more cores gain little here.
 _FAST_ENOUGH_MS = 3
+_IN_MAIN_SDK = [name for name, entry in FRAMEWORKS.items() if entry.sdk == MAIN_SDK]
 _DTYPES = "bfloat16", "float16", "float32"
 
 
@@ -117,7 +119,7 @@ def _spec(model: str, given: dict[str, Any]) -> Spec:
 def _option(spec: Spec, given: dict[str, Any]) -> Option:
     named = environment.FRAMEWORK.get()
     try:
-        spec = framework.choose(spec, [named] if named else [NXDI, STATIC])
+        spec = framework.choose(spec, [named] if named else _IN_MAIN_SDK)
         # As a slot cache: a paged one would also start with less, and then preempt.
         spec = cache.fit(spec, given, is_paged=False)
     except UnsupportedError as error:

@@ -12,10 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from vllm_neuron import frameworks
 from vllm_neuron.cli import circumstances, comparing, serving
 from vllm_neuron.cli.output import Report, table
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.memory import gib
+from vllm_neuron.frameworks.memory import Footprint, gib
 from vllm_neuron.machine import hardware
 
 _DEFAULT_LENGTH = 512  # The reference runs on the CPU, once for each position that is compared.
@@ -79,7 +80,7 @@ def _examine(words: list[str], data: dict[str, Any]) -> None:
         data["memory"] = _memory(spec, memory_before)
         if spec.task.generates:
             with _timed(data, "steps"):
-                kinds = list(_KINDS)[: 2 if spec.target.returns_logits else 1]
+                kinds = list(_KINDS)[: 2 if frameworks.returns_logits(spec) else 1]
                 data["steps"] = {kind: _time(engine, spec, kind) for kind in kinds}
                 runner.stepper.drain()
         # The engine can do without a wrong sampler, but the cases must show what is wrong with it.
@@ -116,9 +117,8 @@ def _failed_at_start(check: Any) -> dict[str, Any]:
 
 def _memory(spec: Spec, before: dict[str, dict[str, int]]) -> dict[str, Any]:
     """The driver counts for all processes, so ours is what has been added since ``before``."""
-    from vllm_neuron.settings import fitting
 
-    footprint = fitting.estimator(spec).footprint(spec)
+    footprint = Footprint.of(spec)
     added = {
         core: {kind: size - before.get(core, {}).get(kind, 0) for kind, size in counts.items()}
         for core, counts in ({} if spec.cpu else hardware.memory_in_use()).items()

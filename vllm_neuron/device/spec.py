@@ -8,10 +8,6 @@ from typing import Any
 
 from vllm_neuron.model.checkpoint import Checkpoint, Task
 
-NXDI = "neuronx-distributed-inference"
-TNX = "transformers-neuronx"
-STATIC = "torch-neuronx"
-
 # The steps of the fallback ladder. The compile cache stores these names.
 SLOT_CACHE = "slot cache"
 NO_ATTENTION_KERNEL = "no attention kernel"
@@ -128,14 +124,6 @@ class Spec:
     def draft(self) -> Checkpoint:
         assert self.speculation and self.speculation.draft
         return self.speculation.draft
-
-    @property
-    def returns_logits(self) -> bool:
-        """TNX's graphs return tokens or logits, and its wide graph is for logits."""
-        if self.adopted:
-            return self.adopted.has_logits
-        needs_them = self.sampling != "device" or self.verify_width > 0
-        return self.framework != TNX or (needs_them and not self.is_fused)
 
     def for_draft(self) -> Spec:
         """The draft model as a model of its own."""

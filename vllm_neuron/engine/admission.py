@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from vllm_neuron import frameworks
 from vllm_neuron.core.options import HIGHEST_LIBRARY_TEMPERATURE
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
@@ -50,7 +51,7 @@ class Gate:
         self._takes_traces = takes_traces
         self._spec = spec
         self._vocabulary = vocabulary
-        self._has_logits = spec.target.returns_logits
+        self._has_logits = frameworks.returns_logits(spec)
         self._good_adapters: dict[str, tuple[str | int, ...]] = {}
 
     def check(self, prompt: Sequence[int] | None, params: Any) -> None:

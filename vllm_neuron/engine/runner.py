@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from vllm_neuron import frameworks
 from vllm_neuron.builds.opening import Opener
 from vllm_neuron.compat import versions
 from vllm_neuron.core.adapter_files import Adapter, hold
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import TNX, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.adapters import held_by
 from vllm_neuron.engine.starting import Starter
 from vllm_neuron.frameworks.audit import audit
@@ -152,7 +153,8 @@ class RunnerBase:
             self._opener.close()
 
     def _require_lora(self) -> None:
-        if self.spec.framework == TNX:
-            raise NotImplementedError(f"{TNX} has no LoRA. Use NxDI or torch-neuronx.")
+        if not frameworks.describe(self.spec).takes_adapters:
+            name = self.spec.framework
+            raise NotImplementedError(f"{name} has no LoRA. Use NxDI or torch-neuronx.")
         if self.spec.lora is None:
             raise ValueError("LoRA is not enabled. Start with --enable-lora.")

@@ -13,22 +13,13 @@ import subprocess
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from vllm_neuron.device.spec import NXDI, STATIC, TNX
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.table import FRAMEWORKS
 from vllm_neuron.machine import interpreter
 
 INDEX = "https://pip.repos.neuron.amazonaws.com"
-EXTRAS = {NXDI: "nxdi", TNX: "tnx", STATIC: "torch-neuronx"}
-NXD = "neuronx-distributed"
 APART = "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
 
-# A file that the real package has. The placeholders on PyPI have only the name.
-_LANDMARKS = {
-    NXDI: "neuronx_distributed_inference/models/application_base.py",
-    TNX: "transformers_neuronx/decoder.py",
-    STATIC: "neuronx_distributed/trace/model_builder_v2.py",
-}
-_LIBRARIES = NXDI, TNX, NXD
 _OTHERS = "torch", "transformers", "torch-neuronx", "torch-xla", "neuronx-cc", "libneuronxla", "nki"
 _HANDSHAKE_SECONDS = 120
 
@@ -55,7 +46,8 @@ class Survey:
                 f"torch-neuronx {built_for} was built for another torch than the installed {torch}"
             )
         found = self.versions.get("transformers", "4.")
-        if {NXDI, TNX} & set(self.frameworks) and not found.startswith("4."):
+        needs_4 = any(FRAMEWORKS[name].needs_transformers_4 for name in self.frameworks)
+        if needs_4 and not found.startswith("4."):
             return f"AWS's libraries need transformers 4, and {found} is installed"
         return None
 
@@ -65,9 +57,9 @@ class Survey:
 
 def install_command(framework: str) -> str:
     """Without the constraints, pip would take a newer SDK, which no longer supports these chips."""
-    sdk = "2.25" if framework == TNX else "2.28"
+    entry = FRAMEWORKS[framework]
     return (
-        f"pip install '.[{EXTRAS[framework]}]' -c requirements/sdk-{sdk}.txt "
+        f"pip install '.[{entry.extra}]' -c requirements/sdk-{entry.sdk}.txt "
         f"--extra-index-url {INDEX}"
     )
 
@@ -80,16 +72,17 @@ def current() -> Survey:
 
 def here() -> Survey:
     versions = {name: version(name) for name in _OTHERS}
-    versions |= {name: version(name) or _source_version(name) for name in _LIBRARIES}
+    libraries = [entry.distribution for entry in FRAMEWORKS.values()]
+    versions |= {name: version(name) or _source_version(name) for name in libraries}
     return Survey(
         platform.python_version(),
-        [name for name in _LANDMARKS if is_installed(name)],
+        [name for name in FRAMEWORKS if is_installed(name)],
         {name: found for name, found in versions.items() if found},
     )
 
 
 def is_installed(framework: str) -> bool:
-    package, _, landmark = _LANDMARKS[framework].partition("/")
+    package, _, landmark = FRAMEWORKS[framework].landmark.partition("/")
     folder = _package_folder(package)
     return folder is not None and (folder / landmark).is_file()
 

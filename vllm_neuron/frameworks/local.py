@@ -20,18 +20,18 @@ class LocalFactory:
     def build(self, spec: Spec, folder: str, work: str) -> None:
         compilers.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
         with _own_environment():
-            library = frameworks.module(spec.framework, "load")
-            library.build(spec, Path(folder).absolute(), Path(work).absolute())
+            frameworks.get(spec.framework).build(
+                spec, Path(folder).absolute(), Path(work).absolute()
+            )
 
     def quantize(self, spec: Spec, folder: str) -> None:
         with _own_environment():
-            frameworks.module(spec.framework, "load").quantize(spec, Path(folder))
+            frameworks.get(spec.framework).quantize(spec, Path(folder))
 
     def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
         with _sdk_environment():
             devices: dict[Part, Device] = {
-                name: frameworks.module(spec.framework, "load").load(part)
-                for name, part in parts.items()
+                name: frameworks.get(spec.framework).load(part) for name, part in parts.items()
             }
         return SpeculativeDevice(spec, devices) if Part.DRAFT in devices else devices[Part.TARGET]
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.holdings import Holding
 from vllm_neuron.model.checkpoint import Checkpoint
 
 
@@ -35,18 +35,16 @@ class Footprint:
 class Estimator:
     """Reads a Spec's models once, and then tells the footprint of any lengths and counts."""
 
-    def __init__(self, spec: Spec, copies_adapters: bool = True) -> None:
-        """NxDI ``copies_adapters`` for each sequence from release 0.8."""
-        self._holdings = [Holding.of(model, part) for model, part in _models(spec)]
-        self._copies_adapters = copies_adapters
+    def __init__(self, spec: Spec) -> None:
+        framework = frameworks.get(spec.framework)
+        self.holdings = [framework.holding(model, part) for model, part in _models(spec)]
 
     def footprint(self, spec: Spec) -> Footprint:
         """``spec`` may differ from the first in its length, its slots and its paging."""
-        held = list(zip(self._holdings, (part for _, part in _models(spec)), strict=True))
-        copies = spec.slots if self._copies_adapters else 0
+        held = list(zip(self.holdings, (part for _, part in _models(spec)), strict=True))
         return Footprint(
             weights=sum(each.weights for each, _ in held),
-            adapters=sum(each.adapter_tables + copies * each.adapter_copy for each, _ in held),
+            adapters=sum(each.adapters(part) for each, part in held),
             cache=sum(each.cache(part) for each, part in held),
             buffers=sum(each.buffers(part) for each, part in held),
         )

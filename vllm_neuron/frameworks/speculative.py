@@ -7,6 +7,23 @@ from dataclasses import replace
 from vllm_neuron.device.interface import Device, GraphCounts, Mode, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Part, Spec
 
+NOTHING_TO_FUSE = "that needs a draft model on NxDI or transformers-neuronx"
+
+
+def why_not_fused(spec: Spec, is_quantized: bool) -> str | None:
+    """The fused graphs of both of AWS's libraries have these limits."""
+    if not (spec.speculation and spec.speculation.draft):
+        return NOTHING_TO_FUSE
+    if spec.sampling == "host":
+        return "a fused graph samples on the device"
+    if spec.lora:
+        return "a fused graph applies no LoRA adapters"
+    if is_quantized:
+        return "the draft is not quantized, and the target is"
+    if spec.model.config["model_type"] != spec.draft.config["model_type"]:
+        return "the two have different architectures"
+    return None
+
 
 class SpeculativeDevice:
     """Fused graphs are greedy and return no logits, so other requests draft and verify."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 
@@ -30,3 +31,8 @@ class Checkpoint:
     @property
     def task(self) -> Task:
         return Task.EMBED if self.pooling else Task.GENERATE
+
+    def own_code(self) -> list[Path]:
+        """The Python files that the checkpoint brings, if transformers may run them."""
+        is_used = self.trust_remote_code and "auto_map" in self.config
+        return sorted(Path(self.path).glob("*.py")) if is_used else []

@@ -189,6 +189,14 @@ class Comparison:
         return bool(int(numbered[2]) < saved_count + predictors)
 
 
+def compare(checkpoint: Checkpoint, model: Any, stored: Tensors, reads_both: bool) -> Comparison:
+    """The comparison under the closest layout. transformers 5 ``reads_both`` of them."""
+    comparisons = [
+        Comparison(checkpoint, model, each, stored) for each in layouts(model, reads_both)
+    ]
+    return min(comparisons, key=lambda each: len(each.missing))
+
+
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Up to rounding, since the two may be stored with different precision."""
     if first.dtype == second.dtype and torch.equal(first, second):

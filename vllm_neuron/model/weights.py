@@ -67,15 +67,6 @@ def read_pickled(file: Path) -> Any:
         raise _unreadable(file, error) from error
 
 
-def split_weights(folder: str) -> Tensors | None:
-    """The tensors, if they are in transformers-neuronx's own format, which has a file for each."""
-    index = Path(folder, "pytorch_model.bin", "key_to_filename.json")
-    if not index.is_file():
-        return None
-    files = json.loads(index.read_bytes())
-    return {name: read_pickled(index.with_name(file)) for name, file in files.items()}
-
-
 def _unreadable(file: Path, error: Exception) -> UnsupportedError:
     return UnsupportedError(f"{file} cannot be read ({error}). Download it again.")
 

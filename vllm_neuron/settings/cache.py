@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import NXDI, Paging, Spec
+from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import hardware
 from vllm_neuron.settings import earlier_sizes, fitting
@@ -20,8 +20,6 @@ DEFAULT_SLOTS = 8
 DEFAULT_MAX_LEN = 4096
 _DEFAULT_BLOCK = 32
 DEFAULT_CHUNK = 512
-# By model_type, the smallest batch for which AWS lists NxDI's class as supported.
-_FEWEST_SLOTS = {"qwen3_moe": 16}
 
 
 def budget(spec: Spec, given: Mapping[str, Any]) -> int:
@@ -71,18 +69,16 @@ def fit(spec: Spec, given: Mapping[str, Any], is_paged: bool) -> Spec:
 def with_default_slots(spec: Spec, given: Mapping[str, Any]) -> Spec:
     if "max_num_seqs" in given:
         return spec
-    return replace(spec, slots=max(spec.slots, _fewest_slots(spec)))
-
-
-def _fewest_slots(spec: Spec) -> int:
-    return _FEWEST_SLOTS.get(spec.model.config["model_type"], 1) if spec.framework == NXDI else 1
+    return replace(spec, slots=max(spec.slots, frameworks.describe(spec).fewest_slots))
 
 
 def _shrink(spec: Spec, given: Mapping[str, Any], is_paged: bool, room: fitting.Room) -> Spec:
     """The first sizes at which every sequence can reach its full length, or else the smallest."""
     fixed_len, block = "max_model_len" in given, given.get("block_size", _DEFAULT_BLOCK)
     candidates = list(fitting.halvings(spec, fixed_len, "max_num_seqs" in given))
-    if _fewest_slots(spec) > 1:  # Such a model gives up sequences only when no length fits.
+    if (
+        frameworks.describe(spec).fewest_slots > 1
+    ):  # Such a model gives up sequences only when no length fits.
         candidates[:0] = fitting.halvings(spec, fixed_len, fixed_slots=True)
     for each in candidates:
         paging = Paging(block, -(-each.slots * each.max_len // block), 0) if is_paged else None
@@ -92,7 +88,7 @@ def _shrink(spec: Spec, given: Mapping[str, Any], is_paged: bool, room: fitting.
 
 
 def _comment_on(spec: Spec, given: Mapping[str, Any]) -> None:
-    if spec.slots < (fewest := _fewest_slots(spec)):
+    if spec.slots < (fewest := frameworks.describe(spec).fewest_slots):
         logger.warning(
             "AWS supports NxDI's %s class only for batches of %d or more, and max_num_seqs is %d. "
             "If it fails to compile or to run, pass --max-num-seqs %d.",
@@ -111,7 +107,7 @@ def _is_paged(spec: Spec, given: Mapping[str, Any], by_default: bool) -> bool:
     ]
     if not asked and not given.get("enable_prefix_caching", by_default):
         return False
-    objection = frameworks.support(spec.framework).paging_objection(spec)
+    objection = frameworks.describe(spec).why_no_paging
     block = given.get("block_size", _DEFAULT_BLOCK)
     if not objection and block & (block - 1):
         objection = f"a paged cache needs a block size that is a power of two, not {block}"

@@ -13,10 +13,8 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron.builds.opening import is_built
-from vllm_neuron.device.spec import STATIC, Paging, Spec
-from vllm_neuron.frameworks.static import sharding
-from vllm_neuron.model.architecture import Shape, itemsize, skeleton
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.device.spec import Paging, Spec
+from vllm_neuron.frameworks.memory import Estimator
 from vllm_neuron.settings import fitting, places
 
 logger = logging.getLogger(__name__)
@@ -73,33 +71,8 @@ def _describe(spec: Spec) -> str:
 
 
 def _tokens_within(spec: Spec, given: Mapping[str, Any], budget: int) -> int:
-    models = [spec.model]
-    if spec.speculation and spec.speculation.draft:
-        models.append(spec.speculation.draft)
-        if spec.speculation.fused and spec.speculation.method != "eagle":
-            models *= 2
-    if spec.framework == STATIC:
-        weights, per_token = map(sum, zip(*(_static(each, spec) for each in models), strict=True))
-    else:
-        shapes = [Shape.of(each) for each in models]
-        width = 1 if spec.quantization or spec.overrides.get("quantized") else itemsize(spec.dtype)
-        weights = sum(shape.parameters for shape in shapes) * width // spec.tp
-        per_token = sum(_per_token(each, each.kv_heads_per_core(spec.tp), spec) for each in shapes)
+    estimates = [each.first_release_estimate(spec) for each in Estimator(spec).holdings]
+    weights = sum(each for each, _ in estimates) // spec.tp
+    per_token = sum(each for _, each in estimates)
     spare = max(budget - weights, 0)
     return int(min(spare, given.get("kv_cache_memory_bytes") or spare) // per_token)
-
-
-def _static(checkpoint: Checkpoint, spec: Spec) -> tuple[int, int]:
-    model, shape = skeleton(checkpoint), Shape.of(checkpoint)
-    splits = sharding.plan(model, shape, spec.tp)
-    parameters = 0
-    for name, parameter in model.named_parameters(remove_duplicate=not splits):
-        split = splits.get(name.removesuffix(".weight"))
-        parameters += parameter.numel() // (split.pieces if split else 1)
-    per_token = _per_token(shape, shape.kv_heads, spec) // sharding.key_pieces(splits)
-    layers = 1 if checkpoint.task.generates else shape.layers
-    return parameters * itemsize(spec.dtype), per_token // layers
-
-
-def _per_token(shape: Shape, kv_heads: int, spec: Spec) -> int:
-    return 2 * shape.layers * kv_heads * shape.head_dim * itemsize(spec.dtype)

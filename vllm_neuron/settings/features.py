@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device.spec import NXDI, Lora, Spec, Speculation
+from vllm_neuron.device.spec import Lora, Spec, Speculation
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.checkpoint import describe
@@ -55,20 +55,6 @@ def lora(config: Any, given: Mapping[str, Any], overrides: dict[str, Any]) -> Lo
         return None
     limits = config.lora_config.max_loras, config.lora_config.max_lora_rank
     return Lora(*limits, sorted(modules) if modules else None, preloaded)
-
-
-def with_quantization(spec: Spec) -> Spec:
-    """On NxDI, ``--quantization neuron_quant`` is short for its override keys."""
-    if spec.framework != NXDI or not spec.quantization:
-        return spec
-    if spec.overrides.get("quantized") is False:
-        raise UnsupportedError("The quantized override turns --quantization off. Remove one.")
-    keys = {
-        "quantized": True,
-        "quantization_type": "per_channel_symmetric",
-        "quantization_dtype": "int8" if spec.quantization == "s8" else "f8e4m3",
-    }
-    return replace(spec, quantization=None, overrides=keys | spec.overrides)
 
 
 def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:

@@ -6,20 +6,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from vllm_neuron import frameworks
-from vllm_neuron.device.spec import NXDI, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory import Estimator, gib
 
 _SHORTEST = 128
 # Below this length a default gives up sequences before it gives up more context.
 _USEFUL_LENGTH = 1024
-
-
-def estimator(spec: Spec) -> Estimator:
-    """For the release of the framework that is installed."""
-    is_recent = spec.framework == NXDI and frameworks.support(NXDI).release() >= (0, 8)
-    return Estimator(spec, copies_adapters=is_recent)
 
 
 def halvings(spec: Spec, fixed_len: bool, fixed_slots: bool) -> Iterator[Spec]:
@@ -46,7 +39,7 @@ class Room:
     """The memory of one core, and the share of it that the user allows the cache."""
 
     def __init__(self, spec: Spec, budget: int, cache_limit: int | None = None) -> None:
-        self._estimator = estimator(spec)
+        self._estimator = Estimator(spec)
         self._budget = budget
         self._cache_limit = cache_limit or budget
 

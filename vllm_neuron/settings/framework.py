@@ -6,9 +6,10 @@ import logging
 from dataclasses import replace
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.table import FRAMEWORKS, STATIC
 from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import environment, prebuilt
 
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _HOW_TO_INSTALL = (
     "The frameworks, and how to install each from this project's folder:\n"
-    + "".join(f"  {name}: {installed.install_command(name)}\n" for name in installed.EXTRAS)
+    + "".join(f"  {name}: {installed.install_command(name)}\n" for name in FRAMEWORKS)
     + "The packages of these names on PyPI are placeholders. "
     "If the SDK has an environment of its own, name its python in VLLM_NEURON_PYTHON. "
     "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
@@ -26,7 +27,7 @@ _HOW_TO_INSTALL = (
 def candidates(model_impl: str | None = None) -> list[str]:
     """The frameworks that the user's settings and packages leave, best first."""
     named = environment.FRAMEWORK.get()
-    if named and named not in installed.EXTRAS:
+    if named and named not in FRAMEWORKS:
         raise UnsupportedError(f"VLLM_NEURON_FRAMEWORK={named} is unknown. {_HOW_TO_INSTALL}")
     cpu_mode = environment.CPU_MODE.get()
     if cpu_mode or model_impl == "transformers":
@@ -80,9 +81,9 @@ def choose(spec: Spec, names: list[str]) -> Spec:
 
 
 def _objection(spec: Spec) -> str | None:
-    support = frameworks.support(spec.framework)
-    objection: str | None = support.objection(spec)
+    framework = frameworks.get(spec.framework)
+    objection = framework.why_unsupported(spec)
     has_draft = spec.speculation and spec.speculation.draft
-    if not objection and has_draft and (of_draft := support.objection(spec.for_draft())):
+    if not objection and has_draft and (of_draft := framework.why_unsupported(spec.for_draft())):
         return f"for the draft {spec.draft.path}, {of_draft}"
     return objection

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device.spec import STATIC, Spec
+from vllm_neuron import frameworks
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import cache, earlier_sizes, fitting
 
@@ -21,7 +22,9 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
     if not spec.speculation or spec.speculation.method == "eagle" or asked is False:
         return spec
     fused = replace(spec, speculation=replace(spec.speculation, fused=True))
-    obstacle = _obstacle(fused) or (None if _has_room(spec, fused, given) else _NO_ROOM)
+    obstacle = frameworks.describe(fused).why_not_fused
+    if not obstacle and not _has_room(spec, fused, given):
+        obstacle = _NO_ROOM
     if obstacle and asked:
         raise UnsupportedError(
             f"enable_fused_speculation cannot be honoured: {obstacle}. Remove it."
@@ -29,20 +32,6 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
     if obstacle and spec.speculation.draft:
         logger.info("The draft and the target run in turn, not fused: %s.", obstacle)
     return spec if obstacle else fused
-
-
-def _obstacle(spec: Spec) -> str | None:
-    if not (spec.speculation and spec.speculation.draft) or spec.framework == STATIC:
-        return "that needs a draft model on NxDI or transformers-neuronx"
-    if spec.sampling == "host":
-        return "a fused graph samples on the device"
-    if spec.lora:
-        return "a fused graph applies no LoRA adapters"
-    if spec.quantization or spec.overrides.get("quantized"):
-        return "the draft is not quantized, and the target is"
-    if spec.model.config["model_type"] != spec.draft.config["model_type"]:
-        return "the two have different architectures"
-    return None
 
 
 def _has_room(separate: Spec, fused: Spec, given: Mapping[str, Any]) -> bool:

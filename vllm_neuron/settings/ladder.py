@@ -98,7 +98,7 @@ class Ladder:
 
     def _steps_for(self, spec: Spec) -> list[str]:
         """Those that would change the graphs."""
-        useful = {OTHER_FRAMEWORK, *frameworks.support(spec.framework).fallbacks(spec)}
+        useful = {OTHER_FRAMEWORK, *frameworks.describe(spec).fallbacks}
         return [step for step in COSTS if step in useful]
 
     def _slot_cache(self, spec: Spec) -> Spec:
@@ -139,7 +139,7 @@ class Ladder:
                 raise UnsupportedError(f"{ruled_out} --model-impl. Remove that flag.")
             raise UnsupportedError("No further framework is installed.")
         other = framework.choose(replace(_unfused(self._first), paging=None), later)
-        if self._first.target.returns_logits and not other.target.returns_logits:
+        if frameworks.returns_logits(self._first) and not frameworks.returns_logits(other):
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
         return cache.size(other, self._given, paged_by_default=bool(self._first.paging))
 

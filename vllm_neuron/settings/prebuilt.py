@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-import json
-import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vllm_neuron import frameworks
 from vllm_neuron.builds import artifacts
-from vllm_neuron.device.spec import NXDI, TNX, Adopted, Spec
-from vllm_neuron.errors import UnsupportedError, build_mismatch, differences, require_fixed
-from vllm_neuron.frameworks.nxdi import overrides as nxdi_overrides
-from vllm_neuron.model.config import with_classic_rope
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import (
+    UnsupportedError,
+    build_mismatch,
+    differences,
+    unusable_build,
+)
+from vllm_neuron.frameworks.table import FRAMEWORKS
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.overrides import AS_FLAGS
-
-logger = logging.getLogger(__name__)
-
-_NXDI_CONFIG = "neuron_config.json"
-_NOT_IN_GRAPHS = "quantized_checkpoints_path", "skip_warmup"
-_QUANTIZED = "quantized", "quantization_type", "quantization_dtype", "modules_to_not_convert"
-_OF_THE_MODEL = """
-    model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
-    num_key_value_heads hidden_act rms_norm_eps rope_theta rope_scaling tie_word_embeddings
-""".split()
 
 
 def _folder() -> Path | None:
@@ -35,26 +27,13 @@ def _folder() -> Path | None:
     return None if folder is None or artifacts.is_unfinished(folder) else folder
 
 
-def _saved_by_nxdi(folder: Path) -> dict[str, Any] | None:
-    if artifacts.is_ours(folder) or not (folder / _NXDI_CONFIG).exists():
-        return None
-    try:
-        saved: dict[str, Any] = json.loads((folder / _NXDI_CONFIG).read_bytes())
-        saved["neuron_config"]["seq_len"], (folder / "model.pt").stat()
-    except (KeyError, OSError, TypeError, ValueError) as error:
-        raise UnsupportedError(
-            f"NEURON_COMPILED_ARTIFACTS ({folder}) holds an unfinished or damaged NxDI build "
-            f"({error!r}). Name an empty folder to compile into."
-        ) from error
-    return saved
-
-
 def fill_flags(given: dict[str, Any]) -> None:
     """Flags that the user left open take the build's values, and the others must equal them."""
     if not (folder := _folder()):
         return
-    if saved := _saved_by_nxdi(folder):
-        built = {flag: saved["neuron_config"].get(key) for key, flag in AS_FLAGS.items()}
+    _, saved = _foreign(folder)
+    if saved:
+        built = {flag: saved.get(key) for key, flag in AS_FLAGS.items()}
     elif artifacts.is_ours(folder):
         fields = artifacts.read(folder).fields
         built = {flag: fields.get(flag) for flag in AS_FLAGS.values()}
@@ -87,82 +66,23 @@ def framework() -> str | None:
         return None
     if artifacts.is_ours(folder):
         return str(artifacts.read(folder).fields["framework"])
-    return NXDI if _saved_by_nxdi(folder) else TNX if any(folder.glob("*.neff")) else None
+    return _foreign(folder)[0]
 
 
 def adopt(spec: Spec) -> Spec:
     """Take on a build that has no manifest of ours."""
     folder = _folder()
-    if not folder or artifacts.is_ours(folder) or not framework():
+    if not folder or not _foreign(folder)[0]:
         return spec
     if spec.speculation or spec.lora or spec.scoring_width or spec.taps:
-        raise _unusable(folder, "speculation, LoRA, scoring and taps need graphs of our own")
-    saved = _saved_by_nxdi(folder)
-    if saved is None:  # TNX finds each graph by its hash, and so checks the settings itself.
-        return replace(spec, adopted=Adopted(spec.returns_logits, is_greedy=False))
-    built = saved["neuron_config"]
-    _require_usable(folder, built)
-    config = with_classic_rope(spec.model.config)
-    asked = {
-        f"config.{key}": config[key] for key in _OF_THE_MODEL if key in config and key in saved
-    }
-    found = {name: saved[name.removeprefix("config.")] for name in asked}
-    for key, value in _asked_of_graphs(spec).items():
-        asked[key], found[key] = value, built.get(key)
-        if isinstance(value, dict) and isinstance(found[key], dict):
-            found[key] = {name: found[key].get(name) for name in value}
-    if gaps := differences(found, asked):
-        raise build_mismatch(folder, list(gaps.values()))
-    inherited = {key: built[key] for key in _QUANTIZED if built.get("quantized") and built.get(key)}
-    return _with_its_sampler(replace(spec, overrides=inherited | spec.overrides), folder, built)
+        raise unusable_build(folder, "speculation, LoRA, scoring and taps need graphs of our own")
+    wants_exact = environment.SAMPLING.get() == "exact"
+    return frameworks.get(spec.framework).adopt(spec, folder, wants_exact)
 
 
-def _asked_of_graphs(spec: Spec) -> dict[str, Any]:
-    asked = {key: value for key, value in spec.overrides.items() if key not in _NOT_IN_GRAPHS}
-    buckets = {
-        "context_encoding_buckets": spec.prefill_buckets,
-        "token_generation_buckets": spec.decode_buckets,
-    }
-    return {key: value for key, value in buckets.items() if value} | asked
-
-
-def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
-    if built.get("speculation_length") or built.get("lora_config"):
-        raise _unusable(folder, "it has AWS's graphs for speculation or LoRA")
-    sampler = built.get("on_device_sampling_config")
-    if sampler and sampler.get("do_sample") and not sampler.get("dynamic"):
-        raise _unusable(folder, "its sampler has fixed settings, and would ignore each request's")
-    if not sampler and built.get("output_logits"):
-        raise _unusable(folder, "NxDI mishandles output_logits without a sampler")
-    try:
-        # With one slot, AWS's backends turn continuous batching off, and the graphs are the same.
-        ignored = ("is_continuous_batching",) if built["batch_size"] == 1 else ()
-        require_fixed({k: v for k, v in built.items() if k not in ignored}, nxdi_overrides.FIXED)
-    except UnsupportedError as error:
-        raise _unusable(folder, str(error).rstrip(".")) from error
-
-
-def _with_its_sampler(spec: Spec, folder: Path, built: Mapping[str, Any]) -> Spec:
-    sampler = built.get("on_device_sampling_config")
-    if not sampler:
-        return replace(spec, adopted=Adopted(has_logits=True, is_greedy=False), sampling="host")
-    draws = sampler.get("dynamic") and not sampler.get("deterministic")
-    adopted = Adopted(bool(built.get("output_logits")), is_greedy=not draws)
-    if adopted.has_logits:
-        return replace(spec, adopted=adopted)
-    if spec.sampling == "host" or environment.SAMPLING.get() == "exact":
-        gap = f"VLLM_NEURON_SAMPLING is device in the build and {spec.sampling} here"
-        raise build_mismatch(folder, [gap])
-    logger.warning(
-        "%s returns no logits. It runs with VLLM_NEURON_SAMPLING=device, and requests with seeds, "
-        "penalties, grammars or logprobs are refused. Compile into an empty folder for those.",
-        folder,
-    )
-    return replace(spec, adopted=adopted, sampling="device")
-
-
-def _unusable(folder: Path, cause: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by another backend, and {cause}. "
-        "Name an empty folder to compile into."
-    )
+def _foreign(folder: Path) -> tuple[str | None, Mapping[str, Any]]:
+    """If one of AWS's backends made the build, its framework and the settings that it saved."""
+    for name in () if artifacts.is_ours(folder) else FRAMEWORKS:
+        if (saved := frameworks.get(name).foreign_settings(folder)) is not None:
+            return name, saved
+    return None, {}

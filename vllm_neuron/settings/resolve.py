@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
@@ -107,7 +108,8 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         return
     spec = tracing.apply(features.with_speculation(spec, config, given), config, given)
     spec = framework.choose(spec, names)
-    spec = prebuilt.adopt(fusing.decide(features.with_quantization(spec), given))
+    spec = frameworks.get(spec.framework).with_own_settings(spec)
+    spec = prebuilt.adopt(fusing.decide(spec, given))
     cores = chip.share_cores(spec, config.parallel_config)
     spec = cache.size(spec, given, paged_by_default=not versions.IS_V0)
     if "max_model_len" not in given or "max_num_seqs" not in given:

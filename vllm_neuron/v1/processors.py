@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_neuron import frameworks
 from vllm_neuron.compat import logits_processors as compat
 from vllm_neuron.core.options import Processor
 from vllm_neuron.errors import UnsupportedError
@@ -20,7 +21,7 @@ class CustomProcessors:
         self._config = vllm_config
         embeds = not spec_of(vllm_config).task.generates
         self._classes = [] if embeds else compat.load_classes(vllm_config)
-        if self._classes and not spec_of(vllm_config).target.returns_logits:
+        if self._classes and not frameworks.returns_logits(spec_of(vllm_config)):
             raise UnsupportedError("Logits processors need logits. Set VLLM_NEURON_SAMPLING=exact.")
         self._idle = [self._instantiate()]  # A constructor that fails does so at start.
         self._attached: dict[str, list[compat.Driver]] = {}

@@ -7,29 +7,27 @@ from pathlib import Path
 
 import torch
 
-from vllm_neuron.device.spec import NXDI, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import projections, skeleton
 from vllm_neuron.model.comparison import Comparison, dtype_name, is_quantized, layouts
 from vllm_neuron.model.weights import Weights, read_pickled
 
-_PATH = "quantized_checkpoints_path"
+PATH_KEY = "quantized_checkpoints_path"
 _DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn}
-_REMEDY = (
-    f"Remove {_PATH} or name an empty folder, and the model's float weights are quantized for you."
-)
+_REMEDY = f"Remove {PATH_KEY} or name an empty folder, and the model's float weights are quantized for you."
 
 
 def is_given(spec: Spec) -> bool:
     """A path with nothing at it is filled from the float weights instead."""
-    named = spec.overrides.get(_PATH)
-    if spec.framework != NXDI or not spec.overrides.get("quantized") or not named:
+    named = spec.overrides.get(PATH_KEY)
+    if not spec.overrides.get("quantized") or not named:
         return False
     return Path(named).is_file() or any(Path(named).glob("*"))
 
 
 def check(spec: Spec) -> None:
-    path = str(spec.overrides[_PATH])
+    path = str(spec.overrides[PATH_KEY])
     found = read_pickled(Path(path)) if Path(path).is_file() else Weights(path)
     if any("._packed_params." in name for name in found):
         return  # PyTorch's packed layers, whose weights NxD checks as it unpacks them.
@@ -48,7 +46,7 @@ def check(spec: Spec) -> None:
         if weight is None:
             continue  # The comparison reports it.
         if fault := _fault(spec, name, weight, stored.get(f"{name}.scale")):
-            raise UnsupportedError(f"In {_PATH} ({path}), {name}.weight {fault}. {_REMEDY}")
+            raise UnsupportedError(f"In {PATH_KEY} ({path}), {name}.weight {fault}. {_REMEDY}")
         if is_quantized(weight):
             # A new object, so that an 8-bit head is no longer tied to the float embedding.
             wanted[f"{layer}.weight"] = wanted[f"{layer}.weight"].detach().to(weight.dtype)

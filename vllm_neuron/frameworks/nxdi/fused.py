@@ -18,10 +18,7 @@ from vllm_neuron.frameworks.fixed_batch import Ints
 from vllm_neuron.frameworks.nxdi.calls import Calls, Output
 from vllm_neuron.frameworks.nxdi.config import inference_config
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
-
-
-def is_eagle(spec: Spec) -> bool:
-    return bool(spec.speculation and spec.speculation.method == "eagle")
+from vllm_neuron.frameworks.nxdi.support import is_eagle
 
 
 def fused_config(spec: Spec, cls: Any) -> Any:

@@ -7,13 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import (
-    HOST_SAMPLING,
-    NO_ATTENTION_KERNEL,
-    NXDI,
-    SEPARATE_DRAFT,
-    SLOT_CACHE,
     Spec,
 )
 from vllm_neuron.frameworks import installed
@@ -23,6 +17,7 @@ from vllm_neuron.frameworks.nxdi.architectures import (
     Architecture,
     Release,
 )
+from vllm_neuron.frameworks.table import NXDI
 from vllm_neuron.model.config import load_config, with_classic_rope
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
@@ -69,7 +64,7 @@ def ring(spec: Spec) -> int | None:
     return window(spec) if architecture is None or architecture.ring else None
 
 
-def objection(spec: Spec) -> str | None:
+def why_unsupported(spec: Spec) -> str | None:
     """Why NxDI cannot run this model."""
     if not spec.task.generates:
         return "it returns no embeddings"
@@ -192,6 +187,10 @@ def _taps(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Ite
             yield f"captures decoder layers, their attention, MLP and norms, and not {name}"
 
 
+def is_eagle(spec: Spec) -> bool:
+    return bool(spec.speculation and spec.speculation.method == "eagle")
+
+
 def is_quantized(spec: Spec) -> bool:
     return bool(spec.quantization or spec.overrides.get("quantized"))
 
@@ -200,7 +199,7 @@ def _name(release: Release) -> str:
     return ".".join(map(str, release))
 
 
-def paging_objection(spec: Spec) -> str | None:
+def why_no_paging(spec: Spec) -> str | None:
     """Why this model and these settings cannot have a paged cache."""
     architecture = architecture_of(spec)
     if spec.speculation or spec.scoring_width:
@@ -219,61 +218,3 @@ def paging_objection(spec: Spec) -> str | None:
     if spec.overrides.get("attention_dp_degree", 1) > 1:
         return "NxDI has no paged cache with attention_dp_degree"
     return None
-
-
-def graph_version(spec: Spec) -> int:
-    """The version of the graphs that we build today for this part.
-
-    Version 2 has fewer default buckets over a paged cache, and gives the weight layout to one
-    graph where there is also a graph for speculation or scoring. Its fused graph for a draft model
-    returns logits, as EAGLE's always has. Llama 4 does without the experts' kernel, and LoRA on
-    release 0.5 without a new layout of the weights. Other graphs have not changed.
-    """
-    is_eagle = spec.speculation and spec.speculation.method == "eagle"
-    has_changed = (
-        spec.paging
-        or (spec.verify_width and not is_eagle)
-        or spec.model.config["model_type"] == "llama4_text"
-        or (spec.lora and release() < (0, 8))
-    )
-    return 2 if has_changed else 1
-
-
-def known_fault(spec: Spec, version: int) -> str | None:
-    """Why this part's graphs of that version must not serve."""
-    if version > 1:
-        return None
-    if _has_two_decode_graphs(spec):
-        return (
-            "two of its graphs each claimed the layout of the weights, so that the one for "
-            "speculation and scoring probably gives wrong logits on a device"
-        )
-    if spec.model.config["model_type"] == "llama4_text" and round_up(spec.max_len, 128) >= 512:
-        return "its kernel for the experts gives Llama 4 wrong logits on long prompts"
-    return None
-
-
-def _has_two_decode_graphs(spec: Spec) -> bool:
-    return spec.verify_width > 0 and not spec.is_fused
-
-
-def fallbacks(spec: Spec) -> list[str]:
-    """The steps of the ladder that would change these graphs."""
-    applies = {
-        SLOT_CACHE: spec.paging is not None,
-        NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
-        SEPARATE_DRAFT: spec.is_fused,
-        HOST_SAMPLING: any(part.sampling != "host" for part in spec.parts().values()),
-    }
-    return [step for step, is_useful in applies.items() if is_useful]
-
-
-def _may_use_attention_kernel(spec: Spec) -> bool:
-    """NxDI starts it at a prefill of 4096 tokens, or of 512 if asked to or under a window."""
-    asked = spec.overrides.get("attn_kernel_enabled")
-    longest = spec.max_len + spec.verify_width
-    if spec.paging:
-        chosen = spec.overrides.get("context_encoding_buckets") or spec.prefill_buckets
-        longest = max(chosen or (spec.paging.chunk, longest // 8))
-    threshold = 512 if asked or window(spec) else 4096
-    return asked is not False and round_up(longest, 128) >= threshold

@@ -15,6 +15,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.fixed_batch import join, split
 from vllm_neuron.frameworks.static.layout import Graph, Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
+from vllm_neuron.frameworks.static.signature import DecoderOutputs
 from vllm_neuron.model.architecture import Shape
 from vllm_neuron.sampling.candidates import TopCandidates
 from vllm_neuron.sampling.types import ExactSampling, Logits
@@ -38,29 +39,30 @@ class _Output:
     """Of one call. Each part is copied from the device only when it is asked for."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
+        self._outputs = DecoderOutputs.of(tensors)
 
     @cached_property
     def _logits(self) -> Logits:
-        return self._tensors[0].cpu().numpy()
+        return self._outputs.logits.cpu().numpy()
 
     @cached_property
-    def _summaries(self) -> Logits:
-        return self._tensors[1].cpu().numpy()
+    def _candidates(self) -> Logits:
+        assert self._outputs.candidates is not None
+        return self._outputs.candidates.cpu().numpy()
 
     def take(self, index: int, row: Row, picks: int) -> Result:
         last = min(len(row.tokens), picks)
         wanted = slice(0 if _scores(row) else last - 1, last)
         result = Result()
         if isinstance(row.sampling, ExactSampling):
-            if sampled := TopCandidates(self._summaries[index, last - 1]).sample(row.sampling):
+            if sampled := TopCandidates(self._candidates[index, last - 1]).sample(row.sampling):
                 return Result([sampled.token], logprobs=sampled.logprobs)
             return Result(logits=self._logits[index, wanted])
         if row.outputs.tokens:
-            if len(self._tensors) > 1:
-                summaries = [TopCandidates(each) for each in self._summaries[index, wanted]]
-                result.tokens = [each.greedy for each in summaries]
-                result.is_finite = all(each.is_finite for each in summaries)
+            if self._outputs.candidates is not None:
+                candidates = [TopCandidates(each) for each in self._candidates[index, wanted]]
+                result.tokens = [each.greedy for each in candidates]
+                result.is_finite = all(each.is_finite for each in candidates)
             else:
                 logits = self._logits[index, wanted]
                 result.tokens = logits.argmax(-1).tolist()  # NumPy takes a NaN for the largest.
@@ -69,7 +71,9 @@ class _Output:
                 )
         if row.outputs.logits:
             result.logits = self._logits[index, wanted]
-        result.tapped = [each.cpu().numpy()[index, : len(row.tokens)] for each in self._tensors[2:]]
+        result.tapped = [
+            each.cpu().numpy()[index, : len(row.tokens)] for each in self._outputs.taps
+        ]
         return result
 
 

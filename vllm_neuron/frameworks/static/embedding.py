@@ -14,6 +14,7 @@ from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Res
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.device import Runtime
+from vllm_neuron.frameworks.static.signature import EmbedderInputs
 
 _POSITIONS_A_CALL = 2048  # Longer prompts go in smaller batches, which bounds the activations.
 
@@ -30,10 +31,11 @@ class EmbeddingLayout:
 
     def examples(self) -> dict[str, tuple[Tensor, ...]]:
         return {
-            f"embed_{self.batch(width)}x{width}": self.inputs(width, []) for width in self.widths
+            f"embed_{self.batch(width)}x{width}": tuple(self.inputs(width, []))
+            for width in self.widths
         }
 
-    def inputs(self, width: int, rows: Sequence[Row]) -> tuple[Tensor, ...]:
+    def inputs(self, width: int, rows: Sequence[Row]) -> EmbedderInputs:
         shape = len(rows) if rows and self._spec.cpu else self.batch(width), width
         ids = np.full(shape, self._padding, np.int32)
         mask, shares = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
@@ -45,7 +47,7 @@ class EmbeddingLayout:
                 shares[index, :count] = 1 / count
             else:
                 shares[index, 0 if self._spec.model.pooling == "cls" else count - 1] = 1
-        return tuple(map(torch.from_numpy, (ids, mask, shares)))
+        return EmbedderInputs(*map(torch.from_numpy, (ids, mask, shares)))
 
 
 class EmbeddingDevice:
@@ -68,7 +70,7 @@ class EmbeddingDevice:
                 group = alike[first : first + batch]
                 inputs = self._layout.inputs(width, group)
                 self.graph_counts.count(
-                    "embed", width, sum(len(row.tokens) for row in group), inputs[0].numel()
+                    "embed", width, sum(len(row.tokens) for row in group), inputs.ids.numel()
                 )
                 vectors = self.runtime.run(inputs)[0].cpu().numpy()
                 results |= {

@@ -12,9 +12,10 @@ from torch import Tensor
 from vllm_neuron.device.buckets import covering, fit, ladder, round_up
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static.signature import DecoderInputs
 from vllm_neuron.sampling.types import ExactSampling
 
-_SLOT_BLOCK = 16
+SLOT_BLOCK = 16
 # Longer prompts run in pieces, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
 _TILE, _CPU_STEP = 128, 4
@@ -41,7 +42,7 @@ class Layout:
     """A slot's cache line is a run of blocks. On a CPU shapes are free, so buckets are finer."""
 
     def __init__(self, spec: Spec) -> None:
-        self.block = spec.paging.block_size if spec.paging else _SLOT_BLOCK
+        self.block = spec.paging.block_size if spec.paging else SLOT_BLOCK
         line = round_up(spec.max_len, self.block)
         self._per_slot = 0 if spec.paging else line // self.block
         self.scratch = spec.paging.num_blocks if spec.paging else spec.slots * self._per_slot
@@ -100,9 +101,9 @@ class Layout:
         return list({(*each[1:], each.picks): each for each in reversed(found)}.values())[::-1]
 
     def examples(self) -> dict[str, tuple[Tensor, ...]]:
-        return {graph.tag: self.inputs(graph, []) for graph in self.graphs()}
+        return {graph.tag: tuple(self.inputs(graph, [])) for graph in self.graphs()}
 
-    def inputs(self, graph: Graph, rows: Sequence[Row]) -> tuple[Tensor, ...]:
+    def inputs(self, graph: Graph, rows: Sequence[Row]) -> DecoderInputs:
         """Padding sits at position 0 and writes to the scratch block."""
         _, batch, width, span = graph
         ids, positions = np.zeros((2, batch, width), np.int32)
@@ -121,7 +122,8 @@ class Layout:
             picks[index] = count - 1
             if isinstance(row.sampling, ExactSampling):
                 noise[index] = row.sampling.temperature or 1, row.sampling.uniform
-        return tuple(map(torch.from_numpy, (ids, positions, writes, table, adapters, picks, noise)))
+        arrays = ids, positions, writes, table, adapters, picks, noise
+        return DecoderInputs(*map(torch.from_numpy, arrays))
 
     def _blocks(self, row: Row) -> Sequence[int]:
         first = row.slot * self._per_slot

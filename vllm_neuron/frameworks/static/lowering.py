@@ -16,6 +16,7 @@ from torch import Tensor
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import assembly, support
+from vllm_neuron.frameworks.static.signature import DecoderInputs, EmbedderInputs
 from vllm_neuron.model.architecture import instantiate
 from vllm_neuron.model.config import load_config
 
@@ -46,7 +47,7 @@ def check(spec: Spec) -> dict[str, Any]:
     import torch_xla
     from torch_xla.debug import metrics
 
-    if objection := support.objection(spec):
+    if objection := support.why_unsupported(spec):
         raise UnsupportedError(f"It cannot run as static graphs: {objection}.")
     spec = _with_few_layers(spec)
     torch.manual_seed(0)
@@ -108,15 +109,16 @@ def _with_few_layers(spec: Spec) -> Spec:
     return replace(spec, model=replace(spec.model, config=config))
 
 
-def _varied(inputs: Sequence[Tensor], turn: int) -> list[Tensor]:
-    """Other tokens at other positions: a graph must not depend on them."""
-    ids, *rest = (each.clone() for each in inputs)
-    ids.random_(2, 32)
-    if len(rest) == 2:
-        mask, shares = rest
-        mask[:, : 3 + turn] = shares[:, : 3 + turn] = 1
-    else:
-        positions, writes, table, *_, noise = rest
-        positions[:, :8] = torch.arange(positions.shape[1])[:8] + turn
-        writes[0, :8], table[:, 0], noise[:, 1] = positions[0, :8], 0, 0.3 + 0.4 * turn
-    return [ids, *rest]
+def _varied(inputs: Sequence[Tensor], turn: int) -> Sequence[Tensor]:
+    """Other tokens at other positions, on which the graph's operators must not depend."""
+    copies = [each.clone() for each in inputs]
+    copies[0].random_(2, 32)
+    if len(copies) == len(EmbedderInputs._fields):
+        embedded = EmbedderInputs(*copies)
+        embedded.mask[:, : 3 + turn] = embedded.shares[:, : 3 + turn] = 1
+        return embedded
+    decoded = DecoderInputs(*copies)
+    decoded.positions[:, :8] = torch.arange(decoded.positions.shape[1])[:8] + turn
+    decoded.writes[0, :8] = decoded.positions[0, :8]
+    decoded.table[:, 0], decoded.noise[:, 1] = 0, 0.3 + 0.4 * turn
+    return decoded

@@ -14,12 +14,8 @@ _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention", "atten
 _ALIBI = "bloom", "mpt"
 
 
-def objection(spec: Spec) -> str | None:
+def why_unsupported(spec: Spec) -> str | None:
     return next(_faults(spec), None)
-
-
-def paging_objection(spec: Spec) -> str | None:
-    return "an embedding model keeps no cache" if not spec.task.generates else None
 
 
 def _faults(spec: Spec) -> Iterator[str]:
@@ -84,11 +80,3 @@ def known_fault(spec: Spec, version: int) -> str | None:
     if is_scaled and spec.max_len >= config.floor_scale:
         return f"its layers without RoPE give wrong results from token {config.floor_scale} on"
     return None
-
-
-def fallbacks(spec: Spec) -> list[str]:
-    """The steps of the ladder that would change these graphs.
-
-    There are none: both kinds of cache have the same graphs, and these use no kernel and no top-k.
-    """
-    return []

@@ -18,7 +18,7 @@ from transformers_neuronx.config import (
 from vllm_neuron.device.buckets import covering, ladder, round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
-from vllm_neuron.frameworks.tnx.support import CLASSES
+from vllm_neuron.frameworks.tnx.support import CLASSES, returns_logits
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling.types import GREEDY, LibrarySampling
 
@@ -115,7 +115,7 @@ def _batching(spec: Spec, chosen: dict[str, Any]) -> Any:
 
 def _sampler(spec: Spec, vocabulary: int) -> Any:
     """A graph returns tokens or logits, never both."""
-    if spec.returns_logits:
+    if returns_logits(spec):
         return None
     chosen = spec.overrides.get("on_device_generation") or {}
     require_known(chosen, _parameters(GenerationConfig), "on_device_generation")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vllm_neuron.device.spec import HOST_SAMPLING, SEPARATE_DRAFT, Spec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.config import load_config, with_classic_rope
 
 # By model_type. Mistral's own class adds only a window that must cover the whole cache, and
@@ -18,7 +18,7 @@ CLASSES = {
 _ASSUMED = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 
 
-def objection(spec: Spec) -> str | None:
+def why_unsupported(spec: Spec) -> str | None:
     """Why TNX cannot run this model."""
     if not spec.task.generates:
         return "it returns no embeddings"
@@ -55,21 +55,7 @@ def _faults(spec: Spec) -> Iterator[str]:
             yield f"it cannot split {experts} experts for a tensor_parallel_size of {spec.tp}"
 
 
-def paging_objection(spec: Spec) -> str | None:
-    return "transformers-neuronx has no paged cache"
-
-
-def graph_version(spec: Spec) -> int:
-    """The version of the graphs that we build today for this part."""
-    return 1
-
-
-def known_fault(spec: Spec, version: int) -> str | None:
-    """Why this part's graphs of that version must not serve."""
-    return None
-
-
-def fallbacks(spec: Spec) -> list[str]:
-    """The steps of the ladder that would change these graphs."""
-    has_sampler = any(not part.returns_logits for part in spec.parts().values())
-    return [SEPARATE_DRAFT] * spec.is_fused + [HOST_SAMPLING] * has_sampler
+def returns_logits(part: Spec) -> bool:
+    """A graph returns tokens or logits, never both. The graph for several tokens gives logits."""
+    needs_them = part.sampling != "device" or part.verify_width > 0
+    return needs_them and not part.is_fused

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_neuron import integrations
+from vllm_neuron import frameworks, integrations
 from vllm_neuron.core.sequence import Outcome, SampledBy, Sequence, Work
 from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.device.interface import Result
@@ -79,7 +79,7 @@ class _TracingRunner(NeuronModelRunner):
     stepper_class = _TracingStepper
 
     def load_model(self) -> None:
-        if not self.spec.returns_logits:
+        if not frameworks.returns_logits(self.spec):
             raise UnsupportedError("A trace needs logits. Set VLLM_NEURON_SAMPLING=exact.")
         super().load_model()
         if self.spec.cpu:

@@ -1,0 +1,129 @@
+"""NxD Inference, as the rest of the package sees it. This module needs no Neuron library."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm_neuron.device.buckets import round_up
+from vllm_neuron.device.interface import Device
+from vllm_neuron.device.spec import (
+    HOST_SAMPLING,
+    NO_ATTENTION_KERNEL,
+    SEPARATE_DRAFT,
+    SLOT_CACHE,
+    Spec,
+)
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks import installed, speculative
+from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.frameworks.nxdi import audit, eight_bit, foreign, support, versions
+from vllm_neuron.frameworks.nxdi.holding import NxdiHolding
+from vllm_neuron.frameworks.protocol import Description, Framework, QuantizedCheckpoint
+from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.model.checkpoint import Checkpoint
+
+# By model_type, the smallest batch for which AWS lists NxDI's class as supported.
+_FEWEST_SLOTS = {"qwen3_moe": 16}
+_QUANTIZING = "quantization_type", "quantization_dtype", "modules_to_not_convert"
+
+
+class Nxdi(Framework):
+    def why_unsupported(self, spec: Spec) -> str | None:
+        return support.why_unsupported(spec)
+
+    def with_own_settings(self, spec: Spec) -> Spec:
+        """``--quantization neuron_quant`` is short for NxDI's override keys."""
+        if not spec.quantization:
+            return spec
+        if spec.overrides.get("quantized") is False:
+            raise UnsupportedError("The quantized override turns --quantization off. Remove one.")
+        keys = {
+            "quantized": True,
+            "quantization_type": "per_channel_symmetric",
+            "quantization_dtype": "int8" if spec.quantization == "s8" else "f8e4m3",
+        }
+        return replace(spec, quantization=None, overrides=keys | spec.overrides)
+
+    def describe(self, spec: Spec) -> Description:
+        model_type = spec.model.config["model_type"]
+        own_class, fault = support.registered_class(model_type), versions.fault_of_version_1(spec)
+        return Description(
+            why_no_paging=support.why_no_paging(spec),
+            why_not_fused=speculative.why_not_fused(spec, support.is_quantized(spec)),
+            fewest_slots=_FEWEST_SLOTS.get(model_type, 1),
+            fallbacks=_fallbacks(spec),
+            quantized_checkpoint=_quantized_checkpoint(spec),
+            key_fields={
+                "max_num_batched_tokens": round_up(spec.paging.chunk, 128) if spec.paging else None,
+                "VLLM_NEURON_SAMPLING": "host" if spec.sampling == "host" else "exact or device",
+            },
+            build_holds_weights=bool(spec.overrides.get("save_sharded_checkpoint")),
+            own_code=[Path(inspect.getfile(own_class))] if own_class else [],
+            graph_version=versions.graph_version(spec),
+            wrong_versions={1: fault} if fault else {},
+        )
+
+    def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
+        return NxdiHolding(checkpoint, part)
+
+    def check_weights(self, part: Spec, must_exist: bool, is_eagle: bool) -> None:
+        audit.check_weights(part, must_exist, is_eagle)
+
+    def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
+        saved = foreign.saved_config(folder)
+        return saved and saved["neuron_config"]
+
+    def adopt(self, spec: Spec, folder: Path, wants_exact: bool) -> Spec:
+        return foreign.adopt(spec, folder, wants_exact)
+
+    def build(self, part: Spec, folder: Path, work: Path) -> None:
+        from vllm_neuron.frameworks.nxdi import load
+
+        load.build(part, folder, work)
+
+    def load(self, part: Spec) -> Device:
+        from vllm_neuron.frameworks.nxdi import load
+
+        return load.load(part)
+
+    def quantize(self, part: Spec, folder: Path) -> None:
+        from vllm_neuron.frameworks.nxdi import load
+
+        load.quantize(part, folder)
+
+
+def _quantized_checkpoint(spec: Spec) -> QuantizedCheckpoint | None:
+    if not spec.overrides.get("quantized"):
+        return None
+    fields = {f"override.{name}": spec.overrides.get(name) for name in _QUANTIZING}
+    fields[f"version.{NXDI}"] = installed.current().versions.get(NXDI)
+    return QuantizedCheckpoint(eight_bit.PATH_KEY, fields)
+
+
+def _fallbacks(spec: Spec) -> list[str]:
+    """The steps of the ladder that would change these graphs."""
+    applies = {
+        SLOT_CACHE: spec.paging is not None,
+        NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
+        SEPARATE_DRAFT: spec.is_fused,
+        HOST_SAMPLING: any(part.sampling != "host" for part in spec.parts().values()),
+    }
+    return [step for step, is_useful in applies.items() if is_useful]
+
+
+def _may_use_attention_kernel(spec: Spec) -> bool:
+    """NxDI starts it at a prefill of 4096 tokens, or of 512 if asked to or under a window."""
+    asked = spec.overrides.get("attn_kernel_enabled")
+    longest = spec.max_len + spec.verify_width
+    if spec.paging:
+        chosen = spec.overrides.get("context_encoding_buckets") or spec.prefill_buckets
+        longest = max(chosen or (spec.paging.chunk, longest // 8))
+    threshold = 512 if asked or support.window(spec) else 4096
+    return asked is not False and round_up(longest, 128) >= threshold
+
+
+FRAMEWORK: Framework = Nxdi()

@@ -1,0 +1,76 @@
+"""What each core holds of a model on NxDI."""
+
+from __future__ import annotations
+
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.library_holding import (
+    SPLIT_BY_INPUT,
+    LibraryHolding,
+    layer_widths,
+    share,
+    slot_length,
+)
+from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.model.architecture import Shape, itemsize
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.peft import adaptable
+
+
+class NxdiHolding(LibraryHolding):
+    def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
+        super().__init__(checkpoint, part)
+        if support.is_eagle(part) and checkpoint is part.draft:
+            # One more layer joins a token's embedding with the target's hidden state.
+            rows = 2 * share(self.hidden, part.tp) + 1
+            self.weights += rows * self.hidden * itemsize(part.dtype)
+        self._adapter_tables, self._adapter_copy = _adapters(self.shape, part)
+        if part.lora and support.release() < (0, 8):  # It copies no adapter for each sequence.
+            self._adapter_copy = 0
+
+    def adapters(self, part: Spec) -> int:
+        return self._adapter_tables + part.slots * self._adapter_copy
+
+    def buffers(self, part: Spec) -> int:
+        """EAGLE keeps the target's last hidden states."""
+        states = (part.slots + 1) * part.verify_width if support.is_eagle(part) else 0
+        return states * self.hidden * itemsize(part.dtype)
+
+    def slot_cache_positions(self, part: Spec) -> int:
+        groups = part.overrides.get("attention_dp_degree", 1)
+        spare: int = part.overrides.get("kv_cache_padding_size", 0) or int(groups > 1)
+        return (share(part.slots, groups) + spare) * slot_length(part)
+
+    def attention_degrees(self, part: Spec) -> list[int]:
+        """Decode and prefill can each divide the cores into groups that hold all of the heads."""
+        groups = (int(part.overrides.get(key, 1)) for key in ("attention_dp_degree", "cp_degree"))
+        return list(dict.fromkeys(max(part.tp // each, 1) for each in groups))
+
+    def embedding_elements(self, tokens: int, width: int, part: Spec) -> int:
+        if part.overrides.get("vocab_parallel"):
+            return share(tokens, part.tp) * width
+        return tokens * share(width, part.tp)
+
+    def is_quantized(self, layer: str, part: Spec) -> bool:
+        kept_float = part.overrides.get("modules_to_not_convert") or []
+        return support.is_quantized(part) and not any(each in layer for each in kept_float)
+
+
+def _adapters(shape: Shape, part: Spec) -> tuple[int, int]:
+    """The tables, and what one sequence's copy of its adapter takes.
+
+    One factor is split like its layer. The other is split in the tables if the cores divide the
+    rank, and is always whole in a copy. The copies take their room twice: they are state, and they
+    are also in the checkpoint, all of which NxD puts on the device.
+    """
+    if not part.lora:
+        return 0, 0
+    pieces = 1 if part.lora.max_rank % part.tp else part.tp
+    in_table = in_copy = 0
+    for name, widths in adaptable(part.model, part.lora_modules).items():
+        split, whole = layer_widths(name, widths, shape, part.tp)
+        if name.rpartition(".")[2] not in SPLIT_BY_INPUT:
+            split, whole = whole, split
+        in_table += split + share(whole, pieces)
+        in_copy += split + whole
+    per_feature = part.lora.max_rank * itemsize(part.dtype)
+    return (part.lora.table_size + 1) * in_table * per_feature, 2 * in_copy * per_feature

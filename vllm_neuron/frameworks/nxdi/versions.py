@@ -1,0 +1,40 @@
+"""The versions of the graphs that we have built with NxDI, and what was wrong with earlier ones."""
+
+from __future__ import annotations
+
+from vllm_neuron.device.buckets import round_up
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.nxdi.support import is_eagle, release
+
+
+def graph_version(spec: Spec) -> int:
+    """The version of the graphs that we build today for this part.
+
+    Version 2 has fewer default buckets over a paged cache, and gives the weight layout to one
+    graph where there is also a graph for speculation or scoring. Its fused graph for a draft model
+    returns logits, as EAGLE's always has. Llama 4 does without the experts' kernel, and LoRA on
+    release 0.5 without a new layout of the weights. Other graphs have not changed.
+    """
+    has_changed = (
+        spec.paging
+        or (spec.verify_width and not is_eagle(spec))
+        or spec.model.config["model_type"] == "llama4_text"
+        or (spec.lora and release() < (0, 8))
+    )
+    return 2 if has_changed else 1
+
+
+def fault_of_version_1(spec: Spec) -> str | None:
+    """Why this part's graphs of version 1 must not serve."""
+    if _has_two_decode_graphs(spec):
+        return (
+            "two of its graphs each claimed the layout of the weights, so that the one for "
+            "speculation and scoring probably gives wrong logits on a device"
+        )
+    if spec.model.config["model_type"] == "llama4_text" and round_up(spec.max_len, 128) >= 512:
+        return "its kernel for the experts gives Llama 4 wrong logits on long prompts"
+    return None
+
+
+def _has_two_decode_graphs(spec: Spec) -> bool:
+    return spec.verify_width > 0 and not spec.is_fused

@@ -1,0 +1,62 @@
+"""The static graphs, as the rest of the package sees them. This module needs no Neuron library."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from vllm_neuron.device.interface import Device
+from vllm_neuron.device.spec import (
+    Spec,
+)
+from vllm_neuron.frameworks import installed, speculative
+from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.frameworks.protocol import Description, Framework
+from vllm_neuron.frameworks.static import support
+from vllm_neuron.frameworks.static.holding import StaticHolding
+from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.comparison import compare, converts_on_load
+from vllm_neuron.model.weights import Weights, has_weights
+
+
+class StaticGraphs(Framework):
+    def why_unsupported(self, spec: Spec) -> str | None:
+        return support.why_unsupported(spec)
+
+    def describe(self, spec: Spec) -> Description:
+        """No fallback would change these graphs, which serve both kinds of cache with no kernel."""
+        fault = support.known_fault(spec, 1)
+        return Description(
+            why_no_paging=None if spec.task.generates else "an embedding model keeps no cache",
+            why_not_fused=speculative.NOTHING_TO_FUSE,
+            own_code=spec.model.own_code(),
+            graph_version=support.graph_version(spec),
+            wrong_versions={1: fault} if fault else {},
+        )
+
+    def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
+        return StaticHolding(checkpoint, part)
+
+    def check_weights(self, part: Spec, must_exist: bool, is_eagle: bool) -> None:
+        if not (must_exist or has_weights(part.model.path)):
+            return
+        # The framework's interpreter may have another transformers than this process.
+        reads_both = (installed.current().release("transformers") or (4, 0)) >= (5, 0)
+        model = skeleton(part.model)
+        comparison = compare(part.model, model, Weights(part.model.path), reads_both)
+        # The model's own code may find missing tensors under other names. It is checked at load.
+        if not (comparison.missing and converts_on_load(model)):
+            comparison.require_match()
+
+    def build(self, part: Spec, folder: Path, work: Path) -> None:
+        from vllm_neuron.frameworks.static import load
+
+        load.build(part, folder, work)
+
+    def load(self, part: Spec) -> Device:
+        from vllm_neuron.frameworks.static import load
+
+        return load.load(part)
+
+
+FRAMEWORK: Framework = StaticGraphs()

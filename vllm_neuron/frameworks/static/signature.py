@@ -1,0 +1,40 @@
+"""The inputs and outputs of the static graphs, by name.
+
+Stored builds take the inputs in this order, and tell their graphs apart by the inputs' shapes. So
+a change here needs a new graph version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class DecoderInputs(NamedTuple):
+    ids: Tensor  # [batch, width]
+    positions: Tensor  # [batch, width]
+    writes: Tensor  # [batch, width]: each token's place in the cache, as block * size + offset.
+    table: Tensor  # [batch, blocks]: the blocks that each row attends to.
+    adapters: Tensor  # [batch]: each row's LoRA adapter, or 0 for none.
+    picks: Tensor  # [batch, 1 or width]: the positions whose logits are wanted.
+    noise: Tensor  # [batch, 2]: the temperature, and a random number in [0, 1).
+
+
+class DecoderOutputs(NamedTuple):
+    logits: Tensor  # [batch, picks, vocabulary]
+    candidates: Tensor | None  # See sampling/candidates.py. CPU mode has none.
+    taps: Sequence[Tensor]  # [batch, width, features] for each of the Spec's taps.
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> DecoderOutputs:
+        """A graph returns them as one flat tuple."""
+        logits, *others = tensors
+        return cls(logits, others[0] if others else None, others[1:])
+
+
+class EmbedderInputs(NamedTuple):
+    ids: Tensor  # [batch, width]
+    mask: Tensor  # [batch, width]: 1 for a token, and 0 for padding.
+    shares: Tensor  # [batch, width]: each position's weight in the pooled vector.

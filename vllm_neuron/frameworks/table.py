@@ -1,0 +1,57 @@
+"""The one table of the frameworks. Another interpreter reads it with neither torch nor NumPy."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# These names are the values of VLLM_NEURON_FRAMEWORK, and they are part of each build's key.
+NXDI = "neuronx-distributed-inference"
+TNX = "transformers-neuronx"
+STATIC = "torch-neuronx"
+
+NXD = "neuronx-distributed"
+MAIN_SDK = "2.28"  # The last that supports Inf2 and Trn1.
+_COMPILER = "torch-neuronx", "neuronx-cc", "libneuronxla"
+_TRACER = "torch", "torch-xla", "transformers", NXD
+
+
+class Entry(NamedTuple):
+    folder: str  # Its package in frameworks/, whose framework.py defines FRAMEWORK.
+    distribution: str  # AWS's library, as pip names it.
+    landmark: str  # A file that the real library has. The placeholders on PyPI have only the name.
+    extra: str  # The extra of this package that installs it.
+    sdk: str  # The SDK to take it from. requirements/ has a constraints file for it.
+    keyed_versions: tuple[str, ...]  # The distributions whose versions are part of a build's key.
+    needs_transformers_4: bool
+
+
+# The order is that of preference, and of the fallback ladder.
+FRAMEWORKS = {
+    NXDI: Entry(
+        folder="nxdi",
+        distribution=NXDI,
+        landmark="neuronx_distributed_inference/models/application_base.py",
+        extra="nxdi",
+        sdk=MAIN_SDK,
+        keyed_versions=(NXDI, *_TRACER, *_COMPILER),
+        needs_transformers_4=True,
+    ),
+    TNX: Entry(
+        folder="tnx",
+        distribution=TNX,
+        landmark="transformers_neuronx/decoder.py",
+        extra="tnx",
+        sdk="2.25",
+        keyed_versions=(TNX, *_COMPILER),
+        needs_transformers_4=True,
+    ),
+    STATIC: Entry(
+        folder="static",
+        distribution=NXD,
+        landmark="neuronx_distributed/trace/model_builder_v2.py",
+        extra="torch-neuronx",
+        sdk=MAIN_SDK,
+        keyed_versions=(*_TRACER, *_COMPILER),
+        needs_transformers_4=False,
+    ),
+}

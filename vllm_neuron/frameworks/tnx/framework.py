@@ -1,0 +1,85 @@
+"""transformers-neuronx, as the rest of the package sees it. This module needs no Neuron library."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm_neuron.device.interface import Device
+from vllm_neuron.device.spec import (
+    HOST_SAMPLING,
+    SEPARATE_DRAFT,
+    Adopted,
+    Spec,
+)
+from vllm_neuron.frameworks import speculative
+from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.frameworks.protocol import Description, Framework
+from vllm_neuron.frameworks.tnx import support
+from vllm_neuron.frameworks.tnx.holding import TnxHolding
+from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.comparison import compare
+from vllm_neuron.model.weights import Tensors, Weights, has_weights, read_pickled
+
+
+class Tnx(Framework):
+    def why_unsupported(self, spec: Spec) -> str | None:
+        return support.why_unsupported(spec)
+
+    def describe(self, spec: Spec) -> Description:
+        has_logits = support.returns_logits(spec)
+        has_sampler = not all(map(support.returns_logits, spec.parts().values()))
+        return Description(
+            returns_logits=has_logits,
+            takes_adapters=False,
+            why_no_paging="transformers-neuronx has no paged cache",
+            why_not_fused=speculative.why_not_fused(spec, bool(spec.quantization)),
+            fallbacks=[SEPARATE_DRAFT] * spec.is_fused + [HOST_SAMPLING] * has_sampler,
+            key_fields={
+                "VLLM_NEURON_SAMPLING": "exact or host" if has_logits else "device",
+                "NEURON_QUANT_DTYPE": spec.quantization,
+            },
+            own_code=spec.model.own_code(),
+        )
+
+    def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
+        return TnxHolding(checkpoint, part)
+
+    def check_weights(self, part: Spec, must_exist: bool, is_eagle: bool) -> None:
+        model = part.model
+        if must_exist or has_weights(model.path):
+            stored = _split_weights(model.path) or Weights(model.path)
+            compare(model, skeleton(model), stored, reads_both=False).require_match()
+
+    def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
+        """TNX saves none. It finds each graph by its hash, and so checks the settings itself."""
+        return {} if any(folder.glob("*.neff")) else None
+
+    def adopt(self, spec: Spec, folder: Path, wants_exact: bool) -> Spec:
+        return replace(spec, adopted=Adopted(support.returns_logits(spec), is_greedy=False))
+
+    def build(self, part: Spec, folder: Path, work: Path) -> None:
+        from vllm_neuron.frameworks.tnx import load
+
+        load.build(part, folder, work)
+
+    def load(self, part: Spec) -> Device:
+        from vllm_neuron.frameworks.tnx import load
+
+        return load.load(part)
+
+
+def _split_weights(folder: str) -> Tensors | None:
+    """The tensors, if they are in transformers-neuronx's own format, which has a file for each."""
+    index = Path(folder, "pytorch_model.bin", "key_to_filename.json")
+    if not index.is_file():
+        return None
+    files = json.loads(index.read_bytes())
+    return {name: read_pickled(index.with_name(file)) for name, file in files.items()}
+
+
+FRAMEWORK: Framework = Tnx()

@@ -1,0 +1,34 @@
+"""What each core holds of a model on TNX."""
+
+from __future__ import annotations
+
+from vllm_neuron.device.buckets import covering, ladder
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.library_holding import FLOAT32, TILE, LibraryHolding, share, slot_length
+from vllm_neuron.model.architecture import itemsize
+
+
+class TnxHolding(LibraryHolding):
+    def buffers(self, part: Spec) -> int:
+        """TNX keeps the inputs and outputs of every graph."""
+        state = self.hidden * itemsize(part.dtype) + 8 * FLOAT32  # With its ids and positions.
+        logits = share(self.vocabulary, part.tp) * FLOAT32
+        length = slot_length(part)
+        prefills = covering(part.prefill_buckets or ladder(TILE, length), length)
+        decoded = part.slots * (1 + part.verify_width)
+        return (sum(prefills) + decoded) * state + (len(prefills) + decoded + 1) * logits
+
+    def norm_itemsize(self, part: Spec) -> int:
+        return FLOAT32
+
+    def embedding_elements(self, tokens: int, width: int, part: Spec) -> int:
+        """TNX usually looks tokens up on the host."""
+        is_on_device = part.is_fused or part.overrides.get("on_device_embedding")
+        return tokens * share(width, part.tp) if is_on_device else 0
+
+    def is_quantized(self, layer: str, part: Spec) -> bool:
+        settings = part.overrides.get("quant")
+        is_on, settings = part.quantization or settings is not None, settings or {}
+        kept_float = ["lm_head", *(settings.get("no_quantize_list") or [])]
+        kept_float += [] if settings.get("quantize_attn", True) else ["self_attn"]
+        return bool(is_on) and not any(each in layer for each in kept_float)
