@@ -100,7 +100,7 @@ def _features(spec: Spec) -> Fields:
         else None,
     }
     fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
-    fields |= {"runner": "pooling" if not spec.task.generates else None, "taps": spec.taps or None}
+    fields |= {"runner": None if spec.task.generates else "pooling", "taps": spec.taps or None}
     if lora := spec.lora:
         fields |= {"max_loras": lora.max_loras, "max_lora_rank": lora.max_rank}
         fields["lora_target_modules"] = lora.target_modules

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.holdings import Holding
 from vllm_neuron.model.checkpoint import Checkpoint
 
@@ -77,6 +78,6 @@ class Framework(Protocol):
 
     def quantize(self, part: Spec, folder: Path) -> None:
         """Writes the Description's ``quantized_checkpoint``. It is called only if there is one."""
-        raise NotImplementedError(f"{part.framework} reads no quantized checkpoint.")
+        raise UnsupportedError(f"{part.framework} reads no quantized checkpoint.")
 
     def load(self, part: Spec) -> Device: ...

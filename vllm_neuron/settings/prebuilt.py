@@ -31,6 +31,7 @@ def fill_flags(given: dict[str, Any]) -> None:
     """Flags that the user left open take the build's values, and the others must equal them."""
     if not (folder := _folder()):
         return
+    built: dict[str, Any]
     _, saved = _foreign(folder)
     if saved:
         built = {flag: saved.get(key) for key, flag in AS_FLAGS.items()}

@@ -152,7 +152,7 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
             raise UnsupportedError(
                 "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
             )
-        least = spec.max_len * spec.slots if not spec.task.generates else spec.max_len + decoding
+        least = spec.max_len + decoding if spec.task.generates else spec.max_len * spec.slots
         budget = max(given.get("max_num_batched_tokens", 0), least)
     if budget != given.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)

@@ -65,7 +65,7 @@ def graph_version(spec: Spec) -> int:
 
     Version 2 masks with minus infinity and mends Llama 4. Its inputs and outputs are those of 1.
     """
-    return 1 if not spec.task.generates else 2
+    return 2 if spec.task.generates else 1
 
 
 def known_fault(spec: Spec, version: int) -> str | None:
