@@ -1,0 +1,58 @@
+"""Whatever crosses to the child arrives whole. Each test fails if a new field is left at its default."""
+
+import dataclasses
+import json
+import os
+
+import numpy as np
+import pytest
+
+from vllm_neuron.device.interface import Mode, Outputs, Result, Row
+from vllm_neuron.device.spec import Adopted, Lora, Paging, Spec, Speculation
+from vllm_neuron.link import wire
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logprobs
+
+
+def assert_no_default(value):
+    for each in dataclasses.fields(value):
+        default = each.default_factory() if callable(each.default_factory) else each.default
+        assert repr(getattr(value, each.name)) != repr(default), each.name
+
+
+def through_json(value):
+    return json.loads(json.dumps(value))
+
+
+def test_a_spec():
+    model = Checkpoint("m", {"model_type": "llama"}, "main", True, "mean")
+    spec = Spec(
+        "framework", model, "float32", 256, 4, 2, True, "host", Paging(16, 9, 64), [32], [64], 8,
+        Speculation("eagle", 3, model, True, 1, 2), Lora(2, 8, ["q_proj"], {"a": "/a"}), "s8",
+        {"fused_qkv": True}, ["model.layers.0"], Adopted(True, False), True, "/build", 1,
+    )  # fmt: skip
+    for each in spec, model, spec.speculation, spec.lora:
+        assert_no_default(each)
+    assert Spec.from_dict(through_json(spec.to_dict())) == spec
+
+
+@pytest.mark.parametrize(
+    "sampling", [LibrarySampling(5, 0.9, 0.7), ExactSampling(0.3, 0.7, 5, 0.9, 0.1, True, 2, "raw")]
+)
+def test_a_row(sampling):
+    outputs = Outputs(True, True, True, True)
+    row = Row(1, 2, [3, 4], outputs, sampling, 5, [6, 7], [8, 9], Mode.DRAFT_AND_VERIFY)
+    for each in row, outputs:
+        assert_no_default(each)
+    arrived = wire.unpack(through_json(wire.pack(row)))
+    assert arrived == row and type(arrived.sampling) is type(sampling)
+    assert arrived.mode is row.mode
+
+
+def test_a_result():
+    logits, tapped, pooled = (np.full((1, 2 + index), index, np.float32) for index in range(3))
+    result = Result([1], logits, Logprobs([1, 2], [-0.5, -1.5], 1), [tapped], False, pooled)
+    assert_no_default(result)
+    with open(os.memfd_create("test"), "r+b") as memory:
+        packed = through_json(wire.Arena(memory.fileno()).write([result]))
+        assert repr(wire.Arena(memory.fileno()).read(packed)) == repr([result])
