@@ -1,1 +1,1 @@
-"""What both engine generations share. Never imports vLLM or a framework."""
+"""The step logic that the V0 and V1 engines share. It imports neither vLLM nor a framework."""

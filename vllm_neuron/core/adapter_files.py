@@ -1,8 +1,8 @@
-"""A LoRA adapter as it was when a request was admitted.
+"""Keeps a LoRA adapter as it was when a request was admitted.
 
 Clients reuse ids and names for other weights, and they overwrite or delete an adapter's folder
-while requests still need it. So each request holds a copy of the files in memory, which all the
-requests for the same version share, and which goes with the last of them.
+while requests still need it. So each request holds a copy of the files in memory. All requests for
+the same version share one copy, which is freed when nothing refers to it any more.
 """
 
 from __future__ import annotations
@@ -19,14 +19,18 @@ from pathlib import Path
 from vllm_neuron.errors import AdapterError
 from vllm_neuron.model import peft
 
-_latest: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()  # By path.
-_lock = threading.Lock()  # vLLM admits requests on a thread of their own.
+# The newest version of the adapter at each path, for as long as something else holds it.
+_latest: weakref.WeakValueDictionary[str, Adapter] = weakref.WeakValueDictionary()
+_lock = threading.Lock()  # vLLM admits requests on a separate thread.
 _READ_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """Two are equal if they were read from the same version of the same folder."""
+    """One version of an adapter, with the contents of its files.
+
+    Two Adapters are equal if they were read from the same version of the same folder.
+    """
 
     path: str
     stamp: peft.Stamp
@@ -34,11 +38,14 @@ class Adapter:
 
     @property
     def version(self) -> str:
-        """Short text that differs for every other adapter, for vLLM's prefix cache to hash."""
+        """A short string that identifies this version, for vLLM's prefix cache to hash."""
         return hashlib.sha256(repr(self.stamp).encode()).hexdigest()[:32]
 
     def load_with(self, load: Callable[[str], None]) -> None:
-        """Calls ``load`` with a folder that holds these files: the original, if it still does."""
+        """Calls ``load`` with a folder that holds this version's files.
+
+        That is the original folder if it has not changed, and otherwise a temporary copy.
+        """
         if self._is_unchanged():
             try:
                 load(self.path)
@@ -60,15 +67,16 @@ class Adapter:
 
 
 def hold(path: str) -> Adapter:
-    """The adapter that is at ``path`` now, or the last one that was, if its files are gone.
+    """Returns the adapter that is at ``path`` now, with its files read into memory.
 
+    If the files are gone, it returns the last version, provided that something still holds that.
     This never fails. An adapter that cannot be used fails its requests when it is loaded.
     """
     with _lock:
         stamp, adapter = peft.stamp(path), _latest.get(path)
         if adapter and stamp in (adapter.stamp, (path,)):
             return adapter
-        for _ in range(_READ_ATTEMPTS):  # Someone may be saving it at this moment.
+        for _ in range(_READ_ATTEMPTS):  # Someone may be saving the adapter at this moment.
             files = {}
             for file in peft.files_in(path):
                 with suppress(OSError):

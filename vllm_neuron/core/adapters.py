@@ -1,4 +1,4 @@
-"""Which LoRA adapters are known, and which of them are on the device."""
+"""Tracks which LoRA adapters are known, and which of them are on the device."""
 
 from __future__ import annotations
 
@@ -14,18 +14,23 @@ from vllm_neuron.model.peft import Stamp
 
 
 class Adapters:
+    """Manages the device's adapter table, and evicts the least recently used adapters from it."""
+
     def __init__(self, device: Device, lora: Lora) -> None:
         self._device = device
         self._lora = lora
-        # By vLLM's id. A server may know thousands, so this does not keep their files in memory.
+        # The path and stamp of each adapter, by vLLM's id. A server may know thousands of adapters,
+        # so this does not keep their files in memory.
         self._known: dict[int, tuple[str, Stamp]] = {}
         self._pinned: dict[int, Adapter] = {}
-        self._rows: dict[Adapter, int] = {}  # The least recently used comes first.
-        # These outlive their folders, even while a restart has emptied the device's table.
+        # Each loaded adapter's row in the table. The least recently used adapter comes first.
+        self._rows: dict[Adapter, int] = {}
+        # This keeps the files of recently loaded adapters in memory. They can then be loaded again
+        # after a restart has emptied the device's table, even if their folders are gone.
         self._lately_loaded: deque[Adapter] = deque(maxlen=lora.table_size)
 
     def register(self, adapter_id: int, adapter: Adapter) -> bool:
-        """Returns whether the id is new, or meant other weights before."""
+        """Records the adapter's id. Returns whether the id is new or meant other weights before."""
         is_new = self._known.get(adapter_id) != (adapter.path, adapter.stamp)
         self._known[adapter_id] = adapter.path, adapter.stamp
         if adapter_id in self._pinned:
@@ -44,6 +49,7 @@ class Adapters:
             self._device.set_adapter(self._rows.pop(adapter), None)
 
     def pin(self, adapter_id: int) -> Adapter:
+        """Protects an adapter from eviction, and returns it. This does not load it."""
         if adapter_id not in self._known:
             raise AdapterError(f"LoRA adapter {adapter_id} is not loaded. Add it, then pin it.")
         if adapter_id not in self._pinned and len(self._pinned) == self._lora.max_loras:
@@ -58,29 +64,30 @@ class Adapters:
         return set(self._known)
 
     def row(self, adapter: Adapter) -> int | None:
-        """The adapter's row of the device's table, if it is there. This counts as a use."""
+        """Returns the adapter's row in the device's table, or None. This counts as a use."""
         row = self._rows.pop(adapter, None)
         if row is not None:
             self._rows[adapter] = row
         return row
 
     def load(self, adapter: Adapter, running: Collection[Adapter | None]) -> int | None:
-        """Puts an adapter on the device. Returns None if every row is pinned or running."""
+        """Loads an adapter and returns its row, or None if every row is pinned or in use."""
         kept = {*running, *self._pinned.values()}
         idle = [each for each in self._rows if each not in kept]
         free = set(range(self._lora.table_size)) - set(self._rows.values())
         if not idle and not free:
             return None
-        # A free row comes first, so that a bad adapter evicts nothing.
+        # A free row is preferred, so that an adapter which fails to load evicts nothing.
         row = min(free) if free else self._rows.pop(idle.pop(0))
         adapter.load_with(functools.partial(self._device.set_adapter, row))
         self._rows[adapter] = row
         if adapter not in self._lately_loaded:
             self._lately_loaded.append(adapter)
+        # Now that the load has worked, idle adapters beyond max_loras are evicted.
         for each in idle[: max(len(self._rows) - self._lora.max_loras, 0)]:
             del self._rows[each]
         return row
 
     def forget_device(self) -> None:
-        """The device has restarted. Each adapter goes back on it at its next use."""
+        """Treats the device's table as empty after a fault. Adapters are reloaded at next use."""
         self._rows.clear()

@@ -1,4 +1,4 @@
-"""What each block of a paged cache really holds."""
+"""Tracks what each block of a paged cache really holds."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from vllm_neuron.core.sequence import Sequence
 
 
 class BlockContents:
-    """Checks the scheduler's prefix hits.
+    """Checks the scheduler's prefix hits against a hash of each block's tokens.
 
     The scheduler cannot know that the device restarted, that a row failed, or that an adapter's
-    name now means other weights; and V0 counts a prompt's blocks as computed after its first
-    chunk. In each case a hit is cut back to the blocks that are right.
+    name now means other weights. V0 also counts all of a prompt's blocks as computed after its
+    first chunk. In each case, a hit is shortened to the blocks that hold the right contents.
     """
 
     def __init__(self, block_size: int) -> None:
@@ -18,7 +18,7 @@ class BlockContents:
         self._contents: dict[int, int] = {}
 
     def valid_prefix_length(self, sequence: Sequence) -> int:
-        """How many of the sequence's tokens are in its blocks already."""
+        """Returns how many of the sequence's leading tokens are already in its blocks."""
         self._hash(sequence, len(sequence.tokens) // self._size)
         count = 0
         for block, content in zip(sequence.blocks, sequence.block_hashes, strict=False):
@@ -29,14 +29,14 @@ class BlockContents:
         return count * self._size
 
     def invalidate(self, sequence: Sequence, start: int, end: int) -> None:
-        """Positions ``start`` to ``end`` are about to be written."""
+        """Forgets the blocks of positions ``start`` to ``end``, which are about to be written."""
         first = start // self._size
         sequence.valid_blocks = min(sequence.valid_blocks, first)
         for block in sequence.blocks[first : (end - 1) // self._size + 1]:
             self._contents.pop(block, None)
 
     def mark_valid(self, sequence: Sequence, length: int) -> None:
-        """The first ``length`` positions are right."""
+        """Records the contents of the full blocks within the first ``length`` positions."""
         full = length // self._size
         if full > sequence.valid_blocks:
             self._hash(sequence, full)
@@ -48,6 +48,10 @@ class BlockContents:
         self._contents.clear()
 
     def _hash(self, sequence: Sequence, blocks: int) -> None:
+        """Extends the sequence's hashes to cover that many blocks.
+
+        Each hash also covers the blocks before it and the sequence's adapter.
+        """
         hashes = sequence.block_hashes
         for index in range(len(hashes), blocks):
             tokens = sequence.tokens[index * self._size : (index + 1) * self._size]

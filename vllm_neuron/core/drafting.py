@@ -13,7 +13,8 @@ class Drafter:
     def __init__(self, device: Device, spec: Spec, recovery: Recovery) -> None:
         self._device, self._spec, self._recovery = device, spec, recovery
         self._lookups: dict[Sequence, NgramLookup] = {}
-        self._undrafted: set[Sequence] = set()  # The draft model keeps crashing on one of these.
+        # These sequences get no more drafts, because one of them makes the draft model fail.
+        self._undrafted: set[Sequence] = set()
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
         """Returns each sequence's drafts for its next step."""
@@ -41,7 +42,7 @@ class Drafter:
         self._undrafted.discard(sequence)
 
     def _room(self, sequence: Sequence) -> int:
-        """How many drafts could be accepted, beside the token that every step gives."""
+        """Returns how many drafts could be accepted, beside the token that every step gives."""
         options, length = sequence.options, len(sequence.tokens)
         generated = length - sequence.prompt_len
         if (
@@ -71,7 +72,7 @@ class Drafter:
         try:
             results = self._device.submit(list(rows.values()))()
         except FAULTS as fault:
-            if self._recovery.recover(fault):  # Drafts only add speed, so nobody needs to fail.
+            if self._recovery.recover(fault):  # Drafts only add speed, so no request has to fail.
                 self._undrafted.update(sequences)
             return {}
         for sequence, result in zip(rows, results, strict=True):

@@ -13,7 +13,11 @@ from vllm_neuron.sampling.types import Logits, Logprobs
 def report(
     logits: Logits, token: int, count: int, mode: str, others: Sequence[int] = ()
 ) -> Logprobs:
-    """``count`` of -1 is the whole vocabulary. ``others`` replace the likeliest."""
+    """Returns the logprobs of ``token`` and of the ``count`` likeliest tokens.
+
+    A ``count`` of -1 means the whole vocabulary. If ``others`` are given, they are reported instead
+    of the likeliest. ``mode`` is vLLM's logprobs_mode, which may ask for logits instead.
+    """
     count = len(logits) if count < 0 else min(count, len(logits))
     tokens = [token, *(others or ranked(logits, count).tolist())]
     values = logits[tokens]

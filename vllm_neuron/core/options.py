@@ -1,4 +1,4 @@
-"""A request's sampling options, apart from any vLLM release."""
+"""A request's sampling options, in a form that does not depend on the vLLM release."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 from vllm_neuron.sampling.types import GREEDY, LibrarySampling, Logits
 
-# Takes the sequence's tokens so far and its logits, which it may change in place.
+# A logits processor takes the sequence's tokens so far and its logits. It returns the new logits,
+# and may change the old ones in place.
 Processor = Callable[[list[int], Logits], Logits]
 
-# NxDI masks with -3000 and then divides by the temperature: far above this, masked tokens leak.
+# NxDI masks logits with -3000 and then divides by the temperature. At temperatures far above this
+# one, it can draw a masked token.
 HIGHEST_LIBRARY_TEMPERATURE = 20.0
 
 
@@ -30,13 +32,15 @@ class Options:
     bad_words: Sequence[Sequence[int]] = ()
     min_tokens: int = 0
     max_tokens: int | None = None
-    stop_tokens: Collection[int] = ()  # Held back until min_tokens.
-    ending_tokens: Collection[int] = ()  # Those of them that end the request.
+    stop_tokens: Collection[int] = ()  # These are banned until min_tokens is reached.
+    # The stop tokens that end the request. With ignore_eos, the end-of-sequence token does not.
+    ending_tokens: Collection[int] = ()
     has_grammar: bool = False
     processors: Sequence[Processor] = ()
-    late_processors: Sequence[Processor] = ()  # Keep the argmax, and run after the temperature.
+    # These processors do not change the argmax, and run after the temperature is applied.
+    late_processors: Sequence[Processor] = ()
     logprobs: int | None = None
-    logprob_tokens: Sequence[int] = ()  # Report these in place of the likeliest.
+    logprob_tokens: Sequence[int] = ()  # These tokens are reported instead of the likeliest.
     prompt_logprobs: int | None = None
     logprobs_mode: str = "raw_logprobs"
 
@@ -56,7 +60,7 @@ class Options:
 
     @property
     def suits_exact_sampler(self) -> bool:
-        """Whether a ExactSampling says all that the request needs, once min_tokens is met."""
+        """Whether the exact sampler can do all that the request needs, once min_tokens is met."""
         return not (self._edits_logits() or self.late_processors or self.logprob_tokens)
 
     @property
@@ -64,10 +68,11 @@ class Options:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
     def library_sampling(self, top_k_limit: int, approximate: bool) -> LibrarySampling | None:
-        """How a device's sampler serves these options once min_tokens is met, if it can.
+        """Returns the settings for a library's sampler, or None if it cannot serve the request.
 
-        It is exact for greedy and plain top-k. It cuts top-p one token early and knows no
-        token past ``top_k_limit``: those requests need ``approximate``.
+        The settings apply once min_tokens is met. A library's sampler is exact for greedy sampling
+        and for plain top-k. It cuts top-p one token early, and considers only the ``top_k_limit``
+        likeliest tokens, so it serves other requests only if ``approximate`` allows that.
         """
         if not top_k_limit or self._edits_logits():
             return None

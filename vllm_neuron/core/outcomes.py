@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 
 Job = tuple[Work, Row, Result, Outcome]
 
-# Less work than this for a thread is slower than no thread: NumPy calls are short, and the
-# interpreter's lock changes hands between them.
+# A thread with fewer logits than this costs more time than it saves, because the NumPy calls are
+# short and the GIL changes hands between them.
 _LOGITS_PER_THREAD = 1 << 20
 _MAX_THREADS = 4
 
@@ -28,21 +28,23 @@ class TokenChooser:
         self._pool = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="neuron-sampler")
 
     def choose(self, jobs: list[Job]) -> None:
-        """Fill in each job's Outcome, and extend its sequence."""
-        shared, size = [], 0
+        """Fills in each job's Outcome, and appends the new tokens to its sequence."""
+        threadable, size = [], 0
         for job in jobs:
             options, logits = job[0].sequence.options, job[2].logits
-            # A user's logits processor was not written for threads.
+            # A user's logits processor may not be thread-safe, so it runs on this thread.
             if logits is None or options.processors or options.late_processors:
                 _choose(*job)
             else:
-                shared.append(job)
+                threadable.append(job)
                 size += logits.size
         threads = max(min(self._threads, size // _LOGITS_PER_THREAD), 1)
-        others = [self._pool.submit(_choose_all, shared[i::threads]) for i in range(1, threads)]
-        _choose_all(shared[::threads])
-        for other in others:
-            other.result()
+        futures = [
+            self._pool.submit(_choose_all, threadable[i::threads]) for i in range(1, threads)
+        ]
+        _choose_all(threadable[::threads])
+        for future in futures:
+            future.result()
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -71,11 +73,12 @@ def _choose(work: Work, row: Row, result: Result, outcome: Outcome) -> None:
 
 
 def _accept(work: Work, row: Row, result: Result, outcome: Outcome) -> None:
-    """Decide position by position, for as long as the decision is what the device assumed.
+    """Chooses tokens position by position, until one differs from its draft or ends the request.
 
-    Each token is sampled as it would be without drafts, so drafts change speed alone.
+    Each token is sampled as it would be without drafts, so drafts change only the speed.
     """
     sequence, options = work.sequence, work.sequence.options
+    # These are the tokens that the device took as input for the positions after the first.
     assumed = (
         result.tokens[:-1][: len(work.drafts)] if row.mode is Mode.DRAFT_AND_VERIFY else work.drafts
     )

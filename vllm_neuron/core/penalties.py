@@ -9,19 +9,21 @@ from vllm_neuron.sampling.types import Logits
 
 
 class Penalties:
-    """Touches only the tokens that the sequence has used."""
+    """One sequence's penalties. They touch only the logits of tokens that the sequence has used."""
 
     def __init__(self, options: Options, prompt: list[int]) -> None:
         self._options = options
         used = dict.fromkeys(prompt) if options.repetition_penalty != 1 else {}
+        # For each used token, its index in the two arrays below.
         self._place = {token: place for place, token in enumerate(used)}
         self._tokens = np.array(list(used), np.intp)
+        # The sum of each token's frequency and presence penalties.
         self._subtracted: Logits = np.zeros(len(used), np.float32)
         self._generated: set[int] = set()
         self._counted = len(prompt)
 
     def apply(self, tokens: list[int], logits: Logits) -> None:
-        """Penalise ``logits`` in place. ``tokens`` only ever grows between calls."""
+        """Penalises ``logits`` in place. Between calls, ``tokens`` may only be appended to."""
         for token in tokens[self._counted :]:
             self._count(token)
         self._counted = len(tokens)

@@ -20,6 +20,8 @@ class Planner:
         Positions that the cache has lost normally become part of the Row. A Row with drafts cannot
         be a prefill, so a separate call computes those positions first. With ``keeps_decode``, the
         same is done for a plain decode.
+
+        If the request wants its prompt's logprobs, the Rows that compute them go to ``scoring``.
         """
         sequence, end = work.sequence, work.end
         is_first = sequence.slot is None
@@ -72,6 +74,11 @@ class Planner:
         outputs: Outputs = Outputs.NOTHING,
         is_first: bool = True,
     ) -> Row:
+        """Makes the Row for positions ``start`` to ``end``, and counts them as cached.
+
+        ``is_first`` says that it may be the sequence's first Row in this slot.
+        """
+        # The slice is empty when steps overlap and the device is still sampling this token.
         tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
         row = Row(slot, start, tokens, outputs, sequence.library_sampling)
         if sequence.adapter:
@@ -85,13 +92,15 @@ class Planner:
 
 
 def _sampler_for(work: Work) -> SampledBy | None:
-    """Who samples in this step. Nobody does after a chunk that is not the last of its prompt."""
-    sequence, least = work.sequence, work.sequence.options.min_tokens
+    """Returns who samples in this step, or None for a chunk that is not its prompt's last."""
+    sequence, minimum = work.sequence, work.sequence.options.min_tokens
     if work.end < len(sequence.tokens):
         return None
     # Only the host can hold the stop tokens back until min_tokens is reached.
     return (
-        SampledBy.HOST if least and work.end - sequence.prompt_len < least else sequence.sampled_by
+        SampledBy.HOST
+        if minimum and work.end - sequence.prompt_len < minimum
+        else sequence.sampled_by
     )
 
 
@@ -101,7 +110,7 @@ def _outputs_for(work: Work, sampled_by: SampledBy | None) -> Outputs:
         return Outputs.NOTHING
     if sampled_by is SampledBy.FUSED_GRAPH:
         return Outputs.TOKEN
-    if work.drafts:  # For several positions at once, a device gives greedy tokens alone.
+    if work.drafts:  # When it runs several positions at once, a device can only sample greedily.
         is_plain = (
             sampled_by is not SampledBy.HOST and options.is_greedy and options.logprobs is None
         )

@@ -1,9 +1,9 @@
 """Gets the device going again after a crash or a NaN, and finds the request that caused it.
 
-Either fault voids the whole cache. A crash loses it. A NaN spreads through it, because attention
-multiplies the positions that it masks by zero, and zero times NaN is NaN. So a result that is not
-finite is never delivered: the cache is cleared, and each request runs again alone. A request fails
-only if it meets the fault with nothing else on the device.
+Either fault makes the whole cache useless. A crash loses it. A NaN spreads through it, because
+attention multiplies the positions that it masks by zero, and zero times NaN is NaN. So a result
+that is not finite is never delivered: the cache is cleared, and each request runs again alone. A
+request fails only if it meets the fault with nothing else on the device.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A device that is lost this often, and never runs that many steps in between, is not coming back.
+# We give up on a device after _MOST_LOSSES crashes in a row. Crashes count as in a row unless the
+# device runs _HEALTHY_STEPS steps between them.
 _MOST_LOSSES, _HEALTHY_STEPS = 4, 8
-_PROBE_TOKENS = range(3, 64)
+_PROBE_TOKENS = range(3, 64)  # A test of the device after a crash uses one of these token ids.
 
 
 class NotFiniteError(RuntimeError):
-    """A call gave NaN, so the cache may hold NaN too."""
+    """A call's output was not finite, so the cache may hold NaN too."""
 
 
 class RequestError(ValueError):
@@ -39,19 +40,19 @@ FAULTS = DeviceLostError, NotFiniteError
 
 
 class CheckedDevice:
-    """A Device whose only ways to go wrong are the two FAULTS."""
+    """Wraps a Device, and raises one of FAULTS if a call fails or its output is not finite."""
 
     def __init__(self, device: Device) -> None:
         self.capabilities, self.graph_counts = device.capabilities, device.graph_counts
-        self.is_clean = False  # Nothing has run since the cache was cleared.
+        self.is_clean = False  # Whether nothing has run since the cache was cleared.
         self._device = device
 
     def submit(self, rows: list[Row]) -> Pending:
         self.is_clean = False
-        pending = _calling(lambda: self._device.submit(rows))
+        pending = _call_device(lambda: self._device.submit(rows))
 
         def collect() -> list[Result]:
-            results = _calling(pending)
+            results = _call_device(pending)
             if not all(map(_is_finite, results)):
                 raise NotFiniteError("The model's output is not finite.")
             return results
@@ -59,18 +60,21 @@ class CheckedDevice:
         return collect
 
     def set_adapter(self, index: int, path: str | None) -> None:
-        _calling(lambda: self._device.set_adapter(index, path))
+        _call_device(lambda: self._device.set_adapter(index, path))
 
     def clear_cache(self) -> None:
-        _calling(self._device.clear_cache)
+        _call_device(self._device.clear_cache)
         self.is_clean = True
 
     def close(self) -> None:
         self._device.close()
 
 
-def _calling(call: Callable[[], T]) -> T:
-    """A device in this process reports a failed graph as an exception, and may well go on."""
+def _call_device(call: Callable[[], T]) -> T:
+    """Makes a call of the device, and turns the exception of a failed graph into DeviceLostError.
+
+    A device in this process raises such an exception instead of crashing, and may well work again.
+    """
     try:
         return call()
     except DeviceLostError:
@@ -85,27 +89,36 @@ def _is_finite(result: Result) -> bool:
         return bool(np.isfinite(result.pooled).all())
     if result.logits is None:
         return result.is_finite
-    # A NaN in the cache reaches every logit, so the first is enough. The sampler sees the rest.
+    # A NaN in the cache reaches every logit, so it is enough to check each position's first. The
+    # host's sampler notices a NaN in any other.
     return result.is_finite and not np.isnan(result.logits[:, 0]).any()
 
 
 class Recovery:
+    """Resets the device after a fault, and decides whether to retry, fail a request or give up."""
+
     def __init__(self, device: CheckedDevice, spec: Spec, forget: Callable[[bool], None]) -> None:
-        """``forget`` drops all knowledge of what the device holds. It is told if that was lost."""
+        """``forget`` is called after each fault, to drop all records of what the device holds.
+
+        Its argument is True after a crash, and False after an output that was not finite.
+        """
         self._device, self._spec, self._forget = device, spec, forget
         self._losses = self._steps_since_loss = 0
         self._given_up: RuntimeError | None = None
 
     @property
     def keeps_crashing(self) -> bool:
-        """Whether the last loss was not the first in a row, so that a request may be its cause."""
+        """Whether the device has crashed several times in a row, so a request may be the cause."""
         return self._losses > 1
 
     def note_step(self) -> None:
         self._steps_since_loss += 1
 
     def require_device(self) -> None:
-        """Raises again if we have given up, since vLLM collects a step after its launch failed."""
+        """Raises the same error again if we have given up on the device.
+
+        This is needed because vLLM still collects a step after its launch has failed.
+        """
         if self._given_up:
             raise self._given_up
 
@@ -118,7 +131,8 @@ class Recovery:
     def run_alone(self, action: Callable[[], T], tokens: Collection[int], crashes: int = 0) -> T:
         """Repeats one request's ``action`` until it works, or raises RequestError.
 
-        The request has these ``tokens``, and was in a batch that crashed ``crashes`` times.
+        ``tokens`` are the request's tokens, which a test of the device avoids. ``crashes`` counts
+        how often the request's batch has already crashed.
         """
         while True:
             self.require_device()
@@ -143,7 +157,10 @@ class Recovery:
                 self._give_up_if_hopeless(fault)
 
     def _works_without(self, tokens: Collection[int]) -> bool:
-        """Tells a bad request from a bad device, with a prefill and a decode of other tokens."""
+        """Whether the device survives a tiny request that has none of these ``tokens``.
+
+        This tells a request that crashes the device from a device that crashes on anything.
+        """
         token = min(set(_PROBE_TOKENS).difference(tokens), default=_PROBE_TOKENS[0])
         if not self._spec.task.generates:
             rows = [Row(0, 0, [token], Outputs.POOLED)]
@@ -159,6 +176,7 @@ class Recovery:
         return True
 
     def _reset(self, fault: RuntimeError) -> None:
+        """Counts the fault and clears the cache. It tries again if the device crashes meanwhile."""
         while True:
             is_lost = isinstance(fault, DeviceLostError)
             if is_lost:

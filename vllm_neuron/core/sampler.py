@@ -1,4 +1,4 @@
-"""The host's sampler: every option, in vLLM's order."""
+"""The host's sampler, which supports every sampling option and applies them in vLLM's order."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from vllm_neuron.sampling import selection
 from vllm_neuron.sampling.selection import Indices
 from vllm_neuron.sampling.types import ExactSampling, Logits, Logprobs
 
-Bitmask = NDArray[np.int32]  # A grammar's: one bit a token, set where it is allowed.
+# A grammar's mask has one bit per token, which is set if the token is allowed.
+Bitmask = NDArray[np.int32]
 
 _BANNED = np.float32(-np.inf)
-# Lower exponents give subnormal floats, which are slow, and weigh nothing beside 1.
+# Lower exponents give subnormal floats, which are slow, and are negligible beside the largest
+# weight, which is 1.
 _LOWEST_EXPONENT = np.float32(-87)
 
 
@@ -37,7 +39,10 @@ class Sampler:
     def sample(
         self, tokens: list[int], logits: Logits, grammar: Bitmask | None = None
     ) -> tuple[int, Logprobs | None]:
-        """The token after ``tokens``. Leaves ``logits`` as they are."""
+        """Returns the token that follows ``tokens``, and its logprobs if the request wants them.
+
+        It does not change ``logits``.
+        """
         options = self._options
         if grammar is not None:
             logits = _masked(logits, grammar)
@@ -64,25 +69,27 @@ class Sampler:
         return token, self.report(logits, token)
 
     def exact_sampling(self, length: int) -> ExactSampling:
-        """What a device needs to sample as this does, after ``length`` tokens."""
+        """Returns what the exact sampler needs to sample as this does after ``length`` tokens."""
         options = self._options
-        cuts = options.top_k, options.top_p, options.min_p, options.min_p_last
+        filters = options.top_k, options.top_p, options.min_p, options.min_p_last
         uniform = self._uniform(length - self._prompt_len) if options.temperature else 0.0
         return ExactSampling(
-            uniform, options.temperature, *cuts, options.logprobs, options.logprobs_mode
+            uniform, options.temperature, *filters, options.logprobs, options.logprobs_mode
         )
 
     def report(self, logits: Logits, token: int) -> Logprobs:
+        """Returns the logprobs that the request wants, given that ``token`` was chosen."""
         options = self._options
         count = options.logprobs or 0
         return report(logits, token, count, options.logprobs_mode, options.logprob_tokens)
 
     def _edit(self, tokens: list[int], scores: Logits) -> Logits:
+        """Applies the options that come before the temperature. It may change ``scores``."""
         options, generated = self._options, len(tokens) - self._prompt_len
         if len(self._allowed):
             scores = _only(scores, self._allowed)
-        for *opening, last in options.bad_words:
-            if len(opening) <= generated and tokens[len(tokens) - len(opening) :] == opening:
+        for *prefix, last in options.bad_words:
+            if len(prefix) <= generated and tokens[len(tokens) - len(prefix) :] == prefix:
                 scores[last] = _BANNED
         if generated < options.min_tokens:
             scores[list(options.stop_tokens)] = _BANNED
@@ -95,7 +102,10 @@ class Sampler:
         return scores
 
     def _truncate(self, scores: Logits) -> tuple[Indices | None, Logits]:
-        """The tokens that survive top-k, min-p and top-p (None: all), and their weights."""
+        """Returns the tokens that pass top-k, min-p and top-p, and their unnormalised weights.
+
+        The tokens are None if none of those options applies.
+        """
         options = self._options
         kept = None
         if 0 < options.top_k < len(scores):
@@ -106,24 +116,29 @@ class Sampler:
             np.putmask(weights, weights < _LOWEST_EXPONENT, _BANNED)
         np.exp(weights, out=weights)
 
-        def narrow(indices: Indices) -> tuple[Indices, Logits]:
+        def keep_only(indices: Indices) -> tuple[Indices, Logits]:
             return indices if kept is None else kept[indices], weights[indices]
 
         if options.min_p and not options.min_p_last:
-            kept, weights = narrow(np.flatnonzero(weights >= options.min_p))
+            kept, weights = keep_only(np.flatnonzero(weights >= options.min_p))
         if options.top_p < 1:
-            kept, weights = narrow(selection.nucleus(weights, options.top_p))
+            kept, weights = keep_only(selection.nucleus(weights, options.top_p))
         if options.min_p and options.min_p_last:
-            kept, weights = narrow(np.flatnonzero(weights >= options.min_p))
+            kept, weights = keep_only(np.flatnonzero(weights >= options.min_p))
         return kept, weights
 
     def _uniform(self, position: int) -> float:
-        """Depends on seed and position alone, so batching, preemption and drafts change nothing."""
+        """Returns the random number in [0, 1) for one position of the output.
+
+        It depends only on the seed and the position, so batching, preemption and drafts do not
+        change what is sampled.
+        """
         digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=8).digest()
         return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 def _only(scores: Logits, kept: Indices) -> Logits:
+    """Returns a copy of ``scores`` in which every token but the ``kept`` ones is banned."""
     rest = np.full_like(scores, _BANNED)
     rest[kept] = scores[kept]
     return rest

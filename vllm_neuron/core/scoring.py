@@ -1,4 +1,7 @@
-"""Prompt logprobs: the pieces of one step's prompts, several in a call where they are short."""
+"""Computes prompt logprobs, which the code also calls scoring.
+
+A prompt is scored in pieces, and short pieces of several prompts share one call of the device.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +9,37 @@ from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.sequence import Sequence
 from vllm_neuron.device.interface import Device, Pending, Result, Row
 
-# Prompt positions scored at once. It bounds the logits in memory.
+# The most prompt positions that one call scores. This limits the memory that the logits take.
 PIECE = 256
 
 
 class Scoring:
-    """The pieces go to the device before the step's own rows, which may read what they write."""
+    """Scores the prompts of one step.
+
+    The pieces go to the device before the step's own rows, which may read what the pieces write to
+    the cache.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._waiting: list[tuple[Sequence, Row]] = []
-        self._last: dict[tuple[int, int], Result] = {}  # Of each piece, by its slot and end.
+        # The result for each piece's last position, by the piece's slot and end.
+        self._last: dict[tuple[int, int], Result] = {}
 
     def add(self, sequence: Sequence, row: Row) -> None:
-        """Only a prompt's last piece may be short, so that no slot is in a call twice."""
+        """Queues a piece, after running the queued ones if it does not fit in their call.
+
+        Only a prompt's last piece may be shorter than PIECE, so that no slot is in a call twice.
+        """
         if len(row.tokens) + sum(len(each.tokens) for _, each in self._waiting) > PIECE:
             self._flush()
         self._waiting.append((sequence, row))
 
     def submit(self, rows: list[Row]) -> Pending:
-        """Start the step's own rows. One that ends where a piece does needs no call."""
+        """Runs the remaining pieces, and then starts the step's own rows.
+
+        A row that ends where a piece does reuses that piece's result, and is not sent.
+        """
         self._flush()
         if not self._last:
             return self._start(rows)
@@ -43,6 +57,7 @@ class Scoring:
         return self._device.submit(rows) if rows else list
 
     def _flush(self) -> None:
+        """Runs the queued pieces, and appends their logprobs to their sequences."""
         waiting, self._waiting = self._waiting, []
         results = self._start([row for _, row in waiting])()
         for (sequence, row), result in zip(waiting, results, strict=True):

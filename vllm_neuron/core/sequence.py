@@ -1,4 +1,4 @@
-"""One request as the core sees it, its share of a step, and what comes of that."""
+"""The core's view of a request, of its work in one step, and of that work's outcome."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from vllm_neuron.sampling.types import GREEDY, LibrarySampling, Logprobs
 
 
 class SampledBy(Enum):
-    """Who chooses a sequence's tokens. The host takes over for a step in which the other cannot."""
+    """Who chooses a sequence's tokens. The host takes over in any step where the device cannot."""
 
     HOST = auto()
     LIBRARY_SAMPLER = auto()  # The sampler that NxDI or TNX puts in its graphs.
@@ -22,46 +22,54 @@ class SampledBy(Enum):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One request's tokens and options, and how much of it the device holds."""
+
     tokens: list[int]  # The prompt, then the output.
     prompt_len: int
     options: Options
     sampler: Sampler
     sampled_by: SampledBy = SampledBy.HOST
-    library_sampling: LibrarySampling = GREEDY  # Its settings, if the library's sampler takes it.
+    # The settings to send to a library's sampler, if that sampler can serve the request.
+    library_sampling: LibrarySampling = GREEDY
     adapter: Adapter | None = None
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # The block table that the scheduler gave it.
     slot: int | None = None
     cached_length: int = 0  # How many of its tokens the device's cache has.
-    draft_cached_length: int = 0
+    draft_cached_length: int = 0  # How many of its tokens the draft model's cache has.
+    # BlockContents keeps a hash of each full block of its tokens here.
     block_hashes: list[int] = field(default_factory=list)
-    valid_blocks: int = 0  # How many of its blocks the ledger has been told of.
+    valid_blocks: int = 0  # How many of its leading blocks BlockContents has recorded as valid.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    last_step: int = 0
+    last_step: int = 0  # The number of the last step that it was in.
     ended: bool = False
 
     @property
     def is_scoring(self) -> bool:
-        """Whether it still owes the prompt's logprobs, which go out with the first token."""
+        """Whether its prompt's logprobs are still due. They are returned with the first token."""
         return self.options.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
 
 
 @dataclass(slots=True)
 class Work:
-    """The scheduler wants positions ``start`` to ``end`` computed, and ``drafts`` checked.
+    """What the scheduler asks for one sequence in one step.
 
-    When steps overlap, ``end`` counts a token that the step before has yet to deliver.
+    Positions ``start`` to ``end`` are to be computed, and ``drafts`` are to be checked. When steps
+    overlap, ``end`` counts a token that the previous step has not delivered yet.
     """
 
     sequence: Sequence
     start: int
     end: int
     drafts: list[int] = field(default_factory=list)
-    grammar: Bitmask | None = None  # A row for each position; given any time before finishing.
+    # The grammar's mask, with a row for each position. It may be set until the step is finished.
+    grammar: Bitmask | None = None
 
 
 @dataclass(slots=True)
 class Outcome:
+    """What one Work produced, for the engine to pass on to vLLM."""
+
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None
-    error: Exception | None = None  # Ends this request alone.
+    error: Exception | None = None  # An error ends this request, and no other.

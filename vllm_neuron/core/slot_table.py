@@ -1,4 +1,4 @@
-"""Which sequences and adapters are on the device, and where."""
+"""Tracks which sequences and adapters are on the device, and where."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from vllm_neuron.errors import AdapterError
 
 
 class SlotTable:
-    """Taking a sequence's slot away is always safe: its next row recomputes what was lost."""
+    """Gives sequences their slots, and adapters their rows in the device's adapter table.
+
+    It is always safe to take a sequence's slot away, because its next Row recomputes what was lost.
+    """
 
     def __init__(self, device: Device, spec: Spec) -> None:
         self.block_contents = BlockContents(spec.paging.block_size) if spec.paging else None
@@ -20,11 +23,12 @@ class SlotTable:
         self._slots: list[Sequence | None] = [None] * spec.slots
 
     def assign(self, sequence: Sequence) -> int:
-        """Give the sequence a slot, and find how much of it the cache holds."""
+        """Gives the sequence a slot, and finds how many of its tokens the cache already holds."""
         for rival in self._rivals(sequence, self._occupants()):
             self.release(rival)
         if None not in self._slots:
-            # V0 does not say what it has preempted, nor always what has finished.
+            # V0 does not say what it has preempted, nor always what has finished, so the sequence
+            # that has been idle longest gives up its slot.
             self.release(min(self._occupants(), key=lambda each: each.last_step))
         sequence.slot = slot = self._slots.index(None)
         self._slots[slot] = sequence
@@ -43,7 +47,11 @@ class SlotTable:
         return any(self._rivals(each, sequences) for each in sequences if each.slot is None)
 
     def _rivals(self, sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
-        """A scheduler shares blocks by an adapter's name, which may have meant other weights."""
+        """Returns those of ``others`` that share a block with the sequence but not its adapter.
+
+        The scheduler shares blocks between requests whose adapters have the same name, but a name
+        may have come to mean other weights.
+        """
         if not (self.block_contents and self.adapters):
             return []
         blocks = set(sequence.blocks)
@@ -61,7 +69,11 @@ class SlotTable:
         return {sequence.adapter for sequence in self._occupants()}
 
     def adapter_row(self, adapter: Adapter, step: int) -> int:
-        """The adapter's row of the device's table. If need be, sequences not in ``step`` yield."""
+        """Returns the adapter's row in the device's table, and loads the adapter if necessary.
+
+        If the table is full, the sequences that have an adapter and are not in step number ``step``
+        lose their slots, so that their adapters can be evicted.
+        """
         if self.adapters is None:
             raise AdapterError("LoRA is not enabled. Start with --enable-lora.")
         row = self.adapters.row(adapter)
@@ -80,6 +92,7 @@ class SlotTable:
         return row
 
     def forget_device(self) -> None:
+        """Forgets every slot, block and adapter that the device held, after a fault."""
         for sequence in self._occupants():
             self.release(sequence)
         if self.block_contents:

@@ -1,4 +1,4 @@
-"""What the steps cost, for the metrics."""
+"""Measures what the steps cost, for the metrics."""
 
 from __future__ import annotations
 
@@ -11,38 +11,40 @@ from vllm_neuron.device.interface import Device, Pending, Result, Row
 
 @dataclass
 class Stats:
-    """Since they were last taken."""
+    """What has happened since the statistics were last taken."""
 
-    steps: list[tuple[float, float]] = field(default_factory=list)  # Device and host seconds.
-    graphs: dict[str, list[int]] = field(default_factory=dict)
-    device_rows: int = 0
-    host_rows: int = 0
+    # The seconds that each step spent on the device and on the host.
+    steps: list[tuple[float, float]] = field(default_factory=list)
+    graphs: dict[str, list[int]] = field(default_factory=dict)  # See GraphCounts.
+    device_rows: int = 0  # How many rows the device sampled.
+    host_rows: int = 0  # How many rows the host sampled.
     restarts: int = 0
-    builds: dict[str, int] = field(default_factory=dict)  # By where they came from.
+    builds: dict[str, int] = field(default_factory=dict)  # How many builds came from each source.
 
 
 class Meter:
-    """A Device that splits the engine's time into the device's share and the host's.
+    """Wraps a Device, and splits the engine's time into the device's share and the host's.
 
-    The device's is what the engine spends launching, waiting and copying.
+    The device's share is the time that the engine spends launching calls, waiting for them and
+    copying their results.
     """
 
     def __init__(self, device: Device) -> None:
         self.capabilities, self.graph_counts = device.capabilities, device.graph_counts
         self.stats = Stats()
         self._device = device
-        self._inside = 0.0
-        self._mark = time.perf_counter()
+        self._device_seconds = 0.0
+        self._step_started = time.perf_counter()
 
     def submit(self, rows: list[Row]) -> Pending:
         started = time.perf_counter()
         pending = self._device.submit(rows)
-        self._inside += time.perf_counter() - started
+        self._device_seconds += time.perf_counter() - started
 
         def collect() -> list[Result]:
             started = time.perf_counter()
             results = pending()
-            self._inside += time.perf_counter() - started
+            self._device_seconds += time.perf_counter() - started
             return results
 
         return collect
@@ -57,14 +59,17 @@ class Meter:
         self._device.close()
 
     def resume(self) -> None:
-        """The time since the last step was idle."""
-        self._mark, self._inside = time.perf_counter(), 0.0
+        """Restarts the clock, so that idle time since the last step is not counted."""
+        self._step_started, self._device_seconds = time.perf_counter(), 0.0
 
     def end_step(self) -> None:
-        self.stats.steps.append((self._inside, time.perf_counter() - self._mark - self._inside))
+        self.stats.steps.append(
+            (self._device_seconds, time.perf_counter() - self._step_started - self._device_seconds)
+        )
         self.resume()
 
     def take(self) -> dict[str, Any]:
+        """Returns the statistics, and starts again from zero."""
         stats, self.stats = self.stats, Stats()
         stats.graphs = self.graph_counts.take()
         return vars(stats)

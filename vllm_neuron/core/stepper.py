@@ -26,19 +26,27 @@ from vllm_neuron.sampling.types import GREEDY, ExactSampling, Logits
 
 @dataclass(eq=False, slots=True)
 class Step:
+    """One step of the engine, from its launch until its outcomes are known."""
+
     works: list[Work]
     outcomes: list[Outcome]
-    rows: dict[int, Row] = field(default_factory=dict)  # By index into works.
-    pending: Pending | None = None  # None until the device has the step, and again if it loses it.
-    runs_apart: bool = False  # Each work goes to the device alone.
-    crashes: int = 0
-    # A decode whose cache was lost usually becomes a prefill, which might hide what crashed.
+    rows: dict[int, Row] = field(default_factory=dict)  # Each work's Row, by its index in works.
+    # This is None until the step is submitted, and again after a fault has voided it.
+    pending: Pending | None = None
+    runs_apart: bool = False  # Whether each work must go to the device in a call of its own.
+    crashes: int = 0  # How many times the device crashed during this step.
+    # A decode whose cache was lost usually runs again as a prefill, which might not repeat the
+    # crash. If this is set, it runs again as a decode.
     keeps_decodes: bool = False
     done: bool = False
 
 
 class Stepper:
-    """Everything happens on the engine's thread; the device works between launch and finish."""
+    """Turns the scheduler's work into calls of a Device, and their results into tokens.
+
+    It is called only on the engine's thread. The device can work between ``launch`` and ``finish``,
+    while the engine does something else.
+    """
 
     def __init__(
         self, device: Device, spec: Spec, seed: int | None = None, replica: int = 0
@@ -60,11 +68,13 @@ class Stepper:
     def admit(
         self, tokens: list[int], prompt_len: int, options: Options, adapter: Adapter | None = None
     ) -> Sequence:
+        """Makes the Sequence for a new request, and decides who will sample its tokens."""
         capabilities, mode = self.device.capabilities, self._spec.sampling
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed
         top_k = 0 if mode == "host" else capabilities.max_top_k
         if self._replica and mode == "exact" and capabilities.returns_logits:
-            # A library's sampler cannot be seeded, so it would draw alike on every replica.
+            # A library's sampler cannot be seeded, so every data-parallel replica would draw the
+            # same random numbers. The replicas after the first use it only for greedy requests.
             top_k = min(top_k, 1)
         library_sampling = options.library_sampling(top_k, mode == "device")
         if capabilities.has_fused_speculation and options.is_plain_greedy:
@@ -79,18 +89,27 @@ class Stepper:
         )
 
     def release(self, sequence: Sequence) -> None:
-        """Nothing is sampled for it from now on, even by a step that is still in flight."""
+        """Ends a sequence. Nothing more is sampled for it, even by a step already in flight."""
         sequence.ended = True
         self._slots.release(sequence)
         self.drafter.release(sequence)
 
     def set_blocks(self, sequence: Sequence, blocks: list[int]) -> None:
-        """Give a whole block table. V0 swaps a block that fills up for a cached twin."""
+        """Replaces a sequence's whole block table.
+
+        V0 may swap a block that has filled up for a cached block with the same tokens. If any
+        earlier block has changed, the sequence loses its slot, so that its cache is checked again.
+        """
         if blocks[: len(sequence.blocks)] != sequence.blocks:
             self._slots.release(sequence)
         sequence.blocks = blocks
 
     def launch(self, works: list[Work]) -> Step:
+        """Starts a step, whose outcomes ``finish`` returns.
+
+        At most two steps are in flight. The previous step is finished first, unless the device can
+        feed that step's tokens back into this one.
+        """
         step = Step(works, [Outcome() for _ in works])
         if self._slots.is_empty:
             self.meter.resume()
@@ -108,19 +127,21 @@ class Stepper:
         return step
 
     def finish(self, step: Step) -> list[Outcome]:
+        """Finishes the step and any step before it, and returns an Outcome for each Work."""
         while not step.done:
             self._finish_oldest()
         return step.outcomes
 
     def drain(self) -> None:
+        """Finishes every step that is in flight."""
         while self._in_flight:
             self._finish_oldest()
 
     def embed(self, prompts: list[list[int]]) -> list[Logits | RequestError]:
         """Returns each prompt's embedding, or the error that fails its request."""
 
-        def run(some: list[list[int]]) -> list[Logits | RequestError]:
-            rows = [Row(slot, 0, prompt, Outputs.POOLED) for slot, prompt in enumerate(some)]
+        def run(batch: list[list[int]]) -> list[Logits | RequestError]:
+            rows = [Row(slot, 0, prompt, Outputs.POOLED) for slot, prompt in enumerate(batch)]
             results = self.meter.submit(rows)()
             return [each.pooled[0].copy() for each in results if each.pooled is not None]
 
@@ -151,7 +172,7 @@ class Stepper:
         return self._slots.adapters
 
     def load_adapter(self, adapter: Adapter) -> None:
-        """Put an adapter on the device now if there is room, else at its first use."""
+        """Puts an adapter on the device now if there is room, and otherwise at its first use."""
 
         def load() -> None:
             if self.adapters.row(adapter) is None:
@@ -160,6 +181,7 @@ class Stepper:
         self._recovery.run_alone(load, tokens=())
 
     def remove_adapter(self, adapter_id: int) -> bool:
+        """Forgets an adapter, and returns whether its id was known."""
         known = adapter_id in self.adapters.ids()
         running = self._slots.running_adapters()
         self._recovery.run_alone(lambda: self.adapters.remove(adapter_id, running), tokens=())
@@ -173,7 +195,10 @@ class Stepper:
         self.device.close()
 
     def _can_follow(self, last: Step, works: list[Work]) -> bool:
-        """Whether the device can feed itself: each work decodes a token that it is sampling."""
+        """Whether ``works`` can be launched before the results of the ``last`` step are read.
+
+        Each work must decode a token that the device is sampling in that step and can feed back.
+        """
         if not self.device.capabilities.feeds_back_tokens or last.pending is None:
             return False
         sampled = set()
@@ -194,11 +219,13 @@ class Stepper:
         )
 
     def _submit(self, step: Step) -> None:
+        """Plans a Row for each of the step's works, and sends the Rows to the device."""
         self._launched += 1
         for work in step.works:
             work.sequence.last_step = self._launched
         step.rows, scoring = {}, Scoring(self.meter)
-        # Work with drafts may catch up at once, so it must not hit blocks that are only planned.
+        # Work with drafts is planned first. It may recompute lost positions in an immediate call,
+        # which must not get a prefix hit on blocks that another Row has yet to write.
         for index, work in sorted(enumerate(step.works), key=lambda pair: not pair[1].drafts):
             if work.sequence.ended:
                 continue
@@ -210,6 +237,7 @@ class Stepper:
         step.pending = scoring.submit(list(step.rows.values()))
 
     def _finish_oldest(self) -> None:
+        """Completes the oldest step in flight. After a fault, it runs the step again."""
         step = self._in_flight[0]
         while not step.done and not step.runs_apart:
             self._recovery.require_device()
@@ -226,7 +254,8 @@ class Stepper:
         self.meter.end_step()
 
     def _complete_alone(self, work: Work, outcome: Outcome, crashes: int) -> None:
-        # Its drafts count as rejected, so that a fault in one of them is not blamed on the request.
+        """Runs one Work by itself, and fails its request if it keeps causing a fault."""
+        # The drafts are dropped, so that a fault in one of them is not blamed on the request.
         works, outcomes = [replace(work, drafts=[])], [outcome]
         try:
             self._recovery.run_alone(
@@ -274,6 +303,7 @@ class Stepper:
         step.crashes += isinstance(fault, DeviceLostError)
 
     def _forget_device(self, was_lost: bool) -> None:
+        """Forgets what the device held, so that the steps in flight are submitted again."""
         self.meter.stats.restarts += was_lost
         self._slots.forget_device()
         for step in self._in_flight:
