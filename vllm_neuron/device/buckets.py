@@ -1,4 +1,4 @@
-"""The lengths that graphs are compiled for."""
+"""Arithmetic for buckets, which are the lengths that graphs are compiled for."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def ladder(smallest: int, largest: int, factor: int = 2) -> list[int]:
-    """Grow by ``factor`` and end with ``largest``, leaving out a last step too small to pay."""
+    """Returns sizes that start at ``smallest``, grow by ``factor`` and end with ``largest``.
+
+    A size above four fifths of ``largest`` is left out, because it would save too little padding to
+    be worth another graph.
+    """
     sizes = []
     while smallest * 5 <= largest * 4:
         sizes.append(smallest)
@@ -20,14 +24,15 @@ def ladder(smallest: int, largest: int, factor: int = 2) -> list[int]:
 
 
 def covering(chosen: Sequence[int], largest: int) -> list[int]:
-    """The user's buckets, made to end at ``largest`` so that every length has one."""
+    """Returns the user's buckets, made to end at ``largest`` so that every length has a bucket."""
     return sorted({*(size for size in chosen if size < largest), largest})
 
 
 def fit(buckets: Sequence[int], length: int) -> int:
+    """Returns the smallest of the ascending ``buckets`` that can hold ``length``."""
     return buckets[bisect_left(buckets, length)]
 
 
 def at_or_below(marks: Sequence[int], position: int) -> int:
-    """``marks`` ascend from 0."""
+    """Returns the last of ``marks`` that is not past ``position``. They must ascend from 0."""
     return marks[bisect_right(marks, position) - 1]

@@ -1,8 +1,8 @@
 """The interface that every framework implements, and the rule that it keeps.
 
 A Row's results depend only on its sequence's tokens up to the Row's end. A Device says from which
-positions it can resume, and the core starts a Row at one of them or gives the tokens before it.
-Padding and idle slots change no sequence's state.
+positions it can resume, and the core either starts a Row at one of them or also gives it the
+earlier tokens. Padding and idle slots change no sequence's state.
 
 A key/value cache can resume anywhere, so there is no call to free, insert or roll back: a Row with
 a lower ``start`` simply replaces what the sequence held from there on.
@@ -18,8 +18,8 @@ from typing import ClassVar, Protocol
 from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, Logits, Logprobs
 
-# A decode may carry this in the place of its token. It stands for the token that the device
-# sampled for the same slot in its last call, which the host has not seen yet.
+# A decode may carry this value instead of a token. It stands for the token that the device sampled
+# for the same slot in its last call, which the host has not seen yet.
 LAST_SAMPLED = -1
 
 
@@ -57,20 +57,24 @@ Outputs.POOLED = Outputs(pooled=True)
 class Mode(IntEnum):
     """Which model runs a Row."""
 
-    PLAIN = 0  # The target model does.
-    PROPOSE_DRAFTS = 1  # The draft model does, in its own cache, and returns its next guesses.
-    DRAFT_AND_VERIFY = 2  # The fused graph does, and returns as many greedy tokens as it accepts.
+    PLAIN = 0  # The target model runs it.
+    PROPOSE_DRAFTS = 1  # The draft model runs it, in its own cache, and returns draft tokens.
+    DRAFT_AND_VERIFY = 2  # The fused graph runs it, and returns the greedy tokens it accepts.
 
 
 @dataclass(slots=True)
 class Row:
-    """One sequence's part of a step. It holds all of it, so that sorting cannot mix rows up."""
+    """One sequence's share of a step: the tokens to run, and what to return for them.
+
+    Everything about the sequence is in this one object, rather than in parallel arrays, so that
+    reordering a batch cannot mix up two sequences.
+    """
 
     slot: int
     start: int  # The position of the first of ``tokens``.
     tokens: list[int]
     outputs: Outputs
-    # If the exact sampler cannot settle a token, the Result has the logits in its place.
+    # If the exact sampler cannot decide on a token, the Result has the logits instead.
     sampling: LibrarySampling | ExactSampling = GREEDY
     adapter: int | None = None  # A row of the device's table of LoRA adapters.
     blocks: Sequence[int] = ()  # The sequence's block table, if the cache is paged.
@@ -89,19 +93,22 @@ class Row:
 
     @property
     def library_sampling(self) -> LibrarySampling:
-        """The settings for a library's sampler, which runs on every row whether it is used or not."""
+        """The settings for a library's sampler, which runs even on rows that do not use it."""
         return self.sampling if isinstance(self.sampling, LibrarySampling) else GREEDY
 
 
 @dataclass(slots=True)
 class Result:
-    """What a Row gets back. Its arrays are read-only, and valid until the next results are taken."""
+    """What a Row gets back.
+
+    Its arrays are read-only, and are valid only until the next step's results are taken.
+    """
 
     tokens: list[int] = field(default_factory=list)
     logits: Logits | None = None  # [positions, vocabulary]
     logprobs: Logprobs | None = None  # Only the exact sampler reports these.
     tapped: list[Logits] = field(default_factory=list)  # [tokens, width] for each of the taps.
-    is_finite: bool = True  # False if the device sampled ``tokens`` from logits that were not.
+    is_finite: bool = True  # False if ``tokens`` were sampled from NaN or infinite logits.
     pooled: Logits | None = None  # [1, hidden size]
 
 
@@ -110,25 +117,34 @@ class Capabilities:
     """What a loaded device can do. It describes the graphs that were really built."""
 
     cache_bytes: int  # The size of the key/value cache, over all cores.
-    max_top_k: int = 0  # The largest top-k that its library's sampler takes, or 0 with no sampler.
+    # The largest top-k that LibrarySampling may ask for. It is 1 if the device can only be greedy,
+    # and 0 if it has no such sampler.
+    max_top_k: int = 0
     returns_logits: bool = True
-    # It takes LAST_SAMPLED while its last call, which also held only decodes, is still running.
+    # Whether a decode may carry LAST_SAMPLED while the previous call is still running. That call
+    # must also have held only decodes.
     feeds_back_tokens: bool = False
-    verifies_drafts: bool = True  # It runs a Row of several tokens past position 0 in one call.
-    has_fused_speculation: bool = False  # It serves Mode.DRAFT_AND_VERIFY.
-    has_draft_model: bool = False  # It serves Mode.PROPOSE_DRAFTS.
-    has_exact_sampler: bool = False  # It takes ExactSampling.
-    # If there are any, a prefill can resume only at these positions. It goes back to the nearest
-    # one, and computes the Row's prefix again from there.
+    # Whether one call can run several tokens that start past position 0.
+    verifies_drafts: bool = True
+    has_fused_speculation: bool = False  # Whether it can run Mode.DRAFT_AND_VERIFY.
+    has_draft_model: bool = False  # Whether it can run Mode.PROPOSE_DRAFTS.
+    has_exact_sampler: bool = False  # Whether a Row may carry ExactSampling.
+    # Unless this is empty, a prefill can resume only at these positions. The device goes back to
+    # the nearest one, and computes the Row's prefix again from there.
     resume_positions: Sequence[int] = ()
     has_8_bit_weights: bool = False
     has_8_bit_cache: bool = False
 
 
 class GraphCounts(dict[str, list[int]]):
-    """By graph, as in "decode 256": its calls, and the real and padding positions in them."""
+    """How much each graph has been used, for the metrics.
+
+    A key names a graph and its bucket, as in "decode 256". Its value holds three counts: the calls,
+    the real positions in those calls, and the positions that were padding.
+    """
 
     def count(self, graph: str, bucket: int, real: int, positions: int) -> None:
+        """Records a call that computed ``positions`` positions, ``real`` of them not padding."""
         self.add({f"{graph} {bucket}": [1, real, positions - real]})
 
     def add(self, other: dict[str, list[int]]) -> None:
@@ -136,43 +152,50 @@ class GraphCounts(dict[str, list[int]]):
             self[name] = [a + b for a, b in zip(self.get(name, (0, 0, 0)), counts, strict=True)]
 
     def take(self) -> dict[str, list[int]]:
+        """Returns the counts, and starts again from zero."""
         counts = dict(self)
         self.clear()
         return counts
 
 
+# A step that has been submitted. Calling it waits for the step and returns its results.
 Pending = Callable[[], list[Result]]
 
 
 class Device(Protocol):
+    """A model that a framework has loaded, together with its cache."""
+
     capabilities: Capabilities
     graph_counts: GraphCounts
 
     def submit(self, rows: list[Row]) -> Pending:
-        """Start a step. Calling what it returns waits for one Result a Row, in the same order.
+        """Starts a step, and returns a function that waits for one Result per Row, in order.
 
         Decodes run first, then prefills in the order given, so a prefill may read blocks that an
-        earlier row writes. Results are taken once, and in the order of submission.
+        earlier row writes. The caller takes each step's results once, in the order of submission.
         """
 
     def set_adapter(self, index: int, path: str | None) -> None:
-        """Put the PEFT adapter at ``path`` in row ``index`` of the adapter table, or clear it."""
+        """Puts the PEFT adapter at ``path`` in the adapter table's row ``index``, or clears it."""
 
     def clear_cache(self) -> None:
-        """Fills the key/value cache with zeros. Results that were not taken yet never will be."""
+        """Fills the key/value cache with zeros, and abandons any results not yet taken."""
 
     def close(self) -> None: ...
 
 
 class DeviceFactory(Protocol):
-    """Compiles and loads with a framework, either in this process or in a child."""
+    """Compiles and loads models with a framework, either in this process or in the child."""
 
     def build(self, spec: Spec, folder: str, work: str) -> None:
-        """Compile one of a Spec's parts into ``folder``, with a log for each graph in ``work``."""
+        """Compiles one of a Spec's parts into ``folder``, with a log for each graph in ``work``."""
 
     def quantize(self, spec: Spec, folder: str) -> None: ...
 
     def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
-        """``parts`` are the Spec's, each with its build. The Device's ``close`` ends the child."""
+        """Loads the model. ``parts`` are those of ``spec``, each with its ``build`` filled in.
+
+        If the Device runs in the child, closing the Device ends the child.
+        """
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Everything that a Device is built from."""
+"""The Spec, which holds every setting that a Device is built from."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ SEPARATE_DRAFT = "separate draft"
 HOST_SAMPLING = "host sampling"
 OTHER_FRAMEWORK = "other framework"
 
-# The overrides that suit any model. The others are tuned for the target.
+# The draft model inherits only these overrides, which suit any model. The user tuned the others for
+# the target model.
 _DRAFT_OVERRIDES = (
     "context_encoding_buckets",
     "token_generation_buckets",
@@ -28,7 +29,7 @@ _DRAFT_OVERRIDES = (
 
 
 class Part(Enum):
-    """A model's graphs that are built and loaded apart. The value is the build's subfolder."""
+    """A group of graphs that is built and loaded separately. The value is its build's subfolder."""
 
     TARGET = ""
     DRAFT = "draft"
@@ -37,66 +38,87 @@ class Part(Enum):
 
 @dataclass(frozen=True)
 class Paging:
+    """The layout of a paged cache."""
+
     block_size: int
     num_blocks: int
-    chunk: int  # The scheduler's token budget: prefill graphs need be no longer.
+    chunk: int  # The scheduler's token budget for a step. No prefill graph needs to be longer.
 
 
 @dataclass(frozen=True)
 class Lora:
     max_loras: int
     max_rank: int
-    target_modules: list[str] | None = None  # None: every projection of attention and MLP.
-    preloaded: dict[str, str] = field(default_factory=dict)  # Name to path.
+    # None means every projection of attention and of the MLP.
+    target_modules: list[str] | None = None
+    # The path of each adapter, by its name.
+    preloaded: dict[str, str] = field(default_factory=dict)
 
     @property
     def table_size(self) -> int:
-        """vLLM schedules up to ``max_loras`` adapters without counting the pinned ones."""
+        """The number of rows in the device's adapter table.
+
+        Up to ``max_loras`` adapters may be pinned, and vLLM schedules up to ``max_loras`` adapters
+        without counting the pinned ones.
+        """
         return 2 * self.max_loras
 
 
 @dataclass(frozen=True)
 class Speculation:
-    method: str  # "ngram", "draft_model" or "eagle"; "verify" for a target whose draft is apart.
-    tokens: int
+    # One of "ngram", "draft_model" and "eagle". It is "verify" in the Spec of a target whose draft
+    # model is a separate part.
+    method: str
+    tokens: int  # The most draft tokens that one step checks.
     draft: Checkpoint | None = None
-    fused: bool = False
+    fused: bool = False  # Whether one graph holds both the draft model and the target.
+    # The shortest and the longest n-gram that prompt lookup matches.
     lookup_min: int = 0
     lookup_max: int = 0
 
 
 @dataclass(frozen=True)
 class Adopted:
-    """What a build by one of AWS's backends can do. Its own settings stand."""
+    """What a build that one of AWS's backends made can do.
+
+    The settings that were saved with such a build are used instead of our defaults.
+    """
 
     has_logits: bool
-    is_greedy: bool  # Its sampler takes no settings.
+    is_greedy: bool  # Whether its sampler ignores a request's settings and is always greedy.
 
 
 @dataclass(frozen=True)
 class Spec:
+    """The model, and every setting that a framework needs to compile and load it."""
+
     framework: str
     model: Checkpoint
     dtype: str
     max_len: int
-    slots: int
-    tp: int = 1
+    slots: int  # How many sequences the device can hold at once.
+    tp: int = 1  # The tensor-parallel degree.
     cpu: bool = False
-    sampling: str = "exact"  # or "device" or "host"
-    paging: Paging | None = None  # None: each slot has a cache line of its own.
+    # With "exact", the device samples only the requests that it can sample exactly. With "device",
+    # it may also approximate. With "host", the host samples every request.
+    sampling: str = "exact"
+    paging: Paging | None = None  # None means a slot cache, of which each slot owns a fixed part.
     prefill_buckets: list[int] | None = None
     decode_buckets: list[int] | None = None
-    scoring_width: int = 0
+    scoring_width: int = 0  # The tokens in a row of the graph for prompt logprobs, or 0 if not set.
     speculation: Speculation | None = None
     lora: Lora | None = None
-    quantization: str | None = None  # "s8" or "f8e4m3fn": quantize the weights while loading.
+    # If this is "s8" or "f8e4m3fn", the weights are quantized to that type while they load.
+    quantization: str | None = None
     overrides: dict[str, Any] = field(default_factory=dict)  # The library's own settings.
     taps: list[str] = field(default_factory=list)  # Modules whose outputs the graphs return too.
     adopted: Adopted | None = None
-    # After a fallback, the draft model gives up the sampler and the kernel that its target has.
+    # The fallback ladder sets this. The draft model then does without the device's sampler or the
+    # attention kernel whenever its target does.
     plain_draft: bool = False
     build: str | None = None  # The folder of a part's compiled graphs, once there is one.
-    graph_version: int | None = None  # Of our graph code in that build. None means the newest.
+    # The version of our graph code that made that build. None means the newest.
+    graph_version: int | None = None
 
     @property
     def task(self) -> Task:
@@ -104,11 +126,12 @@ class Spec:
 
     @property
     def lookahead(self) -> int:
+        """The most draft tokens that one step checks, or 0 without speculation."""
         return self.speculation.tokens if self.speculation else 0
 
     @property
     def verify_width(self) -> int:
-        """Tokens that a row of the graph for speculation or scoring takes. 0 without one."""
+        """The tokens in a row of the graph for speculation or scoring, or 0 if neither is set."""
         return self.lookahead + 1 if self.speculation else self.scoring_width
 
     @property
@@ -126,7 +149,7 @@ class Spec:
         return self.speculation.draft
 
     def for_draft(self) -> Spec:
-        """The draft model as a model of its own."""
+        """Returns a Spec that describes the draft model as a model of its own."""
         overrides = {key: self.overrides[key] for key in _DRAFT_OVERRIDES if key in self.overrides}
         plain = replace(self, paging=None, speculation=None, lora=None, quantization=None)
         sampling = "host" if self.plain_draft and self.sampling == "host" else "device"
@@ -135,7 +158,7 @@ class Spec:
         return replace(plain, model=self.draft, sampling=sampling, overrides=overrides)
 
     def parts(self) -> dict[Part, Spec]:
-        """A Spec for each part. EAGLE's one graph counts as the target."""
+        """Returns a Spec for each part. EAGLE has only one part, which counts as the target."""
         if not self.speculation or self.speculation.method != "draft_model":
             return {Part.TARGET: self}
         target = replace(self, speculation=Speculation("verify", self.lookahead))
@@ -148,15 +171,20 @@ class Spec:
 
     @property
     def block_size(self) -> int:
-        """The block that vLLM's scheduler counts in. For a slot cache, a whole sequence."""
+        """The block size that vLLM's scheduler uses. A slot cache has one block per sequence."""
         return self.paging.block_size if self.paging else self.max_len + self.lookahead
 
     @property
     def num_blocks(self) -> int:
-        """A slot cache has one over: V1's null block, or the free one that V0's decodes want."""
+        """The number of blocks that vLLM's scheduler is told of.
+
+        A slot cache reports one extra block. V1 reserves a null block, and V0 schedules a decode
+        only while a block is free.
+        """
         return self.paging.num_blocks if self.paging else self.slots + 1
 
     def require_blocks(self, on_device: int, on_host: int) -> None:
+        """Refuses block counts from vLLM that differ from those that the graphs are built for."""
         if (on_device, on_host) != (self.num_blocks, 0):
             raise ValueError(
                 f"The graphs are built for {self.num_blocks} device blocks and no host blocks, "
@@ -168,14 +196,14 @@ class Spec:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Spec:
-        parts = {**data, "model": Checkpoint(**data["model"])}
+        members = {**data, "model": Checkpoint(**data["model"])}
         if paging := data["paging"]:
-            parts["paging"] = Paging(**paging)
+            members["paging"] = Paging(**paging)
         if adopted := data["adopted"]:
-            parts["adopted"] = Adopted(**adopted)
+            members["adopted"] = Adopted(**adopted)
         if lora := data["lora"]:
-            parts["lora"] = Lora(**lora)
+            members["lora"] = Lora(**lora)
         if speculation := data["speculation"]:
             draft = speculation["draft"] and Checkpoint(**speculation["draft"])
-            parts["speculation"] = Speculation(**{**speculation, "draft": draft})
-        return cls(**parts)
+            members["speculation"] = Speculation(**{**speculation, "draft": draft})
+        return cls(**members)

@@ -1,8 +1,9 @@
-"""Checks a loaded device against itself, before it serves. It needs no reference model.
+"""The check at start, which compares a loaded device with itself before it serves.
 
 The same tokens must give the same logits in every slot and through every kind of graph, and the
-device's sampler must pick what those logits say. That finds a graph that was miscompiled, but not
-a fault that all graphs share; `vllm-neuron verify` compares with Hugging Face for that.
+device's sampler must pick a token that agrees with those logits. This needs no reference model. It
+finds a graph that was miscompiled, but not a fault that all graphs share; `vllm-neuron verify`
+compares with Hugging Face for that.
 """
 
 from __future__ import annotations
@@ -18,25 +19,29 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, Logits
 
-# How far two computations of one position's logits may lie apart, relative to the logits' own
-# spread. Unrelated logits lie about 1 apart. float32 gets much room too, because the compiler may
-# be told to multiply it as bfloat16.
+# How far two computations of one position's logits may differ, relative to the logits' standard
+# deviation. Unrelated logits differ by about 1. The tolerance for float32 is large too, because the
+# compiler may be told to multiply float32 values as bfloat16.
 TOLERANCES = {"float32": 0.1, "float16": 0.15, "bfloat16": 0.25}
 QUANTIZED_CACHE_TOLERANCE = 0.5
 
 _PROMPT_TOKENS, _DECODES = 9, 3
 _COMMON_TOKENS = 2000  # Tokenizers give low ids to frequent tokens, which every model has learnt.
-_LONGEST_PREFIX = 1024  # A longer prefill would take too long for every start.
-_TIE = 0.02  # In standard deviations: tokens this close may swap places through rounding.
+_LONGEST_PREFIX = 1024  # A longer prefill would take too long to run at every start.
+_TIE = 0.02  # Rounding may swap two tokens whose logits are within this many standard deviations.
 _TOP_K = 4
 
 
 @dataclass
 class CheckReport:
+    """What the check at start found. A fault is described by a phrase for the user."""
+
     tolerance: float
-    differences: dict[str, float] = field(default_factory=dict)  # By what was compared.
-    logits_fault: str | None = None  # The build must not serve.
-    sampler_fault: str | None = None  # The build may serve if the host samples.
+    # The difference that each comparison measured, by the comparison's name.
+    differences: dict[str, float] = field(default_factory=dict)
+    logits_fault: str | None = None  # If this is set, the build must not serve.
+    # If this is set, the build may serve only if the host samples.
+    sampler_fault: str | None = None
     seconds: float = 0.0
 
 
@@ -45,6 +50,7 @@ class _WrongLogitsError(Exception):
 
 
 def check(device: Device, spec: Spec) -> CheckReport:
+    """Runs the check. A wrong output or a failed graph goes into the report, and is not raised."""
     started = time.monotonic()
     checker = _Checker(device, spec)
     try:
@@ -91,7 +97,8 @@ class _Checker:
         self._check_several_positions(tokens, decoded)
         self._check_cached_prefix()
         self._check_exact_draw(tokens, prefilled[-1])
-        if not self.report.sampler_fault:  # These would run on the sampler's wrong tokens.
+        # These two checks depend on the sampler's tokens being right.
+        if not self.report.sampler_fault:
             self._check_fed_back_token(tokens[:-1])
             self._check_fused_graph(tokens[:-1])
 
@@ -113,7 +120,7 @@ class _Checker:
         return first[0]
 
     def _check_several_positions(self, tokens: list[int], decoded: list[Result]) -> None:
-        """Speculation and prompt logprobs have a graph that takes several tokens in a row."""
+        """Compares decodes with the graph for several tokens, which speculation and scoring use."""
         if self._capabilities.verifies_drafts:
             start = len(tokens) - _DECODES
             self._send([self._row(0, tokens, 0, start)])
@@ -123,6 +130,7 @@ class _Checker:
             self._compare("several tokens at once and decode", positions, decoded)
 
     def _check_cached_prefix(self) -> None:
+        """Compares decodes with prefills that resume after a prefix in the paged cache."""
         start = next((each for each in self._capabilities.resume_positions if each), _PROMPT_TOKENS)
         if not self._spec.paging or start > min(_LONGEST_PREFIX, self._spec.max_len - _DECODES):
             return
@@ -135,7 +143,7 @@ class _Checker:
         self._compare("prefill after a cached prefix and decode", resumed, decoded)
 
     def _check_exact_draw(self, tokens: list[int], prefilled: Result) -> None:
-        """The graph must draw the token at which the cumulative probability passes our number."""
+        """The exact sampler must draw the token at which the cumulative probability passes 0.6."""
         if not self._capabilities.has_exact_sampler:
             return
         assert prefilled.logits is not None
@@ -151,7 +159,7 @@ class _Checker:
                 self.report.sampler_fault = f"it drew token {token}, which its logits do not select"
 
     def _check_fed_back_token(self, tokens: list[int]) -> None:
-        """A decode that takes its token on the device must equal one that is sent that token."""
+        """A decode must give the same logits whether its token is fed back or sent by the host."""
         if not self._capabilities.feeds_back_tokens:
             return
         end = len(tokens)
@@ -159,7 +167,7 @@ class _Checker:
         pending = self._device.submit([self._row(0, tokens, end - 1, end)])
         following = self._device.submit([self._row(0, [*tokens, LAST_SAMPLED], end, end + 1)])
         tokens = tokens + pending()[0].tokens
-        fed_back = self._kept(following()[0])
+        fed_back = self._copy_of(following()[0])
         (sent,) = self._send([self._row(0, tokens, end, end + 1)])
         if not _difference(fed_back, sent) <= self.report.tolerance:
             self.report.sampler_fault = "the next decode does not get the token that it sampled"
@@ -169,7 +177,7 @@ class _Checker:
         if not self._capabilities.has_fused_speculation:
             return
         length = len(tokens)
-        for start in 0, length:  # A prefill, and then one round of drafting and verifying.
+        for start in 0, length:  # The first call is a prefill, and the second drafts and verifies.
             row = self._row(0, tokens, start, len(tokens), Outputs.TOKEN)
             row.mode = Mode.DRAFT_AND_VERIFY
             tokens = tokens + self._send([row])[0].tokens[:1]
@@ -194,21 +202,24 @@ class _Checker:
     def _decode_ends(
         self, by_slot: dict[int, list[int]], sampling: LibrarySampling = GREEDY
     ) -> dict[int, list[Result]]:
-        """Prefills all but each sequence's last tokens, and decodes those in shared steps."""
+        """Prefills all but each sequence's last tokens, and decodes those in shared steps.
+
+        Returns the results of the decodes, by slot.
+        """
         results: dict[int, list[Result]] = {slot: [] for slot in by_slot}
-        for left in range(_DECODES, -1, -1):
+        for remaining in range(_DECODES, -1, -1):
             rows = []
             for slot, tokens in by_slot.items():
-                end = len(tokens) - left
-                rows.append(self._row(slot, tokens, 0 if left == _DECODES else end - 1, end))
+                end = len(tokens) - remaining
+                rows.append(self._row(slot, tokens, 0 if remaining == _DECODES else end - 1, end))
                 rows[-1].sampling = sampling if self._capabilities.max_top_k else GREEDY
             for slot, result in zip(by_slot, self._send(rows), strict=True):
                 results[slot].append(result)
         return {slot: each[1:] for slot, each in results.items()}
 
     def _send(self, rows: list[Row]) -> list[Result]:
-        """Runs the rows, and checks what can be checked of each result alone."""
-        results = [self._kept(each) for each in self._device.submit(rows)()]
+        """Runs the rows, and checks that logits are finite and that tokens agree with them."""
+        results = [self._copy_of(each) for each in self._device.submit(rows)()]
         for row, result in zip(rows, results, strict=True):
             logits = result.logits
             if logits is not None and not np.isfinite(logits).all():
@@ -228,7 +239,11 @@ class _Checker:
         return results
 
     def _compare(self, what: str, ours: list[Result], theirs: list[Result]) -> None:
-        """Takes the median, since rounding can send one position to another expert of a mixture."""
+        """Records how far two lists of results differ, and raises if that exceeds the tolerance.
+
+        It takes the median over the positions, because rounding can send a single position to
+        another expert in a mixture-of-experts model.
+        """
         pairs = zip(ours, theirs, strict=True)
         difference = float(np.median([_difference(*pair) for pair in pairs]))
         self.report.differences[what] = difference
@@ -241,7 +256,8 @@ class _Checker:
         self, slot: int, tokens: list[int], start: int, end: int, outputs: Outputs | None = None
     ) -> Row:
         blocks: list[int] = []
-        if self._spec.paging:  # Slot 0 takes blocks from the top, and the other from the bottom.
+        # Slot 0 takes the highest-numbered blocks, and the other slot takes the lowest.
+        if self._spec.paging:
             order = range(self._spec.num_blocks)
             blocks = list((order if slot else order[::-1])[: self._blocks_for(end)])
         return Row(slot, start, tokens[start:end], outputs or self._outputs, blocks=blocks)
@@ -250,21 +266,27 @@ class _Checker:
         return -(-length // self._spec.block_size)
 
     def _tokens(self, count: int) -> list[int]:
-        common = range(min(3, self._vocabulary - 1), min(_COMMON_TOKENS, self._vocabulary))
-        tokens = self._random.choices(common, k=count)
+        common_ids = range(min(3, self._vocabulary - 1), min(_COMMON_TOKENS, self._vocabulary))
+        tokens = self._random.choices(common_ids, k=count)
         if isinstance(self._start_token, int) and 0 <= self._start_token < self._vocabulary:
             tokens[0] = self._start_token
         return tokens
 
     @staticmethod
-    def _kept(result: Result) -> Result:
-        """A copy that outlives the device's next call. An embedding is compared as logits are."""
+    def _copy_of(result: Result) -> Result:
+        """Returns a copy that outlives the device's next call.
+
+        An embedding is put in the copy's ``logits``, so that it is compared in the same way.
+        """
         values = result.logits if result.pooled is None else result.pooled
         return Result(result.tokens, None if values is None else values.copy())
 
 
 def _difference(one: Result, other: Result) -> float:
-    """Graphs that return no logits can only agree on a token (0), or disagree (1)."""
+    """Returns how far two results' logits differ, relative to their standard deviation.
+
+    Results without logits differ by 0 if their tokens are the same, and otherwise by 1.
+    """
     if one.logits is None or other.logits is None:
         return float(one.tokens != other.tokens)
     return float((one.logits - other.logits).std() / max(other.logits.std(), 1e-30))

@@ -1,1 +1,1 @@
-"""The cases that every Device must pass, against Hugging Face's own output."""
+"""The cases that every Device must pass. They compare its output with Hugging Face's."""

@@ -15,7 +15,7 @@ import torch
 from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.model.peft import Factors, adaptable
 
-# The sizes tried for an adapter's change to each weight, as a share of that weight's norm.
+# The sizes to try for an adapter's change to each weight, as a fraction of that weight's norm.
 _STRENGTHS = [0.02 * 1.5**step for step in range(12)]
 _PROBE = [2, 3, 5, 7, 11, 13]
 _ALPHA = 2  # PEFT scales a change by alpha over the rank.
@@ -26,15 +26,15 @@ def adapters_in_one_batch(checker: Checker) -> None:
     if not (lora := checker.spec.lora):
         return
     first, last = 0, lora.table_size - 1
-    kinds, slots = [first, last, None], range(checker.spec.slots)
+    adapter_rows, slots = [first, last, None], range(checker.spec.slots)
     with tempfile.TemporaryDirectory() as folder:
         _load(checker, first, Path(folder, "first"), lora.max_rank, seed=0)
         _load(checker, last, Path(folder, "last"), max(lora.max_rank // 2, 1), seed=1)
-        for turn in range(len(kinds)):
-            chosen = {slot: kinds[(slot + turn) % len(kinds)] for slot in slots}
+        for turn in range(len(adapter_rows)):
+            chosen = {slot: adapter_rows[(slot + turn) % len(adapter_rows)] for slot in slots}
             _prefill(checker, chosen)
             _decode(checker, chosen)
-        # Of a lower rank, so that whatever is left of the old one shows.
+        # The replacement has rank 1, so that any remains of the old adapter show up as an error.
         _load(checker, first, Path(folder, "replacement"), 1, seed=2)
         # The other sequences go on from where they were.
         restarted = {slot: first for slot in slots if slot == 0 or chosen[slot] == first}
@@ -56,6 +56,7 @@ def _decode(checker: Checker, adapters: Mapping[int, int | None]) -> None:
 
 
 def _load(checker: Checker, index: int, folder: Path, rank: int, seed: int) -> None:
+    """Writes a random adapter to ``folder``, and loads it into row ``index`` of the table."""
     checker.adapters[index] = adapter = _random_adapter(checker, rank, seed)
     tensors = {}
     for name, (down, up) in adapter.items():
@@ -69,7 +70,7 @@ def _load(checker: Checker, index: int, folder: Path, rank: int, seed: int) -> N
 
 
 def _random_adapter(checker: Checker, rank: int, seed: int) -> dict[str, Factors]:
-    """Just strong enough that a device which left it out would be well beyond the tolerance."""
+    """Makes an adapter just strong enough that a device which ignored it would clearly fail."""
     generator = torch.Generator().manual_seed(seed)
     unit = {}
     for name, (inputs, outputs) in adaptable(checker.spec.model, checker.spec.lora_modules).items():

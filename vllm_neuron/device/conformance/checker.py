@@ -1,6 +1,7 @@
 """Drives a device with random tokens, and compares what it returns with Hugging Face's output.
 
-The checker chooses every token itself, so that one near tie cannot send the rest of a case astray.
+The checker chooses every input token itself. If it continued from sampled tokens, one near tie
+could make the device and the reference diverge for the rest of a case.
 """
 
 from __future__ import annotations
@@ -29,15 +30,15 @@ class MismatchError(AssertionError):
 
 
 class Checker:
-    """Drives a device with random sequences, and compares all that it returns."""
+    """Runs rows on a device, and compares every result with the ``reference`` model's."""
 
     def __init__(self, device: Device, spec: Spec, reference: Any) -> None:
         self.device, self.spec = device, spec
         is_quantized = device.capabilities.has_8_bit_weights or device.capabilities.has_8_bit_cache
         self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[spec.dtype]
-        self.worst = 0.0
-        self.compared = 0
-        self.held: dict[int, list[int]] = {}
+        self.worst = 0.0  # The largest error so far, in standard deviations.
+        self.compared = 0  # How many positions have been compared.
+        self.held: dict[int, list[int]] = {}  # The tokens that each slot's cache should hold.
         self.reference = reference
         self.adapters: dict[int, dict[str, Factors]] = {}  # By row of the device's table.
         self._random = random.Random(0)
@@ -48,6 +49,7 @@ class Checker:
 
     @property
     def usual(self) -> Outputs:
+        """The outputs that a row asks for by default, which are all that the device can return."""
         capabilities = self.device.capabilities
         if not capabilities.returns_logits:
             return Outputs.TOKEN
@@ -56,7 +58,7 @@ class Checker:
     def row(
         self, slot: int, count: int, start: int | None = None, outputs: Outputs | None = None
     ) -> Row:
-        """``count`` fresh tokens for a slot, from ``start`` or else from where it ends."""
+        """Makes a Row of ``count`` random tokens, at ``start`` or else where the slot ends."""
         before = self.held.get(slot, [])[:start]
         vocabulary = self.reference.config.vocab_size
         tokens = [self._random.randrange(vocabulary) for _ in range(count)]
@@ -64,14 +66,17 @@ class Checker:
         return Row(slot, len(before), tokens, outputs, blocks=self.blocks[slot])
 
     def chunk(self, slot: int, count: int, outputs: Outputs | None = None) -> Row:
+        """Makes a Row that continues a slot's prompt, with the prefix that a paged cache needs."""
         row = self.row(slot, count, outputs=outputs)
         row.prefix = list(self.held[slot]) if self.spec.paging else ()
         return row
 
     def run(self, *rows: Row) -> list[Result]:
+        """Runs the rows as one step, and checks their results."""
         return self.check(list(rows), self.device.submit(list(rows))())
 
     def check(self, rows: list[Row], results: list[Result]) -> list[Result]:
+        """Records the rows' tokens as cached, and raises MismatchError if a result is wrong."""
         for row, result in zip(rows, results, strict=True):
             self.held[row.slot] = self.held.get(row.slot, [])[: row.start] + row.tokens
             if row.outputs != Outputs.NOTHING:
@@ -79,8 +84,8 @@ class Checker:
         return results
 
     def _compare(self, row: Row, result: Result) -> None:
-        every = row.outputs.every_position
-        count = len(row.tokens) if every else 1
+        wants_all = row.outputs.every_position
+        count = len(row.tokens) if wants_all else 1
         if row.mode is Mode.DRAFT_AND_VERIFY:
             count = len(result.tokens)
             self.held[row.slot] += result.tokens[:-1]
@@ -107,6 +112,7 @@ class Checker:
         self.judge(row, float(np.max(errors)), count)
 
     def judge(self, row: Row, error: float, count: int = 1) -> None:
+        """Records the error of ``count`` positions, and raises if it exceeds the tolerance."""
         self.compared += count
         self.worst = max(self.worst, error)
         if not error <= self.tolerance:
@@ -115,7 +121,7 @@ class Checker:
     def expected(
         self, tokens: list[int], count: int = 1, adapter: dict[str, Factors] | None = None
     ) -> Logits:
-        """The reference's logits for the last ``count`` positions."""
+        """Returns the reference's logits for the last ``count`` positions."""
         with torch.no_grad(), ExitStack() as hooks:
             for name, factors in (adapter or {}).items():
                 layer = self.reference.get_submodule(name)
@@ -126,6 +132,7 @@ class Checker:
 
 
 def _adapted(factors: Factors, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    """A forward hook that adds an adapter's change to a linear layer's output."""
     change: torch.Tensor = inputs[0].float() @ factors.down.T @ factors.up.T
     return output + change.to(output.dtype)
 
@@ -136,6 +143,7 @@ def _describe(row: Row) -> str:
 
 
 def edge_lengths(spec: Spec) -> list[int]:
+    """Returns the prompt lengths that are likeliest to fail: 1, 2 and those around each bucket."""
     edges = [*ladder(16, spec.max_len), *(spec.prefill_buckets or ())]
     lengths = {1, 2, *(edge + offset for edge in edges for offset in (-1, 0, 1))}
     return sorted(each for each in lengths if 0 < each <= spec.max_len)

@@ -12,17 +12,17 @@ from vllm_neuron.device.interface import Outputs
 
 
 def embedded_lengths(checker: Checker) -> None:
-    """One prompt at a time: one token, two, each side of every bucket's edge, and the limit."""
+    """Embeds single prompts of one token, of two, around each bucket's size and at the limit."""
     for length in edge_lengths(checker.spec):
         _embed(checker, [length])
 
 
 def embedded_batches(checker: Checker) -> None:
-    """Full batches of unlike lengths, in which no prompt may see its neighbours or the padding."""
-    chance = random.Random(1)
+    """Embeds full batches of mixed lengths. No prompt may see its neighbours or the padding."""
+    rng = random.Random(1)
     for longest in 16, 80, checker.spec.max_len:
         limit = min(longest, checker.spec.max_len)
-        _embed(checker, [chance.randint(1, limit) for _ in range(checker.spec.slots)])
+        _embed(checker, [rng.randint(1, limit) for _ in range(checker.spec.slots)])
 
 
 def _embed(checker: Checker, lengths: list[int]) -> None:

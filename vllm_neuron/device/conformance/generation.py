@@ -12,7 +12,10 @@ from vllm_neuron.sampling.types import ExactSampling, LibrarySampling
 
 
 def prompt_lengths(checker: Checker) -> None:
-    """One token, two, each side of every bucket's edge, and the limit; then two decodes."""
+    """Prefills prompts of one token, of two, around each bucket's size and at the limit.
+
+    Two decodes follow each prompt, as far as the limit allows.
+    """
     limit = checker.spec.max_len
     for index, length in enumerate(edge_lengths(checker.spec)):
         slot = index % checker.spec.slots
@@ -22,23 +25,23 @@ def prompt_lengths(checker: Checker) -> None:
 
 
 def staggered_batches(checker: Checker) -> None:
-    """Arrivals among decodes, rows out of order, live slots left out, and slots reused."""
-    chance, live = random.Random(1), set()
+    """Mixes new prompts with decodes, shuffles the rows, leaves live slots out and reuses slots."""
+    rng, live = random.Random(1), set()
     longest = max(min(checker.spec.max_len - 16, 40), 1)
     for _ in range(16):
         rows = []
-        for slot in chance.sample(range(checker.spec.slots), checker.spec.slots):
-            if chance.random() < (0.1 if slot in live else 0.4):
-                rows.append(checker.row(slot, chance.choice([1, chance.randint(1, longest)]), 0))
+        for slot in rng.sample(range(checker.spec.slots), checker.spec.slots):
+            if rng.random() < (0.1 if slot in live else 0.4):
+                rows.append(checker.row(slot, rng.choice([1, rng.randint(1, longest)]), 0))
                 live.add(slot)
-            elif slot in live and chance.random() < 0.7:
+            elif slot in live and rng.random() < 0.7:
                 rows.append(checker.row(slot, 1))
         if rows:
             checker.run(*rows)
 
 
 def greedy_beside_sampled(checker: Checker) -> None:
-    """Each row stays within its own top-k, in a full batch that arrives backwards."""
+    """Each row's token must be within its own top-k, in a full batch in reverse slot order."""
     limit = checker.device.capabilities.max_top_k
     for start in 0, None, None, None:
         slots = reversed(range(checker.spec.slots))
@@ -50,10 +53,11 @@ def greedy_beside_sampled(checker: Checker) -> None:
 
 
 def exact_draws(checker: Checker) -> None:
-    """A token that the graph draws is within its request's cut, and has the right logprobs."""
+    """The exact sampler's token must be within its row's top-k, and have the right logprobs."""
     if not checker.device.capabilities.has_exact_sampler:
         return
-    cuts = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.7, 3, 1.0), (0.2, 0, 0.5)]
+    # Each entry is a temperature, a top-k and a top-p.
+    settings = [(0.0, 0, 1.0), (1.0, 0, 1.0), (0.7, 3, 1.0), (0.2, 0, 0.5)]
     for turn, start in enumerate([0, None, None, None]):
         rows = [
             checker.row(slot, 1 if turn else 3, start, Outputs.TOKEN)
@@ -61,13 +65,13 @@ def exact_draws(checker: Checker) -> None:
         ]
         for row in rows:
             row.sampling = ExactSampling(
-                (row.slot * 0.37 + turn * 0.21) % 1, *cuts[(row.slot + turn) % 4], logprobs=2
+                (row.slot * 0.37 + turn * 0.21) % 1, *settings[(row.slot + turn) % 4], logprobs=2
             )
         checker.run(*rows)
 
 
 def every_position(checker: Checker) -> None:
-    """Scoring a prompt in two pieces leaves a longer neighbour as it was."""
+    """Asks for a prompt's logits in two pieces, which must not disturb a longer sequence."""
     if not checker.device.capabilities.returns_logits:
         return
     last, limit = checker.spec.slots - 1, checker.spec.max_len
@@ -78,7 +82,10 @@ def every_position(checker: Checker) -> None:
 
 
 def drafts_and_rejections(checker: Checker) -> None:
-    """Rows of several widths share a call, a lower start undoes drafts, and the limit holds."""
+    """Verifies drafts of several lengths in one call, and undoes some with a lower start.
+
+    The last call verifies tokens that end exactly at the length limit.
+    """
     width, capabilities = checker.spec.lookahead + 1, checker.device.capabilities
     if width == 1 or not (capabilities.verifies_drafts and capabilities.returns_logits):
         return
@@ -100,7 +107,7 @@ def drafts_and_rejections(checker: Checker) -> None:
 
 
 def fed_back_tokens(checker: Checker) -> None:
-    """A decode that is launched before the last one's tokens are read takes those tokens."""
+    """A decode that is launched before the previous one's tokens are read must use those tokens."""
     if not checker.device.capabilities.feeds_back_tokens:
         return
     slots = list(range(checker.spec.slots))
@@ -122,7 +129,10 @@ def fed_back_tokens(checker: Checker) -> None:
 
 
 def chunks_and_prefix_hits(checker: Checker) -> None:
-    """Unaligned chunks, a last chunk of one token, and hits on blocks of the same step."""
+    """Runs chunks that do not align with blocks, a last chunk of one token, and prefix hits.
+
+    With several slots, a hit reads blocks that another row writes in the same step.
+    """
     paging, limit = checker.spec.paging, checker.spec.max_len
     if not paging or limit < paging.block_size + 8:
         return
@@ -134,7 +144,7 @@ def chunks_and_prefix_hits(checker: Checker) -> None:
     for shared in {1, (limit - 8) // paging.block_size}:
         for fresh in 1, 5:
             first = checker.row(0, shared * paging.block_size + 2, start=0)
-            if not other:  # The hit comes after its source has finished.
+            if not other:  # With a single slot, the hit has to wait until its source has finished.
                 checker.run(first)
             checker.held[other] = first.tokens[:-2]
             hit = checker.chunk(other, fresh)
@@ -146,7 +156,7 @@ def chunks_and_prefix_hits(checker: Checker) -> None:
 
 
 def fused_runs(checker: Checker) -> None:
-    """Accepted runs are the greedy tokens, beside plain rows and up to the limit."""
+    """The fused graph must return the greedy tokens, beside plain rows and up to the limit."""
     if not checker.device.capabilities.has_fused_speculation:
         return
     limit, slots = checker.spec.max_len, range(min(checker.spec.slots, 3))

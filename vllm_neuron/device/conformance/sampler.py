@@ -22,14 +22,14 @@ from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logits
 
 _TEMPERATURES = 0.05, 0.7, 20.0
 _TOP_K = 8
-_DRAWS = 192  # At each temperature.
-_FALSE_ALARM = 1e-9  # The chance that one count of a sound sampler fails, at most.
+_DRAWS = 192  # The number of draws at each temperature.
+_FALSE_ALARM = 1e-9  # The highest chance that a correct sampler fails any one count.
 _ROUNDING = 0.02  # The error allowed in a probability, for a softmax in 16 bits.
 
 
 @dataclass
 class _Count:
-    """How often a token was among the likeliest, and between which bounds that is expected."""
+    """How often the token was among the likeliest, and the range expected for that count."""
 
     draws: int = 0
     hits: int = 0
@@ -43,7 +43,7 @@ class _Count:
         self.most += min(high + _ROUNDING, 1.0)
 
     def is_plausible(self) -> bool:
-        """By Chernoff's bound on a sum of independent trials."""
+        """Whether chance can explain the count, by Chernoff's bound on independent trials."""
         seen = self.hits / self.draws
         nearest = min(max(seen, self.fewest / self.draws), self.most / self.draws)
         pairs = (seen, nearest), (1 - seen, 1 - nearest)
@@ -58,11 +58,13 @@ class _Position:
         self.row = row
         self._greedy = None
         if result.logits is not None:
-            # The device's own logits, so that the model's rounding does not count against its
-            # sampler. A sampler in 16 bits may round them once more.
+            # The device's own logits are used, so that the model's rounding does not count against
+            # its sampler. A sampler that works in 16 bits may round them once more.
             self._logits: Logits = result.logits[0].copy()
             self._error = float(np.abs(self._logits).max()) / 256
-        else:  # Only the likeliest token is certain, and the others may have changed places.
+        # The reference's logits have to do. Only the device's greedy token is certain, because
+        # rounding may have reordered the others.
+        else:
             self._logits = checker.expected(checker.held[row.slot])[0]
             self._error = checker.tolerance * float(self._logits.std())
             self._greedy = result.tokens[0]
@@ -70,6 +72,7 @@ class _Position:
         self._bounds: dict[tuple[float, int, int], tuple[float, float]] = {}
 
     def ranks(self, top_k: int) -> list[int]:
+        """Returns each n for which the test counts how often the token is among the n likeliest."""
         return ladder(1, top_k or len(self._logits)) if self._greedy is None else [1]
 
     def is_among(self, token: int, rank: int) -> bool:
@@ -79,7 +82,7 @@ class _Position:
         return is_valid and bool(self._logits[token] >= self._sorted[rank - 1])
 
     def chance(self, temperature: float, top_k: int, rank: int) -> tuple[float, float]:
-        """The least and the greatest probability of a token among the ``rank`` likeliest."""
+        """Returns bounds on the probability of drawing one of the ``rank`` likeliest tokens."""
         key = temperature, top_k, rank
         if key not in self._bounds:
             values = self._sorted[: top_k or None]
@@ -98,7 +101,11 @@ def _sigmoid(value: float) -> float:
 
 
 def sampled_distribution(checker: Checker) -> None:
-    """The rows of a batch have different prompts and temperatures, and take turns at each."""
+    """Samples each slot's position many times, and checks how often the likeliest tokens come.
+
+    The rows of a batch have different prompts and temperatures, and the temperatures rotate among
+    the rows from one step to the next.
+    """
     capabilities, slots = checker.device.capabilities, range(checker.spec.slots)
     if capabilities.max_top_k < 2 and not capabilities.has_exact_sampler:
         return
@@ -106,7 +113,7 @@ def sampled_distribution(checker: Checker) -> None:
     checker.run(*(checker.row(slot, min(3 + slot % 8, longest), start=0) for slot in slots))
     rows = [checker.row(slot, 1) for slot in slots]
     positions = [_Position(checker, *pair) for pair in zip(rows, checker.run(*rows), strict=True)]
-    # With no cut, a graph that takes the host's noise makes the whole draw itself.
+    # Without top-k, the exact sampler makes the whole draw in the graph, which is what we test.
     top_k = 0 if capabilities.has_exact_sampler else min(_TOP_K, capabilities.max_top_k)
     noise = random.Random(2)
     counts: dict[tuple[float, int], _Count] = defaultdict(_Count)
