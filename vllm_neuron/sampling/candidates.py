@@ -1,8 +1,12 @@
-"""Sampling in the graph: what the host needs of each position's logits, without copying them.
+"""The exact sampler, which lets the host sample without copying all logits from the device.
 
-The vocabulary is dealt into groups, and each gives its three largest logits. ``floor`` is the
-largest that is left, so every token above it is a candidate. The graph also draws from the whole
-distribution, with the host's noise and in the host's order.
+In the graph, ``top_candidates`` deals the vocabulary into groups and returns the three largest
+logits of each. It also returns the floor, which is the largest logit that was left out, so every
+token above the floor is a candidate. On the host, ``TopCandidates`` samples from the candidates, or
+reports that they are not enough.
+
+A request without top-k, top-p or min-p may draw any token. So the graph also draws from the whole
+distribution, with the host's random number and in the host's order of tokens.
 """
 
 from __future__ import annotations
@@ -18,59 +22,76 @@ from vllm_neuron.sampling import selection
 from vllm_neuron.sampling.types import ExactSampling, Logits, Logprobs
 
 _MOST_GROUPS, _SMALLEST_GROUP, _PER_GROUP = 512, 16, 3
-_SCALARS = 6
-_ROUNDING = 1e-5  # Of a sum of weights in float32.
+_SCALARS = 6  # How many single values come before the candidates in the graph's output.
+_ROUNDING = 1e-5  # The relative error allowed in a sum of float32 weights.
 
 
 def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Top-k along the last dimension, by maxima alone: the Neuron compiler has no sort."""
+    """Returns the ``count`` largest values along the last dimension, and their indices as floats.
+
+    It takes one maximum after another, because the Neuron compiler cannot sort.
+    """
     places = torch.arange(values.shape[-1], device=values.device, dtype=torch.float32)
-    found, indices = [], []
+    maxima, indices = [], []
     for _ in range(count):
-        found.append(values.amax(-1, keepdim=True))
-        indices.append(torch.where(values == found[-1], places, len(places) - 1).amin(-1, True))
+        maxima.append(values.amax(-1, keepdim=True))
+        indices.append(torch.where(values == maxima[-1], places, len(places) - 1).amin(-1, True))
         values = torch.where(places == indices[-1], -torch.inf, values)
-    return torch.cat(found, -1), torch.cat(indices, -1)
+    return torch.cat(maxima, -1), torch.cat(indices, -1)
 
 
 def top_candidates(logits: Tensor, noise: Tensor) -> Tensor:
-    """``noise`` is [B, 2]: a temperature above 0, and a number in [0, 1)."""
+    """Reduces each position's logits, in the graph, to the vector that TopCandidates reads.
+
+    ``noise`` is [batch, 2]. For each row it holds a temperature above 0 and a random number in [0,
+    1).
+
+    The vector starts with six values: the floor, the softmax's denominator without and with the
+    temperature, and the drawn token's id, logit and rank. The candidates' logits follow, and then
+    their ids.
+    """
     vocabulary = logits.shape[-1]
     groups = min(_MOST_GROUPS, -(-vocabulary // _SMALLEST_GROUP))
     padded = torch.nn.functional.pad(logits, (0, -vocabulary % groups), value=-math.inf)
     spans = padded.unflatten(-1, (-1, groups))
     values, places = largest(spans.transpose(-1, -2), _PER_GROUP + 1)
-    ids = places * groups + _count(groups, logits)[:, None]
+    ids = places * groups + _arange(groups, logits)[:, None]
     peak = logits.amax(-1, keepdim=True)
     weights = ((spans - peak[..., None]) / noise[:, 0, None, None, None]).exp()
     drawn = _draw(weights, noise[:, 1, None, None])
-    own = torch.where(_count(vocabulary, logits) == drawn, logits, -math.inf).amax(-1, keepdim=True)
+    drawn_logit = torch.where(_arange(vocabulary, logits) == drawn, logits, -math.inf).amax(
+        -1, keepdim=True
+    )
     scalars = (
         values[..., -1].amax(-1, keepdim=True),
         (logits - peak).exp().sum(-1, keepdim=True),
         weights.sum((-2, -1))[..., None],
         drawn,
-        own,
-        (logits >= own).float().sum(-1, keepdim=True),
+        drawn_logit,
+        (logits >= drawn_logit).float().sum(-1, keepdim=True),
     )
     return torch.cat([*scalars, values[..., :-1].flatten(-2), ids[..., :-1].flatten(-2)], -1)
 
 
-def _count(length: int, beside: Tensor) -> Tensor:
+def _arange(length: int, beside: Tensor) -> Tensor:
+    """Returns 0 to ``length`` - 1 as floats, on the same device as ``beside``."""
     return torch.arange(length, device=beside.device, dtype=torch.float32)
 
 
 def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
-    """First a span of the vocabulary, then a token in it."""
+    """Draws a token in two steps: first a span of the vocabulary, and then a token in that span."""
     totals = weights.sum(-1)
     span, rest = _invert(totals, uniform * totals.sum(-1, keepdim=True))
-    within = (weights * (_count(totals.shape[-1], weights) == span)[..., None]).sum(-2)
+    within = (weights * (_arange(totals.shape[-1], weights) == span)[..., None]).sum(-2)
     return span * weights.shape[-1] + _invert(within, rest)[0]
 
 
 def _invert(weights: Tensor, point: Tensor) -> tuple[Tensor, Tensor]:
-    """The index whose share holds ``point``, and how far into it. A product makes the sums."""
-    places = _count(weights.shape[-1], weights)
+    """Returns the index at which the running sum passes ``point``, and what remains of ``point``.
+
+    The running sums come from a product with a triangular matrix.
+    """
+    places = _arange(weights.shape[-1], weights)
     is_past = (weights @ (places[:, None] <= places).float() <= point).float()
     return is_past.sum(-1, keepdim=True), point - (weights * is_past).sum(-1, keepdim=True)
 
@@ -81,7 +102,7 @@ class Sampled(NamedTuple):
 
 
 class TopCandidates:
-    """One position's, on the host."""
+    """The host's view of what ``top_candidates`` returned for one position."""
 
     def __init__(self, packed: Logits) -> None:
         self._floor, self._total, self._tempered_total, *self._drawn = packed[:_SCALARS].tolist()
@@ -94,7 +115,7 @@ class TopCandidates:
         self._values, self._ids = values[certain], ids[certain].astype(np.intp)
 
     def sample(self, draw: ExactSampling) -> Sampled | None:
-        """None if the candidates do not suffice."""
+        """Returns the token and its logprobs, or None if they cannot be had without all logits."""
         if not (self.is_finite and len(self._ids)):
             return None
         kept, total = None, self._tempered_total if draw.temperature else self._total
@@ -102,7 +123,8 @@ class TopCandidates:
             token, value, rank = self.greedy, self.peak, None
         elif not (draw.top_k or draw.min_p or draw.top_p < 1):
             token, value, rank = int(self._drawn[0]), self._drawn[1], int(self._drawn[2])
-            if not math.exp((value - self.peak) / draw.temperature):  # Rounding ran off the end.
+            # Rounding can carry the graph's draw past the last token that has any weight.
+            if not math.exp((value - self.peak) / draw.temperature):
                 return None
         else:
             weights = np.exp((self._values - np.float32(self.peak)) / np.float32(draw.temperature))
@@ -127,22 +149,25 @@ class TopCandidates:
         return Sampled(token, Logprobs([token, *ids[best].tolist()], values.tolist(), rank))
 
     def _survivors(self, weights: Logits, draw: ExactSampling) -> selection.Indices | None:
-        """Of top-k, min-p and top-p, if no token beyond the candidates could be one."""
+        """Returns the candidates that pass top-k, min-p and top-p.
+
+        Returns None if a token that is not among the candidates might pass too.
+        """
         kept: selection.Indices = np.arange(len(weights))
         reaches_min_p = math.exp((self._floor - self.peak) / draw.temperature) < draw.min_p
-        is_whole = 0 < draw.top_k <= len(weights)
-        if is_whole:
+        is_complete = 0 < draw.top_k <= len(weights)
+        if is_complete:
             kept = selection.at_least_kth(self._values, draw.top_k)
         if draw.min_p and not draw.min_p_last:
-            kept, is_whole = kept[weights[kept] >= draw.min_p], is_whole or reaches_min_p
+            kept, is_complete = kept[weights[kept] >= draw.min_p], is_complete or reaches_min_p
         if draw.top_p < 1:
             share = draw.top_p
-            if not is_whole:
+            if not is_complete:
                 if draw.top_k or (draw.min_p and not draw.min_p_last):
                     return None  # The total that top-p takes its share of is unknown.
                 share *= self._tempered_total / float(weights.sum(dtype=np.float64))
-            if is_whole or share < 1 - _ROUNDING:
-                kept, is_whole = kept[selection.nucleus(weights[kept], share)], True
+            if is_complete or share < 1 - _ROUNDING:
+                kept, is_complete = kept[selection.nucleus(weights[kept], share)], True
         if draw.min_p and draw.min_p_last:
-            kept, is_whole = kept[weights[kept] >= draw.min_p], is_whole or reaches_min_p
-        return kept if is_whole else None
+            kept, is_complete = kept[weights[kept] >= draw.min_p], is_complete or reaches_min_p
+        return kept if is_complete else None

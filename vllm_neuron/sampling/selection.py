@@ -1,4 +1,4 @@
-"""Top-k, top-p and the draw, over one row and without sorting the vocabulary."""
+"""Top-k, top-p and the random draw for one position, without sorting the whole vocabulary."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ from vllm_neuron.sampling.types import Logits
 
 Indices = NDArray[np.intp]
 
-_GROUPS = 2048  # Enough that few of the best values share a group, and cheap to partition.
-_SORTABLE = 1024
-_SPAN = 512
+# With this many groups, few of the largest values share one, and the groups' maxima are still cheap
+# to partition.
+_GROUPS = 2048
+_SORTABLE = 1024  # Up to this many weights are simply sorted.
+_SPAN = 512  # A draw from many weights first picks a span of this many, and then one of them.
 
 
 def at_least_kth(values: Logits, k: int) -> Indices:
-    """Ascending indices of the ``k`` largest values, with ties and without minus infinity."""
+    """Returns the ascending indices of the ``k`` largest values, with ties but without -inf."""
     lowest = np.finfo(values.dtype).min
     floor = lowest
     if 2 * k <= _GROUPS <= len(values) // 2:
-        # k groups each hold a value this large, so the kth largest is no smaller.
+        # At least k groups hold a value of ``floor`` or more, so the kth largest value is no
+        # smaller.
         maxima = values[: len(values) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
         floor = max(np.partition(maxima, -k)[-k], lowest)
     indices = np.flatnonzero(values >= floor)
@@ -33,7 +36,7 @@ def at_least_kth(values: Logits, k: int) -> Indices:
 
 
 def ranked(values: Logits, k: int) -> Indices:
-    """Indices of exactly the ``k`` largest values, largest first."""
+    """Returns the indices of exactly the ``k`` largest values, largest first."""
     if k == 0:
         return np.empty(0, np.intp)
     indices = at_least_kth(values, k)
@@ -43,22 +46,22 @@ def ranked(values: Logits, k: int) -> Indices:
 
 
 def nucleus(weights: Logits, top_p: float) -> Indices:
-    """Ascending indices of the fewest largest weights that hold ``top_p`` of the total."""
+    """Returns the ascending indices of the fewest weights that hold ``top_p`` of the total."""
     total = float(weights.sum(dtype=np.float64))
-    # Together, weights under this hold less than is cut anyway.
+    # All the weights below this threshold add up to less than top-p cuts off, so none can be kept.
     indices = np.flatnonzero(weights > (1 - top_p) * total / len(weights) / 2)
     candidates = weights[indices]
     floor = _crossing_weight(candidates, top_p * total)
     kept = candidates > floor
     missing = top_p * total - float((candidates * kept).sum(dtype=np.float64))
-    # Of equal weights on the edge, vLLM's sort keeps the last.
+    # When several weights tie at the cutoff, vLLM's sort keeps the last ones.
     kept[np.flatnonzero(candidates == floor)[-max(math.ceil(missing / floor), 1) :]] = True
     chosen: Indices = indices[kept]
     return chosen
 
 
 def _crossing_weight(weights: Logits, mass: float) -> float:
-    """The weight with which a sum from the largest down reaches ``mass``."""
+    """Returns the weight at which a running sum, from the largest down, reaches ``mass``."""
     while len(weights) > _SORTABLE:
         half = len(weights) // 2
         weights = np.partition(weights, half)
@@ -73,7 +76,7 @@ def _crossing_weight(weights: Logits, mass: float) -> float:
 
 
 def draw(weights: Logits, uniform: float) -> int:
-    """The index that ``uniform`` in [0, 1) selects. Never one of weight 0."""
+    """Returns the index that ``uniform`` in [0, 1) selects. An index of weight 0 is never drawn."""
     if len(weights) <= 2 * _SPAN:
         return _invert(weights, uniform)[0]
     span, within = _invert(np.add.reduceat(weights, np.arange(0, len(weights), _SPAN)), uniform)
@@ -81,7 +84,10 @@ def draw(weights: Logits, uniform: float) -> int:
 
 
 def _invert(weights: Logits, uniform: float) -> tuple[int, float]:
-    """The selected index, and how far into its share the draw fell."""
+    """Inverts the cumulative distribution of ``weights`` at ``uniform``.
+
+    Returns the selected index, and how far into that index's weight the draw fell, as a fraction.
+    """
     sums = np.cumsum(weights, dtype=np.float64)
     point = min(uniform * sums[-1], math.nextafter(sums[-1], 0))
     index = int(np.searchsorted(sums, point, side="right"))

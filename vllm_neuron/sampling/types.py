@@ -9,11 +9,15 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Logits = NDArray[np.float32]
-else:  # The handshake with another interpreter must not need NumPy to say that it is missing.
+# Another interpreter must be able to import this without NumPy, so that its handshake can report
+# that NumPy is missing.
+else:
     Logits = Any
 
 
 class LibrarySampling(NamedTuple):
+    """One row's settings for a library's sampler, which NxDI or TNX puts in its graphs."""
+
     top_k: int
     top_p: float
     temperature: float
@@ -23,9 +27,9 @@ GREEDY = LibrarySampling(1, 1.0, 1.0)
 
 
 class ExactSampling(NamedTuple):
-    """Sampling exactly as the host does it, with the host's noise."""
+    """One row's settings for the exact sampler, which picks the token that the host would pick."""
 
-    uniform: float
+    uniform: float  # The host's random number for this position, in [0, 1).
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -36,8 +40,8 @@ class ExactSampling(NamedTuple):
 
 
 class Logprobs(NamedTuple):
-    """The position's own token first, then the likeliest in order."""
+    """The logprobs of one position. The chosen token comes first, then the likeliest in order."""
 
     tokens: list[int]
     values: list[float]
-    rank: int  # Of the position's own token, from 1.
+    rank: int  # The chosen token's rank in the vocabulary, where 1 is the likeliest.
