@@ -15,7 +15,7 @@ from vllm_neuron.model.config import load_config
 
 
 def skeleton(checkpoint: Checkpoint) -> Any:
-    """The Hugging Face model on the meta device."""
+    """Returns the Hugging Face model on the meta device, where it has shapes but no weights."""
     with torch.device("meta"):
         return instantiate(checkpoint)
 
@@ -27,22 +27,28 @@ def auto_class(checkpoint: Checkpoint) -> Any:
 
 
 def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
+    """Creates the Hugging Face model from its configuration, without reading its weights."""
     options = {"trust_remote_code": checkpoint.trust_remote_code, "attn_implementation": "eager"}
     config = load_config(checkpoint)
     model = auto_class(checkpoint).from_config(config, torch_dtype=dtype, **options).eval()
     if not checkpoint.task.generates and hasattr(model, "pooler"):
-        model.pooler = None  # BERT's, for classification. Many checkpoints leave it out.
+        # BERT's pooler serves only classification, and many checkpoints leave it out.
+        model.pooler = None
     return model
 
 
 def takes_our_attention(model: Any) -> bool:
-    """An older model has a class for each implementation, and none can be added."""
+    """Whether the model looks its attention function up in transformers' registry.
+
+    Only then can we supply our own. An older model has a class for each attention implementation,
+    and no other can be added.
+    """
     sources = {inspect.getmodule(type(module)) for module in model.modules()}
     return any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources)
 
 
 def projections(model: Any) -> dict[str, tuple[int, int]]:
-    """Input and output width of each linear layer but the output head, by module name."""
+    """Returns each linear layer's input and output width by name, except for the output head."""
     widths = {}
     for name, module in model.named_modules():
         if isinstance(module, Conv1D):
@@ -61,7 +67,7 @@ class Shape:
     heads: int
     kv_heads: int
     head_dim: int
-    cached_width: int  # Of one head's key and value together.
+    cached_width: int  # The width of one head's cached key and value together.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Shape:
@@ -69,7 +75,8 @@ class Shape:
         heads = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         cached_width = 2 * head_dim
-        if hasattr(config, "qk_nope_head_dim"):  # Latent attention, which is cached expanded.
+        # Latent attention's keys and values are cached at their full size, not compressed.
+        if hasattr(config, "qk_nope_head_dim"):
             cached_width = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
         return cls(
             parameters=sum(each.numel() for each in skeleton(checkpoint).parameters()),
@@ -81,17 +88,21 @@ class Shape:
         )
 
     def kv_heads_per_core(self, tp: int) -> int:
-        """The libraries split key/value heads, else copy them, else give each query head one."""
+        """Returns how many key/value heads each core holds, as AWS's libraries divide them.
+
+        They split the heads if the cores divide them evenly, and replicate them if the number of
+        cores is a multiple of the number of heads. Otherwise each query head gets its own copy.
+        """
         if self.kv_heads % tp == 0:
             return self.kv_heads // tp
         return 1 if tp % self.kv_heads == 0 else -(-self.heads // tp)
 
     def cache_bytes(self, dtype: str, tp: int, tokens: int) -> int:
-        """What the keys and values of that many tokens take, over all cores."""
+        """Returns the size of the keys and values of that many tokens, summed over all cores."""
         return self.cache_bytes_per_token(dtype, tp) * tp * tokens
 
     def cache_bytes_per_token(self, dtype: str, tp: int) -> int:
-        """On each core."""
+        """Returns the size of one token's keys and values on one core."""
         return self.layers * self.kv_heads_per_core(tp) * self.cached_width * itemsize(dtype)
 
 

@@ -16,13 +16,16 @@ class Task(Enum):
 
     @property
     def generates(self) -> bool:
-        """A model that does not has no output head and no cache, and sees each prompt once."""
+        """Whether the model generates tokens.
+
+        A model that does not generate has no output head and no cache, and sees each prompt once.
+        """
         return self is Task.GENERATE
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: str  # A hub id until the worker has downloaded it, then a folder.
+    path: str  # This is a hub id until the worker has downloaded the model, and then a folder.
     config: dict[str, Any]  # config.json, with the user's hf_overrides.
     revision: str | None = None
     trust_remote_code: bool = False

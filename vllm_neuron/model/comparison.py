@@ -24,18 +24,18 @@ _ROWS_AT_ONCE = 4096
 
 
 def layouts(model: Any, loads_with_transformers_5: bool) -> list[Tensors]:
-    """Each set of names and shapes under which the model's tensors can be read.
+    """Returns each set of names and shapes under which the model's tensors can be read.
 
     transformers 5 renames some tensors and merges experts while it loads, and undoes that when it
     saves. It can read both layouts. AWS's libraries and transformers 4 read only the saved one.
     """
-    own = model.state_dict(keep_vars=True)
+    in_memory = model.state_dict(keep_vars=True)
     if transformers.__version__.startswith("4."):
-        return [own]
+        return [in_memory]
     from transformers.core_model_loading import revert_weight_conversion
 
-    saved = revert_weight_conversion(model, dict(own))
-    return [saved, own] if loads_with_transformers_5 else [saved]
+    saved = revert_weight_conversion(model, dict(in_memory))
+    return [saved, in_memory] if loads_with_transformers_5 else [saved]
 
 
 def converts_on_load(model: Any) -> bool:
@@ -55,9 +55,11 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 class Comparison:
-    """Reads names, shapes and types. It reads values only where one weight is stored twice.
+    """Matches the ``stored`` tensors of a checkpoint with the ``wanted`` tensors of a model.
 
-    Tensors that are one object in ``wanted`` are tied, so any one of their names will do.
+    It compares names, shapes and types, and reads values only where one weight is stored twice.
+    Tensors that are the same object in ``wanted`` are tied, so the checkpoint needs only one of
+    their names. The names in ``optional`` may be missing.
     """
 
     def __init__(
@@ -70,21 +72,25 @@ class Comparison:
     ) -> None:
         self._checkpoint, self._model, self._stored = checkpoint, model, stored
         self._prefixes = f"{model.base_model_prefix}.", "model."
-        self._buffers = {self._plain(name) for name, _ in model.named_buffers()}
-        by_name = {self._plain(name): tensor for name, tensor in wanted.items()} | dict(wanted)
-        self._pairs: dict[str, torch.Tensor] = {}  # By stored name, what the model expects there.
+        self._buffers = {self._normalized(name) for name, _ in model.named_buffers()}
+        by_name = {self._normalized(name): tensor for name, tensor in wanted.items()} | dict(wanted)
+        # For each stored name that the model has a place for, the tensor that it expects there.
+        self._pairs: dict[str, torch.Tensor] = {}
         for name in stored:
-            if (expected := by_name.get(name, by_name.get(self._plain(name)))) is not None:
+            if (expected := by_name.get(name, by_name.get(self._normalized(name)))) is not None:
                 self._pairs[name] = expected
-        found = set(map(id, self._pairs.values()))
+        matched = set(map(id, self._pairs.values()))
         self.missing = [
             name
             for name, tensor in wanted.items()
-            if id(tensor) not in found and name not in optional and not self._is_computed(name)
+            if id(tensor) not in matched and name not in optional and not self._is_computed(name)
         ]
 
     def require_match(self, path: str | None = None) -> None:
-        """``path`` is where the tensors are, if not in the checkpoint's own folder."""
+        """Raises UnsupportedError unless the stored tensors are those that the model needs.
+
+        The messages name ``path``, which defaults to the checkpoint's own folder.
+        """
         path = path or self._checkpoint.path
         unused = [
             name for name in self._stored if name not in self._pairs and not self.is_spare(name)
@@ -118,6 +124,8 @@ class Comparison:
             for name, expected in self._pairs.items()
             if not is_quantized(expected) and not self._is_computed(name)
         ]
+        # A quantized checkpoint may store packed weights under new names, which then count as
+        # unused.
         for name in *floats, *(unused if self.missing else ()):  # Packed weights have new names.
             if is_quantized(tensor := self._stored[name]):
                 raise UnsupportedError(
@@ -127,7 +135,7 @@ class Comparison:
                 )
 
     def _refuse_unequal_copies(self, path: str) -> None:
-        """The frameworks differ in which of two tied tensors they keep."""
+        """Refuses tied tensors that differ, since the frameworks do not all keep the same one."""
         copies = defaultdict(list)
         for name, expected in self._pairs.items():
             copies[id(expected)].append(name)
@@ -140,8 +148,11 @@ class Comparison:
                         """the embedding, pass --hf-overrides '{"tie_word_embeddings": false}'."""
                     )
 
-    def _plain(self, name: str) -> str:
-        """A checkpoint of the base model alone has no prefix on its names."""
+    def _normalized(self, name: str) -> str:
+        """Returns a name without the base model's prefix, and with old spellings updated.
+
+        A checkpoint of the base model alone has no prefix on its names.
+        """
         for prefix in self._prefixes:
             name = name.removeprefix(prefix)
         for old, new in _OLD_SPELLINGS.items():
@@ -150,7 +161,7 @@ class Comparison:
 
     def _is_computed(self, name: str) -> bool:
         """Whether this is a buffer that the model fills by itself."""
-        return self._plain(name) in self._buffers and (
+        return self._normalized(name) in self._buffers and (
             is_harmless(name) or self._is_listed(name, "_keys_to_ignore_on_load_missing")
         )
 
@@ -158,24 +169,31 @@ class Comparison:
         """Whether the model gives the same answers without this tensor."""
         return (
             is_harmless(name)
-            or self._plain(name) in self._buffers
+            or self._normalized(name) in self._buffers
             or self._is_listed(name, "_keys_to_ignore_on_load_unexpected")
             or (not self._checkpoint.task.generates and self._is_head(name))
             or self._is_spare_layer(name)
         )
 
     def _is_listed(self, name: str, attribute: str) -> bool:
+        """Whether the name matches one of the patterns that the model lists in ``attribute``."""
         return any(re.search(each, name) for each in getattr(self._model, attribute, None) or ())
 
     def _is_head(self, name: str) -> bool:
-        """Embeddings come from the base model, and whatever was saved beside it is a head."""
+        """Whether the tensor belongs to an output head, which an embedding model does not use.
+
+        Embeddings come from the base model, so whatever was saved outside it counts as a head.
+        """
         is_beside = not name.startswith(self._prefixes) and all(
             each.startswith(self._prefixes) for each in self._pairs
         )
-        return is_beside or self._plain(name).startswith(("pooler.", "lm_head.", "cls."))
+        return is_beside or self._normalized(name).startswith(("pooler.", "lm_head.", "cls."))
 
     def _is_spare_layer(self, name: str) -> bool:
-        """Whether the user cut this layer off, or it is for multi-token prediction."""
+        """Whether the tensor is in a layer that the model is meant to leave out.
+
+        Either the user lowered the number of layers, or the layer is for multi-token prediction.
+        """
         config = self._model.config
         numbered = _NUMBERED.match(name)
         count = getattr(config, "num_hidden_layers", None)
@@ -190,7 +208,10 @@ class Comparison:
 
 
 def compare(checkpoint: Checkpoint, model: Any, stored: Tensors, reads_both: bool) -> Comparison:
-    """The comparison under the closest layout. transformers 5 ``reads_both`` of them."""
+    """Compares the checkpoint with the model, under the layout that leaves the fewest missing.
+
+    ``reads_both`` says that transformers 5 will load the weights, and so can read either layout.
+    """
     comparisons = [
         Comparison(checkpoint, model, each, stored) for each in layouts(model, reads_both)
     ]
@@ -198,7 +219,7 @@ def compare(checkpoint: Checkpoint, model: Any, stored: Tensors, reads_both: boo
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Up to rounding, since the two may be stored with different precision."""
+    """Whether two tensors are equal up to rounding, since their precision may differ."""
     if first.dtype == second.dtype and torch.equal(first, second):
         return True
     pieces = (torch.atleast_1d(each).split(_ROWS_AT_ONCE) for each in (first, second))

@@ -12,7 +12,10 @@ from vllm_neuron.model.checkpoint import Checkpoint
 
 
 def with_classic_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Spell transformers 5's ``rope_parameters`` as 4 does, which would silently drop them."""
+    """Rewrites the ``rope_parameters`` of transformers 5 as the keys that transformers 4 reads.
+
+    Otherwise transformers 4 would silently ignore them.
+    """
     config = {
         key: with_classic_rope(value) if key.endswith("_config") and isinstance(value, dict)
         else value
@@ -40,7 +43,7 @@ def with_classic_rope(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
-    """The ``PretrainedConfig``, right under whichever transformers this process has."""
+    """Returns the checkpoint's ``PretrainedConfig``, under either transformers 4 or 5."""
     values = copy.deepcopy(checkpoint.config)
     if transformers.__version__.startswith("4."):
         values = with_classic_rope(values)

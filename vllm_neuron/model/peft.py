@@ -19,11 +19,12 @@ from vllm_neuron.errors import AdapterError
 from vllm_neuron.model.architecture import projections, skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
 
+# Identifies one version of an adapter: its path, and each file's inode, size and times.
 Stamp = tuple[str | int, ...]
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-# Settings under which an adapter is more than W + scale * B @ A.
+# With any of these settings, an adapter does more than turn W into W + scale * B @ A.
 _NOT_APPLIED = (
     "use_dora",
     "modules_to_save",
@@ -38,14 +39,17 @@ _NOT_APPLIED = (
 
 
 class Factors(NamedTuple):
+    """The two low-rank matrices of one layer's adapter, which PEFT calls A and B."""
+
     down: torch.Tensor  # [rank, input]
     up: torch.Tensor  # [output, rank], already scaled
 
 
 def adaptable(checkpoint: Checkpoint, wanted: list[str] | None) -> dict[str, tuple[int, int]]:
-    """The layers that get adapter tables, with their input and output widths.
+    """Returns the layers that get adapter tables, with their input and output widths.
 
-    Experts get none: they see a choice of tokens, which no longer says whose they are.
+    ``wanted`` limits them to those kinds of layer. The experts of a mixture get no tables, because
+    an expert sees only the tokens routed to it and cannot tell which sequence each one came from.
     """
     return {
         name: widths
@@ -55,25 +59,31 @@ def adaptable(checkpoint: Checkpoint, wanted: list[str] | None) -> dict[str, tup
 
 
 def files_in(path: str) -> list[Path]:
-    """Those of the folder's files that make up an adapter."""
+    """Returns the files in the folder that make up an adapter."""
     files = (Path(path, name) for name in ("adapter_config.json", *_WEIGHT_FILES))
     return [file for file in files if os.path.isfile(file)]
 
 
 def stamp(path: str) -> Stamp:
-    """Changes when the adapter at ``path`` does. It is ``(path,)`` if there are no files."""
-    found: Stamp = (path,)
+    """Returns a value that changes whenever the adapter at ``path`` does.
+
+    The value is ``(path,)`` if the folder has none of an adapter's files.
+    """
+    parts: Stamp = (path,)
     for file in files_in(path):
-        with suppress(OSError):  # It has just been deleted.
+        with suppress(OSError):  # The file may have just been deleted.
             stat = file.stat()
-            found += stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    return found
+            parts += stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return parts
 
 
 def read_adapter(
     path: str, layers: Mapping[str, tuple[int, int]], max_rank: int
 ) -> dict[str, Factors]:
-    """Factors by layer name, checked against ``layers`` as :func:`adaptable` gives them."""
+    """Reads the adapter at ``path``, and returns its factors by layer name.
+
+    Raises AdapterError unless they fit ``max_rank`` and ``layers``, which :func:`adaptable` gives.
+    """
     try:
         config = _read_config(Path(path))
         pairs = _read_pairs(Path(path))
@@ -109,6 +119,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _read_pairs(folder: Path) -> dict[str, dict[str, torch.Tensor]]:
+    """Returns the stored tensors by layer name, and then by "A" or "B"."""
     file = next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
     if file is None:
         raise AdapterError(f"it has no {' or '.join(_WEIGHT_FILES)}.")
@@ -148,6 +159,7 @@ def _factors(
     layers: Mapping[str, tuple[int, int]],
     max_rank: int,
 ) -> Factors:
+    """Checks one layer's pair of tensors, and multiplies the adapter's scale into B."""
     if name not in layers:
         kinds = sorted({layer.rpartition(".")[2] for layer in layers})
         raise AdapterError(
@@ -179,7 +191,7 @@ def _factors(
 
 
 def _setting(name: str, config: dict[str, Any], key: str, patterns: str) -> float:
-    """The value of ``key`` for one layer, unless one of the ``patterns`` gives it another."""
+    """Returns one layer's value of ``key``, which an entry of ``config[patterns]`` may override."""
     try:
         for pattern, value in (config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", name):

@@ -18,7 +18,7 @@ from vllm_neuron.errors import UnsupportedError
 Tensors = Mapping[str, torch.Tensor]
 
 _FILE_NAMES = "model.safetensors", "pytorch_model.bin"
-# Tensors that checkpoints often hold, and that have no part in a model's answers.
+# Tensors that checkpoints often hold, and that do not affect a model's output.
 _HARMLESS = (
     # Tables that the model computes from its configuration.
     r"inv_freq|rotary_emb\.(cos|sin)_cached|embed_positions|position_ids|token_type_ids",
@@ -48,7 +48,7 @@ def has_weights(folder: str) -> bool:
 
 
 def weight_files(folder: str) -> list[Path]:
-    """The files that transformers would read."""
+    """Returns the weight files that transformers would read from the folder."""
     for name in _FILE_NAMES:
         if (single := Path(folder, name)).is_file():
             return [single]
@@ -59,7 +59,7 @@ def weight_files(folder: str) -> list[Path]:
 
 
 def read_pickled(file: Path) -> Any:
-    """What ``torch.save`` wrote. Only its current format, a zip file, can be mapped."""
+    """Reads a file that ``torch.save`` wrote. Only the current zip format can be memory-mapped."""
     try:
         is_zip = zipfile.is_zipfile(file)
         return torch.load(file, map_location="cpu", mmap=is_zip, weights_only=True)
@@ -72,7 +72,11 @@ def _unreadable(file: Path, error: Exception) -> UnsupportedError:
 
 
 class Weights(Mapping[str, torch.Tensor]):
-    """Tensors are views of the files, whose pages the kernel may drop when memory is short."""
+    """A checkpoint's tensors by name.
+
+    The tensors are memory-mapped views of the files, so the kernel may drop their pages when memory
+    is short.
+    """
 
     def __init__(self, folder: str) -> None:
         self._readers: dict[str, Callable[[str], torch.Tensor]] = {}
@@ -102,7 +106,11 @@ class Weights(Mapping[str, torch.Tensor]):
         return len(self._readers)
 
     def apart(self, name: str) -> torch.Tensor:
-        """For making a copy: it has a mapping of its own, which leaves memory with it."""
+        """Returns a tensor that the caller means to copy and then drop.
+
+        A tensor from a safetensors file gets a memory mapping of its own, so that its pages leave
+        this process's memory as soon as the tensor is freed.
+        """
         if name not in self._files:
             return self[name]
         with safetensors.safe_open(self._files[name], "pt") as opened:
