@@ -9,13 +9,15 @@ import signal
 
 
 def die_when_closed(pipe: int, target: int) -> None:
-    """Have the kernel kill ``target`` once the pipe has no writer. Negative: a process group.
+    """Has the kernel kill the process ``target`` once the pipe has no writer left.
 
-    A watching thread would need the interpreter's lock, which a hung device call may hold.
+    A negative ``target`` names a process group. A thread that watched the pipe would not do,
+    because it needs the GIL, which a hung device call may hold.
     """
     fcntl.fcntl(pipe, fcntl.F_SETOWN, target)
     fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+    # The kernel sends no signal if the writer had already gone.
     watch = select.poll()
     watch.register(pipe, select.POLLHUP)
     if watch.poll(0):

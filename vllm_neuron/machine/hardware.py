@@ -1,4 +1,4 @@
-"""This machine's NeuronCores, as the driver and the runtime's variables tell."""
+"""Finds this machine's NeuronCores, from the driver's files and the runtime's variables."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from vllm_neuron.errors import UnsupportedError
 
 DEV = Path("/dev")
 SYSFS = Path("/sys/devices/virtual/neuron_device")
-CORE_BYTES = 16 << 30  # Inferentia2 and Trainium1 alike.
+CORE_BYTES = 16 << 30  # The device memory of one core, on both Inferentia2 and Trainium1.
 CORES_PER_CHIP = 2
-# Holds the value that we gave NEURON_RT_NUM_CORES, so that it is not taken for the user's.
+# This variable repeats the value that we gave NEURON_RT_NUM_CORES, so that we do not later mistake
+# that value for the user's.
 _OUR_COUNT = "_VLLM_NEURON_NUM_CORES"
 
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
-# Those that change what the tracer or the compiler makes.
+# The environment variables that change what the tracer or the compiler produces.
 COMPILER_VARIABLES = (
     "NEURON_CC_FLAGS",
     "NEURON_LOGICAL_NC_CONFIG",
@@ -32,28 +33,37 @@ COMPILER_VARIABLES = (
 
 
 def chips() -> list[str]:
-    """A container sees the host's whole sysfs, but only its own device files."""
+    """Returns the names of the chips that this process can use, such as "neuron0".
+
+    They come from /dev, because a container sees all of the machine's chips in sysfs but has only
+    its own device files.
+    """
     return sorted(path.name for path in DEV.glob("neuron[0-9]*"))
 
 
 def chip_name() -> str | None:
+    """Returns the driver's name for the kind of chip, such as "Inferentia2", if there is a chip."""
     files = (SYSFS / chip / "info/architecture/device_name" for chip in chips())
     return next((file.read_text().strip() for file in files if file.is_file()), None)
 
 
 def target() -> str:
-    """The compiler's. Inferentia2 and Trainium1 have one core design, which AWS calls trn1."""
+    """Returns the hardware target to compile for.
+
+    Inferentia2 and Trainium1 have the same core design, which AWS calls trn1.
+    """
     name = (os.environ.get(TARGET_VARIABLE) or chip_name() or "trn1").lower()
     name = name.replace("trainium", "trn").replace("inferentia", "inf")
     return "trn1" if name in ("inf2", "trn1n") else name
 
 
 def installed_cores() -> int:
+    """Returns the number of cores on the chips that this process can use."""
     return sum(map(_core_count, chips()))
 
 
 def instance_cores() -> int:
-    """Those of the whole instance, of which a container may have only some."""
+    """Returns the number of cores in the whole instance. A container may have only some."""
     listed = [path.name for path in SYSFS.glob("neuron[0-9]*")]
     return sum(map(_core_count, listed or chips()))
 
@@ -64,7 +74,7 @@ def _core_count(chip: str) -> int:
 
 
 def parse_cores(text: str) -> list[int]:
-    """``3``, ``0-7``, ``0,1,4-5``."""
+    """Parses a value of NEURON_RT_VISIBLE_CORES, such as ``3``, ``0-7`` or ``0,1,4-5``."""
     cores: list[int] = []
     for part in text.split(","):
         first, dash, last = (each.strip() for each in part.partition("-"))
@@ -79,13 +89,18 @@ def parse_cores(text: str) -> list[int]:
 
 
 def format_cores(cores: list[int]) -> str:
+    """Writes cores as a value for NEURON_RT_VISIBLE_CORES."""
     if len(cores) > 1 and cores == list(range(cores[0], cores[-1] + 1)):
         return f"{cores[0]}-{cores[-1]}"
     return ",".join(map(str, cores))
 
 
 def visible_cores() -> list[int] | None:
-    """None where nothing says, as on a machine that only compiles."""
+    """Returns the ids of the cores that the runtime may use.
+
+    It returns None if there is no chip and no variable names any cores, as on a machine that only
+    compiles.
+    """
     if text := os.environ.get("NEURON_RT_VISIBLE_CORES"):
         return parse_cores(text)
     if text := _users_core_count():
@@ -101,9 +116,9 @@ def _users_core_count() -> str | None:
 
 
 def reserve_cores(count: int) -> None:
-    """Has the runtime take only so many cores and not all, unless the user has named some.
+    """Has the runtime take only ``count`` cores instead of all, unless the user has chosen cores.
 
-    The number never falls, because an earlier engine's child process may have to start again.
+    The number is never lowered, because an earlier engine's child process may have to start again.
     """
     if os.environ.get("NEURON_RT_VISIBLE_CORES") or _users_core_count():
         return
@@ -114,9 +129,10 @@ def reserve_cores(count: int) -> None:
 
 
 def memory_in_use() -> dict[str, dict[str, int]]:
-    """For each core, as in "neuron0/neuron_core1", the driver's counts of device memory in bytes.
+    """Returns the driver's counts of used device memory, in bytes, by core and then by kind.
 
-    "total" is all that is in use now, by any process. The others are its kinds, such as "tensors".
+    A core is named as in "neuron0/neuron_core1". The kind "total" is all the memory that any
+    process uses now, and the other kinds, such as "tensors", are parts of it.
     """
     cores = {}
     for chip in chips():
@@ -130,7 +146,7 @@ def memory_in_use() -> dict[str, dict[str, int]]:
 
 
 def host_bytes() -> int:
-    """Memory that this process may use: the machine's, or its container's limit."""
+    """Returns the host memory that this process may use, which a container may limit."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.is_file() else ""

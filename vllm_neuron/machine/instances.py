@@ -1,4 +1,4 @@
-"""AWS's Inf2 and Trn1 instances, as its documentation gives them."""
+"""The sizes of AWS's Inf2 and Trn1 instances, taken from AWS's documentation."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ INSTANCES = {
 
 
 def like_this_machine() -> dict[str, Instance]:
-    """The instances that have this machine's chips and as many cores. Empty if there are none."""
+    """Returns the instance types, if any, with this machine's kind of chip and number of cores."""
     family = _FAMILIES.get((hardware.chip_name() or "").lower())
     cores = hardware.instance_cores()
     return {

@@ -15,27 +15,36 @@ _OF_THIS_INTERPRETER = (VARIABLE, "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 
 
 def chosen() -> str | None:
-    """Its absolute path. Links are kept, since a virtual environment's python is one."""
+    """Returns the absolute path of the interpreter, or None if the variable is not set.
+
+    Symbolic links are not resolved, because a virtual environment's python is such a link.
+    """
     if not (text := os.environ.get(VARIABLE, "").strip()):
         return None
-    if not (found := shutil.which(os.path.expanduser(text))):
+    if not (program := shutil.which(os.path.expanduser(text))):
         raise UnsupportedError(
             f"{VARIABLE} is {text}, which is not a program. Give the python of the environment "
             "that has the Neuron SDK, as in /opt/neuron/bin/python."
         )
-    return os.path.abspath(found)
+    return os.path.abspath(program)
 
 
 def command(python: str, module: str, *arguments: object) -> list[str]:
+    """Returns the command line that runs the ``main`` of one of our modules under ``python``."""
     return [python, "-I", "-u", str(_BOOTSTRAP), module, *map(str, arguments)]
 
 
 def environment(python: str) -> dict[str, str]:
-    """With its own neuronx-cc first on the path, and with nothing of this interpreter's."""
+    """Returns the environment variables to start ``python`` with.
+
+    Its own folder comes first on PATH, so that it finds its own neuronx-cc. Whatever points to the
+    current interpreter's packages is removed.
+    """
     values = {name: value for name, value in os.environ.items() if name not in _OF_THIS_INTERPRETER}
     values["PATH"] = os.pathsep.join([os.path.dirname(python), values.get("PATH", os.defpath)])
-    if libraries := values.get("LD_LIBRARY_PATH"):  # OpenCV, for one, adds its own at import.
-        ours = tuple(each for each in sys.path if each.endswith("-packages"))
-        kept = (each for each in libraries.split(os.pathsep) if not each.startswith(ours))
+    # Packages such as OpenCV add their own folders to this path when they are imported.
+    if libraries := values.get("LD_LIBRARY_PATH"):
+        site_packages = tuple(each for each in sys.path if each.endswith("-packages"))
+        kept = (each for each in libraries.split(os.pathsep) if not each.startswith(site_packages))
         values["LD_LIBRARY_PATH"] = os.pathsep.join(kept)
     return values

@@ -20,12 +20,15 @@ class _Version(ctypes.Structure):
 
 
 def version() -> tuple[int, ...]:
-    """Raises OSError if the library cannot be loaded. This does not start it or take any core."""
+    """Returns the runtime's version, without starting the runtime or taking any core.
+
+    Raises OSError if the library cannot be loaded or does not report a version.
+    """
     installed = FOLDER / NAME
     library = ctypes.CDLL(str(installed) if installed.exists() else NAME)
-    found = _Version()
+    reported = _Version()
     if status := library.nrt_get_version(
-        ctypes.byref(found), ctypes.c_size_t(ctypes.sizeof(found))
+        ctypes.byref(reported), ctypes.c_size_t(ctypes.sizeof(reported))
     ):
         raise OSError(f"nrt_get_version returned {status}")
-    return tuple(found.numbers[:3])
+    return tuple(reported.numbers[:3])
