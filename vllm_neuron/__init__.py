@@ -1,4 +1,7 @@
-"""The vLLM backend for AWS Inferentia2 and Trainium1. vLLM imports this first: keep it light."""
+"""The vLLM backend for AWS Inferentia2 and Trainium1.
+
+vLLM imports this module while it looks for plugins, on any platform, so it must import little.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,13 @@ import os
 
 __version__ = "0.1.0"
 
-# Set by the vllm-neuron command, which needs no device. vLLM's own subprocesses must see it too.
+# The vllm-neuron command sets this variable to select our platform even without a Neuron device. It
+# is an environment variable because vLLM's own subprocesses must see it too.
 _CLAIMED = "_VLLM_NEURON_CLAIMED"
 
 
 def _is_wanted() -> bool:
+    """Whether there is a Neuron device, or a variable asks for this backend."""
     return bool(
         os.environ.get(_CLAIMED)
         or glob.glob("/dev/neuron*")

@@ -1,6 +1,7 @@
 """Runs one of our modules under an interpreter that does not have this package installed.
 
-Only the package is made importable, not the folder around it, which holds vLLM and its torch.
+The first argument names the module, and the others are passed to its ``main``. Only this package is
+made importable. The folder around it is not, because it holds vLLM and vLLM's version of torch.
 """
 
 import importlib
@@ -8,7 +9,8 @@ import importlib.util
 import sys
 from pathlib import Path
 
-# Outside the guard below, since multiprocessing imports this file again in its workers.
+# This must stay outside the __main__ guard, because multiprocessing imports this file again in its
+# workers, and they need the package too.
 if "vllm_neuron" not in sys.modules:
     _spec = importlib.util.spec_from_file_location(
         "vllm_neuron", Path(__file__).with_name("__init__.py")

@@ -1,4 +1,7 @@
-"""The exceptions, and the checks that raise the commonest of them. It imports nothing of ours."""
+"""The package's exceptions, and helpers that raise or build the most common ones.
+
+This module imports nothing else from the package, so that every layer can use it.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +12,26 @@ from typing import Any
 
 
 class DeviceLostError(RuntimeError):
-    """Its cache, its adapters and the steps in flight are gone. The next call restarts it."""
+    """The device crashed, and its cache, its adapters and the steps in flight are gone.
+
+    A device in a child process restarts at its next call.
+    """
 
 
 class GraphError(RuntimeError):
-    """A graph compiled and loaded, but failed when it ran. A plainer build may still work."""
+    """A graph compiled and loaded, but failed when it ran. A simpler build may still work."""
 
 
 class UnsupportedError(ValueError):
-    """A model or a setting that we cannot run right. The message gives the cause and a remedy."""
+    """A model or a setting cannot be run correctly. The message gives the cause and a remedy."""
 
 
 class AdapterError(ValueError):
-    """Fails one request or one load, never the server."""
+    """A LoRA adapter cannot be used. This fails one request or one load, but never the server."""
 
 
 def require_known(keys: Iterable[str], known: Collection[str], where: str) -> None:
+    """Refuses any key that is not ``known``. The message calls the keys' source ``where``."""
     for key in keys:
         if key not in known:
             close = difflib.get_close_matches(key, list(known), n=1)
@@ -33,7 +40,10 @@ def require_known(keys: Iterable[str], known: Collection[str], where: str) -> No
 
 
 def require_fixed(overrides: Mapping[str, Any], fixed: Mapping[str, tuple[Any, str]]) -> None:
-    """``fixed`` gives, by key, the one value that works and why no other does."""
+    """Refuses an override of a setting that works with only one value.
+
+    ``fixed`` maps each such key to that value, and to the reason why no other value works.
+    """
     for key, (value, reason) in fixed.items():
         if overrides.get(key, value) != value:
             raise UnsupportedError(
@@ -42,7 +52,7 @@ def require_fixed(overrides: Mapping[str, Any], fixed: Mapping[str, tuple[Any, s
 
 
 def differences(built: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, str]:
-    """By field, both values."""
+    """Returns, for each field that differs from the build's, a phrase that gives both values."""
     return {
         name: f"{name} is {built.get(name, 'unset')} in the build "
         f"and {wanted.get(name, 'unset')} here"
@@ -52,6 +62,7 @@ def differences(built: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str
 
 
 def build_mismatch(folder: Path, gaps: list[str]) -> UnsupportedError:
+    """Returns the error for a build whose settings differ. ``gaps`` describe the differences."""
     return UnsupportedError(
         f"NEURON_COMPILED_ARTIFACTS ({folder}) was built for other settings: {'; '.join(gaps)}. "
         "Pass the build's values, or name an empty folder to compile into."
@@ -59,6 +70,7 @@ def build_mismatch(folder: Path, gaps: list[str]) -> UnsupportedError:
 
 
 def unusable_build(folder: Path, cause: str) -> UnsupportedError:
+    """Returns the error for a build that another backend made and that we cannot serve from."""
     return UnsupportedError(
         f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by another backend, and {cause}. "
         "Name an empty folder to compile into."
