@@ -1,4 +1,4 @@
-"""NxDI's text models, and what each takes for granted."""
+"""The text models that NxDI has a class for, and the limits of each class."""
 
 from __future__ import annotations
 
@@ -12,20 +12,32 @@ OLDEST: Release = (0, 5)
 
 @dataclass(frozen=True)
 class Architecture:
+    """Where NxDI's class for one model_type is, and what that class supports.
+
+    In the comments below, "it" is that class.
+    """
+
     module: str
     name: str
+    # The first release of NxDI that has the class.
     since: Release = OLDEST
+    # It can use a paged cache.
     paged: bool = True
+    # The first release that applies LoRA adapters, if any does.
     lora_since: Release | None = None
-    window_since: Release | None = None  # None: a sequence must fit in the window or chunk.
-    ring: bool = False  # The window is a cache that wraps around, not a mask.
-    wide: bool = True  # It has a graph for speculation and scoring.
+    # The first release that applies a sliding window or an attention chunk. If none does, a
+    # sequence must fit inside the window or chunk.
+    window_since: Release | None = None
+    ring: bool = False  # It implements the window as a cache that wraps around, not as a mask.
+    wide: bool = True  # It has a verify graph, which speculation and scoring need.
+    # It pads the attention heads if the ranks cannot divide them.
     pads_heads: bool = True
+    # It can run with 8-bit weights.
     quantizes: bool = False
-    rope_types: tuple[str, ...] = ()  # Those it applies, beside plain RoPE.
-    # Settings of config.json that the class does not read, with the value that it acts on.
+    rope_types: tuple[str, ...] = ()  # The kinds of RoPE scaling that it applies.
+    # The class ignores these settings of config.json, and behaves as if they had these values.
     assumes: Mapping[str, Any] = field(default_factory=dict)
-    # Sizes that it does not pad, so that the ranks must divide them.
+    # The class does not pad these sizes, so the tensor-parallel degree must divide them.
     unpadded: tuple[str, ...] = ()
 
 
@@ -36,13 +48,15 @@ _LLAMA: dict[str, Any] = {
     "name": "NeuronLlamaForCausalLM",
     "lora_since": OLDEST,
     "quantizes": True,
-    # Dynamic and LongRoPE scaling change with the length, which a compiled graph cannot.
+    # Dynamic and LongRoPE scaling are left out, because they change with the sequence's length, and
+    # a compiled graph cannot.
     "rope_types": ("linear", "llama3", "yarn"),
 }
-# Long prompts go through a kernel for the experts, which is trusted with SiLU alone.
+# What the mixture-of-experts classes assume. Long prompts go through a kernel for the experts,
+# which we trust only with SiLU.
 _EXPERTS = {"hidden_act": "silu", "tie_word_embeddings": False}
 
-# By model_type.
+# The keys are the values of model_type in config.json.
 ARCHITECTURES = {
     "llama": Architecture(**_LLAMA),
     "mistral": Architecture(**_LLAMA, window_since=(0, 8), ring=True),
@@ -112,7 +126,7 @@ ARCHITECTURES = {
     ),
 }
 
-# Types that NxDI has source for, and why that is not enough.
+# NxDI has source code for these model types, but we cannot serve them, for the reason given.
 UNUSABLE = {
     "deepseek_v3": "it ships DeepSeek's attention layer alone, not a whole model",
     "gpt_oss": "its gpt_oss class reads only MXFP4 checkpoints, which this backend does not load",

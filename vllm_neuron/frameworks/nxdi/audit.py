@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that NxDI would misread. It needs no Neuron library."""
+"""Refuses a checkpoint that NxDI would misread. This module needs no Neuron library."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ from vllm_neuron.model.weights import Tensors, Weights, has_weights
 
 # NxDI's EAGLE draft has no norm before attention, and none after its last layer.
 _NOT_IN_EAGLE = re.compile(r"model\.norm\.weight|.*\.input_layernorm\.weight")
-# What a draft may leave out. It gets the target's embedding and head, and a bias of zeros.
+# An EAGLE draft may leave these out. It then gets the target's embedding and output head, and a
+# bias of zeros.
 _OPTIONAL_IN_EAGLE = "model.embed_tokens.weight", "lm_head.weight", "fc.bias"
 
 
 def check_weights(part: Spec, must_exist: bool, is_eagle: bool) -> None:
-    # Only a user's own class knows its tensors. They are checked once NxDI has converted them.
+    # We cannot know which tensors a user's own class needs, so unused.py checks them later, once
+    # NxDI has converted them.
     has_own_class = registered_class(part.model.config["model_type"])
     if eight_bit.is_given(part):  # NxDI then reads no weights from the model's own folder.
         if not has_own_class:
@@ -40,7 +42,7 @@ def check_weights(part: Spec, must_exist: bool, is_eagle: bool) -> None:
 def _check_eagle(draft: Checkpoint, stored: Tensors) -> None:
     model = skeleton(draft)
     wanted = {
-        name: tensor  # Each is an object of its own, since a draft's head is never tied.
+        name: tensor  # No two names share a tensor object here, since a draft's head is never tied.
         for name, tensor in model.state_dict().items()
         if not _NOT_IN_EAGLE.fullmatch(name)
     }

@@ -1,4 +1,8 @@
-"""Calls NxDI's graphs below its ``forward``, which waits for the device and copies all logits."""
+"""Calls NxDI's graphs directly.
+
+We bypass the model's ``forward``, because it waits for the device and copies all logits to the
+host.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,11 @@ from vllm_neuron.sampling.types import GREEDY, Logits
 
 
 class Output:
+    """The outputs of one call of a graph. Each is copied from the device only when it is read."""
+
     def __init__(self, raw: Any, config: Any, vocabulary: int, taps: int) -> None:
+        # An asynchronous call gives every rank's outputs, which the next decode can take as its
+        # input ids without a copy to the host.
         self.ranked = raw.get_ranked_tensor() if isinstance(raw, AsyncTensorWrapper) else None
         tensors = self.ranked[0] if self.ranked else raw
         tensors = [tensors] if isinstance(tensors, torch.Tensor) else tensors
@@ -29,6 +37,7 @@ class Output:
         self._logits: Logits | None = None
 
     def wait(self) -> list[list[int]]:
+        """Waits for the tokens that the graph sampled, and returns them for each batch row."""
         if self._tokens is None:
             tokens = self._tensors[0].cpu() if self._has_sampler else torch.empty(1, 0)
             self._tokens = tokens.reshape(len(tokens), -1).tolist()
@@ -41,13 +50,13 @@ class Output:
 
     def logits(self, index: int) -> Logits:
         if self._logits is None:
-            # They are padded when tp_degree does not divide the vocabulary.
+            # NxDI pads the logits when tp_degree does not divide the vocabulary.
             self._logits = self._tensors[-1].cpu().float().numpy()[..., : self._vocabulary]
         row: Logits = self._logits[index]
         return row
 
     def is_finite(self, index: int, position: int, token: int) -> bool:
-        """The sampler picks some token from NaN too, so this reads that token's one logit."""
+        """Checks the token's own logit, since the sampler picks a token even from NaN logits."""
         if not 0 <= token < self._vocabulary:
             return False
         if self._logits is not None:
@@ -61,7 +70,7 @@ class Output:
 
 
 class Calls:
-    """The inputs that both kinds of cache share."""
+    """Builds the inputs that graphs take with either kind of cache, and makes the calls."""
 
     output_class = Output
 
@@ -92,7 +101,11 @@ class Calls:
     def decode(
         self, graph: Any, rows: Sequence[Row], ids: Ints, starts: Ints, span: int, **paging: Any
     ) -> Output:
-        """Batch row i is slot i, unless there is one row. ``span`` picks the bucket."""
+        """Runs a decode graph. Batch row i is slot i, unless the graph takes a single row.
+
+        ``span`` is the number of cached positions that the attention mask covers. NxDI chooses the
+        bucket from it.
+        """
         sampling, adapters = [GREEDY] * len(ids), [0] * len(ids)
         slots = self._slots
         if len(ids) < len(slots):
@@ -108,7 +121,8 @@ class Calls:
             input_ids = torch.from_numpy(ids)
         positions = starts[:, None] + np.arange(ids.shape[1], dtype=np.int32)
         cached = np.arange(span, dtype=np.int32) < starts[:, None]
-        # NxDI's own rule. A paged graph's buckets are pairs, of which the length is the second.
+        # This repeats NxDI's choice of bucket, for the metrics. A paged graph's buckets are pairs,
+        # of which the length is the second.
         sizes = [each if isinstance(each, int) else each[1] for each in graph.neuron_config.buckets]
         bucket = next((size for size in sizes if size >= span + ids.shape[1]), sizes[-1])
         self._graph_counts.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
@@ -124,12 +138,16 @@ class Calls:
         )
 
     def wait(self) -> None:
-        """NxDI lets the runtime hold two calls, and we use the second only to feed tokens back."""
+        """Waits for the last call to finish.
+
+        NxDI lets the runtime hold two calls at once, but we start a second one early only to feed
+        tokens back.
+        """
         if self._last is not None:
             self._last.wait()
 
     def forget(self) -> None:
-        """Lets the last call end, whether or not it fails."""
+        """Waits for the last call and discards it, ignoring any error that it raises."""
         with suppress(RuntimeError):
             self.wait()
         self._last = None
@@ -142,7 +160,11 @@ class Calls:
 
 
 def padded(tokens: Sequence[int], length: int) -> tuple[Ints, Ints]:
-    """Ids and positions. NxDI reads the greatest position, and would itself pad them with 1."""
+    """Returns a prompt's token ids and positions, both padded with zeros to ``length``.
+
+    NxDI takes the greatest position for the prompt's end. It would pad the positions with 1 itself,
+    which is wrong for a prompt of one token.
+    """
     ids, positions = np.zeros((2, length), np.int32)
     ids[: len(tokens)] = tokens
     positions[: len(tokens)] = np.arange(len(tokens))

@@ -1,4 +1,4 @@
-"""Runs NxD's compile of an NxDI model, and contains its side effects."""
+"""Compiles an NxDI model through NxD, and keeps NxD's side effects from leaking out."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
     trace = model_builder.ModelBuilder.trace
 
     def trace_in_private(*args: Any, **kwargs: Any) -> Any:
-        # This step alone, since the others read the user's files, whose paths may be relative.
+        # Only this step runs in another folder, because the others read the user's files, whose
+        # paths may be relative.
         with _private_folder(work.parent):
             return trace(*args, **kwargs)
 
@@ -39,7 +40,10 @@ def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
 
 @contextmanager
 def undone_on_failure() -> Iterator[None]:
-    """NxD resets its global state only when it succeeds, and refuses to set it up twice."""
+    """Restores NxD's global state if the block fails, so that another attempt can follow.
+
+    NxD resets that state only when it succeeds, and refuses to set it up twice.
+    """
     groups, sharing = dict(vars(parallel_state)), torch.multiprocessing.get_sharing_strategy()
     try:
         yield
@@ -51,7 +55,10 @@ def undone_on_failure() -> Iterator[None]:
 
 @contextmanager
 def _private_folder(parent: Path) -> Iterator[None]:
-    """NxD writes files with fixed names into the current folder, which may be read-only."""
+    """Changes into a temporary folder below ``parent`` while the block runs.
+
+    NxD writes files with fixed names into the current folder, which may be read-only.
+    """
     before = os.open(".", os.O_PATH)
     try:
         with tempfile.TemporaryDirectory(prefix=".tracing-", dir=parent) as private:

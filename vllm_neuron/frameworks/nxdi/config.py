@@ -1,4 +1,4 @@
-"""From a Spec to NxDI's model class and its configuration."""
+"""Turns a Spec into NxDI's model class and its configuration."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.peft import adaptable
 
-# NxDI's smallest bucket, and what its kernels and cache tiling want lengths to be a multiple of.
+# This is NxDI's smallest bucket. Its kernels and its cache tiling need multiples of it.
 TILE = 128
 _GLOBAL_TOP_K = 256
 
@@ -43,11 +43,15 @@ def model_class(model_type: str) -> Any:
 
 
 def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
+    """Returns the InferenceConfig for the model class ``cls``.
+
+    ``extra`` holds NeuronConfig settings that take precedence over all others.
+    """
     hf_config = load_config(spec.model)
     config_class = cls.get_config_cls()
     neuron_config_class = config_class.get_neuron_config_cls()
     chosen = copy.deepcopy(spec.overrides)
-    chosen.pop(compilers.WORKER_COUNT, None)  # We apply it ourselves.
+    chosen.pop(compilers.WORKER_COUNT, None)  # We apply this override ourselves.
     overrides.check(chosen, neuron_config_class)
     settings = kernels.avoiding_unfit(spec, _shapes(spec) | _lora(spec) | chosen)
     if is_tiled := kernels.tiles_window(spec, settings):
@@ -55,15 +59,17 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
         settings["seq_len"] = max(settings["seq_len"], settings["max_context_length"])
     settings |= _buckets(spec, settings) | _sampling(spec, hf_config.vocab_size) | extra
     if (ring := support.ring(spec)) and settings["enable_bucketing"]:
-        # A prefill gathers a whole window from its bucket, and would read past a shorter one.
+        # With a ring cache, a prefill gathers a whole window from its bucket, and would read past
+        # the end of a bucket that is shorter than the window.
         least = min(round_up(ring, TILE), settings["max_context_length"])
         sizes = [size if size >= ring else least for size in settings["context_encoding_buckets"]]
         settings["context_encoding_buckets"] = sorted(
             set(map(kernels.tiled, sizes) if is_tiled else sizes)
         )
     if getattr(hf_config, "sliding_window", None) and not support.window(spec):
-        hf_config.sliding_window = None  # No sequence outgrows it, so a plain cache is the same.
-    if getattr(hf_config, "head_dim", None) is None:  # NxDI would take a None for the size.
+        # No sequence is longer than the window, so full attention gives the same results.
+        hf_config.sliding_window = None
+    if getattr(hf_config, "head_dim", None) is None:  # NxDI would use a None as the head size.
         hf_config.head_dim = hf_config.hidden_size // hf_config.num_attention_heads
     if (getattr(hf_config, "rope_scaling", None) or {}).get("rope_type") == "default":
         hf_config.rope_scaling = None
@@ -81,22 +87,27 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
 
 
 def _shapes(spec: Spec) -> dict[str, Any]:
+    """Returns the NeuronConfig settings for the sizes, the taps and the kind of cache."""
     width = spec.verify_width
-    # A wide row at the last position writes past it. A scoring call also has NxDI write zeros
-    # to the last position of every other line.
-    line = round_up(spec.max_len + width, max(TILE, spec.paging.block_size if spec.paging else 0))
+    # A slot needs spare positions. Near the end of a sequence, the verify graph writes past
+    # max_len. And in a scoring call, NxDI writes zeros to the last position of every other slot.
+    slot_length = round_up(
+        spec.max_len + width, max(TILE, spec.paging.block_size if spec.paging else 0)
+    )
     settings: dict[str, Any] = {
         "tp_degree": spec.tp,
         "torch_dtype": getattr(torch, spec.dtype),
         "batch_size": spec.slots,
         "ctx_batch_size": 1,
         "is_continuous_batching": True,
-        "seq_len": line,
-        "max_context_length": line,
+        "seq_len": slot_length,
+        "max_context_length": slot_length,
         "enable_bucketing": True,
         "speculation_length": width,
     }
-    if spec.scoring_width and not spec.lora:  # Adapters are laid out for a whole batch.
+    # Scoring runs one row at a time, except with LoRA, whose adapters NxDI lays out for a whole
+    # batch.
+    if spec.scoring_width and not spec.lora:
         settings["spec_batch_size"] = 1
     if spec.taps:
         names = [each.removeprefix("model.") for each in spec.taps]
@@ -116,17 +127,17 @@ def _shapes(spec: Spec) -> dict[str, Any]:
 def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
     if not settings["enable_bucketing"]:
         return {}
-    line, longest = settings["seq_len"], settings["max_context_length"]
+    slot_length, longest = settings["seq_len"], settings["max_context_length"]
     prefill = settings.get("context_encoding_buckets") or spec.prefill_buckets
     decode = settings.get("token_generation_buckets") or spec.decode_buckets
     if not spec.paging:
         buckets = {
             "context_encoding_buckets": covering(prefill or ladder(TILE, longest), longest),
-            "token_generation_buckets": covering(decode or ladder(TILE, line), line),
+            "token_generation_buckets": covering(decode or ladder(TILE, slot_length), slot_length),
         }
     else:
         buckets = paged_buckets(spec, settings, prefill, decode)
-    # A graph takes an input of either length for a decode.
+    # NxDI would mistake a prefill of either of these lengths for a decode.
     if clash := {1, settings["speculation_length"]} & set(buckets["context_encoding_buckets"]):
         raise UnsupportedError(
             f"NxDI cannot tell a prefill bucket of {min(clash)} tokens from its other graphs. "
@@ -136,7 +147,11 @@ def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
-    """Tokens and logits from one graph, so that each request can take either."""
+    """Returns the NeuronConfig settings for sampling.
+
+    Unless all sampling is on the host, one graph returns both tokens and logits, so that each
+    request can use either.
+    """
     chosen = dict(spec.overrides.get("on_device_sampling_config") or {})
     require_known(
         chosen, overrides.keys_read_by(OnDeviceSamplingConfig), "on_device_sampling_config"
@@ -144,15 +159,16 @@ def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
     if spec.sampling == "host":
         if vocabulary % spec.tp == 0:
             return {"on_device_sampling_config": None, "output_logits": False, "async_mode": False}
-        # With no sampler in the graph, NxDI masks the last real token in place of the padding.
+        # The vocabulary is padded. With no sampler in the graph, NxDI would mask the last real
+        # token in place of the padding, so the graph gets a greedy sampler anyway.
         chosen = {"dynamic": False}
     if not spec.overrides.get("output_logits", True):
         raise UnsupportedError(
             "override_neuron_config cannot turn output_logits off: penalties, seeds, grammars and "
             "logprobs need them. They are copied to the host only in steps that use them."
         )
-    # Each rank offers global_topk candidates. do_sample adds nothing to dynamic, and would make
-    # the speculation graph return one position.
+    # Each rank offers global_topk candidates, so it must hold that many tokens. do_sample stays
+    # off: it adds nothing to dynamic, and would make the verify graph return only one position.
     defaults = {"dynamic": True, "global_topk": min(_GLOBAL_TOP_K, vocabulary // spec.tp)}
     return {
         "on_device_sampling_config": OnDeviceSamplingConfig(
@@ -164,7 +180,10 @@ def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
 
 
 def _lora(spec: Spec) -> dict[str, Any]:
-    """An empty adapter table, which ``lora.py`` fills. Its row 0 stays zero: the base model."""
+    """Returns the NeuronConfig settings for an empty adapter table, which ``lora.py`` fills.
+
+    Row 0 of the table stays zero, and serves requests for the base model.
+    """
     if not spec.lora:
         return {}
     if spec.overrides.get("fused_qkv"):
@@ -180,5 +199,6 @@ def _lora(spec: Spec) -> dict[str, Any]:
     config.batch_size = spec.slots
     if support.release() < (0, 8):
         return {"lora_config": config}
-    # The compiler would lay these out anew, and rows written later would not match.
+    # The compiler would otherwise change the layout of the adapter tables, and the adapters that we
+    # write later would not match it.
     return {"lora_config": config, "weights_to_skip_layout_optimization": [r".*lora.*"]}

@@ -1,4 +1,4 @@
-"""NxDI's graphs over a cache with a line for each slot."""
+"""NxDI's graphs over a slot cache, in which each slot has a contiguous part of its own."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from vllm_neuron.frameworks.nxdi.loaded import Loaded
 
 
 class ContiguousGraphs(Loaded):
+    """A loaded NxDI model with a slot cache, in the form that FixedBatchDevice calls."""
+
     positions_per_decode = 1
 
     def __init__(self, model: Any, spec: Spec) -> None:
@@ -39,8 +41,9 @@ class ContiguousGraphs(Loaded):
     def prefill(self, row: Row) -> Output:
         bucket = fit(self._prefill_buckets, len(row.tokens))
         self.graph_counts.count("prefill", bucket, len(row.tokens), bucket)
-        # NxDI takes the first bucket that is wider than the mask, whose values a right-padded
-        # prefill does not read. So a prompt as long as a bucket need not go to the next.
+        # NxDI takes the first bucket that is strictly wider than the mask, and a right-padded
+        # prefill does not read the mask's values. So we shorten the mask, which keeps a prompt that
+        # exactly fills a bucket from going to the next one.
         return self._calls.prefill(row, *padded(row.tokens, bucket), min(row.end, bucket - 1))
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Output:
@@ -48,7 +51,12 @@ class ContiguousGraphs(Loaded):
         if ids.shape[1] == 1:
             return self._calls.decode(self._model.token_generation_model, rows, ids, starts, span)
         if self.verifies_one_row:
-            # NxDI zeroes the other lines at the bucket's last position: take the spare one.
-            own = slice(rows[0].slot, rows[0].slot + 1)
-            ids, starts, span = ids[own], starts[own], self.slot_length - self.verify_width
+            # NxDI writes zeros to the other slots at the bucket's last position. We choose the
+            # largest bucket, whose last position is a spare one.
+            only_row = slice(rows[0].slot, rows[0].slot + 1)
+            ids, starts, span = (
+                ids[only_row],
+                starts[only_row],
+                self.slot_length - self.verify_width,
+            )
         return self._calls.decode(self._model.speculation_model, rows, ids, starts, span)

@@ -15,11 +15,17 @@ from vllm_neuron.model.weights import Weights, read_pickled
 
 PATH_KEY = "quantized_checkpoints_path"
 _DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn}
-_REMEDY = f"Remove {PATH_KEY} or name an empty folder, and the model's float weights are quantized for you."
+_REMEDY = (
+    f"Remove {PATH_KEY} or name an empty folder, "
+    "and the model's float weights are quantized for you."
+)
 
 
 def is_given(spec: Spec) -> bool:
-    """A path with nothing at it is filled from the float weights instead."""
+    """Whether the user supplied an 8-bit checkpoint.
+
+    If the path names a missing or empty folder, we fill it by quantizing the float weights.
+    """
     named = spec.overrides.get(PATH_KEY)
     if not spec.overrides.get("quantized") or not named:
         return False
@@ -27,13 +33,14 @@ def is_given(spec: Spec) -> bool:
 
 
 def check(spec: Spec) -> None:
+    """Raises UnsupportedError if the 8-bit checkpoint does not fit the model and the overrides."""
     path = str(spec.overrides[PATH_KEY])
-    found = read_pickled(Path(path)) if Path(path).is_file() else Weights(path)
-    if any("._packed_params." in name for name in found):
-        return  # PyTorch's packed layers, whose weights NxD checks as it unpacks them.
+    tensors = read_pickled(Path(path)) if Path(path).is_file() else Weights(path)
+    if any("._packed_params." in name for name in tensors):
+        return  # These are PyTorch's packed layers, whose weights NxD checks as it unpacks them.
     stored = {
         re.sub(r"\.weight_scale$", ".scale", name.removeprefix("model.")): tensor
-        for name, tensor in found.items()
+        for name, tensor in tensors.items()
         if tensor is not None
     }
     model = skeleton(spec.model)
@@ -44,25 +51,27 @@ def check(spec: Spec) -> None:
         if weight is None and name == "lm_head" and model.config.tie_word_embeddings:
             weight = stored.get("embed_tokens.weight")
         if weight is None:
-            continue  # The comparison reports it.
+            continue  # The comparison below reports the missing weight.
         if fault := _fault(spec, name, weight, stored.get(f"{name}.scale")):
             raise UnsupportedError(f"In {PATH_KEY} ({path}), {name}.weight {fault}. {_REMEDY}")
         if is_quantized(weight):
-            # A new object, so that an 8-bit head is no longer tied to the float embedding.
+            # This makes a new tensor object, so that an 8-bit head is no longer tied to the float
+            # embedding.
             wanted[f"{layer}.weight"] = wanted[f"{layer}.weight"].detach().to(weight.dtype)
             del stored[f"{name}.scale"]
-            # NxDI applies it if activations are quantized too, and needs it only then.
+            # An input_scale is optional. NxDI needs it only if activations are quantized too.
             stored.pop(f"{name}.input_scale", None)
     Comparison(spec.model, model, wanted, stored).require_match(path)
 
 
 def _fault(spec: Spec, layer: str, weight: torch.Tensor, scale: torch.Tensor | None) -> str | None:
-    """What keeps NxDI, with these overrides, from reading one linear layer."""
+    """Says why NxDI cannot read one linear layer with these overrides, or returns None."""
     kept_float = spec.overrides.get("modules_to_not_convert") or ()
-    # NxDI looks for each entry within its own names, which have one more level in attention.
+    # NxDI matches each entry as a substring of its own module names. In attention, those have one
+    # more level than Hugging Face's.
     attention = r"qkv_proj.Wqkv" if spec.overrides.get("fused_qkv") else r"qkv_proj.\g<0>"
-    own_name = re.sub(r"[qkv]_proj$", attention, layer.replace("o_proj", "o_proj.o_proj"))
-    stays_float = any(each in own_name for each in kept_float)
+    nxdi_name = re.sub(r"[qkv]_proj$", attention, layer.replace("o_proj", "o_proj.o_proj"))
+    stays_float = any(each in nxdi_name for each in kept_float)
     stored_as = f"is stored as {dtype_name(weight)}"
     if not is_quantized(weight):
         return None if stays_float else f"{stored_as}, and NxDI expects 8-bit weights there"

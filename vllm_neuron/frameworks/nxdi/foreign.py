@@ -26,19 +26,23 @@ from vllm_neuron.model.config import with_classic_rope
 logger = logging.getLogger(__name__)
 
 _CONFIG = "neuron_config.json"
+# These overrides do not affect the graphs, so they may differ from the saved settings.
 _NOT_IN_GRAPHS = "quantized_checkpoints_path", "skip_warmup"
 _QUANTIZED = "quantized", "quantization_type", "quantization_dtype", "modules_to_not_convert"
-_OF_THE_MODEL = """
+# These settings of config.json must be the same in the build and in the model to be served.
+_MODEL_SETTINGS = """
     model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
     num_key_value_heads hidden_act rms_norm_eps rope_theta rope_scaling tie_word_embeddings
 """.split()
 
 
 def saved_config(folder: Path) -> dict[str, Any] | None:
+    """Returns the config that NxDI saved in ``folder``, or None if there is none."""
     if not (folder / _CONFIG).exists():
         return None
     try:
         saved: dict[str, Any] = json.loads((folder / _CONFIG).read_bytes())
+        # This line only checks that the setting and the file exist.
         saved["neuron_config"]["seq_len"], (folder / "model.pt").stat()
     except (KeyError, OSError, TypeError, ValueError) as error:
         raise UnsupportedError(
@@ -49,13 +53,14 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
 
 
 def adopt(spec: Spec, folder: Path, wants_exact: bool) -> Spec:
+    """Checks the build in ``folder`` against the Spec, and returns the Spec that serves it."""
     saved = saved_config(folder)
     assert saved is not None
     built = saved["neuron_config"]
     _require_usable(folder, built)
     config = with_classic_rope(spec.model.config)
     asked = {
-        f"config.{key}": config[key] for key in _OF_THE_MODEL if key in config and key in saved
+        f"config.{key}": config[key] for key in _MODEL_SETTINGS if key in config and key in saved
     }
     found = {name: saved[name.removeprefix("config.")] for name in asked}
     for key, value in _asked_of_graphs(spec).items():
@@ -65,12 +70,13 @@ def adopt(spec: Spec, folder: Path, wants_exact: bool) -> Spec:
     if gaps := differences(found, asked):
         raise build_mismatch(folder, list(gaps.values()))
     inherited = {key: built[key] for key in _QUANTIZED if built.get("quantized") and built.get(key)}
-    return _with_its_sampler(
+    return _with_saved_sampler(
         replace(spec, overrides=inherited | spec.overrides), folder, built, wants_exact
     )
 
 
 def _asked_of_graphs(spec: Spec) -> dict[str, Any]:
+    """Returns the NeuronConfig settings that the user asked for and that affect the graphs."""
     asked = {key: value for key, value in spec.overrides.items() if key not in _NOT_IN_GRAPHS}
     buckets = {
         "context_encoding_buckets": spec.prefill_buckets,
@@ -97,14 +103,15 @@ def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
         raise unusable_build(folder, str(error).rstrip(".")) from error
 
 
-def _with_its_sampler(
+def _with_saved_sampler(
     spec: Spec, folder: Path, built: Mapping[str, Any], wants_exact: bool
 ) -> Spec:
+    """Returns the Spec with its sampling adjusted to what the build's graphs can do."""
     sampler = built.get("on_device_sampling_config")
     if not sampler:
         return replace(spec, adopted=Adopted(has_logits=True, is_greedy=False), sampling="host")
-    draws = sampler.get("dynamic") and not sampler.get("deterministic")
-    adopted = Adopted(bool(built.get("output_logits")), is_greedy=not draws)
+    samples_randomly = sampler.get("dynamic") and not sampler.get("deterministic")
+    adopted = Adopted(bool(built.get("output_logits")), is_greedy=not samples_randomly)
     if adopted.has_logits:
         return replace(spec, adopted=adopted)
     if spec.sampling == "host" or wants_exact:

@@ -36,7 +36,7 @@ class Nxdi(Framework):
         return support.why_unsupported(spec)
 
     def with_own_settings(self, spec: Spec) -> Spec:
-        """``--quantization neuron_quant`` is short for NxDI's override keys."""
+        """Translates ``--quantization neuron_quant`` into NxDI's override keys."""
         if not spec.quantization:
             return spec
         if spec.overrides.get("quantized") is False:
@@ -105,7 +105,7 @@ def _quantized_checkpoint(spec: Spec) -> QuantizedCheckpoint | None:
 
 
 def _fallbacks(spec: Spec) -> list[str]:
-    """The steps of the ladder that would change these graphs."""
+    """Returns the steps of the fallback ladder that would change these graphs."""
     applies = {
         SLOT_CACHE: spec.paging is not None,
         NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
@@ -116,7 +116,11 @@ def _fallbacks(spec: Spec) -> list[str]:
 
 
 def _may_use_attention_kernel(spec: Spec) -> bool:
-    """NxDI starts it at a prefill of 4096 tokens, or of 512 if asked to or under a window."""
+    """Whether any prefill bucket is long enough for NxDI to use its attention kernel.
+
+    NxDI uses the kernel from 4096 tokens on. If the user asks for the kernel, or the model has a
+    sliding window, it does so from 512.
+    """
     asked = spec.overrides.get("attn_kernel_enabled")
     longest = spec.max_len + spec.verify_width
     if spec.paging:

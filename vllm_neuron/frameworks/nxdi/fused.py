@@ -22,7 +22,11 @@ from vllm_neuron.frameworks.nxdi.support import is_eagle
 
 
 def fused_config(spec: Spec, cls: Any) -> Any:
-    """The graph is greedy. Its logits show a NaN, and let EAGLE's graph serve every request."""
+    """Returns the InferenceConfig of the fused graph, with the draft model's config inside it.
+
+    The graph samples greedily. It also returns logits, which reveal a NaN and let EAGLE's graph
+    serve requests that are not greedy. Only version 1 with a draft model returns none.
+    """
     has_logits = is_eagle(spec) or spec.graph_version != 1
 
     def shared() -> dict[str, Any]:
@@ -34,7 +38,7 @@ def fused_config(spec: Spec, cls: Any) -> Any:
 
     fusing = {"enable_fused_speculation": True, "enable_eagle_speculation": is_eagle(spec)}
     config = inference_config(spec, cls, **shared(), **fusing)
-    # With the target's speculation, so that its cache lines are as long.
+    # The draft gets the target's speculation settings, so that its slots have the same length.
     draft = replace(spec.for_draft(), speculation=spec.speculation)
     draft_config = inference_config(
         draft,
@@ -47,14 +51,19 @@ def fused_config(spec: Spec, cls: Any) -> Any:
         ),
     )
     if is_eagle(spec):
-        draft_config.fc_bias = True  # EAGLE's checkpoints differ; a missing one is zeros.
+        # Only some EAGLE checkpoints have this bias. The others get zeros.
+        draft_config.fc_bias = True
         draft_config.tie_word_embeddings = False
     config.fused_spec_config = FusedSpecNeuronConfig(cls._model_cls, draft_config, spec.draft.path)
     return config
 
 
 def _prefill_with_logits_once(model: Any, *args: Any, **kwargs: Any) -> list[Any]:
-    """NxDI returns each model's logits again before its cache, where the cache alone must be."""
+    """Runs NxDI's fused prefill, and removes the duplicate logits from its outputs.
+
+    NxDI returns each model's logits a second time in front of that model's cache, at a place in the
+    outputs where only the cache may be.
+    """
     outputs = _shipped_prefill(model, *args, **kwargs)
     logits = outputs[2:4] if model.neuron_config.output_logits else []
     rest = [each for each in outputs[4:] if not any(each is other for other in logits)]
@@ -65,21 +74,27 @@ _shipped_prefill = model_base.NeuronFusedSpecModel._context_encoding_forward
 model_base.NeuronFusedSpecModel._context_encoding_forward = _prefill_with_logits_once
 
 
-class _Runs(Output):
-    """Of [accepted tokens, next ids, next mask, next positions], and logits."""
+class _FusedOutput(Output):
+    """The outputs of the fused graph.
 
+    They are the accepted tokens, the next ids, the next mask and the next positions, in that order,
+    followed by logits.
+    """
+
+    # Each slot's first position in a decode. It stays None after a prefill.
     starts: Ints | None = None
 
     def tokens(self, index: int) -> list[int]:
         run = self.wait()[index]
         if self.starts is None:
             return run[:1]
-        # By position, since release 0.5 pads with 0, which is a token too.
+        # The next position tells how many tokens were accepted. The padding cannot tell, because
+        # release 0.5 pads with 0, which is also a real token.
         return run[: int(self._tensors[3].cpu()[index]) - self.starts[index]]
 
 
 class _FusedCalls(Calls):
-    output_class = _Runs
+    output_class = _FusedOutput
 
 
 class FusedGraphs(ContiguousGraphs):
@@ -97,6 +112,6 @@ class FusedGraphs(ContiguousGraphs):
         output = self._calls.decode(
             self._model.fused_spec_model, rows, ids, starts, int(starts.max())
         )
-        assert isinstance(output, _Runs)
+        assert isinstance(output, _FusedOutput)
         output.starts = starts
         return output

@@ -1,4 +1,4 @@
-"""What each core holds of a model on NxDI."""
+"""Estimates the memory that a model takes on each core with NxDI."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ class NxdiHolding(LibraryHolding):
     def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
         super().__init__(checkpoint, part)
         if support.is_eagle(part) and checkpoint is part.draft:
-            # One more layer joins a token's embedding with the target's hidden state.
+            # An EAGLE draft has one more layer, which joins a token's embedding with the target's
+            # hidden state.
             rows = 2 * share(self.hidden, part.tp) + 1
             self.weights += rows * self.hidden * itemsize(part.dtype)
         self._adapter_tables, self._adapter_copy = _adapters(self.shape, part)
-        if part.lora and support.release() < (0, 8):  # It copies no adapter for each sequence.
+        # Before release 0.8, NxDI keeps no copy of an adapter for each sequence.
+        if part.lora and support.release() < (0, 8):
             self._adapter_copy = 0
 
     def adapters(self, part: Spec) -> int:
@@ -41,7 +43,7 @@ class NxdiHolding(LibraryHolding):
         return (share(part.slots, groups) + spare) * slot_length(part)
 
     def attention_degrees(self, part: Spec) -> list[int]:
-        """Decode and prefill can each divide the cores into groups that hold all of the heads."""
+        """Decode and prefill can each divide the cores into groups, each of which has all heads."""
         groups = (int(part.overrides.get(key, 1)) for key in ("attention_dp_degree", "cp_degree"))
         return list(dict.fromkeys(max(part.tp // each, 1) for each in groups))
 
@@ -56,11 +58,12 @@ class NxdiHolding(LibraryHolding):
 
 
 def _adapters(shape: Shape, part: Spec) -> tuple[int, int]:
-    """The tables, and what one sequence's copy of its adapter takes.
+    """Returns the bytes of the adapter tables, and of one sequence's copy of its adapter.
 
-    One factor is split like its layer. The other is split in the tables if the cores divide the
-    rank, and is always whole in a copy. The copies take their room twice: they are state, and they
-    are also in the checkpoint, all of which NxD puts on the device.
+    Of LoRA's two matrices, one is split like its layer. The other is split in the tables if the
+    number of cores divides the LoRA rank, and is always whole in a copy. A copy counts twice,
+    because it is both part of the graph's state and part of the checkpoint, and NxD puts the whole
+    checkpoint on the device.
     """
     if not part.lora:
         return 0, 0

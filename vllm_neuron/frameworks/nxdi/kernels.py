@@ -11,24 +11,29 @@ from vllm_neuron.model.architecture import Shape
 from vllm_neuron.model.config import load_config
 
 _WIDEST_HEAD = 128  # A head must fit across the partitions of a core's on-chip memory.
-# The sliding-window kernel starts at the small tile, and takes the large one where it fits.
+# The sliding-window kernel is used from the small tile's length on, and works in large tiles once
+# the prefill is as long as one.
 _SMALL_TILE, _LARGE_TILE = 512, 2048
 
 
 def avoiding_unfit(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
-    """``settings``, with kernels that do not fit the model off unless the user has set them."""
+    """Returns ``settings`` with the kernels that do not fit the model turned off.
+
+    A kernel that the user has explicitly set is left as it is.
+    """
     if not support.architecture_of(spec):
         return settings
-    # From release 0.9 there is one attention kernel, which takes no window on these chips.
+    # From release 0.9 on there is only one attention kernel, and on Inf2 and Trn1 it does not
+    # support a sliding window.
     lacks_window = support.release() > (0, 8) and support.ring(spec)
     if lacks_window or Shape.of(spec.model).head_dim > _WIDEST_HEAD:
         settings = {"attn_kernel_enabled": False} | settings
     if spec.model.config["model_type"] == "llama4_text":
-        # Llama 4 scales an expert's input by the router's score. On these chips NxD does not tell
-        # the kernel for long prompts so, and that kernel scales the output.
+        # Llama 4 scales an expert's input by the router's score. On Inf2 and Trn1, NxD does not
+        # pass that setting to the experts' kernel for long prompts, which then scales the output.
         experts = {"use_torch_block_wise": True} | settings.get("blockwise_matmul_config", {})
         settings = settings | {"blockwise_matmul_config": experts}
-        # Its class also decodes through a fused kernel by default, which is for later chips.
+        # By default, NxDI's Llama 4 also decodes through a fused kernel that needs later chips.
         settings = {"moe_fused_nki_kernel_enabled": False} | settings
     return settings
 
@@ -45,7 +50,7 @@ def tiles_window(spec: Spec, settings: dict[str, Any]) -> bool:
 
 
 def tiled(length: int) -> int:
-    """The shortest prefill bucket of at least ``length`` that a sliding window can have."""
+    """Rounds a prefill bucket up to a length that the sliding-window kernel accepts."""
     if length < _SMALL_TILE:
         return length
     return round_up(length, _SMALL_TILE if length < _LARGE_TILE else _LARGE_TILE)

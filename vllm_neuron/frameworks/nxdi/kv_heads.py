@@ -1,8 +1,9 @@
 """Lets NxDI pad the heads of a model with grouped-query attention.
 
-When the ranks can neither split nor evenly copy the key and value heads, NxDI gives each query
-head its own. If it must then pad the heads too, as for 9 heads on 2 cores, it pads to the wrong
-size and cannot load. So the copies are made here, and NxDI pads a plain multi-head model.
+When the ranks can neither split nor evenly replicate the key/value heads, NxDI gives each query
+head its own copy. If NxDI must then pad the heads too, as for 9 heads on 2 cores, it pads to the
+wrong size and cannot load the model. So we make the copies here, and NxDI sees a plain multi-head
+model, which it pads correctly.
 """
 
 from __future__ import annotations
@@ -17,12 +18,14 @@ _KEY_OR_VALUE = re.compile(r"\.[kv]_proj\.(weight|bias|scale)$")
 
 
 def needs_copies(spec: Spec) -> bool:
+    """Whether NxDI would have to both copy this model's key/value heads and pad its heads."""
     heads = spec.model.config.get("num_attention_heads", 0)
     kv_heads = spec.model.config.get("num_key_value_heads") or heads
     return bool(kv_heads < heads and heads % spec.tp and spec.tp % kv_heads)
 
 
 def copy_heads(weights: dict[str, Any], spec: Spec) -> None:
+    """Changes ``weights`` in place, so that each query head has its own key and value head."""
     heads, kv_heads = (
         spec.model.config[f"num_{kind}_heads"] for kind in ("attention", "key_value")
     )

@@ -28,7 +28,7 @@ from vllm_neuron.frameworks.nxdi.weights import private_class
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
-    # NxD empties this folder, and its default is shared by every process.
+    # NxD empties this folder, and by default all processes share the same one.
     os.environ["BASE_COMPILE_WORK_DIR"] = str(work)
     if spec.overrides.get("kv_cache_quant") or "f8" in spec.overrides.get("quantization_dtype", ""):
         os.environ["XLA_HANDLE_SPECIAL_SCALAR"] = os.environ["UNSAFE_FP8FNCAST"] = "1"
@@ -47,7 +47,9 @@ def load(spec: Spec) -> Device:
         model = _adopt(spec) if spec.adopted else _create(spec)
         model.load(spec.build, skip_warmup=True)
     if not model.neuron_config.skip_warmup and (failure := warm_up.first_failure(model)):
-        del model  # The error's traceback would hold the device's memory from the next build.
+        # Otherwise the error's traceback would keep the model alive, and the next attempt would
+        # find the device's memory still in use.
+        del model
         gc.collect()
         raise GraphError(failure)
     if spec.paging:
@@ -56,27 +58,35 @@ def load(spec: Spec) -> Device:
 
 
 def _create(spec: Spec) -> Any:
-    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD for SDK 2.25 needs it at degree 4.
+    # The NxD of SDK 2.25 needs this variable at a tensor-parallel degree of 4.
+    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
     cls = private_class(spec)
     if spec.taps:
         taps.install()
     if spec.is_fused:
-        parallel_state._SPECULATIVE_DRAFT_GROUP = None  # NxD keeps the last fused model's.
+        # NxD would otherwise keep the process group of the previous fused model.
+        parallel_state._SPECULATIVE_DRAFT_GROUP = None
         return cls(spec.model.path, fused_config(spec, cls))
     model = cls(spec.model.path, inference_config(spec, cls))
     if spec.verify_width:
-        model.enable_token_generation()  # NxDI builds its wide graph in place of this one.
-        # The priority graph chooses the layout of the weights for all, so there can be only one.
+        # NxDI builds the verify graph in place of the plain decode graph, and we need both.
+        model.enable_token_generation()
+        # The priority graph chooses the layout of the weights for all graphs, so only one graph may
+        # have priority.
         model.speculation_model.priority_model_idx = None
     if spec.lora and support.release() < (0, 8):
-        # Adapters are written into their tables in the checkpoint's layout. This release can
-        # exempt weights from a new layout only by the tracer's own names, so all keep theirs.
+        # We write adapters into their tables in the checkpoint's layout, so the compiler must not
+        # change it. This release can exempt weights only by the tracer's internal names, so we give
+        # no graph priority, and all weights keep their layout.
         model.token_generation_model.priority_model_idx = None
     return model
 
 
 def _adopt(spec: Spec) -> Any:
-    """With the settings that were saved beside the graphs, and with this model's weights."""
+    """Creates the model for a build by one of AWS's backends.
+
+    It has the settings that were saved with the build, and the weights of the model being served.
+    """
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
     cls = model_class(spec.model.config["model_type"])
     config = cls.get_config_cls().load(spec.build)
@@ -90,12 +100,12 @@ def _adopt(spec: Spec) -> Any:
 
 
 def _set_bias(prefix: str, tensor: torch.Tensor, state_dict: dict[str, Any]) -> None:
-    """NxD leaves this unimplemented, and so cannot load 8-bit attention that has biases."""
+    """NxD leaves this method unimplemented, and so cannot load 8-bit attention that has biases."""
     state_dict[f"{prefix}bias"] = tensor
 
 
 class _Once(logging.Filter):
-    """NxDI repeats its warnings for every layer of every graph."""
+    """Lets each warning through once. NxDI repeats them for every layer of every graph."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()

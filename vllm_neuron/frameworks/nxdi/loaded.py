@@ -1,4 +1,4 @@
-"""What the devices over either kind of cache have in common."""
+"""The base class for a loaded NxDI model, with either a slot cache or a paged cache."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vllm_neuron.model.config import load_config
 
 
 class Loaded:
-    """Reads the model's own configuration, which says what was really built."""
+    """Takes its capabilities from the model's NeuronConfig, which says what was really built."""
 
     calls_class = Calls
 
@@ -25,8 +25,8 @@ class Loaded:
         sampler = config.on_device_sampling_config
         top_k = 0
         if sampler:
-            draws = sampler.dynamic and not sampler.deterministic and sampler.global_topk
-            top_k = sampler.global_topk if draws else 1
+            samples_randomly = sampler.dynamic and not sampler.deterministic and sampler.global_topk
+            top_k = sampler.global_topk if samples_randomly else 1
         self.capabilities = Capabilities(
             cache_bytes=Shape.of(spec.model).cache_bytes(spec.dtype, spec.tp, cached_tokens),
             max_top_k=top_k,

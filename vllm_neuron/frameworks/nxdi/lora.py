@@ -1,7 +1,7 @@
-"""Writes adapters into the rows of NxDI's adapter table, with no recompile.
+"""Writes LoRA adapters into the rows of NxDI's adapter table, with no recompile.
 
-NxDI's own calls for this do nothing in 0.8 and are missing in 0.5. Writing a row of the loaded
-weights is how its dynamic mode swaps adapters.
+NxDI's own calls for this do nothing in release 0.8 and are missing in 0.5. So we write a row of the
+loaded weights, which is also how NxDI's dynamic mode swaps adapters.
 """
 
 from __future__ import annotations
@@ -26,14 +26,15 @@ class AdapterTable:
         self._layers = adaptable(spec.model, spec.lora_modules)
         self._head_dim = Shape.of(spec.model).head_dim
         self._ranks = model.traced_model.nxd_model.weights
-        names = {_place(name): name for name in self._layers}
+        names = {_layer_and_projection(name): name for name in self._layers}
         self._tables = {
-            table: (names[_place(match[1])], match[2])
+            table: (names[_layer_and_projection(match[1])], match[2])
             for table in self._ranks[0]
             if (match := _TABLE.fullmatch(table))
         }
 
     def write(self, row: int, path: str | None) -> None:
+        """Writes the PEFT adapter at ``path`` into a row of every table. None clears the row."""
         adapter = read_adapter(path, self._layers, self._max_rank) if path else {}
         for table, (layer, side) in self._tables.items():
             whole = self._matrix(adapter.get(layer), layer, side)
@@ -42,7 +43,7 @@ class AdapterTable:
                 target[row] = self._shard(whole, target.shape[1:], rank).to(target.dtype)
 
     def _matrix(self, factors: Factors | None, layer: str, side: str) -> torch.Tensor:
-        """[input, output], as NxDI keeps it, padded to the greatest rank."""
+        """Returns LoRA matrix A or B in NxDI's [input, output] layout, padded to the max rank."""
         inputs, outputs = self._layers[layer]
         shape = (inputs, self._max_rank) if side == "A" else (self._max_rank, outputs)
         matrix = torch.zeros(shape)
@@ -52,6 +53,7 @@ class AdapterTable:
         return matrix
 
     def _shard(self, matrix: torch.Tensor, shape: torch.Size, rank: int) -> torch.Tensor:
+        """Returns the piece of ``matrix``, of this ``shape``, that a tensor-parallel rank holds."""
         for dim, size in enumerate(shape):
             if size == matrix.shape[dim]:
                 continue
@@ -63,7 +65,10 @@ class AdapterTable:
         return matrix.contiguous()
 
 
-def _place(name: str) -> tuple[str, ...]:
-    """Layer number and projection: all that NxDI's module names share with Hugging Face's."""
+def _layer_and_projection(name: str) -> tuple[str, ...]:
+    """Returns the layer number and the projection that a module's name contains.
+
+    These are all that NxDI's module names have in common with Hugging Face's.
+    """
     match = _LAYER.search(name)
     return match.groups() if match else (name,)

@@ -1,4 +1,4 @@
-"""Checks the user's NeuronConfig keys, which NxDI would drop with only a log line."""
+"""Checks the user's NeuronConfig keys. NxDI would only log an unknown key and ignore it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from vllm_neuron.errors import require_fixed, require_known
 
 _OTHER_SPECULATION = "use --speculative-config"
+# The keys that the user may not change, each with its required value and a reason or remedy.
 FIXED: dict[str, tuple[Any, str]] = {
     "is_continuous_batching": (True, "vLLM batches continuously"),
     "ctx_batch_size": (1, "NxDI prefills one sequence at a time under continuous batching"),
@@ -29,11 +30,14 @@ FIXED: dict[str, tuple[Any, str]] = {
 
 
 def keys_read_by(config_class: type) -> set[str]:
-    """NxDI's config classes take ``**kwargs``, so their source is the only list."""
+    """Returns the keys that one of NxDI's config classes accepts.
+
+    These classes take ``**kwargs``, so the keys can be found only by searching their source.
+    """
     keys: set[str] = set()
-    for each in config_class.__mro__[:-1]:
-        keys |= set(inspect.signature(each).parameters) - {"kwargs"}
-        keys |= set(re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", inspect.getsource(each)))
+    for cls in config_class.__mro__[:-1]:
+        keys |= set(inspect.signature(cls).parameters) - {"kwargs"}
+        keys |= set(re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", inspect.getsource(cls)))
     return keys
 
 

@@ -1,8 +1,10 @@
-"""NxDI over its block cache: prefix hits, and chunked prefill as a growing prefix.
+"""The Device for NxDI's paged cache, which serves prefix hits and chunked prefill.
+
+A chunk of a prompt runs as a prefill whose cached prefix is the chunks before it.
 
 Without its attention kernel, which Inf2 and Trn1 use only for 4096 new tokens or more, NxDI does
-not mask the unused part of a prefix bucket, and gives wrong logits. So every prefill here starts
-exactly at a prefix bucket, and recomputes what lies between that and the row's start.
+not mask the unused part of a prefix bucket, and gives wrong logits. So the cached prefix of every
+prefill here fills a bucket exactly, and the tokens from there to the Row's start are recomputed.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from vllm_neuron.frameworks.fixed_batch import Ints, join, take, take_last
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import Loaded
 
-_SCRATCH = -1  # A slot mapping that NxDI sends to its spare block.
+_SCRATCH = -1  # NxDI writes a token with this slot mapping to a spare block.
 
 
 class PagedDevice(Loaded):
@@ -56,7 +58,11 @@ class PagedDevice(Loaded):
         return take_last(self._prefill_piece(row, start, row.end), row)
 
     def _prefill_piece(self, row: Row, start: int, end: int) -> Output:
-        """Padded to its bucket here, since NxDI would fill the bucket by shortening the prefix."""
+        """Prefills the positions from ``start`` to ``end`` in one call.
+
+        We pad the tokens to their bucket ourselves, because NxDI would fill the bucket by
+        shortening the cached prefix.
+        """
         length = fit(self._lengths, end - start)
         self.graph_counts.count("prefill", length, max(end - max(start, row.start), 0), length)
         table = np.array(row.blocks[: -(-end // self._block)], np.int32)
@@ -74,7 +80,10 @@ class PagedDevice(Loaded):
         )
 
     def _decode(self, rows: list[Row], writes: bool = True) -> Output:
-        """Every slot has its own batch row, since that is where NxDI keeps its adapter."""
+        """Decodes each slot in its own batch row, since that is where NxDI keeps its adapter.
+
+        If ``writes`` is false, the new keys and values go to the spare block.
+        """
         span = max(row.start for row in rows)
         ids: Ints = np.zeros((self.slots, 1), np.int32)
         starts: Ints = np.zeros(self.slots, np.int32)
@@ -99,7 +108,11 @@ class PagedDevice(Loaded):
         )
 
     def _score(self, row: Row) -> Result:
-        """Prefill, then have each batch row of the decode graph read off one position."""
+        """Returns the logits of every position of the Row.
+
+        A prefill returns only the last position's logits. So it merely fills the cache here, and
+        each batch row of the decode graph then computes the logits of one position.
+        """
         self._prefill(replace(row, outputs=Outputs.NOTHING))
         lanes = [row.slot] if self._adapters else range(self.slots)
         parts = []

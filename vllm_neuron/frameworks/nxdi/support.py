@@ -1,4 +1,4 @@
-"""Which models NxDI runs right, judged from config.json and without importing NxDI."""
+"""Decides from config.json, without importing NxDI, which models NxDI runs correctly."""
 
 from __future__ import annotations
 
@@ -22,36 +22,39 @@ from vllm_neuron.model.config import load_config, with_classic_rope
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
 _MAIN_RELEASE = (0, 8)
-# The modules that have Hugging Face's names, and whose whole output every core has.
+# These modules can be tapped, because NxDI names them as Hugging Face does, and every core has
+# their whole output.
 _TAPPABLE = re.compile(
     r"model\.layers\.\d+(\.(self_attn|mlp|input_layernorm|post_attention_layernorm))?"
 )
 
 
 def release() -> Release:
+    """Returns the installed release of NxDI, or the main supported one if none is found."""
     return installed.current().release(NXDI) or _MAIN_RELEASE
 
 
 def registered_class(model_type: str) -> Any:
-    """The class that this process has added to NxDI's own table, if any."""
+    """Returns the class that the user has added to NxDI's MODEL_TYPES in this process, if any."""
     table = getattr(sys.modules.get(REGISTRY), "MODEL_TYPES", {})
-    found = table.get(model_type, {}).get("causal-lm")
-    is_users = found and not found.__module__.startswith("neuronx_distributed_inference.")
-    return found if is_users else None
+    cls = table.get(model_type, {}).get("causal-lm")
+    is_users = cls and not cls.__module__.startswith("neuronx_distributed_inference.")
+    return cls if is_users else None
 
 
 def architecture_of(spec: Spec) -> Architecture | None:
-    """None for a user's own class, of which nothing is known."""
+    """Returns what we know of the model's NxDI class, or None for a user's own class."""
     model_type = spec.model.config["model_type"]
     return None if registered_class(model_type) else ARCHITECTURES.get(model_type)
 
 
 def window(spec: Spec) -> int | None:
-    """The sliding window or attention chunk, if a sequence can outgrow it."""
+    """Returns the size of the sliding window or attention chunk, if a sequence can exceed it."""
     config = load_config(spec.model)
     size = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
     is_used = (
-        config.model_type != "llama"  # Hugging Face's Llama has none, whatever config.json says.
+        # Hugging Face's Llama applies no window, whatever config.json says.
+        config.model_type != "llama"
         and getattr(config, "use_sliding_window", True)
         and set(getattr(config, "layer_types", None) or ()) != {"full_attention"}
     )
@@ -59,13 +62,13 @@ def window(spec: Spec) -> int | None:
 
 
 def ring(spec: Spec) -> int | None:
-    """The window, if the cache holds no more than that and wraps around."""
+    """Returns the window's size if the cache is a ring, which holds one window and wraps around."""
     architecture = architecture_of(spec)
     return window(spec) if architecture is None or architecture.ring else None
 
 
 def why_unsupported(spec: Spec) -> str | None:
-    """Why NxDI cannot run this model."""
+    """Says why NxDI cannot run this model, or returns None if it can."""
     if not spec.task.generates:
         return "it returns no embeddings"
     model_type = spec.model.config["model_type"]
@@ -86,7 +89,10 @@ def why_unsupported(spec: Spec) -> str | None:
 
 
 def _settings(spec: Spec) -> dict[str, Any]:
-    """config.json with its defaults, and None for what merely repeats other settings."""
+    """Returns config.json with its defaults filled in.
+
+    ``head_dim`` and ``moe_layers`` are set to None if they follow from the other settings.
+    """
     loaded = load_config(spec.model)
     config = with_classic_rope(loaded.to_dict())
     config["num_attention_heads"] = loaded.num_attention_heads
@@ -143,7 +149,8 @@ def _local_attention(
         yield f"ignores layer_types and gives every layer the {key}, {remedy}"
     if spec.speculation or spec.scoring_width:
         yield f"has no graph for speculation or scoring past the {key}, {remedy}"
-    # What an idle write has damaged is prefilled again, in one call.
+    # When a dummy token has damaged a slot's ring cache, the whole sequence is prefilled again, and
+    # that must fit in one call.
     if spec.overrides.get("max_context_length", spec.max_len) < spec.max_len:
         yield f"needs a max_context_length of max_model_len to run past the {key}"
 
@@ -200,7 +207,7 @@ def _name(release: Release) -> str:
 
 
 def why_no_paging(spec: Spec) -> str | None:
-    """Why this model and these settings cannot have a paged cache."""
+    """Says why this model cannot have a paged cache with these settings, or returns None."""
     architecture = architecture_of(spec)
     if spec.speculation or spec.scoring_width:
         return "NxDI's graphs for speculation and scoring cannot read a paged cache"

@@ -1,6 +1,7 @@
-"""Captures modules' outputs in the place of NxD's registry.
+"""Captures the outputs of tapped modules, in place of NxD's own tensor capture.
 
-That forgets its modules after one forward, so every bucket but the first would return zeros.
+NxD's registry forgets its modules after one forward pass, so every bucket but the first would
+return zeros.
 """
 
 from __future__ import annotations

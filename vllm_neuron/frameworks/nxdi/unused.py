@@ -1,9 +1,11 @@
-"""Notices the stored tensors that NxDI's model has no place for, which NxD would drop.
+"""Finds the stored tensors that NxDI's model has no place for, which NxD would silently drop.
 
-The check before a start compares a checkpoint with Hugging Face's model. This one compares it with
-NxDI's, and so also covers a class that the user has registered. NxDI converts a checkpoint in two
-steps, the class's converter and then each layer's hook, and both leave old names behind. So a name
-that is left over proves nothing, and we follow what is computed from each tensor instead.
+The audit before compiling compares a checkpoint with Hugging Face's model. This module compares it
+with NxDI's model, and so also covers a class that the user has registered.
+
+NxDI converts a checkpoint in two steps, first with the class's converter and then with each layer's
+hook, and both leave old names behind. So a leftover name does not prove that its tensor is unused.
+Instead, we track which tensors are computed from each stored one.
 """
 
 from __future__ import annotations
@@ -17,15 +19,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-# By a tensor's present name, the names of the stored tensors that it was computed from.
+# Maps a tensor's current name to the names of the stored tensors that it was computed from.
 Origins = dict[str, set[str]]
 
-# These take a tensor's values out of torch, where they cannot be followed.
+# These methods take a tensor's values out of torch, where we cannot track them. Such a tensor
+# counts as used.
 _EXPORTS = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__"}
 
 
 class Lineage(TorchFunctionMode):
-    """While this is entered, the result of each operation inherits the origins of its inputs."""
+    """A context in which the result of each torch operation inherits the origins of its inputs."""
 
     def __init__(self, tensors: Mapping[str, Any], origins: Origins) -> None:
         super().__init__()
@@ -43,7 +46,7 @@ class Lineage(TorchFunctionMode):
         if name in _EXPORTS:
             self._exported |= sources
         elif name in ("__setitem__", "__set__") or (name.endswith("_") and name[0] != "_"):
-            # It wrote into its first argument, which may be a view of a larger tensor.
+            # The operation wrote into its first argument, which may be a view of a larger tensor.
             self._inherit(args[0], sources)
             self._inherit(getattr(args[0], "_base", None), sources)
         for each in tree_leaves(result):
@@ -62,7 +65,10 @@ class Lineage(TorchFunctionMode):
 
 
 class Watched(dict[str, Any]):
-    """A converted checkpoint. ``report`` gets each stored name that reaches no parameter."""
+    """A converted checkpoint that remembers the origins of its tensors.
+
+    ``report`` is called with the name of each stored tensor that ends up in no parameter.
+    """
 
     def __init__(
         self, tensors: Mapping[str, Any], origins: Origins, report: Callable[[str], None]
@@ -72,14 +78,19 @@ class Watched(dict[str, Any]):
 
 
 def _run_hooks(module: Any, checkpoint: dict[str, Any], prefix: str) -> None:
-    """NxD calls this for each module, and then drops each name that the whole model lacks."""
+    """Replaces NxD's ``invoke_preshard_hook``, and reports unused tensors after the hooks.
+
+    NxD calls that function for each module, starting with the whole model, whose prefix is empty.
+    Afterwards it drops every name that the model lacks.
+    """
     if prefix or not isinstance(checkpoint, Watched):
         _invoke_preshard_hook(module, checkpoint, prefix)
         return
     with Lineage(checkpoint, checkpoint.origins) as lineage:
         _invoke_preshard_hook(module, checkpoint, prefix)
     checkpoint.origins = origins = lineage.origins(checkpoint)
-    # A layer with adapters gets its base_layer names only after the hooks.
+    # A layer with adapters has "base_layer" in its names, which the checkpoint gets only after the
+    # hooks have run.
     places = {*module.state_dict()}
     places |= {name.replace(".base_layer.", ".") for name in places}
     placed = set().union(*(origins[name] for name in places & origins.keys()))

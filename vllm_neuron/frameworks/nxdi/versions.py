@@ -8,12 +8,14 @@ from vllm_neuron.frameworks.nxdi.support import is_eagle, release
 
 
 def graph_version(spec: Spec) -> int:
-    """The version of the graphs that we build today for this part.
+    """Returns the version of the graphs that we build today for this part.
 
-    Version 2 has fewer default buckets over a paged cache, and gives the weight layout to one
-    graph where there is also a graph for speculation or scoring. Its fused graph for a draft model
-    returns logits, as EAGLE's always has. Llama 4 does without the experts' kernel, and LoRA on
-    release 0.5 without a new layout of the weights. Other graphs have not changed.
+    Version 2 differs from version 1 as follows. A paged cache has fewer default buckets. If there
+    is a verify graph, only the plain decode graph chooses the layout of the weights. The fused
+    graph for a draft model returns logits, as EAGLE's always has. Llama 4 does not use the experts'
+    kernel. With LoRA on NxDI 0.5, the weights keep the checkpoint's layout.
+
+    All other graphs are unchanged, and stay at version 1.
     """
     has_changed = (
         spec.paging
@@ -25,7 +27,7 @@ def graph_version(spec: Spec) -> int:
 
 
 def fault_of_version_1(spec: Spec) -> str | None:
-    """Why this part's graphs of version 1 must not serve."""
+    """Says why this part's graphs of version 1 must not be used, or returns None if they may."""
     if _has_two_decode_graphs(spec):
         return (
             "two of its graphs each claimed the layout of the weights, so that the one for "

@@ -1,4 +1,4 @@
-"""Runs a loaded model's graphs on NxDI's example inputs, so that no request starts one cold."""
+"""Runs the loaded graphs on NxDI's example inputs, so that no request pays for a first run."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 logger = logging.getLogger(__name__)
 
 SECONDS = 10
-# The runtime's status for a graph that ran to its end, but met a NaN on the way.
+# The runtime reports this for a graph that ran to its end, but met a NaN on the way.
 _NUMERICAL_ERROR = re.compile(r"status=1003\b|numerical error", re.IGNORECASE)
 
 
 def first_failure(model: Any) -> str | None:
-    """Says which graph failed and how, or returns None if none did.
+    """Warms the graphs up. Says which one failed and how, or returns None if none did.
 
     The smallest graph of each kind always runs, and larger ones follow while there is time.
     """

@@ -23,19 +23,22 @@ _DRAFT, _TARGET = "draft_model.", "target_model."
 
 
 def private_class(spec: Spec) -> Any:
-    """A subclass for this load alone, since NxDI keeps the state of a fused load on the class."""
+    """Returns a subclass of NxDI's model class that completes and checks the weights it loads.
+
+    Each load gets a new subclass, because NxDI keeps the state of a fused load on the class.
+    """
     base = model_class(spec.model.config["model_type"])
     origins: Origins = {}
 
     def convert(weights: dict[str, Any], config: Any) -> Any:
         is_draft = spec.is_fused and not config.fused_spec_config
-        own = spec.for_draft() if is_draft else spec
+        model_spec = spec.for_draft() if is_draft else spec
         if config.neuron_config.is_eagle_draft:
             _complete_eagle(weights, Weights(spec.model.path))
-        elif load_config(own.model).tie_word_embeddings:
+        elif load_config(model_spec.model).tie_word_embeddings:
             _complete_tie(weights, config)
-        if kv_heads.needs_copies(own):
-            kv_heads.copy_heads(weights, own)
+        if kv_heads.needs_copies(model_spec):
+            kv_heads.copy_heads(weights, model_spec)
         prefix = (_DRAFT if is_draft else _TARGET) if spec.is_fused else ""
         with Lineage(weights, {name: {prefix + name} for name in weights}) as lineage:
             converted = base.convert_hf_to_neuron_state_dict(weights, config)
@@ -73,19 +76,20 @@ def private_class(spec: Spec) -> Any:
 
 
 def _complete_tie(weights: dict[str, Any], config: Any) -> None:
-    """safetensors keeps only one name of a tied weight, and it may be either."""
+    """Fills in a tied embedding or head. safetensors keeps only one name, which may be either."""
     if _HEAD in weights and not any("embed" in name or "wte" in name for name in weights):
         weights[_EMBEDDING] = weights.pop(_HEAD)
-    # With 8-bit weights NxDI is told not to tie, and the head may still have stayed float.
+    # With 8-bit weights we tell NxDI not to tie the two, but a head that stayed float may still be
+    # stored only as the embedding.
     if config.neuron_config.quantized and _HEAD not in weights and _EMBEDDING in weights:
         weights[_HEAD] = weights[_EMBEDDING].clone()
 
 
 def _complete_eagle(weights: dict[str, Any], target: Weights) -> None:
-    """Published EAGLE drafts leave out what they share with their target."""
+    """Fills in what a published EAGLE draft leaves out, such as what it shares with its target."""
     embeddings = f"model.{_EMBEDDING}", _EMBEDDING
-    # A target with a tied head stores one of the two.
-    for own, names in (_EMBEDDING, (*embeddings, _HEAD)), (_HEAD, (_HEAD, *embeddings)):
-        if own not in weights:
-            weights[own] = next(target[name] for name in names if name in target)
+    # A target with a tied head stores only one of the two, so either may stand for the other.
+    for draft_name, names in (_EMBEDDING, (*embeddings, _HEAD)), (_HEAD, (_HEAD, *embeddings)):
+        if draft_name not in weights:
+            weights[draft_name] = next(target[name] for name in names if name in target)
     weights.setdefault("fc.bias", torch.zeros_like(weights["fc.weight"][:, 0]))

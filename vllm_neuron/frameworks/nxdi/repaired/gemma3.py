@@ -1,8 +1,8 @@
-"""Gemma 3, from its own config.json.
+"""Gemma 3 on NxDI, configured from the checkpoint's own config.json.
 
 NxDI's class hard-codes the settings of one checkpoint, gives every layer the first layer's RoPE,
-and builds no mask for its local layers. Here each layer is built as a global one, with a whole
-cache line, and a local one gets its own RoPE and a narrower mask.
+and builds no mask for its sliding-window layers. Here each layer is built as a global one, whose
+cache has a slot's full length. A sliding-window layer then gets its own RoPE and a narrower mask.
 """
 
 from __future__ import annotations
@@ -24,17 +24,20 @@ class Config(InferenceConfig):
 
     def add_derived_config(self) -> None:
         super().add_derived_config()
-        if hasattr(self, "local_window"):  # Read back from a saved build.
+        # A config that is read from a saved build has been converted already.
+        if hasattr(self, "local_window"):
             return
         self.hidden_act = self.hidden_activation
         self.local_rope_theta = self.rope_local_base_freq
         self.global_rope_theta = self.rope_theta
         self.rope_scaling = (self.rope_scaling or {}).get("factor")
         self.local_window, self.sliding_window = self.sliding_window, None
-        # Only 0.9 reads the scalar, so it goes into the weights on every release.
+        # Only NxDI 0.9 reads query_pre_attn_scalar. So that all releases agree, its effect is
+        # folded into the weights of the query norm.
         self.query_gain = math.sqrt(self.head_dim / self.query_pre_attn_scalar)
         self.query_pre_attn_scalar = self.head_dim
-        if self.local_window:  # The flash kernel is causal whatever the mask says.
+        # The flash attention kernel ignores our mask, and would apply no window.
+        if self.local_window:
             self.neuron_config.attn_kernel_enabled = False
 
     @classmethod
@@ -45,6 +48,7 @@ class Config(InferenceConfig):
 def _before_layer(
     window: int | None, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Makes a layer compute its own RoPE, and limits its mask to ``window`` if there is one."""
     kwargs = kwargs | {"cos_cache": None, "sin_cache": None}
     if window:
         mask = kwargs["attention_mask"]  # [batch, 1, queries, keys]
@@ -65,7 +69,8 @@ class Decoder(shipped.NeuronGemma3TextModel):
                 )
             layer.register_forward_pre_hook(partial(_before_layer, window), with_kwargs=True)
         for module in self.modules():
-            if isinstance(module, shipped.NeuronGemma3RMSNorm):  # Always bfloat16 in 0.9.
+            # NxDI 0.9 always creates these norms in bfloat16.
+            if isinstance(module, shipped.NeuronGemma3RMSNorm):
                 module.to(config.neuron_config.torch_dtype)
 
 

@@ -11,7 +11,8 @@ from neuronx_distributed_inference.models.llama4 import modeling_llama4_text as 
 class Config(InferenceConfig):
     def add_derived_config(self) -> None:
         super().add_derived_config()
-        # No sequence outgrows a chunk, but a cache line is rounded up and may.
+        # No sequence is longer than an attention chunk, but a slot's length is rounded up and may
+        # be.
         self.attention_chunk_size = self.neuron_config.seq_len
 
     @classmethod
