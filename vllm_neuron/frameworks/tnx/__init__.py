@@ -1,1 +1,1 @@
-"""transformers-neuronx."""
+"""The framework for AWS's transformers-neuronx library, which we call TNX for short."""

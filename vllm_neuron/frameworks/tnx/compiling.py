@@ -16,7 +16,8 @@ from transformers_neuronx.base import hash_hlo
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import compiler_cache, compilers
 
-_BUCKET = re.compile(r"-seqlen(\d+)")  # In a tag such as context-seqlen128-batch1.
+# It finds the bucket in a tag such as context-seqlen128-batch1.
+_BUCKET = re.compile(r"-seqlen(\d+)")
 
 
 class Graph(NamedTuple):
@@ -26,7 +27,7 @@ class Graph(NamedTuple):
 
 
 def traced(model: Any) -> list[Graph]:
-    """Has ``model`` describe its graphs, and stops it short of compiling them."""
+    """Returns the model's graphs as HLO, without letting TNX compile them."""
     with mock.patch.object(model, "compile", lambda parallel_degree: None):
         model.cpu_compile()
     return [
@@ -36,23 +37,27 @@ def traced(model: Any) -> list[Graph]:
 
 
 def compile_into(folder: Path, graphs: Sequence[Graph], spec: Spec, work: Path) -> None:
-    """Saves each graph under its hash, where TNX's ``load`` looks. Its log goes below ``work``."""
+    """Compiles the graphs, and saves each under its hash, where TNX's ``load`` looks for it.
+
+    Each graph's log goes into a subfolder of ``work``.
+    """
     flags, this_thread = compiler.get_compiler_flags(), threading.local()
 
-    def compile_one(graph: Graph, name: str, own: Path) -> None:
-        own.mkdir(parents=True, exist_ok=True)
-        log = own / compilers.LOG
+    def compile_one(graph: Graph, name: str, graph_dir: Path) -> None:
+        graph_dir.mkdir(parents=True, exist_ok=True)
+        log = graph_dir / compilers.LOG
         log.touch()
         this_thread.flags = flags if "--logfile" in flags else f"{flags} --logfile={log}"
         (folder / name).write_bytes(compiler.compile_hlo_module(*graph))
-        (own / "graph.neff").touch()  # The sign of a finished graph, as in NxD's folders.
+        # This file marks the graph as finished, as it does in NxD's work folders.
+        (graph_dir / "graph.neff").touch()
 
     jobs = []
     for name, graph in {hash_hlo(graph.hlo): graph for graph in graphs}.items():
-        own, bucket = work / f"{graph.tag}-{name[:8]}", _BUCKET.search(graph.tag)
-        run = functools.partial(compile_one, graph, name, own)
+        graph_dir, bucket = work / f"{graph.tag}-{name[:8]}", _BUCKET.search(graph.tag)
+        run = functools.partial(compile_one, graph, name, graph_dir)
         kind, size = _BUCKET.sub("", graph.tag), int(bucket[1]) if bucket else 0
-        jobs.append(compilers.Job(kind, size, own, run))
+        jobs.append(compilers.Job(kind, size, graph_dir, run))
     folder.mkdir(parents=True, exist_ok=True)
     with (
         compiler_cache.prepared(compiler, work),

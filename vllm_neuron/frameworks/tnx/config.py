@@ -1,4 +1,4 @@
-"""From a Spec to a TNX model that is not yet compiled."""
+"""Turns a Spec into a TNX model that is not yet compiled."""
 
 from __future__ import annotations
 
@@ -39,19 +39,23 @@ _FIXED: dict[str, tuple[Any, str]] = {
 
 
 def create(spec: Spec) -> Any:
-    """Built from our own reading of config.json: ``from_pretrained`` would read it again."""
+    """Creates the TNX model from the config that we have already read.
+
+    TNX's ``from_pretrained`` would read config.json again for itself.
+    """
     config = load_config(spec.model)
-    # A wide or fused row at the last position writes past it, and TNX does not check.
-    line = round_up(spec.max_len + spec.verify_width, _TILE)
-    prefill = covering(spec.prefill_buckets or ladder(_TILE, line), line)
+    # A slot needs spare positions: near the end of a sequence, the verify graph and the fused graph
+    # write past max_len, and TNX does not check.
+    slot_length = round_up(spec.max_len + spec.verify_width, _TILE)
+    prefill = covering(spec.prefill_buckets or ladder(_TILE, slot_length), slot_length)
     try:
         model = getattr(transformers_neuronx, CLASSES[config.model_type])(
             config,
             tp_degree=spec.tp,
             amp=_AMP[spec.dtype],
             batch_size=spec.slots,
-            n_positions=covering(spec.decode_buckets or ladder(_TILE, line), line),
-            # A graph for one token would be taken for a decode.
+            n_positions=covering(spec.decode_buckets or ladder(_TILE, slot_length), slot_length),
+            # TNX would mistake a prefill graph of one token for a decode graph.
             context_length_estimate=sorted({max(size, 2) for size in prefill}),
             neuron_config=NeuronConfig(**_settings(spec, config)),
         )
@@ -64,7 +68,10 @@ def create(spec: Spec) -> Any:
 
 
 def generation_config(samplings: Sequence[LibrarySampling], **others: Any) -> Any:
-    """One setting for each slot. Always a new object: loading replaces the lists in it."""
+    """Returns TNX's sampler settings, with one entry for each slot.
+
+    The object is always a new one, because TNX replaces the lists in it when it loads them.
+    """
     top_k, top_p, temperature = map(list, zip(*samplings, strict=True))
     return GenerationConfig(
         do_sample=True,
@@ -81,7 +88,7 @@ def _settings(spec: Spec, config: Any) -> dict[str, Any]:
     chosen, amp = dict(spec.overrides), _AMP[spec.dtype]
     require_fixed(chosen, _FIXED)
     require_known(chosen, _parameters(NeuronConfig), "override_neuron_config")
-    is_dense = config.model_type != "mixtral"  # Whose class has the other layout alone.
+    is_dense = config.model_type != "mixtral"  # TNX's Mixtral class supports only the HSB layout.
     layout = "BSH" if is_dense else "HSB"
     settings = {"attention_layout": layout, "collectives_layout": layout, "fuse_qkv": is_dense}
     settings |= chosen
@@ -90,7 +97,7 @@ def _settings(spec: Spec, config: Any) -> dict[str, Any]:
     for key, kind in ("quant", QuantizationConfig), ("kv_cache_quant", KVCacheQuantizationConfig):
         if chosen.get(key) is not None:
             require_known(chosen[key], _parameters(kind), key)
-            # The default is float16, whatever the model's dtype.
+            # TNX's default dequant_dtype is float16, whatever the model's dtype.
             settings[key] = kind(**{"dequant_dtype": amp} | chosen[key])
     settings["continuous_batching"] = _batching(spec, chosen.get("continuous_batching") or {})
     settings["on_device_generation"] = _sampler(spec, config.vocab_size)
@@ -114,12 +121,15 @@ def _batching(spec: Spec, chosen: dict[str, Any]) -> Any:
 
 
 def _sampler(spec: Spec, vocabulary: int) -> Any:
-    """A graph returns tokens or logits, never both."""
+    """Returns the settings of TNX's sampler, or None if the graphs are to return logits.
+
+    A TNX graph returns tokens or logits, never both.
+    """
     if returns_logits(spec):
         return None
     chosen = spec.overrides.get("on_device_generation") or {}
     require_known(chosen, _parameters(GenerationConfig), "on_device_generation")
-    # The other keys are defaults, which each request's own settings replace.
+    # Only two keys are used. The others would be defaults, which each request's settings replace.
     return generation_config(
         [GREEDY] * spec.slots,
         global_top_k=min(chosen.get("global_top_k") or _GLOBAL_TOP_K, vocabulary // spec.tp),

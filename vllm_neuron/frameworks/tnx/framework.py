@@ -56,7 +56,11 @@ class Tnx(Framework):
             compare(model, skeleton(model), stored, reads_both=False).require_match()
 
     def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
-        """TNX saves none. It finds each graph by its hash, and so checks the settings itself."""
+        """Returns no settings for a TNX build, because TNX saves none.
+
+        TNX finds each graph by its hash, so other settings show up as a missing graph at load.
+        Returns None if the folder holds no compiled graph.
+        """
         return {} if any(folder.glob("*.neff")) else None
 
     def adopt(self, spec: Spec, folder: Path, wants_exact: bool) -> Spec:
@@ -74,7 +78,7 @@ class Tnx(Framework):
 
 
 def _split_weights(folder: str) -> Tensors | None:
-    """The tensors, if they are in transformers-neuronx's own format, which has a file for each."""
+    """Returns the tensors if they are in TNX's own format, with a file for each, or else None."""
     index = Path(folder, "pytorch_model.bin", "key_to_filename.json")
     if not index.is_file():
         return None

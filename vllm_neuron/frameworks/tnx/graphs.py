@@ -25,6 +25,8 @@ class _Untapped:
 
 
 class _Tokens(_Untapped):
+    """The Output of a graph that samples on the device and returns no logits."""
+
     def __init__(self, runs: list[list[int]], vocabulary: int) -> None:
         self.tokens = runs.__getitem__
         self._vocabulary = vocabulary
@@ -37,6 +39,8 @@ class _Tokens(_Untapped):
 
 
 class _Logits(_Untapped):
+    """The Output of a graph that returns logits. Its tokens are the greedy ones."""
+
     def __init__(self, logits: torch.Tensor) -> None:
         self._logits = logits.float().numpy()  # [rows, positions, vocabulary], not contiguous.
 
@@ -52,6 +56,8 @@ class _Logits(_Untapped):
 
 
 class Graphs:
+    """A loaded TNX model, in the form that FixedBatchDevice calls."""
+
     positions_per_decode = 1
     verifies_one_row = False
     is_ring = False
@@ -87,7 +93,8 @@ class Graphs:
         count = len(row.tokens)
         bucket = fit(self._prefill_buckets, count)
         self.graph_counts.count("prefill", bucket, count, bucket)
-        # TNX takes a lone token for a decode, and reads the row's greatest position.
+        # TNX would mistake a single token for a decode, so the input has at least two. The padding
+        # is at position 0, because TNX takes the greatest position for the prompt's end.
         ids, positions = torch.zeros(2, 1, max(count, 2), dtype=torch.long)
         ids[0, :count], positions[0, :count] = torch.tensor(row.tokens), torch.arange(count)
         return self._call([row], ids, positions, torch.tensor([row.slot]))
@@ -118,14 +125,14 @@ class Graphs:
         if self.capabilities.returns_logits:
             return _Logits(self._model(*inputs)[:, None])
         if any(self._sampling[row.slot] != row.library_sampling for row in rows):
-            for row in rows:  # By slot, in a prefill too.
+            for row in rows:  # TNX looks the settings up by slot, even in a prefill of one row.
                 self._sampling[row.slot] = row.library_sampling
             self._model.update_generation_config(generation_config(self._sampling))
         return _Tokens(self._model(*inputs).reshape(-1, 1).tolist(), self._vocabulary)
 
 
 class FusedGraphs(Graphs):
-    """Every row is greedy, as the models' samplers were built."""
+    """TNX's fused graph. Every row is greedy, since both models' samplers were built that way."""
 
     def __init__(self, decoder: Any, spec: Spec) -> None:
         super().__init__(decoder.target, spec)

@@ -1,4 +1,4 @@
-"""What each core holds of a model on TNX."""
+"""Estimates the memory that a model takes on each core with TNX."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from vllm_neuron.model.architecture import itemsize
 
 class TnxHolding(LibraryHolding):
     def buffers(self, part: Spec) -> int:
-        """TNX keeps the inputs and outputs of every graph."""
-        state = self.hidden * itemsize(part.dtype) + 8 * FLOAT32  # With its ids and positions.
+        """TNX keeps the inputs and outputs of every graph on the device."""
+        # Each position has a hidden state, and a few numbers such as its token id and its position.
+        state = self.hidden * itemsize(part.dtype) + 8 * FLOAT32
         logits = share(self.vocabulary, part.tp) * FLOAT32
         length = slot_length(part)
         prefills = covering(part.prefill_buckets or ladder(TILE, length), length)
@@ -22,7 +23,7 @@ class TnxHolding(LibraryHolding):
         return FLOAT32
 
     def embedding_elements(self, tokens: int, width: int, part: Spec) -> int:
-        """TNX usually looks tokens up on the host."""
+        """TNX usually keeps the embedding on the host, where it takes none of a core's memory."""
         is_on_device = part.is_fused or part.overrides.get("on_device_embedding")
         return tokens * share(width, part.tp) if is_on_device else 0
 

@@ -62,12 +62,13 @@ def _models(spec: Spec) -> list[Any]:
 
 
 def _fuse(spec: Spec, target: Any, draft: Any) -> Any:
-    # Under the default padding of 0, a real token 0 would be replaced.
+    # With the default pad_token_id of 0, TNX would take a real token 0 for padding and replace it.
     return FusedSpeculativeDecoder(draft, target, spec.lookahead, pad_token_id=-1)
 
 
 @contextmanager
 def _compiler(function: Callable[..., bytes]) -> Iterator[None]:
+    """Makes TNX call ``function`` in place of its compiler."""
     original, compiler.compile_hlo_module = compiler.compile_hlo_module, function
     try:
         yield

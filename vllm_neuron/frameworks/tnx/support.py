@@ -1,4 +1,4 @@
-"""Which models TNX runs right, judged from config.json and without importing TNX."""
+"""Decides from config.json, without importing TNX, which models TNX runs correctly."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.config import load_config, with_classic_rope
 
-# By model_type. Mistral's own class adds only a window that must cover the whole cache, and
-# lacks Llama's RoPE scaling and speculation graph.
+# TNX's class for each model_type. Mistral uses Llama's class, because its own adds only a window
+# that must cover the whole cache, and lacks Llama's RoPE scaling and verify graph.
 CLASSES = {
     "llama": "LlamaForSampling",
     "mistral": "LlamaForSampling",
     "mixtral": "MixtralForSampling",
 }
-# Settings of config.json that no class reads, with the value that all act on.
+# TNX's classes ignore these settings of config.json, and behave as if they had these values.
 _ASSUMED = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 
 
 def why_unsupported(spec: Spec) -> str | None:
-    """Why TNX cannot run this model."""
+    """Says why TNX cannot run this model, or returns None if it can."""
     if not spec.task.generates:
         return "it returns no embeddings"
     model_type = spec.model.config["model_type"]
@@ -56,6 +56,9 @@ def _faults(spec: Spec) -> Iterator[str]:
 
 
 def returns_logits(part: Spec) -> bool:
-    """A graph returns tokens or logits, never both. The graph for several tokens gives logits."""
+    """Whether the part's graphs return logits in place of tokens. A TNX graph never returns both.
+
+    The verify graph always returns logits, so the other graphs of its part do too.
+    """
     needs_them = part.sampling != "device" or part.verify_width > 0
     return needs_them and not part.is_fused
