@@ -1,1 +1,4 @@
-"""Any Hugging Face causal language model, as graphs of static shapes."""
+"""The torch-neuronx framework, which runs a Hugging Face model as graphs of static shapes.
+
+CPU mode runs the same code eagerly on the host.
+"""

@@ -1,4 +1,4 @@
-"""From a Hugging Face model to the module that runs, with the proof that it may."""
+"""Wraps a Hugging Face model in the module that we run, and checks that it works that way."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ from vllm_neuron.frameworks.static.positions import first_wrong
 from vllm_neuron.frameworks.static.sharding import Split
 from vllm_neuron.frameworks.static.traceable import WithoutValues, make_static
 
+# The number of tokens in the prompt with which a model is checked.
 _PROBE = 8
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
 class Eager:
-    """The Runtime of CPU mode."""
+    """The Runtime of CPU mode, which calls the module directly."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -42,28 +43,30 @@ class Eager:
         self.module.get_parameter(name).data[row] = by_rank[0]
 
     def clear_cache(self) -> None:
-        self.module.cache.buffers.clear()  # The next call makes new ones, full of zeros.
+        self.module.cache.buffers.clear()  # The next call creates new buffers, full of zeros.
 
     def close(self) -> None:
         self.module = None
 
 
 def examples(spec: Spec) -> dict[str, tuple[Tensor, ...]]:
-    """Inputs for each graph, by its tag."""
+    """Returns example inputs for each graph, by the graph's tag."""
     return (Layout if spec.task.generates else EmbeddingLayout)(spec).examples()
 
 
 def device(runtime: Runtime, spec: Spec, splits: dict[str, Split]) -> Device:
+    """Returns the Device for the model's task, on top of ``runtime``."""
     if not spec.task.generates:
         return EmbeddingDevice(runtime, spec)
     return StaticDevice(runtime, spec, AdapterTable(spec, splits) if spec.lora else None)
 
 
 def for_cpu(model: Any, spec: Spec) -> Any:
+    """Returns the Decoder or Embedder that runs ``model`` eagerly in CPU mode."""
     if not spec.task.generates:
         return Embedder(model)
     layout = Layout(spec)
-    decoder = _proven(model, spec, is_traced=False)
+    decoder = _checked_decoder(model, spec, is_traced=False)
     decoder.cache = HostCache(layout.scratch + 1, layout.block)
     if spec.lora:
         AdapterTable(spec, {}).attach(decoder)
@@ -71,14 +74,18 @@ def for_cpu(model: Any, spec: Spec) -> Any:
 
 
 def for_tracing(model: Any, spec: Spec, splits: dict[str, Split]) -> Any:
-    """Its cache is each core's. Its layers are still whole, and it has no adapter tables."""
+    """Returns the Decoder or Embedder to trace.
+
+    Its cache already has the shape that one core holds. The caller must still split its layers and
+    attach any adapter tables.
+    """
     if not spec.task.generates:
         make_static(model)
         module: Any = Embedder(model)
         _require_static(module, spec)
     else:
         layout = Layout(spec)
-        module = _proven(model, spec, is_traced=True)
+        module = _checked_decoder(model, spec, is_traced=True)
         module.cache = measuring = MeasuringCache(layout.block)
         _require_static(module, spec)
         names = {layer: name for name, layer in model.named_modules()}
@@ -89,15 +96,20 @@ def for_tracing(model: Any, spec: Spec, splits: dict[str, Split]) -> Any:
         ]
         del module.cache
         module.cache = TracedCache(shapes, model.dtype)
-    for each in model.modules():  # To NxD a buffer is state, and starts as zeros.
-        for name, buffer in list(each.named_buffers(recurse=False)):
-            delattr(each, name)
-            each.register_parameter(name, torch.nn.Parameter(buffer, requires_grad=False))
+    # NxD treats a buffer as state that starts as zeros, so the model's buffers become parameters.
+    for submodule in model.modules():
+        for name, buffer in list(submodule.named_buffers(recurse=False)):
+            delattr(submodule, name)
+            submodule.register_parameter(name, torch.nn.Parameter(buffer, requires_grad=False))
     return module
 
 
-def _proven(model: Any, spec: Spec, is_traced: bool) -> Decoder:
-    """A prefill and a decode must give the model's own logits: it may keep state that we miss."""
+def _checked_decoder(model: Any, spec: Spec, is_traced: bool) -> Decoder:
+    """Returns a Decoder for ``model``, after checking that it gives the model's own logits.
+
+    The check runs a prefill and then a decode, because the model may keep state that our cache
+    misses. It also refuses a model that takes its positions from the cache's length.
+    """
     ids = torch.arange(1, _PROBE + 1)[None]
     positions, zero, noise = ids - 1, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 2)
     with torch.no_grad():
@@ -129,6 +141,7 @@ def _proven(model: Any, spec: Spec, is_traced: bool) -> Decoder:
 
 
 def _require_static(module: Any, spec: Spec) -> None:
+    """Refuses a model whose shapes or branches depend on its data, since it cannot be traced."""
     cause = "its shapes or branches depend on its data, so it runs in CPU mode alone"
     inputs = next(iter(examples(spec).values()))
     with _refusing(module.model, cause), torch.no_grad(), WithoutValues():
@@ -137,6 +150,7 @@ def _require_static(module: Any, spec: Spec) -> None:
 
 @contextmanager
 def _refusing(model: Any, cause: str) -> Iterator[None]:
+    """Turns any error in the block into an UnsupportedError that gives ``cause``."""
     try:
         yield
     except Exception as error:  # The model's own code may raise anything.

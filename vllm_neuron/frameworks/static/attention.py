@@ -1,4 +1,8 @@
-"""Attention over a block cache, in the place of a Hugging Face model's own."""
+"""Attention over our cache of blocks, which replaces a Hugging Face model's own attention.
+
+In the shapes below, B is the batch size, T the number of new tokens in a row, L the number of
+cached positions that a row attends to, and D the head size.
+"""
 
 from __future__ import annotations
 
@@ -16,25 +20,33 @@ IMPLEMENTATION = "vllm_neuron"
 
 class Cache(Protocol):
     def exchange(self, index: int, new: Tensor, writes: Tensor, table: Tensor) -> Tensor:
-        """Store ``new`` [B, heads, T, D] in buffer ``index``; return ``table``'s part of it."""
+        """Stores ``new`` [B, heads, T, D] in buffer ``index``, at the places in ``writes``.
+
+        Returns the contents of the blocks that ``table`` lists, as [B, heads, L, D].
+        """
 
 
 @dataclass
 class Call:
-    """One forward call's inputs. Not every model hands extra arguments down to attention."""
+    """The inputs and the working state of one forward call.
+
+    Attention finds it in the context variable ``current``, because not every model passes extra
+    arguments down to its attention layers.
+    """
 
     cache: Cache
     positions: Tensor  # [B, T]
-    writes: Tensor  # [B, T]: block * block size + offset
-    table: Tensor  # [B, blocks]
+    writes: Tensor  # [B, T]: each token's place in the cache, as block * block size + offset
+    table: Tensor  # [B, blocks]: the blocks that each row attends to
     picks: Tensor  # [B, 1 or T]: the positions whose logits are wanted
-    adapters: Tensor  # [B]: row of the adapter table
+    adapters: Tensor  # [B]: each row's index in the table of LoRA adapters
     is_traced: bool = False
     layers: list[Any] = field(default_factory=list)  # The attention modules that have run.
     tapped: dict[str, Tensor] = field(default_factory=dict)
     masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
 
     def exchange(self, layer: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Caches the next layer's new keys and values, and returns all that it attends to."""
         index = 2 * len(self.layers)
         self.layers.append(layer)
         return (
@@ -43,7 +55,7 @@ class Call:
         )
 
     def mask(self, length: int, window: int, chunk: int, dtype: torch.dtype) -> Tensor:
-        """[B, 1, T, L], to be added to the scores."""
+        """Returns the mask [B, 1, T, L] that is added to the attention scores."""
         if (length, window, chunk) not in self.masks:
             queries = self.positions[:, None, :, None]
             keys = torch.arange(length, device=queries.device, dtype=queries.dtype)
@@ -53,8 +65,8 @@ class Call:
             if chunk:
                 visible = visible & (keys // chunk == queries // chunk)
             # In float16, another request's large key could outweigh any finite mask.
-            hidden = -torch.inf
-            self.masks[length, window, chunk] = torch.where(visible, 0.0, hidden).to(dtype)
+            masked = -torch.inf
+            self.masks[length, window, chunk] = torch.where(visible, 0.0, masked).to(dtype)
         return self.masks[length, window, chunk]
 
 
@@ -70,11 +82,13 @@ def attend(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """Our attention function, with the signature that transformers' AttentionInterface expects."""
     call = current.get()
     batch, heads, width, size = query.shape
     key, value = call.exchange(module, key, value)
     group = heads // key.shape[1]
-    # The query heads that share a key head become more positions, so that keys are not copied.
+    # Query heads that share a key head are treated as extra positions of one head, so that the keys
+    # need not be copied.
     query = query.reshape(batch, -1, group * width, size)
     mask = call.mask(key.shape[2], *_locality(module, options), query.dtype)
     if width > 1 and group > 1:
@@ -99,7 +113,10 @@ def attend(
 
 
 def _locality(module: Any, options: dict[str, Any]) -> tuple[int, int]:
-    """The layer's sliding window and attention chunk, 0 for none. Some models pass neither."""
+    """Returns the layer's sliding window and attention chunk, each 0 if it has none.
+
+    Some models pass neither to the attention function, so this also reads the config.
+    """
     config = getattr(module, "config", None)
     kinds, layer = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
     window = getattr(config, "sliding_window", None) or 0
@@ -115,13 +132,17 @@ def _locality(module: Any, options: dict[str, Any]) -> tuple[int, int]:
 
 
 class OwnAttention(transformers.DynamicCache):
-    """For a model that attends by itself, and hands its keys and values to transformers' cache."""
+    """Gives our cache the interface of transformers' cache.
+
+    It is for a model that computes attention in its own code, and so never calls ``attend``.
+    """
 
     def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return current.get().exchange(None, key, value)
 
 
 def own_attention_inputs(model: Any, length: int) -> dict[str, Any]:
+    """Returns the extra arguments for a model that computes attention in its own code."""
     call = current.get()
     mask = call.mask(length, *_locality(model, {}), model.dtype)
     return {"attention_mask": mask, **cache_inputs(model, OwnAttention())}

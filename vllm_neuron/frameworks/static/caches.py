@@ -1,4 +1,7 @@
-"""The block cache, in three forms. A buffer is [blocks, block size, heads, head size]."""
+"""Three forms of the key/value cache: for running on the host, for tracing and for measuring.
+
+Each layer has one buffer for keys and one for values, of [blocks, block size, heads, head size].
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,10 @@ from torch import Tensor
 
 
 class HostCache:
-    """Written in place, which is several times faster on a CPU. The first call sizes it."""
+    """The cache for running eagerly. The first call creates its buffers.
+
+    It writes in place, which on a CPU is several times faster than making a new tensor.
+    """
 
     def __init__(self, blocks: int, block_size: int) -> None:
         self.buffers: list[Tensor] = []
@@ -25,7 +31,11 @@ class HostCache:
 
 
 class TracedCache(torch.nn.Module):
-    """NxD takes a registered buffer that is assigned anew for state that stays on the device."""
+    """The cache of the compiled graphs.
+
+    Each write assigns a new tensor to a registered buffer. NxD recognizes such a buffer as state
+    that stays on the device between calls.
+    """
 
     def __init__(self, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> None:
         super().__init__()
@@ -40,7 +50,7 @@ class TracedCache(torch.nn.Module):
 
 
 class MeasuringCache:
-    """Stores nothing, and notes each buffer's heads and head size."""
+    """A cache that stores nothing, and only records each buffer's head count and head size."""
 
     def __init__(self, block_size: int) -> None:
         self.sizes: list[tuple[int, int]] = []
@@ -53,7 +63,7 @@ class MeasuringCache:
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """NumPy's zeros take no memory until they are written."""
+    """Allocates zeros through NumPy, whose zeros take no memory until they are written."""
     return torch.from_numpy(np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)).view(
         dtype
     )

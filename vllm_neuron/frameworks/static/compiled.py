@@ -1,4 +1,7 @@
-"""The static graphs on a device, through NxD's ModelBuilder. They share weights and cache."""
+"""Compiles the static graphs with NxD's ModelBuilder, and runs them on a device.
+
+All the graphs of a model share one copy of the weights and one cache.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +33,10 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
     model = weights.fill(weights.hollow(spec), spec)
     splits = sharding.plan(model, Shape.of(spec.model), spec.tp)
     module = assembly.for_tracing(model, spec, splits)
-    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)  # NxD reads it at degree 4.
-    # NxD would take a process group that exists, such as vLLM 0.9.2's of one rank, for its own.
+    # NxD reads this variable at a tensor-parallel degree of 4.
+    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
+    # Without mock_distributed, NxD would use any process group that already exists, such as the one
+    # with a single rank that vLLM 0.9.2 creates.
     with mock_distributed(spec.tp), NxDParallelState(spec.tp, tensor_model_parallel_size=spec.tp):
         parallel.split_layers(model, splits, spec.tp)
         if spec.task.generates:
@@ -47,7 +52,7 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
         flags = f"{_FLAGS} {os.environ.get('NEURON_CC_FLAGS', '')}".strip()
 
         def describe(*submitted: Any) -> tuple[str, int, Path]:
-            tag = submitted[-1]  # It starts with the graph's kind, as in prefill_1x128_256.
+            tag = submitted[-1]  # A tag starts with the graph's kind, as in prefill_1x128_256.
             return tag.partition("_")[0], sum(each.numel() for each in examples[tag]), work / tag
 
         with nxd_pool.scheduled(sys.modules[ModelBuilder.__module__], spec, describe):
@@ -69,7 +74,10 @@ def load(spec: Spec) -> Device:
 
 
 def _shards(model: Any, spec: Spec, splits: dict[str, Split]) -> Iterator[tuple[str, list[Tensor]]]:
-    """What is whole on every core is one tensor on the host."""
+    """Yields each weight's name, with the tensor that each rank gets.
+
+    If a weight is not split, all ranks share one tensor on the host.
+    """
     stored = model.state_dict()
     computed = [([name], each) for name, each in model.named_buffers() if name not in stored]
     for names, tensor in itertools.chain(weights.stream(model, spec, splits), computed):
@@ -88,12 +96,14 @@ def _shards(model: Any, spec: Spec, splits: dict[str, Split]) -> Iterator[tuple[
 
 
 class _Compiled:
+    """The Runtime for compiled graphs on a device."""
+
     def __init__(self, graphs: Any, tp: int) -> None:
         self._graphs = graphs
         self._tp = tp
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """In this mode the outputs stay on the device."""
+        """Runs the graph that fits the inputs. NxD's "ranked" mode leaves outputs on the device."""
         outputs = self._graphs(*([each] * self._tp for each in inputs), forward_mode="ranked")
         return [by_rank[0] for by_rank in outputs]
 

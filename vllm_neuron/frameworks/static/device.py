@@ -22,13 +22,13 @@ from vllm_neuron.sampling.types import ExactSampling, Logits
 
 
 class Runtime(Protocol):
-    """Runs a Decoder or an Embedder: eagerly, or compiled."""
+    """Runs a Decoder or an Embedder, either eagerly or as compiled graphs."""
 
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The outputs may still be on the device."""
+        """Runs one call and returns its outputs, which may still be on the device."""
 
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
-        """Replace a row of a parameter."""
+        """Replaces one row of the parameter ``name``, with a value for each rank."""
 
     def clear_cache(self) -> None: ...
 
@@ -36,7 +36,7 @@ class Runtime(Protocol):
 
 
 class _Output:
-    """Of one call. Each part is copied from the device only when it is asked for."""
+    """The outputs of one call of a graph. Each is copied from the device only when it is read."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._outputs = DecoderOutputs.of(tensors)
@@ -51,6 +51,10 @@ class _Output:
         return self._outputs.candidates.cpu().numpy()
 
     def take(self, index: int, row: Row, picks: int) -> Result:
+        """Returns the Result for ``row``, which ran as batch row ``index``.
+
+        ``picks`` is the number of positions in each row that the graph returned logits for.
+        """
         last = min(len(row.tokens), picks)
         wanted = slice(0 if _scores(row) else last - 1, last)
         result = Result()
@@ -65,7 +69,8 @@ class _Output:
                 result.is_finite = all(each.is_finite for each in candidates)
             else:
                 logits = self._logits[index, wanted]
-                result.tokens = logits.argmax(-1).tolist()  # NumPy takes a NaN for the largest.
+                # NumPy's argmax picks a NaN if there is one, so the check below finds it.
+                result.tokens = logits.argmax(-1).tolist()
                 result.is_finite = all(
                     map(math.isfinite, logits[range(len(logits)), result.tokens])
                 )
@@ -78,21 +83,25 @@ class _Output:
 
 
 class StaticDevice:
+    """The Device for a model that generates text, with either a slot cache or a paged cache."""
+
     def __init__(self, runtime: Runtime, spec: Spec, adapters: AdapterTable | None) -> None:
         self.runtime = runtime
         self.graph_counts = GraphCounts()
         self._layout = layout = Layout(spec)
         self._adapters = adapters
-        held = Shape.of(spec.model).cache_bytes(
+        cache_bytes = Shape.of(spec.model).cache_bytes(
             spec.dtype, spec.tp, (layout.scratch + 1) * layout.block
         )
         self.capabilities = Capabilities(
-            cache_bytes=held, max_top_k=1, has_exact_sampler=not spec.cpu
+            cache_bytes=cache_bytes, max_top_k=1, has_exact_sampler=not spec.cpu
         )
 
     def submit(self, rows: list[Row]) -> Pending:
         layout, results = self._layout, {}
-        decodes = [row for row in rows if not row.is_prefill and len(row.tokens) <= layout.wide]
+        decodes = [
+            row for row in rows if not row.is_prefill and len(row.tokens) <= layout.verify_width
+        ]
         if decodes:
             taken = self._run(layout.decode(decodes), decodes)
             results = {row.slot: result for row, result in zip(decodes, taken, strict=True)}
@@ -113,7 +122,10 @@ class StaticDevice:
         self.runtime.close()
 
     def _groups(self, rows: list[Row]) -> list[list[Row]]:
-        """In order, since a row may attend to blocks that an earlier one writes."""
+        """Groups neighbouring prefills that can share a call.
+
+        The order is kept, since a Row may attend to blocks that an earlier Row writes.
+        """
         groups: list[list[Row]] = []
         for row in rows:
             is_alike = groups and _scores(groups[-1][0]) == _scores(row)
@@ -143,4 +155,5 @@ class StaticDevice:
 
 
 def _scores(row: Row) -> bool:
+    """Whether the Row asks for every position's outputs, and not only the last one's."""
     return row.outputs.every_position

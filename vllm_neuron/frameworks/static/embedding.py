@@ -1,4 +1,4 @@
-"""A Device that embeds whole prompts, several of like length in a call."""
+"""A Device that embeds whole prompts, and batches those of similar length into one call."""
 
 from __future__ import annotations
 
@@ -16,18 +16,22 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.device import Runtime
 from vllm_neuron.frameworks.static.signature import EmbedderInputs
 
-_POSITIONS_A_CALL = 2048  # Longer prompts go in smaller batches, which bounds the activations.
+# Longer prompts run in smaller batches, which bounds the memory for activations.
+_POSITIONS_PER_CALL = 2048
 
 
 class EmbeddingLayout:
+    """The shapes of an embedding model's graphs, and how Rows are padded to fit them."""
+
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._padding = spec.model.config.get("pad_token_id") or 0  # RoBERTa counts by it.
+        # RoBERTa works out positions by counting the tokens that are not this one.
+        self._padding = spec.model.config.get("pad_token_id") or 0
         chosen = spec.prefill_buckets or ladder(16 if spec.cpu else 64, spec.max_len)
         self.widths = covering(chosen, spec.max_len)
 
     def batch(self, width: int) -> int:
-        return max(min(self._spec.slots, _POSITIONS_A_CALL // width), 1)
+        return max(min(self._spec.slots, _POSITIONS_PER_CALL // width), 1)
 
     def examples(self) -> dict[str, tuple[Tensor, ...]]:
         return {

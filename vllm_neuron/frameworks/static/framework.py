@@ -24,7 +24,7 @@ class StaticGraphs(Framework):
         return support.why_unsupported(spec)
 
     def describe(self, spec: Spec) -> Description:
-        """No fallback would change these graphs, which serve both kinds of cache with no kernel."""
+        """Lists no fallbacks, since these graphs use no kernel and serve both kinds of cache."""
         fault = support.known_fault(spec, 1)
         return Description(
             why_no_paging=None if spec.task.generates else "an embedding model keeps no cache",
@@ -44,7 +44,8 @@ class StaticGraphs(Framework):
         reads_both = (installed.current().release("transformers") or (4, 0)) >= (5, 0)
         model = skeleton(part.model)
         comparison = compare(part.model, model, Weights(part.model.path), reads_both)
-        # The model's own code may find missing tensors under other names. It is checked at load.
+        # The model's own code may find the missing tensors under other names. Such a model is
+        # checked when it is loaded.
         if not (comparison.missing and converts_on_load(model)):
             comparison.require_match()
 

@@ -1,4 +1,4 @@
-"""A Hugging Face model as one function of tensors whose shapes alone pick the graph."""
+"""Wraps a Hugging Face model as a function of tensors, whose shapes alone select the graph."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from vllm_neuron.sampling import candidates
 
 
 class Decoder(torch.nn.Module):
+    """A causal language model that uses our cache. signature.py describes its inputs."""
+
     def __init__(self, model: Any, block_size: int) -> None:
         super().__init__()
         self.model = model
@@ -34,13 +36,17 @@ class Decoder(torch.nn.Module):
         self.watch_head()
 
     def tap(self, names: list[str]) -> None:
-        """Have these modules' outputs follow the summary."""
+        """Makes the traced graphs return these modules' outputs too, after the top candidates."""
         self._taps = names
         for name in names:
             self.model.get_submodule(name).register_forward_hook(partial(_keep, name))
 
     def watch_head(self) -> None:
-        """Picking here, not after the model, keeps its own scaling and capping of logits."""
+        """Hooks the output head, so that it computes logits only for the positions in ``picks``.
+
+        We still run the whole model, head included, so that it applies its own scaling and capping
+        to the logits.
+        """
         head = self.model.get_output_embeddings()
         if _pick_positions not in head._forward_pre_hooks.values():
             head.register_forward_pre_hook(_pick_positions)
@@ -55,7 +61,7 @@ class Decoder(torch.nn.Module):
         picks: Tensor,
         noise: Tensor,
     ) -> tuple[Tensor, ...]:
-        """Logits [B, picks, vocabulary] and, when traced, their summary."""
+        """Returns logits [B, picks, vocabulary], and if traced, the top candidates and taps."""
         call = Call(self.cache, positions, writes, table, picks, adapters, self.is_traced)
         token = current.set(call)
         try:
@@ -78,12 +84,14 @@ class Decoder(torch.nn.Module):
 
 
 class Embedder(torch.nn.Module):
+    """A model that pools its last hidden states into one vector for each prompt."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, ids: Tensor, mask: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
-        """[B, hidden]: the sum of each position's state, times its share."""
+        """Returns [B, hidden]: the sum of the positions' hidden states, weighted by ``shares``."""
         with WithoutSorting():
             states = self.model(input_ids=ids.long(), attention_mask=mask)[0]
         return ((shares[:, None] @ states.float())[:, 0],)
@@ -96,6 +104,7 @@ def _use_our_attention(model: Any) -> None:
 
 
 def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:
+    """A forward hook that records a tapped module's output."""
     call, tensor = current.get(), output if isinstance(output, Tensor) else output[0]
     if tensor.shape[:2] != call.positions.shape and len(tensor) != call.positions.numel():
         raise UnsupportedError(f"The output of {name} has no row for each token. Remove that tap.")

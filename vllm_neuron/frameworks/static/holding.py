@@ -1,4 +1,4 @@
-"""What each core holds of a model as static graphs. In CPU mode, it is what the host holds."""
+"""Estimates the memory that static graphs take on each core, or in CPU mode on the host."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ class StaticHolding(Holding):
     def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
         self._model, self._shape = skeleton(checkpoint), Shape.of(checkpoint)
         self._splits = sharding.plan(self._model, self._shape, part.tp)
-        # An embedding model has no cache. One layer's worth stands for its activations.
+        # An embedding model has no cache. We count one layer's keys and values as an estimate of
+        # its activations.
         layers = 1 if checkpoint.task.generates else self._shape.layers
         self._divisor = sharding.key_pieces(self._splits) * layers
         self.weights = _weights(self._model, self._splits, part)
@@ -34,12 +35,12 @@ class StaticHolding(Holding):
         return part.slots * round_up(part.max_len, SLOT_BLOCK) + SLOT_BLOCK
 
     def first_release_estimate(self, spec: Spec) -> tuple[int, int]:
-        shape, wide, parameters = self._shape, itemsize(spec.dtype), 0
+        shape, float_bytes, parameters = self._shape, itemsize(spec.dtype), 0
         for name, parameter in self._model.named_parameters(remove_duplicate=not self._splits):
             split = self._splits.get(name.removesuffix(".weight"))
             parameters += parameter.numel() // (split.pieces if split else 1)
-        per_token = 2 * shape.layers * shape.kv_heads * shape.head_dim * wide
-        return parameters * wide * spec.tp, per_token // self._divisor
+        per_token = 2 * shape.layers * shape.kv_heads * shape.head_dim * float_bytes
+        return parameters * float_bytes * spec.tp, per_token // self._divisor
 
 
 def _weights(model: Any, splits: dict[str, sharding.Split], part: Spec) -> int:

@@ -17,7 +17,7 @@ from vllm_neuron.frameworks.static.attention import attend, current
 
 
 def mend(model: Any) -> None:
-    """Other models are left as they are."""
+    """Replaces the forward methods of Llama 4's attention and RoPE. Other models are unchanged."""
     forwards: dict[str, Any] = {
         "Llama4TextRotaryEmbedding": _cosines_and_sines,
         "Llama4TextAttention": _attention,
@@ -28,7 +28,7 @@ def mend(model: Any) -> None:
 
 
 def _cosines_and_sines(rotary: Any, _: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each is [B, T, 1, half the head size]."""
+    """Returns RoPE's cosines and sines, each as [batch, tokens, 1, half the head size]."""
     angles = position_ids[:, :, None, None].float() * rotary.inv_freq.float()
     return angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
 

@@ -1,4 +1,7 @@
-"""Adapter tables on a static model's linear layers. Each batch row gathers its own adapter."""
+"""LoRA for the static graphs.
+
+Each adapted linear layer holds a table of adapters, from which each batch row gathers its own.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from vllm_neuron.model.peft import adaptable, read_adapter
 
 
 class AdapterTable:
-    """Row 0 stays zero: the base model."""
+    """Creates the adapter tables and their rows. Row 0 stays zero, and serves the base model."""
 
     def __init__(self, spec: Spec, splits: dict[str, Split]) -> None:
         assert spec.lora is not None
@@ -27,6 +30,10 @@ class AdapterTable:
     def attach(
         self, decoder: Any, sum_over_cores: Callable[[Tensor], Tensor] | None = None
     ) -> None:
+        """Adds empty tables to the decoder's layers, and hooks that apply them.
+
+        ``sum_over_cores`` adds up the partial results of a layer that is split by its inputs.
+        """
         for name, by_rank in self.empty():
             owner, _, leaf = name.rpartition(".")
             decoder.get_submodule(owner).register_parameter(
@@ -38,12 +45,12 @@ class AdapterTable:
             decoder.model.get_submodule(name).register_forward_hook(hook)
 
     def empty(self) -> Iterator[tuple[str, list[Tensor]]]:
-        """Each table's name, and each rank's table."""
+        """Yields each table's name, with a table of zeros for each rank."""
         for name, by_rank in self.rows(None):
             yield name, [row.new_zeros(self._rows, *row.shape) for row in by_rank]
 
     def rows(self, path: str | None) -> Iterator[tuple[str, list[Tensor]]]:
-        """Each table's name, and each rank's row for the adapter at ``path``."""
+        """Yields each table's name, with each rank's row for the adapter at ``path``."""
         adapter = read_adapter(path, self._layers, self._max_rank) if path else {}
         dtype, tp = getattr(torch, self._spec.dtype), self._spec.tp
         for name, (inputs, outputs) in self._layers.items():
@@ -68,8 +75,8 @@ def _add_adapter(
 ) -> Tensor:
     adapters = current.get().adapters
     rows = inputs[0].reshape(len(adapters), -1, inputs[0].shape[-1])
-    narrow = rows @ layer.lora_down.index_select(0, adapters)
+    low_rank = rows @ layer.lora_down.index_select(0, adapters)
     if sum_over_cores:
-        narrow = sum_over_cores(narrow)
-    change: Tensor = narrow @ layer.lora_up.index_select(0, adapters)
+        low_rank = sum_over_cores(low_rank)
+    change: Tensor = low_rank @ layer.lora_up.index_select(0, adapters)
     return output + change.reshape(output.shape)

@@ -1,4 +1,7 @@
-"""Lowers the graphs through torch-xla on the CPU, as torch-neuronx does before its compiler."""
+"""Checks that the graphs lower through torch-xla, with no device and no Neuron compiler.
+
+torch-neuronx lowers a model in the same way before it compiles. Here XLA runs on the CPU.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from vllm_neuron.frameworks.static.signature import DecoderInputs, EmbedderInput
 from vllm_neuron.model.architecture import instantiate
 from vllm_neuron.model.config import load_config
 
-# Those that AWS lists as unsupported, or leaves out of its table of operators.
+# AWS lists these HLO operators as unsupported, or leaves them out of its table of operators.
 UNSUPPORTED = frozenset(
     """
     sort triangular-solve cholesky fft while conditional dynamic-slice set-dimension-size
@@ -44,6 +47,7 @@ def main() -> None:
 
 
 def check(spec: Spec) -> dict[str, Any]:
+    """Lowers and runs each graph of a shortened model with random weights, and returns a report."""
     import torch_xla
     from torch_xla.debug import metrics
 
@@ -75,7 +79,8 @@ def check(spec: Spec) -> dict[str, Any]:
         for name in sorted(operators & UNSUPPORTED)
     ]
     problems += [f"{name} falls back to the host." for name in fallbacks]
-    # Not ExecuteTime, which another thread records some time after a run.
+    # We do not count runs with the ExecuteTime metric, which another thread records only some time
+    # after a run.
     runs = compilations + (metrics.counter_value("CachedCompile") or 0)
     if compilations > len(graphs) or runs != len(calls):
         problems.append(
@@ -95,7 +100,7 @@ def check(spec: Spec) -> dict[str, Any]:
 
 
 def _with_few_layers(spec: Spec) -> Spec:
-    """As few as show each kind of layer."""
+    """Returns the Spec with the fewest layers that still include each kind of layer."""
     loaded, config = load_config(spec.model), dict(spec.model.config)
     kinds = getattr(loaded, "layer_types", None) or [None]
     dense = config.get("first_k_dense_replace") or 0
@@ -110,7 +115,7 @@ def _with_few_layers(spec: Spec) -> Spec:
 
 
 def _varied(inputs: Sequence[Tensor], turn: int) -> Sequence[Tensor]:
-    """Other tokens at other positions, on which the graph's operators must not depend."""
+    """Returns the inputs with other tokens and positions, which must not change the graph."""
     copies = [each.clone() for each in inputs]
     copies[0].random_(2, 32)
     if len(copies) == len(EmbedderInputs._fields):

@@ -1,4 +1,4 @@
-"""Puts NxD's parallel layers in the place of a model's own, each as wide as one core's share."""
+"""Replaces a model's layers with NxD's tensor-parallel ones, which hold one core's share."""
 
 from __future__ import annotations
 
@@ -15,10 +15,14 @@ sum_over_cores = mappings.reduce_from_tensor_model_parallel_region
 
 
 def split_layers(model: Any, splits: dict[str, Split], tp: int) -> None:
-    """Their weights are left unset: a trace takes only their shapes."""
+    """Replaces the layers in ``splits`` with parallel ones.
+
+    Their weights are left uninitialized, because tracing needs only the shapes.
+    """
     for name, split in splits.items():
         layer = model.get_submodule(name)
-        if split.kind == "embedding":  # It keeps its class, which may scale its output.
+        # An embedding keeps its class, because that class may scale its output.
+        if split.kind == "embedding":
             count, width = layer.weight.shape
             layer.weight = _unset(layer.weight.new_empty(count, split.width(width)))
             layer.register_forward_hook(partial(_gather, width))

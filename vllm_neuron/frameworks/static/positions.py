@@ -1,7 +1,7 @@
 """Finds out whether a model takes a position from the length of transformers' cache.
 
-Our graphs give positions in ``position_ids`` alone, and to the model every cache looks empty. So
-its logits must be the same whatever length the cache claims to have.
+Our graphs give positions only in ``position_ids``, and to the model every cache looks empty. So a
+model works only if its logits are the same whatever length the cache claims to have.
 """
 
 from __future__ import annotations
@@ -18,23 +18,25 @@ from vllm_neuron.frameworks.static.attention import OwnAttention, cache_inputs
 from vllm_neuron.frameworks.static.caches import HostCache
 from vllm_neuron.frameworks.static.graph import Decoder
 
-_SHORT, _PIECE = 2, 64  # Tokens in a call.
-_ODD_LENGTH = (
-    100_003  # Added to max_model_len, it gives a number that is not among a model's sizes.
-)
+# The tokens in a call, for the quick test and for the search through all positions.
+_SHORT, _PIECE = 2, 64
+# Adding this to max_model_len gives a number that is not among a model's sizes, so that it can be
+# recognized wherever it appears.
+_ODD_LENGTH = 100_003
 
 
 def first_wrong(decoder: Decoder, max_len: int) -> int | None:
-    """The first position whose logits depend on the cache's length, if any.
+    """Returns the first position whose logits depend on the cache's length, or None.
 
-    Most models cost two calls of two tokens. Only one that uses the length is tried at every
-    position, since it may still be right at all of those that will be served.
+    For most models this takes two calls of two tokens. Only a model that uses the length is tried
+    at every position, since it may still be right at all the positions that will be served.
     """
     if not _may_use_length(decoder, max_len + _ODD_LENGTH):
         return None
     width = min(_PIECE, max_len - 1)
     expected = _logits(decoder, width, 0)
-    # The pieces overlap, because a first token attends to itself alone and so shows little.
+    # The pieces overlap, because a piece's first token attends only to itself, and so may not
+    # reveal a wrong position.
     for start in *range(1, max_len - width, max(width - 1, 1)), max_len - width:
         differs = (_logits(decoder, width, start) != expected).any(-1)
         if differs.any():
@@ -44,17 +46,18 @@ def first_wrong(decoder: Decoder, max_len: int) -> int | None:
 
 def _may_use_length(decoder: Decoder, length: int) -> bool:
     expected = _logits(decoder, _SHORT, 0)
-    with suppress(Exception):  # A model that looks the length up in a table fails on this one.
-        with _Following(length) as following:
+    # A model that looks the length up in a table fails on a length this large.
+    with suppress(Exception):
+        with _LengthTracker(length) as tracker:
             logits = _logits(decoder, _SHORT, length)
-        # Arithmetic and branches in Python cannot be followed, but they show in the values.
-        return following.has_reached(logits) or not torch.equal(logits, expected)
+        # We cannot track arithmetic and branches in Python, but they show in the logits.
+        return tracker.has_reached(logits) or not torch.equal(logits, expected)
     return True
 
 
 def _logits(decoder: Decoder, width: int, claimed_length: int) -> Tensor:
-    """[width, vocabulary] for the first tokens of a sequence."""
-    claim = cache_inputs(decoder.model, _Claiming(claimed_length, decoder))
+    """Returns [width, vocabulary] logits for a short prompt, while the cache claims a length."""
+    claim = cache_inputs(decoder.model, _CacheWithClaimedLength(claimed_length, decoder))
     at, zero = torch.arange(width)[None], torch.zeros(1, 1, dtype=torch.long)
     decoder.cache, decoder.block_size = HostCache(1, width), width
     with decoder.model.register_forward_pre_hook(
@@ -64,7 +67,7 @@ def _logits(decoder: Decoder, width: int, claimed_length: int) -> Tensor:
     return logits[0]
 
 
-class _Claiming(OwnAttention):
+class _CacheWithClaimedLength(OwnAttention):
     """A cache that claims to hold ``length`` tokens, and otherwise changes nothing."""
 
     def __init__(self, length: int, decoder: Decoder) -> None:
@@ -79,13 +82,14 @@ class _Claiming(OwnAttention):
         return super().update(key, value) if self._attends_itself else (key, value)
 
 
-class _Following(TorchDispatchMode):
+class _LengthTracker(TorchDispatchMode):
     """Marks every tensor that is computed from a length, even if its values do not show it."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
         self._first, self._last = length - 1, length + _SHORT
-        # By address, which views share. Holding the tensors keeps an address from being reused.
+        # The key is the storage's address, which views share. Holding on to the tensors keeps an
+        # address from being reused.
         self._marked: dict[int, Tensor] = {}
         self._has_escaped = False
 
@@ -104,7 +108,8 @@ class _Following(TorchDispatchMode):
         if any(map(self._is_marked, tree_leaves(inputs))):
             for each in tree_leaves(result):
                 if not isinstance(each, Tensor):
-                    self._has_escaped = True  # As a Python number, which we cannot follow.
+                    # The value has become a Python number, which we cannot track.
+                    self._has_escaped = True
                 elif each.numel():
                     self._marked[each.untyped_storage().data_ptr()] = each
         return result

@@ -1,4 +1,4 @@
-"""How a Hugging Face model is split over cores, from its own ``tp_plan``."""
+"""Decides how to split a Hugging Face model over the cores, from its own ``tp_plan``."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ _ATTENTION = re.compile(r"attn|attention")
 
 @dataclass(frozen=True)
 class Split:
-    """Of one layer's weight."""
+    """How one layer's weight is divided among the cores."""
 
-    # "column" and "row" pair up around a block. A "gathered" layer gives each core its whole
-    # output, and an "embedding" is gathered along its width.
+    # A "column" layer is split by its outputs, and feeds a "row" layer, which is split by its
+    # inputs. A "gathered" layer is split by its outputs, which are then gathered so that each core
+    # has them all. An "embedding" is split along its width, and gathered likewise.
     kind: str
-    pieces: int  # Fewer than the cores, where several need the same key or value head.
+    pieces: int  # There are fewer pieces than cores if several cores need the same key/value head.
 
     @property
     def dim(self) -> int:
@@ -32,12 +33,12 @@ class Split:
         return -(-whole // self.pieces)
 
     def shard(self, tensor: torch.Tensor, dim: int, rank: int, tp: int) -> torch.Tensor:
-        """A copy, padded with zeros."""
+        """Returns a copy of one rank's piece of ``tensor``, padded with zeros to the full width."""
         width = self.width(tensor.shape[dim])
         start = min(rank * self.pieces // tp * width, tensor.shape[dim])
-        own = tensor.narrow(dim, start, min(width, tensor.shape[dim] - start))
+        piece = tensor.narrow(dim, start, min(width, tensor.shape[dim] - start))
         shard = tensor.new_zeros(*tensor.shape[:dim], width, *tensor.shape[dim + 1 :])
-        shard.narrow(dim, 0, own.shape[dim]).copy_(own)
+        shard.narrow(dim, 0, piece.shape[dim]).copy_(piece)
         return shard
 
 
@@ -46,7 +47,7 @@ def has_plan(model: Any) -> bool:
 
 
 def plan(model: Any, shape: Shape, tp: int) -> dict[str, Split]:
-    """By module name. A layer that is not listed is whole on every core."""
+    """Returns each layer's Split, by module name. An unlisted layer is whole on every core."""
     if tp == 1:
         return {}
     blocks: dict[str, dict[str, str]] = defaultdict(dict)
@@ -65,7 +66,8 @@ def plan(model: Any, shape: Shape, tp: int) -> dict[str, Split]:
                 if pattern.fullmatch(name):
                     block, _, layer = name.rpartition(".")
                     blocks[block][layer] = style
-    counts_its_heads = not takes_our_attention(model)  # Older attention has the number built in.
+    # Older attention code has its number of heads built in, so it cannot run on a share of them.
+    counts_its_heads = not takes_our_attention(model)
     for block, layers in blocks.items():
         paired = _paired(model.get_submodule(block), layers, tp)
         if _ATTENTION.search(block):
@@ -76,10 +78,11 @@ def plan(model: Any, shape: Shape, tp: int) -> dict[str, Split]:
 
 
 def _paired(block: Any, styles: dict[str, str], tp: int) -> dict[str, Split]:
-    """Empty unless each core can run its own share of the block from end to end.
+    """Returns column and row Splits for the layers of an attention or MLP block.
 
-    NxD's layer for a row split of a whole input takes rank 0's slice on every core, so styles
-    that need it are gathered instead.
+    The result is empty unless each core can run its own share of the block from end to end, and the
+    caller then gathers every layer. That includes styles which split a whole input by rows, because
+    NxD's layer for those takes rank 0's slice on every core.
     """
     kinds = {"colwise": "column", "rowwise": "row"}
     if set(styles.values()) != set(kinds):
@@ -92,7 +95,12 @@ def _paired(block: Any, styles: dict[str, str], tp: int) -> dict[str, Split]:
 def _by_heads(
     block: Any, splits: dict[str, Split], shape: Shape, tp: int, regroups: bool
 ) -> dict[str, Split]:
-    """Attention splits between heads. Only ours ``regroups`` them, so that keys can be copied."""
+    """Adjusts an attention block's Splits to fall between heads, or returns none if they cannot.
+
+    With more cores than key/value heads, those heads are replicated. That changes how many query
+    heads share one, which only our attention function allows for. ``regroups`` says that it is
+    used.
+    """
     others = (
         each for name, each in block.named_parameters() if name.partition(".")[0] not in splits
     )
@@ -106,18 +114,24 @@ def _by_heads(
 
 
 def key_pieces(splits: dict[str, Split], attention: str | None = None) -> int:
-    """Into how many pieces that module's key and value heads go. With no name, any layer's."""
-    found = (
+    """Returns the number of pieces that an attention module's key/value heads are split into.
+
+    If no module is named, returns the smallest number among all attention modules that are split.
+    """
+    counts = (
         split.pieces
         for name, split in splits.items()
         if split.kind == "column"
         and (name.startswith(f"{attention}.") if attention else _ATTENTION.search(name))
     )
-    return min(found, default=1)
+    return min(counts, default=1)
 
 
 def parameters_per_core(model: Any, splits: dict[str, Split]) -> int:
-    """With the padding. A tied head is a tensor of its own once the model is split."""
+    """Counts the parameters on each core, padding included.
+
+    Once the model is split, a tied output head is a tensor of its own.
+    """
     total = 0
     for name, parameter in model.named_parameters(remove_duplicate=not splits):
         layer, _, leaf = name.rpartition(".")

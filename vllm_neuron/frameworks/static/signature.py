@@ -29,7 +29,7 @@ class DecoderOutputs(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Sequence[Tensor]) -> DecoderOutputs:
-        """A graph returns them as one flat tuple."""
+        """Names the outputs of a graph, which returns them as one flat tuple."""
         logits, *others = tensors
         return cls(logits, others[0] if others else None, others[1:])
 

@@ -1,4 +1,4 @@
-"""Which models can be static graphs, as far as config.json tells."""
+"""Decides from config.json which models can run as static graphs."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _faults(spec: Spec) -> Iterator[str]:
 
 
 def dynamic_rope_base(config: dict[str, Any]) -> int | None:
-    """The length up to which such a model's frequencies stay as they start."""
+    """For dynamic RoPE or LongRoPE, returns the length up to which the frequencies are fixed."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind, key = rope.get("rope_type", rope.get("type")), "original_max_position_embeddings"
     base: int | None = config.get("max_position_embeddings")
@@ -61,15 +61,16 @@ def dynamic_rope_base(config: dict[str, Any]) -> int | None:
 
 
 def graph_version(spec: Spec) -> int:
-    """The version of the graphs that we build today for this part.
+    """Returns the version of the graphs that we build today for this part.
 
-    Version 2 masks with minus infinity and mends Llama 4. Its inputs and outputs are those of 1.
+    Version 2 masks attention with minus infinity, and includes the changes in llama4.py. It has the
+    same inputs and outputs as version 1.
     """
     return 2 if spec.task.generates else 1
 
 
 def known_fault(spec: Spec, version: int) -> str | None:
-    """Why this part's graphs of that version must not serve."""
+    """Says why this part's graphs of that version must not be used, or returns None if they may."""
     if version > 1 or not spec.task.generates:
         return None
     if spec.model.config.get("model_type") not in ("llama4", "llama4_text"):

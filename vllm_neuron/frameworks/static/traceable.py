@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_neuron.sampling.candidates import largest
 
-# transformers 4's blocks that route by softmax and top-k, over a list of experts.
+# These mixture-of-experts blocks of transformers 4 route by softmax and top-k, and keep their
+# experts in a list.
 _LISTED_EXPERTS = (
     "MixtralSparseMoeBlock",
     "Qwen2MoeSparseMoeBlock",
@@ -22,6 +23,11 @@ _LISTED_EXPERTS = (
 
 
 class WithoutSorting(TorchFunctionMode):
+    """A context that replaces ``topk`` with a form that needs no sort, which the compiler lacks.
+
+    It also raises if the model reads a tensor's values with ``tolist`` or ``numpy``.
+    """
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.tolist, Tensor.numpy):
             raise RuntimeError(f"it reads a tensor with {func.__name__}")
@@ -29,16 +35,20 @@ class WithoutSorting(TorchFunctionMode):
 
 
 class WithoutValues(TorchDispatchMode):
-    """Raises where a trace would freeze what this one input happens to give."""
+    """A context that raises on any operation whose shape or Python result depends on the data.
+
+    A trace would silently freeze whatever the example input happened to give.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        needs = (
+        needs_values = (
             torch.Tag.data_dependent_output in func.tags
             or torch.Tag.dynamic_output_shape in func.tags
         )
-        if func is torch.ops.aten.index.Tensor:  # Only with a mask.
-            needs = any(each is not None and each.dtype == torch.bool for each in args[1])
-        if needs:
+        # Indexing depends on the data only if the index is a boolean mask.
+        if func is torch.ops.aten.index.Tensor:
+            needs_values = any(each is not None and each.dtype == torch.bool for each in args[1])
+        if needs_values:
             raise RuntimeError(f"it calls {func}")
         return func(*args, **kwargs or {})
 
@@ -49,6 +59,7 @@ def _topk(input: Tensor, k: int, dim: int = -1, **_: Any) -> Any:
 
 
 def make_static(model: Any) -> None:
+    """Changes the model in place, so that its experts and its RoPE can be traced."""
     for module in model.modules():
         if type(module).__name__ in _LISTED_EXPERTS and isinstance(
             module.experts, torch.nn.ModuleList
@@ -62,7 +73,10 @@ def make_static(model: Any) -> None:
 
 
 def _shares(indices: Tensor, weights: Tensor, experts: int) -> Tensor:
-    """[tokens, experts], zero for those that were not chosen. Every expert runs every token."""
+    """Returns routing weights [tokens, experts], with zeros for the experts that were not chosen.
+
+    To keep the shapes static, every expert runs on every token, and these weights mix the results.
+    """
     is_chosen = indices[:, :, None] == torch.arange(experts, device=indices.device)
     return (is_chosen * weights[:, :, None]).sum(1)
 
@@ -75,7 +89,8 @@ def _listed_experts(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
         weights = weights / weights.sum(-1, keepdim=True)
     shares = _shares(indices, weights.to(hidden.dtype), len(block.experts))
     parts = [
-        torch.where(share > 0, expert(tokens) * share, 0)  # An idle expert may overflow.
+        # An expert that was not chosen may overflow, and infinity times zero is NaN.
+        torch.where(share > 0, expert(tokens) * share, 0)
         for expert, share in zip(block.experts, shares.split(1, -1), strict=True)
     ]
     if hasattr(block, "shared_expert"):
@@ -84,7 +99,7 @@ def _listed_experts(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _stacked_experts(experts: Any, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-    """transformers 5's, whose weights are [experts, ...]."""
+    """The static forward for transformers 5's experts, whose weights are [experts, ...]."""
 
     def project(name: str, states: Tensor) -> Tensor:
         weight: Tensor = getattr(experts, name)

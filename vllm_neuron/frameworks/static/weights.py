@@ -1,4 +1,4 @@
-"""A model is built without weights, and they are then read one tensor at a time."""
+"""Creates a model without its weights, and then reads them one tensor at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from vllm_neuron.model.weights import Weights, is_harmless
 
 
 def hollow(spec: Spec) -> Any:
-    """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are real."""
+    """Returns the model with its parameters on the meta device, where they take no memory.
+
+    Its buffers, such as RoPE's frequencies, are real.
+    """
 
     def to_meta(_: Any, name: str, parameter: Any) -> Any:
         if not parameter.is_meta:
@@ -31,9 +34,9 @@ def hollow(spec: Spec) -> Any:
 def stream(
     model: Any, spec: Spec, copied: Container[str] = ()
 ) -> Iterator[tuple[list[str], Tensor]]:
-    """Each tensor of the model's state, with all the names that are tied to it.
+    """Yields each tensor of the model's state, with all the names that are tied to it.
 
-    The caller keeps only copies of the tensors of the layers in ``copied``.
+    ``copied`` names the layers whose tensors the caller will copy, and not keep.
     """
     wanted, tied = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in wanted.items():
@@ -60,12 +63,14 @@ def stream(
             )
         is_copied = tensor.dtype != like.dtype or names[0].removesuffix(".weight") in copied
         if is_mapped and not is_copied:
-            # A view keeps the megabytes around it in memory too, which a norm is not worth.
+            # A view of the mapped file keeps the megabytes around it in memory too, so a small
+            # tensor such as a norm's is copied.
             tensor = stored[name] if tensor.dim() > 1 else tensor.clone()
         yield names, tensor.to(like.dtype)
 
 
 def fill(model: Any, spec: Spec) -> Any:
+    """Reads the checkpoint's weights into a model from ``hollow``, and returns the model."""
     for names, tensor in stream(model, spec):
         parameter = torch.nn.Parameter(tensor, requires_grad=False)
         for name in names:
@@ -76,7 +81,7 @@ def fill(model: Any, spec: Spec) -> Any:
 
 
 def _converted(spec: Spec, wanted: set[str]) -> dict[str, Tensor]:
-    """The checkpoint's names are not the model's, and transformers knows how they map."""
+    """Loads the weights through transformers, for a checkpoint whose names are not the model's."""
     model, report = auto_class(spec.model).from_pretrained(
         spec.model.path,
         config=load_config(spec.model),
@@ -91,7 +96,8 @@ def _converted(spec: Spec, wanted: set[str]) -> dict[str, Tensor]:
             "Use a whole checkpoint."
         )
     unused = sorted(name for name in report["unexpected_keys"] if not is_harmless(name))
-    # The names of other models were checked before the start, and with more allowance for heads.
+    # A model that does not convert names as it loads was already checked by the audit, which also
+    # allows for spare output heads.
     if unused and converts_on_load(model) and spec.task.generates:
         raise UnsupportedError(
             f"{spec.model.path} holds {unused[0]}, which the model's code has no place for. "
