@@ -1,4 +1,7 @@
-"""One folder for each Neuron library. Nothing else imports one, and nothing here imports vLLM."""
+"""The frameworks, with one folder for each Neuron library.
+
+No other part of the package imports a Neuron library, and nothing here imports vLLM.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def get(name: str) -> Framework:
-    """The framework of this name. Getting it needs no Neuron package."""
+    """Returns the framework with this name. This works even if its library is not installed."""
     module = importlib.import_module(f"{__name__}.{FRAMEWORKS[name].folder}.framework")
     framework: Framework = module.FRAMEWORK
     return framework

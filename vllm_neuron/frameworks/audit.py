@@ -15,9 +15,10 @@ from vllm_neuron.model import peft
 
 
 def audit(spec: Spec, will_load: bool = True) -> None:
-    """Check the target, its draft and its preloaded adapters, which are all in local folders.
+    """Checks the weights of the target, of its draft model and of its preloaded adapters.
 
-    Compiling alone needs no weights, so a folder may lack them unless ``will_load`` is set.
+    All of them must be in local folders by now. Compiling alone needs no weights, so a folder may
+    lack them unless ``will_load`` is set.
     """
     framework = frameworks.get(spec.framework)
     # A build by one of AWS's backends may hold its weights itself.

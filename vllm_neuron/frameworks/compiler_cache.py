@@ -1,4 +1,4 @@
-"""Keeps the SDK's cache of compiled graphs from repeating a failure, or waiting on a dead lock.
+"""Keeps the SDK's cache of compiled graphs from repeating a failure or waiting on a stale lock.
 
 That cache lets an interrupted build go on from the graphs that it had finished. But it also
 remembers each failure, even one for lack of memory, and a killed compile leaves its lock there.
@@ -22,13 +22,20 @@ _COMPILE_FUNCTIONS = "neuron_xla_compile", "neuron_xla_wlo_compile"
 
 
 def beside(work: Path) -> Path:
-    """The cache of one build. It cannot be inside ``work``, which every attempt empties."""
+    """Returns the folder for one build's compiler cache.
+
+    It lies beside ``work`` and not inside, because every attempt to build empties ``work``.
+    """
     return work.with_name(f"{work.name}.compiler-cache")
 
 
 @contextmanager
 def prepared(library: ModuleType, work: Path) -> Iterator[None]:
-    """``library`` is the module that calls the compiler."""
+    """Sets up the compiler cache for one build, and makes the SDK retry graphs that failed before.
+
+    ``library`` is the SDK's module that calls the compiler. Unless the user has named a cache, the
+    build gets one of its own.
+    """
     with ExitStack() as stack:
         for name in _COMPILE_FUNCTIONS:
             if function := getattr(library, name, None):
@@ -48,7 +55,10 @@ def prepared(library: ModuleType, work: Path) -> Iterator[None]:
 
 
 def _retrying(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The libraries pass False for this argument, whatever NEURON_CC_FLAGS says."""
+    """Wraps a compile function so that it ignores a cached failure.
+
+    The libraries pass ``retry_failed_compilation=False``, whatever NEURON_CC_FLAGS says.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -59,7 +69,10 @@ def _retrying(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _own_cache(folder: Path) -> Iterator[Path]:
-    """It is kept only until the build succeeds, since the build then holds the same graphs."""
+    """Provides a build's own compiler cache, cleared of locked and unfinished entries.
+
+    The cache is deleted once the build succeeds, since the build then holds the same graphs.
+    """
     with _held(folder):
         for entry in list(folder.glob("*/MODULE_*")):
             if any(entry.glob("*.lock")) or not any(entry.glob("*.neff")):
@@ -70,11 +83,15 @@ def _own_cache(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _held(folder: Path) -> Iterator[None]:
-    """Waits for any live compile in ``folder``, so every lock left inside is a dead one's."""
+    """Locks ``folder``, first waiting for any other build that is compiling in it.
+
+    Any lock file of the SDK's that is then still inside was left by a process that has died.
+    """
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "in-use").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink:  # Otherwise that compile removed the folder.
+            # No links means that the other build deleted the folder while we waited.
+            if os.fstat(file.fileno()).st_nlink:
                 yield
                 return

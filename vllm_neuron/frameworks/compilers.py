@@ -28,15 +28,16 @@ _KILLED = re.compile(r"SIGKILL|F137|(?:with|status|code) (?:-9|137)\b")
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The compile of one graph."""
+    """The task of compiling one graph."""
 
     kind: str  # Graphs of one kind differ only in their lengths.
-    size: int  # Orders the graphs of a kind.
-    folder: Path  # The compiler's log is in it, or below it.
+    size: int  # It ranks the graphs of one kind from the smallest to the largest.
+    folder: Path  # The compiler writes its log in this folder or in a subfolder.
     run: Callable[[], Any]
 
 
 def chosen_limit(spec: Spec) -> int | None:
+    """Returns the user's limit on concurrent compilers, if any, and refuses an invalid one."""
     chosen = spec.overrides.get(WORKER_COUNT)
     if chosen is not None and (type(chosen) is not int or chosen < 1):
         raise UnsupportedError(f"{WORKER_COUNT} is {chosen!r}. Give a whole number from 1 up.")
@@ -44,7 +45,7 @@ def chosen_limit(spec: Spec) -> int | None:
 
 
 def limit(spec: Spec) -> int:
-    """How many compilers may run at once. Ask after tracing, which takes memory too."""
+    """Returns how many compilers may run at once. Call it after tracing, which takes memory too."""
     if chosen := chosen_limit(spec):
         return chosen
     by_memory = (hardware.host_bytes() - resident_bytes()) // COMPILER_BYTES
@@ -57,11 +58,11 @@ def resident_bytes() -> int:
 
 
 def run(jobs: Sequence[Job], at_once: int) -> dict[Job, Any]:
-    """Compiles the largest graph of each kind, and only then the rest.
+    """Compiles the largest graph of each kind, and only then the rest. Returns each job's result.
 
-    The largest is the likeliest to fail, since it takes the most memory and the attention kernel
-    serves only long buckets. After a failure no compiler starts, and those that are running finish
-    before the error is raised.
+    The largest graph is the likeliest to fail, since it takes the most memory and only long buckets
+    use the attention kernel. After a failure no further compiler starts, and those that are running
+    finish before the error is raised.
     """
     first = [
         max((job for job in jobs if job.kind == kind), key=lambda job: job.size)
@@ -78,16 +79,21 @@ def run(jobs: Sequence[Job], at_once: int) -> dict[Job, Any]:
                     "is compiled again alone, and the rest up to %d at once.",
                     job.folder, at_once,
                 )  # fmt: skip
-                for log in job.folder.rglob(LOG):  # It must not explain a later failure.
+                # A later failure must not be blamed on this attempt's log.
+                for log in job.folder.rglob(LOG):
                     log.unlink()
                 results[job] = job.run()
     return results
 
 
 def _run_together(waiting: deque[Job], at_once: int, results: dict[Job, Any]) -> list[Job]:
-    """Empties ``waiting``, unless compilers are killed while others run. Returns their jobs."""
+    """Runs the waiting jobs, ``at_once`` at a time, and adds what they return to ``results``.
+
+    If a compiler is killed after sharing the host with another, no further job starts. Returns the
+    jobs that were killed in this way, so that the caller can retry them.
+    """
     running: dict[Future[Any], Job] = {}
-    had_company: set[Job] = set()
+    ran_concurrently: set[Job] = set()
     killed: list[Job] = []
     with ThreadPoolExecutor(at_once, "compiler") as pool:
         while running or (waiting and not killed):
@@ -95,10 +101,10 @@ def _run_together(waiting: deque[Job], at_once: int, results: dict[Job, Any]) ->
                 job = waiting.popleft()
                 running[pool.submit(job.run)] = job
             if len(running) > 1:
-                had_company.update(running.values())
+                ran_concurrently.update(running.values())
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 job, error = running.pop(future), future.exception()
-                if error and job in had_company and _was_killed(job, error):
+                if error and job in ran_concurrently and _was_killed(job, error):
                     killed.append(job)
                 else:
                     results[job] = future.result()

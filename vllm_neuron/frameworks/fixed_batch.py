@@ -1,7 +1,8 @@
-"""A Device over graphs that give each slot a cache line and decode all slots at once.
+"""A Device for graphs that use a slot cache and decode all slots in one batch.
 
-Both AWS libraries work so, and both corrupt a live slot that a decode leaves out. Here every
-call carries every slot, in slot order, and an idle one writes just past its own end.
+NxDI and TNX both work this way, and both corrupt the cache of a live slot that a decode leaves out.
+So every decode here carries every slot, in slot order. A slot with no Row in the step gets a dummy
+token, which is written just past the end of its sequence, where it does no harm.
 """
 
 from __future__ import annotations
@@ -28,38 +29,50 @@ Ints = NDArray[np.int32]
 
 
 class Output(Protocol):
-    """Of one call. Each part is copied from the device only when it is asked for."""
+    """The outputs of one call of a graph. Each is copied from the device only when it is read."""
 
     def tokens(self, index: int) -> list[int]:
-        """One for each position of batch row ``index``; of a fused graph, the accepted run."""
+        """Returns a token for each position of batch row ``index``.
+
+        For the fused graph, these are the tokens that it accepted.
+        """
 
     def logits(self, index: int) -> Logits:
-        """[positions, vocabulary]"""
+        """Returns the logits of batch row ``index``, as [positions, vocabulary]."""
 
     def is_finite(self, index: int, position: int, token: int) -> bool:
-        """Whether ``token`` exists and, if the graph returns logits, has a finite one there."""
+        """Whether ``token`` is in the vocabulary and its logit at ``position`` is finite.
+
+        If the graph returns no logits, only the vocabulary is checked.
+        """
 
     def tapped(self, index: int) -> list[Logits]:
-        """[positions, width] for each tap."""
+        """Returns batch row ``index`` of each tap's output, as [positions, width]."""
 
 
 class Graphs(Protocol):
+    """A library's loaded graphs, as FixedBatchDevice calls them."""
+
     capabilities: Capabilities
     graph_counts: GraphCounts
     slots: int
-    slot_length: int  # Positions in a cache line.
+    slot_length: int  # The number of positions in each slot's part of the cache.
     longest_prefill: int
-    verify_width: int  # Tokens that a row of the wide graph takes; 1 if there is no such graph.
-    positions_per_decode: (
-        int  # Positions that a row of the narrow graph writes: more than 1 if it is fused.
-    )
+    verify_width: int  # The tokens in a row of the verify graph, or 1 if there is no such graph.
+    # The positions that a row of a one-token decode writes. It is 1, except in the fused graph.
+    positions_per_decode: int
+    # The verify graph takes a single row, and not one for every slot.
     verifies_one_row: bool
     is_ring: bool  # The cache wraps around, so that any write destroys an older position.
 
     def prefill(self, row: Row) -> Output: ...
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Output:
-        """``ids`` is [slots, 1 or width] and ``starts`` [slots]; only ``rows`` matter."""
+        """Runs the plain decode graph, or the verify graph if ``ids`` has several columns.
+
+        ``ids`` is [slots, 1 or verify_width], and ``starts`` holds each slot's first position. Only
+        the slots of ``rows`` hold real tokens.
+        """
 
     def set_adapter(self, index: int, path: str | None) -> None: ...
 
@@ -69,7 +82,7 @@ class Graphs(Protocol):
 
 
 def take(output: Output, index: int, row: Row) -> Result:
-    """What ``row`` wants of a call that ran all of its tokens as batch row ``index``."""
+    """Returns the Result for ``row``, from a call that ran all of it as batch row ``index``."""
     last = len(row.tokens)
     first = 0 if row.outputs.every_position else last - 1
     result = Result()
@@ -86,13 +99,14 @@ def take(output: Output, index: int, row: Row) -> Result:
 
 
 def take_last(output: Output, row: Row) -> Result:
-    """The same of a prefill, which returns its last position alone."""
+    """Returns the Result for ``row`` from a prefill, which returns only its last position."""
     result = take(output, 0, replace(row, tokens=row.tokens[-1:]))
     result.tapped = [each[: len(row.tokens)] for each in output.tapped(0)]
     return result
 
 
 def join(parts: list[Result]) -> Result:
+    """Joins the Results of a Row that ran in several pieces."""
     if len(parts) == 1:
         return parts[0]
     logits = [part.logits for part in parts if part.logits is not None]
@@ -103,7 +117,7 @@ def join(parts: list[Result]) -> Result:
 
 
 def split(row: Row, count: int) -> tuple[Row, Row | None]:
-    """The row's first ``count`` tokens, and the rest if there are any."""
+    """Splits a Row into one for its first ``count`` tokens and one for the rest, if any."""
     if len(row.tokens) <= count:
         return row, None
     outputs = row.outputs if row.outputs.every_position else Outputs.NOTHING
@@ -114,12 +128,17 @@ def split(row: Row, count: int) -> tuple[Row, Row | None]:
 
 
 class FixedBatchDevice:
+    """Turns any list of Rows into prefills of one sequence and decodes of the whole batch."""
+
     def __init__(self, graphs: Graphs) -> None:
         self.capabilities = graphs.capabilities
         self.graph_counts = graphs.graph_counts
         self._graphs = graphs
-        self._ends = np.ones(graphs.slots, np.int32)  # Position 0 would mean a prefill.
-        # For a ring cache: each slot's tokens, and the slots that no idle write has damaged.
+        # Where each slot's sequence ends. An empty slot has 1, since position 0 would mean a
+        # prefill.
+        self._ends = np.ones(graphs.slots, np.int32)
+        # Only a ring cache needs these: each slot's tokens, and the slots whose cache no dummy
+        # token has damaged.
         self._history: list[list[int]] = [[] for _ in range(graphs.slots)]
         self._intact: set[int] = set()
 
@@ -131,7 +150,8 @@ class FixedBatchDevice:
         self._extend([row for row in rows if row.start], parts)
         for row in rows:
             if not row.start:
-                # A prefill gives its last position alone, so the others are forced through.
+                # A prefill returns only its last position. If the Row asks for every position, only
+                # its first token is prefilled, and the others go through the decode graphs.
                 count = 1 if row.outputs.every_position else self._graphs.longest_prefill
                 head, rest = split(row, count)
                 parts[row.slot].append(take_last(self._prefill(head), head))
@@ -151,24 +171,30 @@ class FixedBatchDevice:
         self._graphs.close()
 
     def _extend(self, rows: list[Row], parts: dict[int, list[Result]]) -> None:
-        """Run rows of any length past position 0, in as few calls as the graphs allow."""
+        """Runs Rows of any length that start past position 0, in as few calls as the graphs allow.
+
+        The Result of each call is appended to the list for its slot in ``parts``.
+        """
         graphs = self._graphs
         while rows:
-            long = [row for row in rows if len(row.tokens) > 1]
-            width = graphs.verify_width if long else 1
+            long_rows = [row for row in rows if len(row.tokens) > 1]
+            width = graphs.verify_width if long_rows else 1
             if width == 1:
-                now = rows
+                batch = rows
             elif graphs.verifies_one_row:
-                now = long[:1]
+                batch = long_rows[:1]
             else:
-                now = [row for row in rows if len(row.tokens) > 1 or not _draws(row)]
-            # The wide graph is greedy, so a token to draw from waits for the narrow one.
-            pieces = [split(row, min(width, max(len(row.tokens) - _draws(row), 1))) for row in now]
+                batch = [row for row in rows if len(row.tokens) > 1 or not _is_random(row)]
+            # The verify graph is greedy. So if a Row samples at random, its last token is held back
+            # for the plain decode graph.
+            pieces = [
+                split(row, min(width, max(len(row.tokens) - _is_random(row), 1))) for row in batch
+            ]
             output = self._decode([head for head, _ in pieces], width)
             for head, _ in pieces:
                 index = 0 if width > 1 and graphs.verifies_one_row else head.slot
                 parts[head.slot].append(take(output, index, head))
-            served = {row.slot for row in now}
+            served = {row.slot for row in batch}
             rows = [row for row in rows if row.slot not in served]
             rows += [rest for _, rest in pieces if rest]
 
@@ -184,7 +210,8 @@ class FixedBatchDevice:
         if graphs.is_ring:
             self._repair(rows)
         ids = np.zeros((graphs.slots, width), np.int32)
-        # A slot too full for this is finished, so its last positions are free to overwrite.
+        # An idle slot's dummy tokens go after its sequence. If they do not fit there, that sequence
+        # has finished, so its last positions are free to overwrite.
         starts = np.minimum(
             self._ends, graphs.slot_length - max(width, graphs.positions_per_decode)
         )
@@ -197,7 +224,11 @@ class FixedBatchDevice:
         return graphs.decode(rows, ids, starts)
 
     def _repair(self, rows: list[Row]) -> None:
-        """In a ring there is nowhere harmless to write: prefill again what was overwritten."""
+        """Prefills a Row's sequence again if its part of a ring cache is not what the Row needs.
+
+        A ring cache has no harmless place to write. So a slot that sat out a decode has lost a
+        position to the dummy token, and a Row cannot go back to an earlier start either.
+        """
         for row in rows:
             history = self._history[row.slot]
             if row.slot not in self._intact or len(history) != row.start:
@@ -207,5 +238,6 @@ class FixedBatchDevice:
         self._intact = {row.slot for row in rows}
 
 
-def _draws(row: Row) -> bool:
+def _is_random(row: Row) -> bool:
+    """Whether the Row asks for a token that is sampled at random, and not greedily."""
     return row.outputs.tokens and not row.outputs.every_position and row.sampling != GREEDY

@@ -8,32 +8,35 @@ from vllm_neuron.device.spec import Spec
 
 
 class Holding(ABC):
-    """It reads the model once, so that many lengths and counts can then be tried quickly.
+    """An estimate of the bytes that one model takes on each core.
 
-    The methods take the part again, with whatever length, slots and paging are being tried.
+    It reads the model once, so that many sizes can then be tried quickly. The methods take the
+    part's Spec again, with whatever length, number of slots and paging are being tried.
     """
 
     weights: int
-    per_token: int  # The keys and values of one position.
+    per_token: int  # The bytes of one position's keys and values.
 
     def cache(self, part: Spec) -> int:
-        if part.paging:  # Padding writes to one more block.
+        if part.paging:  # There is one extra block, to which padding is written.
             return self.per_token * (part.paging.num_blocks + 1) * part.paging.block_size
         return self.per_token * self.slot_cache_positions(part)
 
     @abstractmethod
-    def slot_cache_positions(self, part: Spec) -> int: ...
+    def slot_cache_positions(self, part: Spec) -> int:
+        """Returns how many positions a core holds if the part has a slot cache."""
 
     def adapters(self, part: Spec) -> int:
         return 0
 
     def buffers(self, part: Spec) -> int:
-        """The tensors that stay on a core between calls, beside the weights and the cache."""
+        """Returns the bytes of the other tensors that stay on a core between calls."""
         return 0
 
     @abstractmethod
     def first_release_estimate(self, spec: Spec) -> tuple[int, int]:
-        """The weights on all cores, and one position on one core, as our first release counted.
+        """Returns two sizes in bytes, as this package's first release estimated them.
 
-        That count chose the sizes of the builds which it stored, so it must never change.
+        They are the weights on all cores together, and one position of the cache on one core. That
+        estimate chose the sizes of the builds which that release stored, so it must never change.
         """

@@ -1,4 +1,4 @@
-"""Which frameworks an interpreter has, found without importing them."""
+"""Finds out which frameworks a Python interpreter has, without importing their libraries."""
 
 from __future__ import annotations
 
@@ -26,16 +26,20 @@ _HANDSHAKE_SECONDS = 120
 
 @dataclass(frozen=True)
 class Survey:
+    """The frameworks and the package versions that one interpreter has."""
+
     python: str
     frameworks: list[str]
-    versions: dict[str, str]  # By distribution, of those that are there.
+    versions: dict[str, str]  # The version of each relevant distribution that is installed.
 
     def release(self, distribution: str) -> tuple[int, int] | None:
+        """Returns a distribution's major and minor version, or None if it is not installed."""
         found = re.match(r"(\d+)\.(\d+)", self.versions.get(distribution, ""))
         return (int(found[1]), int(found[2])) if found else None
 
     def conflict(self) -> str | None:
-        # torch-neuronx is built for one torch release, and its version starts with that one's.
+        """Says why the installed packages cannot work together, or returns None if they can."""
+        # torch-neuronx is built for one release of torch, and its version starts with that release.
         built_for, torch = self.versions.get("torch-neuronx", ""), self.versions.get("torch")
         if (
             torch
@@ -56,7 +60,11 @@ class Survey:
 
 
 def install_command(framework: str) -> str:
-    """Without the constraints, pip would take a newer SDK, which no longer supports these chips."""
+    """Returns the pip command that installs a framework.
+
+    Without the constraints file, pip would take a newer SDK, which no longer supports Inf2 and
+    Trn1.
+    """
     entry = FRAMEWORKS[framework]
     return (
         f"pip install '.[{entry.extra}]' -c requirements/sdk-{entry.sdk}.txt "
@@ -65,12 +73,13 @@ def install_command(framework: str) -> str:
 
 
 def current() -> Survey:
-    """Of the interpreter that runs the framework."""
+    """Surveys the interpreter that runs the framework: VLLM_NEURON_PYTHON, or else this one."""
     python = interpreter.chosen()
     return _handshake(python) if python else here()
 
 
 def here() -> Survey:
+    """Surveys the interpreter of this process."""
     versions = {name: version(name) for name in _OTHERS}
     libraries = [entry.distribution for entry in FRAMEWORKS.values()]
     versions |= {name: version(name) or _source_version(name) for name in libraries}
@@ -96,14 +105,15 @@ def version(distribution: str) -> str | None:
 
 def _package_folder(package: str) -> Path | None:
     found = importlib.util.find_spec(package)
-    if found and not found.submodule_search_locations:  # An import hook answered first.
+    # An import hook answered without naming a folder, so search sys.path itself.
+    if found and not found.submodule_search_locations:
         found = importlib.machinery.PathFinder.find_spec(package)
     locations = found.submodule_search_locations if found else None
     return Path(next(iter(locations))) if locations else None
 
 
 def _source_version(distribution: str) -> str | None:
-    """A checkout has no package metadata."""
+    """Reads a library's version from its source, since a checkout has no package metadata."""
     folder = _package_folder(distribution.replace("-", "_"))
     for file in folder.glob("*version.py") if folder else ():
         if found := re.search(r"__version__\W+([\w.+]+)", file.read_text()):
@@ -113,6 +123,7 @@ def _source_version(distribution: str) -> str | None:
 
 @functools.cache
 def _handshake(python: str) -> Survey:
+    """Runs this module under another interpreter, and reads the Survey that it prints."""
     try:
         done = subprocess.run(
             interpreter.command(python, __name__),

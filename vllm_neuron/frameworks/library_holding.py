@@ -1,4 +1,4 @@
-"""The memory of a model in NxDI and in TNX, which split layers over the cores in the same way."""
+"""The memory estimate that NxDI and TNX share, since both split layers in the same way."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
 
 
 def share(size: int, pieces: int) -> int:
-    """The libraries pad a size that the cores cannot divide."""
+    """Returns the size of one piece. It is rounded up, because the libraries pad uneven sizes."""
     return -(-size // pieces)
 
 
@@ -30,7 +30,10 @@ def slot_length(part: Spec) -> int:
 
 
 def layer_widths(name: str, widths: tuple[int, int], shape: Shape, tp: int) -> tuple[int, int]:
-    """The inputs and outputs of one core's piece of a linear layer, in AWS's libraries."""
+    """Returns the input and output widths of one core's piece of a linear layer.
+
+    ``widths`` are the input and output widths of the whole layer.
+    """
     inputs, outputs = widths
     queries = share(shape.heads, tp) * shape.head_dim
     keys = shape.kv_heads_per_core(tp) * shape.head_dim
@@ -42,6 +45,8 @@ def layer_widths(name: str, widths: tuple[int, int], shape: Shape, tp: int) -> t
 
 
 class LibraryHolding(Holding):
+    """The base of the estimates for NxDI and TNX. Its subclasses supply what differs."""
+
     def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
         config = load_config(checkpoint).get_text_config()
         self.shape = Shape.of(checkpoint)
@@ -55,44 +60,55 @@ class LibraryHolding(Holding):
         return part.slots * slot_length(part)
 
     def first_release_estimate(self, spec: Spec) -> tuple[int, int]:
-        shape, wide = self.shape, itemsize(spec.dtype)
-        width = 1 if spec.quantization or spec.overrides.get("quantized") else wide
-        per_token = 2 * shape.layers * shape.kv_heads_per_core(spec.tp) * shape.head_dim * wide
-        return shape.parameters * width, per_token
+        shape, float_bytes = self.shape, itemsize(spec.dtype)
+        weight_bytes = 1 if spec.quantization or spec.overrides.get("quantized") else float_bytes
+        per_token = (
+            2 * shape.layers * shape.kv_heads_per_core(spec.tp) * shape.head_dim * float_bytes
+        )
+        return shape.parameters * weight_bytes, per_token
 
     def attention_degrees(self, part: Spec) -> list[int]:
-        """Over how many cores each copy of the attention weights is split. The first decodes."""
+        """Returns, for each copy of the attention weights, how many cores it is split over.
+
+        The first copy is the one that decodes use.
+        """
         return [part.tp]
 
     def norm_itemsize(self, part: Spec) -> int:
         return itemsize(part.dtype)
 
     @abstractmethod
-    def embedding_elements(self, tokens: int, width: int, part: Spec) -> int: ...
+    def embedding_elements(self, tokens: int, width: int, part: Spec) -> int:
+        """Returns how many elements of a [tokens, width] embedding each core holds."""
 
     @abstractmethod
     def is_quantized(self, layer: str, part: Spec) -> bool: ...
 
     def _count_weights(self, model: Any, part: Spec) -> int:
-        """A tied head is a tensor of its own, since it is split otherwise than the embedding."""
-        wide = itemsize(part.dtype)
-        total = (
-            (self.shape.layers + 1) * 4 * FLOAT32
-        )  # A layer has a few numbers, such as its rank.
+        """Returns the bytes of the weights on each core.
+
+        A tied output head is counted as a tensor of its own, since it is split differently from the
+        embedding.
+        """
+        float_bytes = itemsize(part.dtype)
+        # Each layer also holds a few numbers, such as its core's rank.
+        total = (self.shape.layers + 1) * 4 * FLOAT32
         for name, module in model.named_modules():
             for leaf, parameter in module.named_parameters(recurse=False):
                 if parameter.dim() == 1:  # Norms and biases are counted whole.
                     total += parameter.numel() * self.norm_itemsize(part)
-                elif _ROUTER.search(name):  # It is whole, and NxDI may keep it transposed as well.
+                # Each core holds a whole MoE router, and NxDI may keep a transposed copy as well.
+                elif _ROUTER.search(name):
                     total += 2 * parameter.numel() * FLOAT32
                 elif module is model.get_input_embeddings():
                     tokens, width = parameter.shape
-                    total += self.embedding_elements(tokens, width, part) * wide
-                elif leaf != "weight":  # The experts of a layer, in one tensor.
-                    total += share(parameter.numel(), part.tp) * wide
+                    total += self.embedding_elements(tokens, width, part) * float_bytes
+                elif leaf != "weight":  # This tensor holds all the experts of a layer.
+                    total += share(parameter.numel(), part.tp) * float_bytes
                 else:
                     for tp in self.attention_degrees(part) if "attn" in name else [part.tp]:
                         inputs, outputs = layer_widths(name, parameter.shape[::-1], self.shape, tp)
-                        is_narrow = self.is_quantized(name, part)  # With a scale for each output.
-                        total += outputs * (inputs + FLOAT32 if is_narrow else inputs * wide)
+                        # An 8-bit layer also has a float32 scale for each output.
+                        is_8_bit = self.is_quantized(name, part)
+                        total += outputs * (inputs + FLOAT32 if is_8_bit else inputs * float_bytes)
         return total

@@ -17,15 +17,17 @@ from vllm_neuron.machine import hardware
 
 
 class LocalFactory:
+    """The DeviceFactory that runs the framework in this process, and not in a child."""
+
     def build(self, spec: Spec, folder: str, work: str) -> None:
         compilers.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
-        with _own_environment():
+        with _build_environment():
             frameworks.get(spec.framework).build(
                 spec, Path(folder).absolute(), Path(work).absolute()
             )
 
     def quantize(self, spec: Spec, folder: str) -> None:
-        with _own_environment():
+        with _build_environment():
             frameworks.get(spec.framework).quantize(spec, Path(folder))
 
     def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
@@ -36,27 +38,30 @@ class LocalFactory:
         return SpeculativeDevice(spec, devices) if Part.DRAFT in devices else devices[Part.TARGET]
 
     def close(self) -> None:
-        """This process goes on."""
+        """There is nothing to close, because the framework runs in this process."""
 
 
 @contextmanager
 def _sdk_environment() -> Iterator[None]:
-    """What the SDK expects of its process, from its first import on."""
-    # It runs its programs by name, and they lie beside an interpreter that may not be activated.
+    """Sets the environment variables that the SDK needs from its first import on."""
+    # The SDK finds its programs on PATH. They are installed beside the interpreter, whose virtual
+    # environment may not be activated.
     programs, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
     if path.split(os.pathsep)[0] != programs:
         os.environ["PATH"] = os.pathsep.join([programs, path])
-    # Without a device the libraries cannot tell the target, and they do not know "inf2" for one.
+    # Without a device the libraries cannot detect which chip to compile for, and they do not accept
+    # "inf2" as its name.
     with _restored(hardware.TARGET_VARIABLE):
         os.environ[hardware.TARGET_VARIABLE] = hardware.target()
         yield
 
 
 @contextmanager
-def _own_environment() -> Iterator[None]:
-    """The libraries set variables as they build, which would change the next build's key.
+def _build_environment() -> Iterator[None]:
+    """Sets up the SDK's environment for a build, and restores the compiler's variables afterwards.
 
-    Those for the runtime stay, since an import sets them only once.
+    The libraries set these variables as they build, which would change the next build's key. The
+    runtime's variables are not restored, since the libraries set them only once, on import.
     """
     with _sdk_environment(), _restored(*hardware.COMPILER_VARIABLES, "BASE_COMPILE_WORK_DIR"):
         yield

@@ -16,7 +16,7 @@ from vllm_neuron.model.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on each core, or in CPU mode on the host."""
+    """The bytes that a Spec takes on each core, or in CPU mode on the host."""
 
     weights: int
     adapters: int
@@ -33,25 +33,25 @@ class Footprint:
 
 
 class Estimator:
-    """Reads a Spec's models once, and then tells the footprint of any lengths and counts."""
+    """Reads a Spec's models once, and can then quickly give the Footprint for other sizes."""
 
     def __init__(self, spec: Spec) -> None:
         framework = frameworks.get(spec.framework)
         self.holdings = [framework.holding(model, part) for model, part in _models(spec)]
 
     def footprint(self, spec: Spec) -> Footprint:
-        """``spec`` may differ from the first in its length, its slots and its paging."""
+        """``spec`` may differ from the constructor's only in its length, slots and paging."""
         held = list(zip(self.holdings, (part for _, part in _models(spec)), strict=True))
         return Footprint(
-            weights=sum(each.weights for each, _ in held),
-            adapters=sum(each.adapters(part) for each, part in held),
-            cache=sum(each.cache(part) for each, part in held),
-            buffers=sum(each.buffers(part) for each, part in held),
+            weights=sum(holding.weights for holding, _ in held),
+            adapters=sum(holding.adapters(part) for holding, part in held),
+            cache=sum(holding.cache(part) for holding, part in held),
+            buffers=sum(holding.buffers(part) for holding, part in held),
         )
 
 
 def _models(spec: Spec) -> Iterator[tuple[Checkpoint, Spec]]:
-    """Each model with the part that holds it. A fused graph has its own copy of both models."""
+    """Yields each model with the part that holds it. The fused graph has its own copy of both."""
     for part in spec.parts().values():
         yield part.model, part
         if part.is_fused:

@@ -1,8 +1,8 @@
-"""Has NxD's two model builders compile their graphs in our order, and within our limit.
+"""Makes NxD's two model builders compile their graphs in our order, and within our limit.
 
-Each submits every graph to a thread pool, which starts too many compilers for a small host and
-goes on after a failure. Neither takes a pool as an argument, so ours replaces the name
-``concurrent`` in the builder's module for the length of a build.
+Each builder submits every graph to a thread pool, which starts too many compilers for a small host
+and goes on after a failure. Neither takes a pool as an argument, so we replace the name
+``concurrent`` in the builder's module while a build runs.
 """
 
 from __future__ import annotations
@@ -19,18 +19,20 @@ from unittest import mock
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import compilers
 
-# From the arguments that a builder submits to the kind, the size and the folder of their graph.
+# A function that takes the arguments which a builder submits for one graph, and returns that
+# graph's kind, size and folder, as compilers.Job defines them.
 Describe = Callable[..., tuple[str, int, Path]]
 
 
 def scheduled(builder: ModuleType, spec: Spec, describe: Describe) -> AbstractContextManager[Any]:
+    """Returns a context in which the module ``builder`` uses our pool in place of its own."""
     pool = _Pool(spec, describe)
     futures = SimpleNamespace(ThreadPoolExecutor=lambda **_: pool, as_completed=pool.as_completed)
     return mock.patch.object(builder, "concurrent", SimpleNamespace(futures=futures))
 
 
 class _Pool:
-    """Collects the graphs, and compiles them once the builder waits for the first."""
+    """Replaces ThreadPoolExecutor. It collects the jobs, and runs them when the builder waits."""
 
     def __init__(self, spec: Spec, describe: Describe) -> None:
         self._spec = spec

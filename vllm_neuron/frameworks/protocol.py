@@ -15,69 +15,84 @@ from vllm_neuron.model.checkpoint import Checkpoint
 
 
 class QuantizedCheckpoint(NamedTuple):
-    """A library that reads 8-bit weights from a checkpoint of their own, which we cache for it."""
+    """The checkpoint that we write and cache for a library that reads 8-bit weights from disk."""
 
     override: str  # The key of override_neuron_config that holds that checkpoint's path.
-    key_fields: dict[str, Any]  # What shapes it, beside the float weights.
+    key_fields: dict[str, Any]  # What determines its contents, apart from the float weights.
 
 
 @dataclass(frozen=True)
 class Description:
-    """What a framework would make of one Spec."""
+    """What a framework can do for one Spec, and what identifies the resulting build."""
 
     returns_logits: bool = True
     takes_adapters: bool = True
     why_no_paging: str | None = None
     why_not_fused: str | None = None  # Why its draft model cannot be fused with the target.
     fewest_slots: int = 1  # The smallest batch that AWS supports for this model.
-    fallbacks: Collection[str] = ()  # The steps of the ladder that would change its graphs.
+    # The steps of the fallback ladder that would change the graphs.
+    fallbacks: Collection[str] = ()
     quantized_checkpoint: QuantizedCheckpoint | None = None
 
-    # The rest is asked of each part, for its build's key.
-    key_fields: Mapping[str, Any] = field(default_factory=dict)  # Beside the common ones.
+    # The fields below are read for each part separately, to make its build's key.
+    # These are added to the key fields that all frameworks share.
+    key_fields: Mapping[str, Any] = field(default_factory=dict)
     build_holds_weights: bool = False
-    own_code: list[Path] = field(default_factory=list)  # The model's source, if the user brings it.
-    # Raise this whenever our own code changes the graphs. Builds of earlier versions still serve,
-    # so ``load`` must go on calling them as they were compiled.
+    # The model's source files, if the user supplies them.
+    own_code: list[Path] = field(default_factory=list)
+    # Increase this whenever our own code changes the graphs. Builds of earlier versions are still
+    # used, so ``load`` must go on calling them as they were compiled.
     graph_version: int = 1
-    wrong_versions: Mapping[int, str] = field(default_factory=dict)  # Each with its fault.
+    # The graph versions that must not be used, each with the reason.
+    wrong_versions: Mapping[int, str] = field(default_factory=dict)
 
 
 class Framework(Protocol):
-    """Only ``build``, ``quantize`` and ``load`` import the library.
+    """The adapter for one Neuron library.
 
-    The other methods run in vLLM's process, whose interpreter may not have it. A framework
-    inherits from this class for the methods that have a default.
+    Only ``build``, ``quantize`` and ``load`` import the library. The other methods run in vLLM's
+    process, whose interpreter may not have it. A framework inherits from this class for the methods
+    that have a default.
     """
 
     def why_unsupported(self, spec: Spec) -> str | None:
-        """Why it cannot run this model with these settings, or None if it can."""
+        """Says why the framework cannot run this model with these settings, or returns None."""
 
     def with_own_settings(self, spec: Spec) -> Spec:
-        """The Spec with vLLM's flags translated into the library's own override keys."""
+        """Returns the Spec with vLLM's flags translated into the library's own override keys."""
         return spec
 
     def describe(self, spec: Spec) -> Description: ...
 
     def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
-        """What each core holds of a model in this part's graphs."""
+        """Returns an estimate of the memory that a model takes on each core in this part."""
 
     def check_weights(self, part: Spec, must_exist: bool, is_eagle: bool) -> None:
-        """Raises UnsupportedError if it would misread the part's checkpoint."""
+        """Raises UnsupportedError if the framework would misread the part's checkpoint.
+
+        A folder with no weights passes, unless ``must_exist`` is set. ``is_eagle`` says that the
+        checkpoint is an EAGLE draft.
+        """
 
     def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
-        """If one of AWS's backends built in ``folder`` with this library, the settings it saved."""
+        """Returns the settings of a build that one of AWS's backends made with this library.
+
+        Returns None if ``folder`` holds no such build.
+        """
         return None
 
     def adopt(self, spec: Spec, folder: Path, wants_exact: bool) -> Spec:
-        """The Spec that serves such a build. ``wants_exact`` if the user chose exact sampling."""
+        """Returns the Spec adjusted to serve the build that one of AWS's backends left in a folder.
+
+        ``wants_exact`` says that the user explicitly chose exact sampling.
+        """
         return spec
 
     def build(self, part: Spec, folder: Path, work: Path) -> None:
         """Compiles into ``folder``, and leaves a log for each graph below ``work``."""
 
     def quantize(self, part: Spec, folder: Path) -> None:
-        """Writes the Description's ``quantized_checkpoint``. It is called only if there is one."""
+        """Writes the Description's ``quantized_checkpoint``, and is called only if there is one."""
         raise UnsupportedError(f"{part.framework} reads no quantized checkpoint.")
 
     def load(self, part: Spec) -> Device: ...

@@ -1,4 +1,4 @@
-"""One Device over a target, its draft model and, if there is one, the graph that fuses them."""
+"""One Device that combines a target, its draft model and, if there is one, their fused graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ NOTHING_TO_FUSE = "that needs a draft model on NxDI or transformers-neuronx"
 
 
 def why_not_fused(spec: Spec, is_quantized: bool) -> str | None:
-    """The fused graphs of both of AWS's libraries have these limits."""
+    """Says why the draft model cannot be fused with its target, or returns None if it can.
+
+    These limits hold for the fused graphs of both NxDI and TNX.
+    """
     if not (spec.speculation and spec.speculation.draft):
         return NOTHING_TO_FUSE
     if spec.sampling == "host":
@@ -26,7 +29,11 @@ def why_not_fused(spec: Spec, is_quantized: bool) -> str | None:
 
 
 class SpeculativeDevice:
-    """Fused graphs are greedy and return no logits, so other requests draft and verify."""
+    """Sends each Row to the part that its Mode names.
+
+    The fused graph serves only greedy requests that need no logits. For other requests, the draft
+    model proposes tokens and the target verifies them in separate calls.
+    """
 
     def __init__(self, spec: Spec, parts: dict[Part, Device]) -> None:
         self._spec, self._parts = spec, parts
@@ -44,9 +51,9 @@ class SpeculativeDevice:
         results = self._guess([row for row in rows if row.mode is Mode.PROPOSE_DRAFTS])
         # One part runs at a time, since they share the cores.
         for name, mode in (Part.FUSED, Mode.DRAFT_AND_VERIFY), (Part.TARGET, Mode.PLAIN):
-            if own := [row for row in rows if row.mode is mode]:
-                taken = self._parts[name].submit(own)()
-                results.update(zip((row.slot for row in own), taken, strict=True))
+            if part_rows := [row for row in rows if row.mode is mode]:
+                taken = self._parts[name].submit(part_rows)()
+                results.update(zip((row.slot for row in part_rows), taken, strict=True))
         for name, part in self._parts.items():
             prefix = "" if name is Part.TARGET else f"{name.value}-"
             counts = part.graph_counts.take()
@@ -65,9 +72,13 @@ class SpeculativeDevice:
             part.close()
 
     def _guess(self, rows: list[Row]) -> dict[int, Result]:
-        """The draft's greedy tokens. It holds them all afterwards, but the last."""
+        """Returns, for each slot, the tokens that the draft model proposes greedily.
+
+        Afterwards the draft model's cache holds all of these tokens except the last.
+        """
         guesses = {row.slot: Result() for row in rows}
-        # After a run that was accepted whole, the draft is one token behind.
+        # If the target accepted every draft, the draft model has not seen the last one yet. It
+        # catches up on that token first, so that all Rows can then decode together.
         behind = [row for row in rows if row.start and len(row.tokens) == 2]
         if behind:
             self._draft.submit(

@@ -1,4 +1,7 @@
-"""The one table of the frameworks. Another interpreter reads it with neither torch nor NumPy."""
+"""The table of all frameworks.
+
+Other interpreters import this module too, so it must need neither torch nor NumPy.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +13,25 @@ TNX = "transformers-neuronx"
 STATIC = "torch-neuronx"
 
 NXD = "neuronx-distributed"
-MAIN_SDK = "2.28"  # The last that supports Inf2 and Trn1.
+MAIN_SDK = "2.28"  # This is the last SDK that supports Inf2 and Trn1.
 _COMPILER = "torch-neuronx", "neuronx-cc", "libneuronxla"
 _TRACER = "torch", "torch-xla", "transformers", NXD
 
 
 class Entry(NamedTuple):
+    """Where one framework's code is, and how its library is detected and installed."""
+
     folder: str  # Its package in frameworks/, whose framework.py defines FRAMEWORK.
     distribution: str  # AWS's library, as pip names it.
-    landmark: str  # A file that the real library has. The placeholders on PyPI have only the name.
+    # A file that only the real library has. PyPI has empty placeholders with the same names.
+    landmark: str
     extra: str  # The extra of this package that installs it.
-    sdk: str  # The SDK to take it from. requirements/ has a constraints file for it.
+    sdk: str  # The SDK release to install it from. requirements/ has a constraints file for each.
     keyed_versions: tuple[str, ...]  # The distributions whose versions are part of a build's key.
     needs_transformers_4: bool
 
 
-# The order is that of preference, and of the fallback ladder.
+# The frameworks are listed in order of preference, which the fallback ladder follows too.
 FRAMEWORKS = {
     NXDI: Entry(
         folder="nxdi",
