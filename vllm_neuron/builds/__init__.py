@@ -1,1 +1,1 @@
-"""Compiled builds: what identifies one, and where it is kept."""
+"""The compile cache: what identifies a compiled build, and where builds are kept."""

@@ -1,4 +1,7 @@
-"""The folder that NEURON_COMPILED_ARTIFACTS names. It is the user's: we only ever add to it."""
+"""Reads and fills the folder that NEURON_COMPILED_ARTIFACTS names.
+
+The folder belongs to the user, so we add files to it and never delete any of theirs.
+"""
 
 from __future__ import annotations
 
@@ -18,36 +21,41 @@ from vllm_neuron.errors import UnsupportedError, build_mismatch, differences
 logger = logging.getLogger(__name__)
 
 _STAGING = ".vllm-neuron-partial"
-# The graphs take the same inputs whatever these were, and the user has asked for these graphs.
-_TOLERATED = ("NEURON_CC_FLAGS", *(f"version.{name}" for name in (
+# A difference in these key fields causes only a warning. The graphs take the same inputs whatever
+# their values were, and the user has asked for these graphs.
+_TOLERATED_FIELDS = ("NEURON_CC_FLAGS", *(f"version.{name}" for name in (
     "neuronx-cc", "libneuronxla", "torch-xla", "transformers",
 )))  # fmt: skip
 
 
 def is_ours(folder: Path) -> bool:
+    """Whether the folder holds a complete build that this package made."""
     return (folder / manifest.NAME).exists() and not is_unfinished(folder)
 
 
 def is_unfinished(folder: Path) -> bool:
+    """Whether a copy into the folder is still running or was interrupted."""
     return (folder / _STAGING).exists()
 
 
 def read(folder: Path, verify: bool = False) -> Manifest:
+    """Returns the folder's manifest. With ``verify``, it also checks the files' checksums."""
     try:
-        found = Manifest.read(folder)
+        saved = Manifest.read(folder)
         if verify:
-            found.verify(folder)
+            saved.verify(folder)
     except DamagedError as error:
         raise UnsupportedError(
             f"NEURON_COMPILED_ARTIFACTS ({folder}) cannot be used: {error}. "
             "Copy the build again, or name an empty folder to compile into."
         ) from error
-    return found
+    return saved
 
 
 def require_match(folder: Path, key: Key) -> None:
+    """Raises UnsupportedError if the folder's build is damaged or was made for other settings."""
     gaps = differences(read(folder, verify=True).fields, key.fields)
-    for name in _TOLERATED:
+    for name in _TOLERATED_FIELDS:
         if gap := gaps.pop(name, None):
             logger.warning("Using %s, though %s.", folder, gap)
     if gaps:
@@ -55,14 +63,14 @@ def require_match(folder: Path, key: Key) -> None:
 
 
 def require_writable(folder: Path) -> None:
-    """Says before the compile, and not an hour later, that its result cannot be put here."""
+    """Checks that the folder can take a build, so that an hour's compile is not wasted."""
     with _explaining_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
 
 
 def fill(folder: Path, build: Path, steps: list[failures.Fallback]) -> None:
-    """Copies ``build`` there, with the fallbacks that led to it, unless the folder has one."""
+    """Copies ``build`` and the fallbacks that led to it into the folder, unless it has a build."""
     with _explaining_errors(folder), locked(folder / ".vllm-neuron"):
         if not is_ours(folder):
             if steps:
@@ -81,7 +89,11 @@ def _explaining_errors(folder: Path) -> Iterator[None]:
 
 
 def _copy(source: Path, folder: Path) -> None:
-    """While the staging folder exists, what lies beside it does not count as a build."""
+    """Copies a build into the folder through a staging subfolder.
+
+    While that subfolder exists, the files beside it do not count as a build, so an interrupted copy
+    is never used.
+    """
     names, staging = [*Manifest.read(source).files, manifest.NAME], folder / _STAGING
     taken = [name for name in names if (folder / name).exists()]
     if taken and not is_unfinished(folder):

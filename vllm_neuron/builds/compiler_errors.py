@@ -9,16 +9,18 @@ from vllm_neuron.device.spec import HOST_SAMPLING, NO_ATTENTION_KERNEL, SLOT_CAC
 
 
 class KnownError(NamedTuple):
-    pattern: str  # A regular expression that finds it in the compiler's output.
+    pattern: str  # A regular expression that finds the error in the compiler's output.
     meaning: str
     remedy: str
-    step: str | None = None  # The fallback that avoids it. Without one, each is tried in turn.
-    is_the_hosts: bool = False  # No plainer build would help, so none is tried.
+    # The step of the fallback ladder that avoids the error. If None, each step is tried in turn.
+    step: str | None = None
+    # True if the fault lies with the machine. No simpler build would help then, so none is tried.
+    is_the_hosts: bool = False
 
 
 HOST_MEMORY = "F137"
 
-# The first that matches counts.
+# If several patterns match, the first entry wins.
 KNOWN_ERRORS = {
     HOST_MEMORY: KnownError(
         r"SIGKILL|F137|(?:with|status|code) (?:-9|137)\b|terminated abruptly",
@@ -80,6 +82,6 @@ KNOWN_ERRORS = {
 
 
 def identify(output: str) -> str | None:
-    """The key in KNOWN_ERRORS of the error that a failed compile's output shows."""
-    found = (code for code, each in KNOWN_ERRORS.items() if re.search(each.pattern, output))
-    return next(found, None)
+    """Returns the key in KNOWN_ERRORS that matches a failed compile's output, or None."""
+    matches = (code for code, error in KNOWN_ERRORS.items() if re.search(error.pattern, output))
+    return next(matches, None)

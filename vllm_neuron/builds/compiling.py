@@ -1,4 +1,4 @@
-"""Runs a compile: shows its progress, and explains its failure."""
+"""Runs a compile, logs its progress and explains why it failed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 30.0
 _LOG = "log-neuron-cc.txt"
-# The end of a log holds the error, and an earlier line may name a harmless one.
+# Only the end of a log is read. It holds the fatal error, while earlier lines may name harmless
+# ones.
 _LOG_END_BYTES = 8000
 _ERROR_LINE = re.compile(r"^.*(?:\[NCC_\w+\]|\[F\d+\]|ERROR).*$", re.MULTILINE)
 # Tracing holds the checkpoint and a sharded copy of it at once.
@@ -30,11 +31,15 @@ HOST_COPIES_OF_WEIGHTS = 2
 class CompileError(RuntimeError):
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.code = code  # A key of KNOWN_ERRORS.
+        self.code = code  # A key of KNOWN_ERRORS, or None if the error is not known.
 
 
 def compile_graphs(factory: DeviceFactory, spec: Spec, folder: Path, work: Path) -> None:
-    """``work`` is ours. It is kept only if the compile fails."""
+    """Compiles one part into ``folder``.
+
+    The compiler's logs go to the scratch folder ``work``, which is emptied first, and is kept only
+    if the compile fails.
+    """
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir(parents=True)
     logger.info("Compiling %s, which can take an hour. Logs are in %s.", spec.model.path, work)
@@ -46,7 +51,7 @@ def compile_graphs(factory: DeviceFactory, spec: Spec, folder: Path, work: Path)
         shutil.rmtree(work, ignore_errors=True)
         raise
     except Exception as error:
-        raise _explained(error, work) from error
+        raise _as_compile_error(error, work) from error
     finally:
         done.set()
     shutil.rmtree(work, ignore_errors=True)
@@ -67,7 +72,7 @@ def _show_progress(work: Path, done: threading.Event) -> None:
     while not done.wait(PROGRESS_SECONDS):
         try:
             logs, running = list(work.rglob(_LOG)), _unfinished(work)
-        except OSError:  # The library is emptying the folder.
+        except OSError:  # The library is emptying the folder at this moment.
             continue
         names = ", ".join(_graph(log, work) for log in running[:4])
         state = f"{len(logs) - len(running)} graphs done, {len(running)} running {names}"
@@ -76,6 +81,7 @@ def _show_progress(work: Path, done: threading.Event) -> None:
 
 
 def _unfinished(work: Path) -> list[Path]:
+    """Returns the logs of the graphs that have no compiled program (a NEFF file) yet."""
     return [log for log in sorted(work.rglob(_LOG)) if not any(log.parent.glob("*.neff"))]
 
 
@@ -83,7 +89,8 @@ def _graph(log: Path, work: Path) -> str:
     return str(log.parent.relative_to(work))
 
 
-def _explained(error: BaseException, work: Path) -> CompileError:
+def _as_compile_error(error: BaseException, work: Path) -> CompileError:
+    """Returns an error that names the failed graphs, quotes their logs and explains the cause."""
     causes, cause = [], error
     while True:
         causes.append(f"{type(cause).__name__}: {cause}")
@@ -100,13 +107,14 @@ def _explained(error: BaseException, work: Path) -> CompileError:
     for log in failed[:3]:
         message += f" The graph {_graph(log, work)} did not compile; its log is {log}."
     if errors:
-        telling = next((line for line in errors if "[NCC_" in line), errors[0])
-        message += f' The compiler said: "{telling.strip()[:300]}"'
+        best_line = next((line for line in errors if "[NCC_" in line), errors[0])
+        message += f' The compiler said: "{best_line.strip()[:300]}"'
     code = identify("\n".join([*causes, *errors]))
     if code:
         message += f" {KNOWN_ERRORS[code].meaning}"
         if code == HOST_MEMORY:
             message += f" This host has {gib(hardware.host_bytes())}."
-        if not KNOWN_ERRORS[code].step:  # Otherwise the ladder takes that remedy itself.
+        # If a fallback step avoids the error, the fallback ladder applies the remedy itself.
+        if not KNOWN_ERRORS[code].step:
             message += f" {KNOWN_ERRORS[code].remedy}"
     return CompileError(message, code)

@@ -1,7 +1,7 @@
 """Remembers which builds failed, so that the next start goes straight to the one that worked.
 
-A failure is kept as a small entry of the compile cache, beside the builds, and so reaches the
-shared cache as they do.
+A failure is stored as a small entry of the compile cache, beside the builds, and so it is copied to
+the shared cache as they are.
 """
 
 from __future__ import annotations
@@ -16,60 +16,70 @@ from vllm_neuron.builds.store import Store
 
 KIND = "failure"
 _FILE = "failure.json"
-# In the folder that NEURON_COMPILED_ARTIFACTS names, which travels without any cache.
+# This file lists the fallbacks in the folder that NEURON_COMPILED_ARTIFACTS names, because users
+# copy that folder to machines that have no compile cache.
 _STEPS_FILE = "vllm-neuron-fallbacks.json"
 
 
 @dataclass(frozen=True)
 class Failure:
     stage: str  # "compile", or "check" for a build that compiled and then proved wrong.
-    cause: str  # A whole sentence.
+    cause: str  # What went wrong, as a whole sentence.
     code: str | None = None  # The compiler's error code, if we know what it means.
 
 
 @dataclass(frozen=True)
 class Fallback:
-    """One step from a build that failed to a plainer one."""
+    """One step of the fallback ladder, from a build that failed to a simpler one."""
 
-    step: str
-    gave_up: str
-    cause: str
+    step: str  # The step's name, such as SLOT_CACHE.
+    gave_up: str  # A sentence that says what the step costs the user.
+    cause: str  # A sentence that says how the build before it failed.
 
     def __str__(self) -> str:
         return f"{self.gave_up} {self.cause}"
 
 
 def key_of(parts: list[Key]) -> Key:
-    """The key of the failure of the builds with these keys."""
-    return Key(KIND, parts[0].model, parts[0].fields | {"builds": [each.digest for each in parts]})
+    """Returns the key under which a failure of the parts with these keys is stored."""
+    return Key(KIND, parts[0].model, parts[0].fields | {"builds": [part.digest for part in parts]})
 
 
 def remember(
     store: Store, key: Key, failure: Failure, steps: list[Fallback], builds: list[str]
 ) -> None:
-    """``steps`` led from the first choice to ``builds``, which are the ids of those that worked."""
+    """Stores a failure in the compile cache.
+
+    ``builds`` are the ids of the builds that worked instead, and ``steps`` are the fallbacks that
+    led to them from the first choice.
+    """
     record = {"failure": asdict(failure), "steps": list(map(asdict, steps)), "led_to": builds}
     store.keep(key, lambda folder: (folder / _FILE).write_text(json.dumps(record, indent=1)))
 
 
 def recall(store: Store, key: Key) -> Failure | None:
+    """Returns the failure that is stored under this key, or None."""
     if not (folder := store.find(key)):
         return None
     return Failure(**json.loads((folder / _FILE).read_bytes())["failure"])
 
 
 def steps_behind(store: Store, build: str) -> list[Fallback]:
-    """The steps that led to the build with this id, or that followed the failure with it."""
-    found: list[list[dict[str, str]]] = []
+    """Returns the fallbacks that are recorded for a cache entry.
+
+    ``build`` is the id of either a build that the fallbacks led to, or a failure that caused them.
+    If several records match, the longest list is returned.
+    """
+    step_lists: list[list[dict[str, str]]] = []
     for folder, entry in store.entries().items():
         if isinstance(entry, Manifest) and entry.kind == KIND:
             try:
                 record = json.loads((folder / _FILE).read_bytes())
             except (OSError, ValueError):
-                continue  # `cache prune` removes it.
+                continue  # The entry is damaged, and `cache prune` removes it.
             if build in (folder.name, *record["led_to"]):
-                found.append(record["steps"])
-    return [Fallback(**each) for each in max(found, key=len, default=[])]
+                step_lists.append(record["steps"])
+    return [Fallback(**step) for step in max(step_lists, key=len, default=[])]
 
 
 def write_steps(folder: Path, steps: list[Fallback]) -> None:

@@ -1,6 +1,7 @@
-"""All that shapes a build, and nothing else. A field is named as the user sets it.
+"""The key of a build, which holds every setting that affects the build and nothing else.
 
-A field that is off is left out, so that a later release can add one and still find old builds.
+A field is named after the flag or variable with which the user sets it. The field of a feature that
+is off is left out, so that a later release can add fields and still find old builds.
 """
 
 from __future__ import annotations
@@ -22,22 +23,25 @@ from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 
 Fields = dict[str, Any]
+# A function that takes a model's folder and returns the digest of its weights.
 WeightsDigest = Callable[[str], str]
 
-_IDLE_CONFIG = frozenset(
+# These keys of config.json, overrides and compiler flags are left out of the key, because they do
+# not change the graphs or another field already covers them.
+_IGNORED_CONFIG = frozenset(
     """
     _name_or_path _attn_implementation_autoset transformers_version transformers.js_config
     torch_dtype dtype use_cache initializer_range bos_token_id eos_token_id
     """.split()
 )
-_IDLE_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_worker_count"
-_IDLE_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
+_IGNORED_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_worker_count"
+_IGNORED_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
 
 
 @dataclass(frozen=True)
 class Key:
-    kind: str  # "graphs" or "weights"
-    model: str  # For people. It is no part of the digest.
+    kind: str  # "graphs", "weights" or "failure"
+    model: str  # The model's name, for messages and listings. It is not part of the digest.
     fields: Fields
 
     @property
@@ -47,10 +51,10 @@ class Key:
 
 
 def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:
-    """``spec`` is one part."""
+    """Returns the key of one part's compiled graphs. ``spec`` is that part's Spec."""
     description = frameworks.describe(spec)
     fields = _shapes(spec) | _features(spec) | _model("config", spec.model) | _tools(spec.framework)
-    fields |= {f"override.{k}": v for k, v in spec.overrides.items() if k not in _IDLE_OVERRIDES}
+    fields |= {f"override.{k}": v for k, v in spec.overrides.items() if k not in _IGNORED_OVERRIDES}
     fields |= description.key_fields
     models = {"weights": spec.model}
     if spec.is_fused:
@@ -64,6 +68,7 @@ def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:
 
 
 def of_quantized_weights(spec: Spec, weights: WeightsDigest) -> Key:
+    """Returns the key of the 8-bit checkpoint that is made from the model's weights."""
     quantized = frameworks.describe(spec).quantized_checkpoint
     assert quantized is not None
     return _key("weights", spec, quantized.key_fields | {"weights": weights(spec.model.path)})
@@ -72,7 +77,8 @@ def of_quantized_weights(spec: Spec, weights: WeightsDigest) -> Key:
 def _key(kind: str, spec: Spec, fields: Fields) -> Key:
     given = {name: value for name, value in fields.items() if value is not None}
     folders = Path(spec.model.path).parts
-    hub_ids = [each[8:].replace("--", "/") for each in folders if each.startswith("models--")]
+    # In Hugging Face's cache, the files of org/name lie under a folder called models--org--name.
+    hub_ids = [folder[8:].replace("--", "/") for folder in folders if folder.startswith("models--")]
     return Key(kind, (hub_ids or [spec.model.path])[-1], json.loads(json.dumps(given)))
 
 
@@ -108,20 +114,23 @@ def _features(spec: Spec) -> Fields:
 
 
 def _model(prefix: str, model: Checkpoint) -> Fields:
-    return {f"{prefix}.{k}": v for k, v in model.config.items() if k not in _IDLE_CONFIG}
+    return {f"{prefix}.{k}": v for k, v in model.config.items() if k not in _IGNORED_CONFIG}
 
 
 def _tools(framework: str) -> Fields:
+    """Returns the fields for the target chip, the SDK's versions and the compiler's settings."""
     versions = installed.current().versions
     fields: Fields = {"target": hardware.target()}
     fields |= {
         f"version.{name}": versions.get(name) for name in FRAMEWORKS[framework].keyed_versions
     }
     fields |= {name: os.environ.get(name) or None for name in hardware.COMPILER_VARIABLES}
-    flags, is_idle = [], False
+    flags, is_ignored = [], False
     for word in shlex.split(fields["NEURON_CC_FLAGS"] or ""):
-        is_idle = word.startswith(_IDLE_FLAGS) if word.startswith("-") else is_idle
-        flags += [] if is_idle else [word]
+        # A word with no dash is the value of the flag before it, and is kept or dropped with that
+        # flag.
+        is_ignored = word.startswith(_IGNORED_FLAGS) if word.startswith("-") else is_ignored
+        flags += [] if is_ignored else [word]
     return fields | {"NEURON_CC_FLAGS": " ".join(flags) or None}
 
 

@@ -1,4 +1,7 @@
-"""The file that makes a folder a build. docs/compiling.md gives its format."""
+"""The manifest, which describes a build and lists its files.
+
+A folder counts as a build only if it has one. docs/compiling.md gives the format.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ class DamagedError(ValueError):
 
 
 class NewerFormatError(DamagedError):
+    # A later release of this package wrote the build, in a format that this one cannot read.
     pass
 
 
@@ -28,13 +32,13 @@ class Manifest:
     kind: str
     model: str
     fields: dict[str, Any]
-    files: dict[str, dict[str, Any]]  # By relative path: size and sha256.
+    files: dict[str, dict[str, Any]]  # Maps each file's relative path to its size and sha256.
     created: str
     format: int = FORMAT
 
     @classmethod
     def seal(cls, folder: Path, kind: str, model: str, fields: dict[str, Any]) -> Manifest:
-        """Write the manifest of all that is in ``folder``."""
+        """Writes a manifest that lists every file in ``folder``, and returns it."""
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         files = {
             path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "sha256": digest}
@@ -81,11 +85,12 @@ class Manifest:
         return sum(int(entry["size"]) for entry in self.files.values())
 
     def verify(self, folder: Path) -> None:
+        """Raises DamagedError if a listed file cannot be read or does not match its checksum."""
         try:
-            found = checksums([folder / name for name in self.files])
+            digests = checksums([folder / name for name in self.files])
         except OSError as error:
             raise DamagedError(f"{error.filename} cannot be read ({error.strerror})") from error
-        for (name, entry), digest in zip(self.files.items(), found, strict=True):
+        for (name, entry), digest in zip(self.files.items(), digests, strict=True):
             if digest != entry["sha256"]:
                 raise DamagedError(f"{name} does not match its checksum")
 
@@ -104,7 +109,10 @@ def _checksum(path: Path) -> str:
 
 
 def flush(folder: Path) -> None:
-    """So that a power cut after the rename cannot leave a build of empty files."""
+    """Forces the folder's files onto the disk.
+
+    Call it before renaming the folder, so that a power cut cannot leave a build of empty files.
+    """
     for path in folder, *folder.rglob("*"):
         descriptor = os.open(path, os.O_RDONLY)
         try:

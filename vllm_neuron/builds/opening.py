@@ -1,4 +1,4 @@
-"""From a Spec to a Device, compiling only what no cache has."""
+"""Turns a Spec into a loaded Device, and compiles only what no cache has."""
 
 from __future__ import annotations
 
@@ -27,27 +27,35 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Places:
-    """Where builds are kept and run. None of this shapes them."""
+    """Where builds are stored and where they run. None of this is part of a build's key."""
 
     cache: Path = field(default_factory=default_root)
-    shared: str | None = None
-    artifacts: Path | None = None
-    python: str | None = None
-    patience: float = 300
+    shared: str | None = None  # The URL of the shared cache.
+    artifacts: Path | None = None  # The folder that NEURON_COMPILED_ARTIFACTS names.
+    python: str | None = None  # The child's interpreter. If None, the framework runs in-process.
+    patience: float = 300  # How many seconds to wait for the child to answer a step.
     may_compile: bool = True
 
 
 def is_built(spec: Spec, places: Places) -> bool:
-    """Whether a cache has the graphs of all of the Spec's parts. It need not be downloaded."""
+    """Whether a cache has the graphs of all of the Spec's parts.
+
+    The model does not have to be downloaded first.
+    """
     try:
         with closing(Opener(replace(places, python=None))) as opener:
             return opener.has(spec)
-    except UnsupportedError:  # The key holds a digest of weights that are still on the hub.
+    # The key needs a digest of the weights, and they are not downloaded yet.
+    except UnsupportedError:
         return False
 
 
 class Opener:
-    """Close it after its Device, which restarts from the builds that this holds."""
+    """Finds or compiles a Spec's builds, and loads them as a Device.
+
+    It protects those builds from pruning until it is closed. Close it after the Device, which needs
+    them in order to restart.
+    """
 
     def __init__(self, places: Places) -> None:
         self.store = Store(places.cache, SharedCache(places.shared) if places.shared else None)
@@ -58,6 +66,7 @@ class Opener:
         self._factory = self._new_factory()
 
     def open(self, spec: Spec) -> Device:
+        """Builds and loads the Spec, without fallbacks and without the check at start."""
         try:
             return self.load(spec, self.build(spec))
         except BaseException:
@@ -68,7 +77,10 @@ class Opener:
         return self.export(self.prepare(spec), [])
 
     def prepare(self, spec: Spec) -> dict[Part, Spec]:
-        """The Spec's parts, each with its build. Nothing is added to the user's own folder yet."""
+        """Returns the Spec's parts, each with a build that was found in a cache or compiled.
+
+        No build is copied to NEURON_COMPILED_ARTIFACTS yet; ``export`` does that.
+        """
         if spec.cpu:
             return spec.parts()
         compiling.warn_of_host_memory(spec)
@@ -93,6 +105,7 @@ class Opener:
         return self._factory.load(spec, parts)
 
     def has(self, spec: Spec) -> bool:
+        """Whether the Spec's graphs exist already, in a cache or in the user's folder."""
         if spec.cpu:
             return False
         if self.named_build(spec):
@@ -100,23 +113,27 @@ class Opener:
         return all(self._cached_version(part) for part in spec.parts().values())
 
     def named_build(self, spec: Spec) -> Path | None:
-        """The folder in NEURON_COMPILED_ARTIFACTS, if it holds a build already."""
+        """Returns the folder that NEURON_COMPILED_ARTIFACTS names, if it holds a build."""
         named = self._places.artifacts
         return named if named and (spec.adopted or artifacts.is_ours(named)) else None
 
     def failure_key(self, spec: Spec) -> key.Key:
+        """Returns the key under which a failure of this Spec's builds is remembered."""
         return failures.key_of(
             [key.of_graphs(part, self._weights) for part in spec.parts().values()]
         )
 
     def one_at_a_time(self, spec: Spec) -> AbstractContextManager[None]:
-        """Keeps out the other processes that start with this Spec, if it may need a compile."""
+        """Returns a lock that makes processes which start with this Spec take turns.
+
+        Nothing is locked if the Spec is built already, or if the cache is read-only.
+        """
         if self.has(spec) or not self.store.is_writable():
             return nullcontext()
         return locked(self.store.root / "builds" / f"{self.failure_key(spec).digest}-start")
 
     def restart(self) -> None:
-        """Ends the child process, if there is one, so that nothing of a failure stays in it."""
+        """Ends the child, if there is one, so that the next attempt starts in a clean process."""
         self._factory.close()
         self._factory = self._new_factory()
 
@@ -129,6 +146,7 @@ class Opener:
         return RemoteFactory(python, self._places.patience) if python else LocalFactory()
 
     def _with_graphs(self, part: Spec, subfolder: str) -> Spec:
+        """Returns the part with its build, from the user's folder, a cache or a new compile."""
         if named := self._places.artifacts:
             if part.adopted:
                 return replace(part, build=str(named))
@@ -137,11 +155,11 @@ class Opener:
             artifacts.require_writable(named / subfolder)
         description = frameworks.describe(part)
         if not (version := self._cached_version(part)):
-            for wrong, fault in description.wrong_versions.items():
-                if self._has_version(part, wrong):
+            for wrong_version, fault in description.wrong_versions.items():
+                if self._has_version(part, wrong_version):
                     logger.warning("An earlier release's build is made again, because %s.", fault)
         part = replace(part, graph_version=version or description.graph_version)
-        wanted = key.of_graphs(part, self._weights)
+        build_key = key.of_graphs(part, self._weights)
 
         def make(folder: Path) -> None:
             if not self._places.may_compile:
@@ -149,11 +167,12 @@ class Opener:
                     "No cache has this build (the line above says why), and "
                     "VLLM_NEURON_DISABLE_WARMUP_COMPILE is set. Run `vllm-neuron compile` first."
                 )
-            compiling.compile_graphs(self._factory, part, folder, self._work() / wanted.digest)
+            compiling.compile_graphs(self._factory, part, folder, self._work() / build_key.digest)
 
-        return replace(part, build=str(self.store.obtain(wanted, make)))
+        return replace(part, build=str(self.store.obtain(build_key, make)))
 
     def _with_named_graphs(self, part: Spec, folder: Path) -> Spec:
+        """Returns the part with the build in the user's folder, which must match its settings."""
         description = frameworks.describe(part)
         version = artifacts.read(folder).fields.get("graph_version", 1)
         part = replace(part, graph_version=min(version, description.graph_version))
@@ -166,7 +185,7 @@ class Opener:
         return replace(part, build=str(folder))
 
     def _cached_version(self, part: Spec) -> int | None:
-        """The newest version of our graphs that a cache has, of those not known to be wrong."""
+        """Returns the newest cached ``graph_version`` that is not known to be wrong, or None."""
         description = frameworks.describe(part)
         for version in range(description.graph_version, 0, -1):
             if version not in description.wrong_versions and self._has_version(part, version):
@@ -177,25 +196,31 @@ class Opener:
         return self.store.has(key.of_graphs(replace(part, graph_version=version), self._weights))
 
     def _work(self) -> Path:
+        """Returns the folder for the compiler's logs and temporary files."""
         if chosen := os.environ.get("BASE_COMPILE_WORK_DIR"):
             return Path(chosen).absolute()
         return self.store.root / "logs" if self.store.is_writable() else Path(tempfile.mkdtemp())
 
     def _with_weights(self, spec: Spec) -> Spec:
-        """The part with the checkpoint of its 8-bit weights, if its library reads such a one."""
+        """Adds the path of an 8-bit checkpoint to the overrides, if the library needs one."""
         if not (quantized := frameworks.describe(spec).quantized_checkpoint):
             return spec
         named = spec.overrides.get(quantized.override)
         if named and _has_content(Path(named)):
             return spec
-        wanted = key.of_quantized_weights(spec, self._weights)
-        folder = self.store.obtain(wanted, lambda empty: self._factory.quantize(spec, str(empty)))
+        weights_key = key.of_quantized_weights(spec, self._weights)
+        folder = self.store.obtain(
+            weights_key, lambda empty: self._factory.quantize(spec, str(empty))
+        )
         if named:
             self._export(folder, Path(named))
         return replace(spec, overrides=spec.overrides | {quantized.override: str(folder)})
 
     def _export(self, folder: Path, named: Path) -> None:
-        """AWS's backends write them where the override says, and scripts count on that."""
+        """Copies an 8-bit checkpoint to the path that the user's override names.
+
+        AWS's backends write it there, and users' scripts rely on that.
+        """
         with locked(folder):
             if not _has_content(named):
                 named.parent.mkdir(parents=True, exist_ok=True)

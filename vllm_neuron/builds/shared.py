@@ -1,7 +1,8 @@
-"""A cache that machines share, at any URL that fsspec opens. Its failure never stops an engine.
+"""A compile cache that machines share, at any URL that fsspec can open.
 
-Files are named by their checksums and the manifest goes last, so that neither a broken upload nor
-two at once leave a build that is not whole.
+A download or upload that fails never stops an engine. Files are named by their checksums and the
+manifest is uploaded last, so neither a broken upload nor two uploads at once can leave an
+incomplete build.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from vllm_neuron.errors import UnsupportedError
 
 logger = logging.getLogger(__name__)
 
-_MANIFESTS_READ = 200  # To explain a miss.
+_MANIFESTS_READ = 200  # At most this many manifests are read to explain a cache miss.
 
 
 class SharedCache:
@@ -24,7 +25,8 @@ class SharedCache:
         import fsspec
 
         self.url = url
-        self.failures: list[str] = []  # Of uploads.
+        self.failures: list[str] = []  # One message for each upload that failed.
+        # The digests of builds whose download failed. An upload overwrites these.
         self._damaged: set[str] = set()
         try:
             self._files, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
@@ -43,19 +45,20 @@ class SharedCache:
             return False
 
     def download(self, key: Key, folder: Path) -> bool:
+        """Copies the build into ``folder`` and checks its files. Returns whether that worked."""
         remote = f"{self._root}/{key.digest}"
         try:
             if not self._files.exists(f"{remote}/{manifest.NAME}"):
                 return False
             self._damaged.add(key.digest)
-            found = Manifest.parse(self._files.cat_file(f"{remote}/{manifest.NAME}"))
-            if found.fields != key.fields:
+            remote_manifest = Manifest.parse(self._files.cat_file(f"{remote}/{manifest.NAME}"))
+            if remote_manifest.fields != key.fields:
                 raise DamagedError("its manifest is another build's")
-            for name, entry in found.files.items():
+            for name, entry in remote_manifest.files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 self._files.get_file(f"{remote}/{entry['sha256']}", str(folder / name))
-            found.verify(folder)
-            (folder / manifest.NAME).write_bytes(found.to_bytes())
+            remote_manifest.verify(folder)
+            (folder / manifest.NAME).write_bytes(remote_manifest.to_bytes())
         except Exception as error:  # Each of fsspec's back ends has errors of its own.
             logger.warning("Build %s cannot be taken from %s: %s.", key.digest, self.url, error)
             return False
@@ -63,11 +66,12 @@ class SharedCache:
         return True
 
     def upload(self, key: Key, folder: Path) -> None:
+        """Copies the build to the shared cache, unless a copy not known to be damaged is there."""
         remote = f"{self._root}/{key.digest}"
         try:
             if key.digest not in self._damaged and self._files.exists(f"{remote}/{manifest.NAME}"):
                 return
-            if "s3" not in self._files.protocol:  # Where it would create the bucket.
+            if "s3" not in self._files.protocol:  # On S3, makedirs would create the bucket.
                 self._files.makedirs(remote, exist_ok=True)
             for name, entry in Manifest.read(folder).files.items():
                 self._files.put_file(str(folder / name), f"{remote}/{entry['sha256']}")

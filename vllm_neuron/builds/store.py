@@ -1,4 +1,4 @@
-"""The local cache: a folder for each build, named by its key's digest."""
+"""The local compile cache. It has one folder for each build, named by the digest of its key."""
 
 from __future__ import annotations
 
@@ -21,27 +21,35 @@ from vllm_neuron.errors import differences
 
 logger = logging.getLogger(__name__)
 
-_THREADS = threading.RLock()  # A POSIX lock keeps out other processes alone.
+# A POSIX lock keeps out other processes, but not other threads of this one.
+_THREAD_LOCK = threading.RLock()
 
 
 def default_root() -> Path:
-    """As vLLM finds its own, which is too slow to import for this."""
+    """Returns the compile cache's folder, which lies in vLLM's cache folder.
+
+    This repeats how vLLM finds that folder, because importing vLLM is too slow.
+    """
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm")
     return Path(os.environ.get("VLLM_CACHE_ROOT") or home).expanduser().absolute() / "neuron"
 
 
 class Store:
-    """What it has handed out stays, even through a prune, until it is closed."""
+    """The local compile cache, optionally backed by a shared one.
+
+    A build that it has handed out cannot be pruned until the Store is closed.
+    """
 
     def __init__(self, root: Path, shared: SharedCache | None = None) -> None:
         self.root = root
-        self.sources: Counter[str] = Counter()  # How many were "local", "shared" and "compiled".
+        # Counts the builds that were obtained, by source: "local", "shared" or "compiled".
+        self.sources: Counter[str] = Counter()
         self._builds = root / "builds"
         self.shared = shared
         self._held = ExitStack()
 
     def obtain(self, key: Key, make: Callable[[Path], None]) -> Path:
-        """The build's folder. On a miss, ``make`` fills an empty one."""
+        """Returns the build's folder. If no cache has it, ``make`` fills an empty folder."""
         folder = self._builds / key.digest
         source = "local"
         if not self._hold(folder, key, quietly=False):
@@ -59,12 +67,15 @@ class Store:
         return folder
 
     def has(self, key: Key) -> bool:
-        """Whether a cache claims to have it. Its files are not checked."""
+        """Whether the local or the shared cache has this key. The files are not checked."""
         is_local = (self._builds / key.digest / manifest.NAME).is_file()
         return is_local or bool(self.shared and self.shared.has(key))
 
     def find(self, key: Key) -> Path | None:
-        """The entry's folder, if a cache has it whole. This is for small entries."""
+        """Returns the entry's folder if a cache has an intact copy, and otherwise None.
+
+        This is meant for small entries, such as failures.
+        """
         folder = self._builds / key.digest
         if self._hold(folder, key, quietly=False):
             if self.shared:
@@ -81,7 +92,7 @@ class Store:
         return scratch
 
     def keep(self, key: Key, fill: Callable[[Path], object]) -> None:
-        """Adds a small entry that ``fill`` writes, to each cache that can take it."""
+        """Adds a small entry to each cache that can take it. ``fill`` writes its files."""
         with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as scratch:
             fill(Path(scratch))
             Manifest.seal(Path(scratch), key.kind, key.model, key.fields)
@@ -104,21 +115,22 @@ class Store:
         return True
 
     def entries(self) -> dict[Path, Manifest | DamagedError]:
-        found: dict[Path, Manifest | DamagedError] = {}
+        """Maps each local entry's folder to its manifest, or to the error from reading that."""
+        manifests: dict[Path, Manifest | DamagedError] = {}
         for folder in sorted(self._builds.glob("*")):
             if folder.is_dir() and not folder.suffix:
                 try:
-                    found[folder] = Manifest.read(folder)
+                    manifests[folder] = Manifest.read(folder)
                 except DamagedError as error:
-                    found[folder] = error
-        return found
+                    manifests[folder] = error
+        return manifests
 
     def leftovers(self) -> list[Path]:
-        """Of compiles that were killed, failed or are running."""
+        """Returns the temporary folders of compiles that were killed, failed or still run."""
         return sorted([*self._builds.glob("*.partial"), *self.root.glob("logs/*")])
 
     def remove(self, folder: Path, dry_run: bool = False) -> bool:
-        """False if an engine is using or compiling it."""
+        """Deletes the folder. Returns False instead if an engine is using or compiling it."""
         with ExitStack() as locks:
             try:
                 locks.enter_context(locked(self._builds / folder.stem, wait=False))
@@ -135,26 +147,28 @@ class Store:
         self._held.close()
 
     def _hold(self, folder: Path, key: Key, quietly: bool) -> bool:
+        """Whether the folder holds an intact build for the key. If so, it is marked as in use."""
         with ExitStack() as attempt:
             try:
                 self._mark_in_use(folder, attempt)
-                found = Manifest.read(folder)
-                if found.fields != key.fields:
+                saved = Manifest.read(folder)
+                if saved.fields != key.fields:
                     raise DamagedError("its manifest is another build's")
-                found.verify(folder)
+                saved.verify(folder)
             except (DamagedError, OSError) as error:
                 if not quietly and os.path.exists(folder):
                     logger.warning("The build in %s cannot be used: %s.", folder, error)
                 return False
             self._held.push(attempt.pop_all())
         with suppress(OSError):
-            os.utime(folder)  # When it was last used.
+            os.utime(folder)  # Pruning reads this time as the build's last use.
         return True
 
     def _mark_in_use(self, folder: Path, until: ExitStack) -> None:
         fcntl.flock(until.enter_context((folder / manifest.NAME).open("rb")), fcntl.LOCK_SH)
 
     def _publish(self, folder: Path, key: Key, make: Callable[[Path], None]) -> str:
+        """Downloads or makes the build, moves it into place, and returns its source."""
         partial = folder.with_suffix(".partial")
         try:
             is_shared = self.shared and self.shared.download(key, _emptied(partial))
@@ -169,11 +183,12 @@ class Store:
         return "shared" if is_shared else "compiled"
 
     def _explain_miss(self, key: Key) -> None:
+        """Logs how the key differs from that of the most similar cached build."""
         known = [*self.entries().values(), *(self.shared.manifests() if self.shared else ())]
         gaps = [
-            differences(each.fields, key.fields)
-            for each in known
-            if isinstance(each, Manifest) and each.kind == key.kind
+            differences(entry.fields, key.fields)
+            for entry in known
+            if isinstance(entry, Manifest) and entry.kind == key.kind
         ]
         nearest = list(min(gaps, key=len, default={}).values())
         cause = f"In the nearest, {'; '.join(nearest[:6])}" if nearest else "The cache has none"
@@ -195,9 +210,13 @@ def _emptied(folder: Path) -> Path:
 
 @contextmanager
 def locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """A POSIX lock, which NFS honours and which a compiler's forked workers do not inherit."""
+    """Holds an exclusive lock for ``folder``. Without ``wait``, raises BlockingIOError if busy.
+
+    It is a POSIX lock, because NFS honours those and the compiler's forked workers do not inherit
+    them.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with _THREADS, folder.with_suffix(".lock").open("a") as file:
+    with _THREAD_LOCK, folder.with_suffix(".lock").open("a") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):

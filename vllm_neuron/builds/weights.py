@@ -1,4 +1,4 @@
-"""Identifies a checkpoint's weights by their content, wherever they lie."""
+"""Identifies a checkpoint's weights by their content, so that their location does not matter."""
 
 from __future__ import annotations
 
@@ -13,23 +13,28 @@ from vllm_neuron.model.weights import weight_files
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
-def digest(notes: Path, model: str) -> str:
-    """Reading a large model takes minutes, so each file's checksum is kept in ``notes``."""
-    each = (_of_file(notes, file.resolve()) for file in weight_files(model))
-    return hashlib.sha256(" ".join(each).encode()).hexdigest()
+def digest(checksum_cache: Path, model: str) -> str:
+    """Returns one digest for all of the model's weight files.
+
+    Reading a large model takes minutes, so each file's checksum is saved in the folder
+    ``checksum_cache``.
+    """
+    file_checksums = (_of_file(checksum_cache, file.resolve()) for file in weight_files(model))
+    return hashlib.sha256(" ".join(file_checksums).encode()).hexdigest()
 
 
-def _of_file(notes: Path, file: Path) -> str:
-    if file.parent.name == "blobs" and _SHA256.fullmatch(file.name):  # The hub's cache.
+def _of_file(checksum_cache: Path, file: Path) -> str:
+    # Hugging Face's cache names each large file by its checksum.
+    if file.parent.name == "blobs" and _SHA256.fullmatch(file.name):
         return file.name
     stat = file.stat()
     identity = repr((str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    note = notes / hashlib.sha256(identity.encode()).hexdigest()
+    saved_file = checksum_cache / hashlib.sha256(identity.encode()).hexdigest()
     with suppress(OSError, ValueError):
-        if _SHA256.fullmatch(known := note.read_text()):
+        if _SHA256.fullmatch(known := saved_file.read_text()):
             return known
-    (found,) = checksums([file])
+    (checksum,) = checksums([file])
     with suppress(OSError):
-        notes.mkdir(parents=True, exist_ok=True)
-        note.write_text(found)
-    return found
+        checksum_cache.mkdir(parents=True, exist_ok=True)
+        saved_file.write_text(checksum)
+    return checksum
