@@ -1,4 +1,4 @@
-"""Chooses between a slot cache and a paged one, and sizes it."""
+"""Chooses between a slot cache and a paged cache, and chooses the cache's size."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from vllm_neuron.settings import earlier_sizes, fitting
 
 logger = logging.getLogger(__name__)
 
-# Every decode computes all slots, and every length is more graphs to compile.
+# These defaults are small, because every decode computes all slots, and a greater length means more
+# graphs to compile.
 DEFAULT_SLOTS = 8
 DEFAULT_MAX_LEN = 4096
 _DEFAULT_BLOCK = 32
@@ -23,14 +24,17 @@ DEFAULT_CHUNK = 512
 
 
 def budget(spec: Spec, given: Mapping[str, Any]) -> int:
+    """Returns how many bytes the model may use on each core, or on the host in CPU mode."""
     total = hardware.host_bytes() if spec.cpu else hardware.CORE_BYTES
     return int(total * given.get("gpu_memory_utilization", 0.9))
 
 
 def size(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
-    """Cut the sizes that the user left open to what fits, and refuse what does not.
+    """Returns the Spec with its kind of cache and its sizes chosen.
 
-    The sizes of our first release stand in where a cache has only their build.
+    Sizes that the user did not set are reduced until they fit, and UnsupportedError is raised if
+    the model still does not fit. If the compile cache has a build only for the sizes that our first
+    release chose, those sizes are used instead.
     """
     is_paged = _is_paged(spec, given, paged_by_default)
     earlier = None if spec.cpu else earlier_sizes.size(spec, given, is_paged, budget(spec, given))
@@ -45,12 +49,12 @@ def size(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
         if earlier and earlier_sizes.is_kept(earlier, sized):
             earlier_sizes.explain(earlier, sized)
             sized = earlier
-    _comment_on(sized, given)
+    _log_size_limits(sized, given)
     return sized
 
 
 def fit(spec: Spec, given: Mapping[str, Any], is_paged: bool) -> Spec:
-    """The sizes that today's estimate gives, whatever is built."""
+    """Returns the Spec sized by the current memory estimate, whichever builds exist."""
     spec = with_default_slots(spec, given)
     room = fitting.Room(spec, budget(spec, given), given.get("kv_cache_memory_bytes"))
     if not (is_paged and "num_gpu_blocks_override" in given):
@@ -67,41 +71,47 @@ def fit(spec: Spec, given: Mapping[str, Any], is_paged: bool) -> Spec:
 
 
 def with_default_slots(spec: Spec, given: Mapping[str, Any]) -> Spec:
+    """Raises the default number of slots to the smallest batch that AWS supports for the model."""
     if "max_num_seqs" in given:
         return spec
     return replace(spec, slots=max(spec.slots, frameworks.describe(spec).fewest_slots))
 
 
 def _shrink(spec: Spec, given: Mapping[str, Any], is_paged: bool, room: fitting.Room) -> Spec:
-    """The first sizes at which every sequence can reach its full length, or else the smallest."""
+    """Returns the largest candidate at which every sequence can reach its full length.
+
+    If none fits, the smallest candidate is returned.
+    """
     fixed_len, block = "max_model_len" in given, given.get("block_size", _DEFAULT_BLOCK)
     candidates = list(fitting.halvings(spec, fixed_len, "max_num_seqs" in given))
-    if (
-        frameworks.describe(spec).fewest_slots > 1
-    ):  # Such a model gives up sequences only when no length fits.
+    # A model with a minimum batch size loses slots only if it fits at no length.
+    if frameworks.describe(spec).fewest_slots > 1:
         candidates[:0] = fitting.halvings(spec, fixed_len, fixed_slots=True)
-    for each in candidates:
-        paging = Paging(block, -(-each.slots * each.max_len // block), 0) if is_paged else None
-        if room.fits(replace(each, paging=paging)):
-            return each
+    for candidate in candidates:
+        paging = (
+            Paging(block, -(-candidate.slots * candidate.max_len // block), 0) if is_paged else None
+        )
+        if room.fits(replace(candidate, paging=paging)):
+            return candidate
     return candidates[-1]
 
 
-def _comment_on(spec: Spec, given: Mapping[str, Any]) -> None:
+def _log_size_limits(spec: Spec, given: Mapping[str, Any]) -> None:
     if spec.slots < (fewest := frameworks.describe(spec).fewest_slots):
         logger.warning(
             "AWS supports NxDI's %s class only for batches of %d or more, and max_num_seqs is %d. "
             "If it fails to compile or to run, pass --max-num-seqs %d.",
             spec.model.config["model_type"], fewest, spec.slots, fewest,
         )  # fmt: skip
-    is_chosen = spec.paging and "num_gpu_blocks_override" not in given
-    if is_chosen and spec.num_blocks < _blocks_for(spec.slots, spec, spec.block_size):
+    we_chose_blocks = spec.paging and "num_gpu_blocks_override" not in given
+    if we_chose_blocks and spec.num_blocks < _blocks_for(spec.slots, spec, spec.block_size):
         logger.info(
             "Only %d cache blocks fit, so long sequences may be preempted.", spec.num_blocks
         )
 
 
 def _is_paged(spec: Spec, given: Mapping[str, Any], by_default: bool) -> bool:
+    """Whether to use a paged cache. Raises if the user asked for one and it is impossible."""
     asked = [
         name for name in ("enable_prefix_caching", "enable_chunked_prefill") if given.get(name)
     ]
@@ -122,24 +132,26 @@ def _is_paged(spec: Spec, given: Mapping[str, Any], by_default: bool) -> bool:
 
 
 def _blocks_for(sequences: int, spec: Spec, block: int) -> int:
+    """Returns how many blocks are needed for this many sequences of full length."""
     count = sequences * -(-(spec.max_len + spec.lookahead) // block)
-    # One more is V1's null block, and V0 keeps a hundredth of its blocks free.
+    # V1 reserves one null block, and V0 keeps a hundredth of its blocks free.
     return count + 1 + count // 99
 
 
 def _with_paging(spec: Spec, given: Mapping[str, Any], room: fitting.Room) -> Spec:
+    """Adds a paged cache of the user's size, or else of as many useful blocks as fit."""
     block = given.get("block_size", _DEFAULT_BLOCK)
     chunk = given.get("max_num_batched_tokens", max(DEFAULT_CHUNK, 2 * spec.slots))
 
     def paged(blocks: int) -> Spec:
         return replace(spec, paging=Paging(block, blocks, min(chunk, spec.max_len)))
 
-    least, plenty = (_blocks_for(sequences, spec, block) for sequences in (1, spec.slots))
-    most = fitting.largest(plenty, lambda blocks: room.fits(paged(blocks)))
-    blocks = given.get("num_gpu_blocks_override", max(most, least))
-    if blocks < least:
+    min_blocks, max_useful = (_blocks_for(sequences, spec, block) for sequences in (1, spec.slots))
+    most_that_fit = fitting.largest(max_useful, lambda blocks: room.fits(paged(blocks)))
+    blocks = given.get("num_gpu_blocks_override", max(most_that_fit, min_blocks))
+    if blocks < min_blocks:
         raise UnsupportedError(
             f"{blocks} blocks of {block} tokens cannot hold one sequence of max_model_len "
-            f"({spec.max_len}). Raise --num-gpu-blocks-override to {least}, or remove it."
+            f"({spec.max_len}). Raise --num-gpu-blocks-override to {min_blocks}, or remove it."
         )
     return paged(blocks)

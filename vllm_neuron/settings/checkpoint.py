@@ -20,6 +20,7 @@ _MODELOPT_FILE = "hf_quant_config.json"
 
 
 def _find(path: str, name: str, revision: str | None, token: Any) -> Path:
+    """Returns the path of one of the model's files, and downloads it if ``path`` is a hub id."""
     if Path(path).exists():
         return Path(path, name)
     return Path(huggingface_hub.hf_hub_download(path, name, revision=revision, token=token))
@@ -39,21 +40,21 @@ def read_config(path: str, revision: str | None = None, token: Any = None) -> di
 
 
 def describe(path: str, revision: str | None, model_config: Any) -> Checkpoint:
-    """A draft model."""
+    """Returns the Checkpoint of a draft model. ``model_config`` is the target's ModelConfig."""
     config = read_config(path, revision, model_config.hf_token)
     refuse_unreadable(config, path, revision, model_config.hf_token)
     return Checkpoint(path, config, revision, model_config.trust_remote_code)
 
 
 def describe_target(model_config: Any) -> Checkpoint:
-    """The served model, with the user's changes to its configuration."""
+    """Returns the served model's Checkpoint, with the user's changes to its configuration."""
     path, revision, token = model_config.model, model_config.revision, model_config.hf_token
     saved = read_config(model_config.hf_config_path or path, revision, token)
     changes = model_config.hf_overrides or {}
     if callable(changes):
         raise UnsupportedError("hf_overrides must be a dictionary on Neuron, not a function.")
     config = saved | changes
-    for key in "rope_scaling", "rope_theta":  # Flags of their own in vLLM 0.9.2.
+    for key in "rope_scaling", "rope_theta":  # vLLM 0.9.2 has separate flags for these.
         if value := getattr(model_config, key, None):
             config[key] = value
     refuse_unreadable(config, path, revision, token)
@@ -63,6 +64,7 @@ def describe_target(model_config: Any) -> Checkpoint:
 def refuse_unreadable(
     config: dict[str, Any], path: str, revision: str | None = None, token: Any = None
 ) -> None:
+    """Raises UnsupportedError for a pre-quantized, multimodal or encoder-decoder model."""
     if quantization := config.get("quantization_config"):
         raise _quantized(path, f"the {quantization.get('quant_method')} format")
     if algorithm := _modelopt_algorithm(path, revision, token):
@@ -83,7 +85,10 @@ def _quantized(path: str, format_name: str) -> UnsupportedError:
 
 
 def _modelopt_algorithm(path: str, revision: str | None, token: Any) -> str | None:
-    """None for float weights. The config.json of a ModelOpt checkpoint may look like theirs."""
+    """Returns the algorithm with which ModelOpt quantized the weights, or None if it did not.
+
+    ModelOpt records that in a file of its own, so config.json may look like a float model's.
+    """
     try:
         text = _find(path, _MODELOPT_FILE, revision, token).read_bytes()
     except (OSError, ValueError, EntryNotFoundError):
@@ -98,7 +103,10 @@ def _modelopt_algorithm(path: str, revision: str | None, token: Any) -> str | No
 
 
 def download(checkpoint: Checkpoint, folder: str | None = None, token: Any = None) -> Checkpoint:
-    """The libraries need a local folder: they drop the revision, or fail, on a hub id."""
+    """Returns the Checkpoint with a local path, after downloading it if necessary.
+
+    The libraries need a local folder. Given a hub id, they ignore the revision or fail.
+    """
     if Path(checkpoint.path).is_dir():
         return checkpoint
     for weights in "*.safetensors", "pytorch_model*.bin":
@@ -123,7 +131,10 @@ def download(checkpoint: Checkpoint, folder: str | None = None, token: Any = Non
 
 
 def adapter_folder(name: str, path: str, lora: Lora) -> str:
-    """Where an adapter's files are. One listed in the overrides is chosen by name alone."""
+    """Returns the local folder of a LoRA adapter, and downloads it if ``path`` is a hub id.
+
+    An adapter that is listed in the overrides is looked up by its name alone.
+    """
     folder = Path(lora.preloaded.get(name, path)).expanduser()
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         return str(folder.absolute())

@@ -1,4 +1,4 @@
-"""Refuses what only Trn2 and later have, and shares out the NeuronCores."""
+"""Refuses settings that need Trn2 or later, and divides the NeuronCores among replicas."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from vllm_neuron.settings import environment
 
 logger = logging.getLogger(__name__)
 
-# In additional_config: each local replica's NEURON_RT_VISIBLE_CORES.
+# This key of additional_config holds each local replica's NEURON_RT_VISIBLE_CORES.
 CORES_KEY = "neuron_cores"
 
 _LOGICAL_CORES = "logical_nc_config", "logical_neuron_cores"
 _LOGICAL_CORE_VARIABLES = "NEURON_LOGICAL_NC_CONFIG", "NEURON_RT_VIRTUAL_CORE_SIZE"
-# FP8 and MX arithmetic, and the kernels of the NKI library, which AWS ships for Trn2 and Trn3.
+# These overrides turn on FP8 or MX arithmetic, or kernels of the NKI library, which AWS ships for
+# Trn2 and Trn3.
 LATER_CHIPS_ONLY = """
     is_mxfp4_compute quantized_mlp_kernel_enabled rmsnorm_quantize_kernel_enabled
     qkv_kernel_enabled qkv_nki_kernel_enabled mlp_kernel_enabled mlp_tkg_nki_kernel_enabled
@@ -35,17 +36,22 @@ LATER_CHIPS_ONLY = """
 def refuse_later_chips(overrides: Mapping[str, Any]) -> None:
     if hardware.target() != "trn1":
         return
-    found = [key for key in LATER_CHIPS_ONLY if overrides.get(key)]
-    found += [key for key in _LOGICAL_CORES if overrides.get(key, 1) != 1]
-    found += [name for name in _LOGICAL_CORE_VARIABLES if os.environ.get(name, "") not in ("", "1")]
-    if found:
+    refused = [key for key in LATER_CHIPS_ONLY if overrides.get(key)]
+    refused += [key for key in _LOGICAL_CORES if overrides.get(key, 1) != 1]
+    refused += [
+        name for name in _LOGICAL_CORE_VARIABLES if os.environ.get(name, "") not in ("", "1")
+    ]
+    if refused:
         raise UnsupportedError(
-            f"{', '.join(found)} needs Trn2 or later, and the target is Inf2 or Trn1. Remove it."
+            f"{', '.join(refused)} needs Trn2 or later, and the target is Inf2 or Trn1. Remove it."
         )
 
 
 def share_cores(spec: Spec, parallel: Any) -> list[str]:
-    """Each local replica's cores. Empty without data parallelism."""
+    """Checks that there are enough cores, and returns those of each local replica.
+
+    The list is empty without data parallelism, and in CPU mode.
+    """
     replicas = max(
         parallel.data_parallel_size_local or 1, (parallel.data_parallel_rank_local or 0) + 1
     )
@@ -59,7 +65,11 @@ def share_cores(spec: Spec, parallel: Any) -> list[str]:
 
 
 def _warn_of_unlisted_degree(tp: int) -> None:
-    """A machine that only compiles may be building for any instance."""
+    """Warns if AWS does not list this tensor-parallel degree for the instance.
+
+    A machine that only compiles may be building for any instance, so there the degrees of all
+    instances count.
+    """
     if hardware.target() != "trn1":
         return
     here = instances.like_this_machine()
@@ -86,6 +96,7 @@ def _mention_idle_cores(tp: int, replicas: int) -> None:
 
 
 def divide_cores(tp: int, replicas: int) -> list[str]:
+    """Returns a value of NEURON_RT_VISIBLE_CORES for each replica, with ``tp`` cores in each."""
     needed = tp * replicas
     cores = hardware.visible_cores() or list(range(needed))
     if len(cores) < needed:
@@ -98,14 +109,17 @@ def divide_cores(tp: int, replicas: int) -> list[str]:
 
 
 def take_cores(config: Any) -> None:
-    """In the worker's process, before the runtime starts."""
+    """Limits the worker's process to its own cores. Call it before the Neuron runtime starts."""
     if shares := config.additional_config.get(CORES_KEY):
         rank = config.parallel_config.data_parallel_rank_local or 0
         os.environ["NEURON_RT_VISIBLE_CORES"] = shares[rank]
         os.environ.pop("NEURON_RT_NUM_CORES", None)
         return
-    # The runtime reserves its cores once for a whole process. In the user's own process it keeps
-    # them all, or a later engine with a larger degree could not start there.
-    is_apart = multiprocessing.parent_process() is not None or interpreter.chosen() is not None
-    if is_apart and hardware.chips() and not environment.CPU_MODE.get():
+    # The runtime reserves its cores once for a whole process. If that is the user's own process, we
+    # let it take all of them. Otherwise a later engine with a larger tensor-parallel degree could
+    # not start there.
+    has_own_process = (
+        multiprocessing.parent_process() is not None or interpreter.chosen() is not None
+    )
+    if has_own_process and hardware.chips() and not environment.CPU_MODE.get():
         hardware.reserve_cores(config.parallel_config.tensor_parallel_size)

@@ -1,4 +1,4 @@
-"""Sampling mode, speculation and LoRA, from vLLM's configuration and the overrides."""
+"""Reads the sampling mode, speculation and LoRA from vLLM's configuration and the overrides."""
 
 from __future__ import annotations
 
@@ -25,9 +25,14 @@ _SPECULATIVE_KEYS = (
 
 
 def sampling_mode(overrides: dict[str, Any]) -> str:
+    """Returns "exact", "device" or "host".
+
+    It removes from ``overrides`` any sampler key that is set to None, which is how AWS's backends
+    turn sampling on the device off.
+    """
     mode = environment.SAMPLING.get()
     is_off = bool(environment.DEVICE_SAMPLING_DISABLED.get())
-    if overrides.get("on_device_generation") is not None:  # TNX's key for its sampler.
+    if overrides.get("on_device_generation") is not None:  # This key configures TNX's sampler.
         if is_off or mode not in (None, "device"):
             raise UnsupportedError(
                 "The on_device_generation override means VLLM_NEURON_SAMPLING=device, and "
@@ -47,6 +52,7 @@ def sampling_mode(overrides: dict[str, Any]) -> str:
 
 
 def lora(config: Any, given: Mapping[str, Any], overrides: dict[str, Any]) -> Lora | None:
+    """Returns the LoRA settings, or None. It removes the LoRA keys from ``overrides``."""
     preloaded = take_adapters(overrides)
     modules = overrides.pop("target_modules", None) or given.get("lora_target_modules")
     if config.lora_config is None:
@@ -58,6 +64,7 @@ def lora(config: Any, given: Mapping[str, Any], overrides: dict[str, Any]) -> Lo
 
 
 def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
+    """Returns the Spec with its Speculation set, and without the overrides that describe it."""
     overrides, resolved = dict(spec.overrides), config.speculative_config
     eagle = overrides.pop("enable_eagle_speculation", False)
     length = overrides.pop("speculation_length", None)

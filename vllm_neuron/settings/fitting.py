@@ -11,12 +11,16 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory import Estimator, gib
 
 _SHORTEST = 128
-# Below this length a default gives up sequences before it gives up more context.
+# Once the default length has shrunk to this, the number of slots shrinks before the length does
+# again.
 _USEFUL_LENGTH = 1024
 
 
 def halvings(spec: Spec, fixed_len: bool, fixed_slots: bool) -> Iterator[Spec]:
-    """The Spec, and then ever smaller ones, which halve whichever of length and slots is free."""
+    """Yields the Spec and then ever smaller ones, each with about half the length or slots.
+
+    A size that is fixed does not change.
+    """
     while True:
         yield spec
         can_shorten = not fixed_len and spec.max_len > _SHORTEST
@@ -31,12 +35,12 @@ def halvings(spec: Spec, fixed_len: bool, fixed_slots: bool) -> Iterator[Spec]:
 
 
 def largest(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest count up to ``limit`` that fits, or 0 if none does."""
+    """Returns the largest count up to ``limit`` that fits, or 0 if none does."""
     return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
 class Room:
-    """The memory of one core, and the share of it that the user allows the cache."""
+    """Tests Specs against one core's memory budget, and against the user's limit for the cache."""
 
     def __init__(self, spec: Spec, budget: int, cache_limit: int | None = None) -> None:
         self._estimator = Estimator(spec)
@@ -48,6 +52,7 @@ class Room:
         return footprint.total <= self._budget and footprint.cache <= self._cache_limit
 
     def require(self, spec: Spec) -> None:
+        """Raises UnsupportedError, with settings that would help, if the Spec does not fit."""
         if self.fits(spec):
             return
         needed = self._estimator.footprint(spec)
@@ -71,6 +76,8 @@ class Room:
         )
 
     def _smaller_sizes(self, spec: Spec) -> list[str]:
+        """Returns alternative flags, each of which would make the model fit."""
+
         def longest(slots: int) -> int:
             return _SHORTEST * largest(
                 spec.max_len // _SHORTEST,

@@ -1,4 +1,4 @@
-"""The engine arguments that a user gave, and the refusal of those that cannot be honoured."""
+"""Refuses the engine arguments and environment variables that this backend cannot honour."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _USE_TP = "Split the model over cores with --tensor-parallel-size"
 _ONE_HOST = "One engine runs on one host; start a server on each."
 _NO_OFFLOAD = "Neuron graphs cannot read weights or cache from host memory; remove the flag."
 
-# By argument: the remedy when it differs from vLLM's default.
+# These arguments must keep vLLM's default. Each maps to the remedy that the error gives.
 REFUSED = {
     "pipeline_parallel_size": f"{_USE_TP}, or replicate it with --data-parallel-size.",
     "prefill_context_parallel_size": f"{_USE_TP}, or set NxDI's cp_degree override.",
@@ -60,7 +60,8 @@ REFUSED = {
     ),
 }
 
-# By argument: the other values that work, and the remedy for the rest.
+# These arguments take only some values besides vLLM's default. Each maps to those values, and to
+# the remedy for any other.
 LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "distributed_executor_backend": (
         ("uni", "mp"),
@@ -75,7 +76,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
 }
 
 _NO_DISAGGREGATION = "Disaggregated prefill is not supported; unset it."
-# Variables of other Neuron backends, with the remedy.
+# These variables belong to other Neuron backends. Each maps to its remedy.
 REFUSED_VARIABLES = {
     "ENABLE_NEURON_MULTI_NODE": _ONE_HOST,
     "NEURON_SEND_IP": _NO_DISAGGREGATION,

@@ -1,4 +1,4 @@
-"""Chooses the framework."""
+"""Chooses the framework that will run the model."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _HOW_TO_INSTALL = (
 
 
 def candidates(model_impl: str | None = None) -> list[str]:
-    """The frameworks that the user's settings and packages leave, best first."""
+    """Returns the installed frameworks that the user's settings allow, best first."""
     named = environment.FRAMEWORK.get()
     if named and named not in FRAMEWORKS:
         raise UnsupportedError(f"VLLM_NEURON_FRAMEWORK={named} is unknown. {_HOW_TO_INSTALL}")
@@ -53,19 +53,20 @@ def candidates(model_impl: str | None = None) -> list[str]:
         raise UnsupportedError(
             f"{missing[0]} is not installed{where}. Install the Neuron SDK there."
         )
-    found = [name for name in survey.frameworks if named in (None, name)]
-    if model_impl == "vllm" and not named:  # vLLM's way to forbid Hugging Face's model code.
-        found = [name for name in found if name != STATIC]
-    if not found:
+    usable = [name for name in survey.frameworks if named in (None, name)]
+    # With this value, vLLM forbids Hugging Face's model code, which the static framework runs.
+    if model_impl == "vllm" and not named:
+        usable = [name for name in usable if name != STATIC]
+    if not usable:
         what = f"The framework {named} is not" if named else "No Neuron framework is"
         raise UnsupportedError(f"{what} installed{where}. {_HOW_TO_INSTALL}")
     if conflict := survey.conflict():
         raise UnsupportedError(f"{conflict}{where}. {installed.APART}")
-    return found
+    return usable
 
 
 def choose(spec: Spec, names: list[str]) -> Spec:
-    """``spec`` with the first of ``names`` that runs it right."""
+    """Returns ``spec`` with the first framework in ``names`` that can run it correctly."""
     objections: list[str] = []
     for name in names:
         candidate = replace(spec, framework=name)
@@ -81,6 +82,7 @@ def choose(spec: Spec, names: list[str]) -> Spec:
 
 
 def _objection(spec: Spec) -> str | None:
+    """Returns why the Spec's framework cannot run the model or its draft, or None if it can."""
     framework = frameworks.get(spec.framework)
     objection = framework.why_unsupported(spec)
     has_draft = spec.speculation and spec.speculation.draft

@@ -1,4 +1,4 @@
-"""Decides whether a draft model is also fused with its target."""
+"""Decides whether to compile the fused graph, which holds a draft model and its target."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _NO_ROOM = "a fused graph's own copy of both models would not fit"
 
 
 def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
+    """Returns the Spec with fused speculation on, if that is possible and not turned off."""
     asked = given["override_neuron_config"].get("enable_fused_speculation")
     if not spec.speculation or spec.speculation.method == "eagle" or asked is False:
         return spec
@@ -35,7 +36,11 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
 
 
 def _has_room(separate: Spec, fused: Spec, given: Mapping[str, Any]) -> bool:
-    """Where our first release judged otherwise and a cache has its build, its answer stands."""
+    """Whether the fused graph fits in memory.
+
+    If our first release judged otherwise and a cache has the build that it chose, its answer is
+    kept, to save a compile.
+    """
     budget = cache.budget(fused, given)
     wanted = cache.with_default_slots(fused, given)
     has_room = fitting.Room(wanted, budget).fits(wanted)
@@ -44,7 +49,8 @@ def _has_room(separate: Spec, fused: Spec, given: Mapping[str, Any]) -> bool:
         return has_room
     # Neither library can fuse over a paged cache.
     earlier = earlier_sizes.size(fused if had_room else separate, given, False, budget)
-    # A fused build includes the separate ones, so finding those says nothing against it.
+    # If the current choice is separate graphs, we do not look for them in the cache. A fused build
+    # includes them, so finding them would be no reason to give up the fused graph.
     today = wanted if has_room else None
     if not (earlier and earlier_sizes.is_kept(earlier, today)):
         return has_room

@@ -1,7 +1,7 @@
-"""The ladder of fallbacks: from a build that failed to a plainer one that gives the same answers.
+"""The fallback ladder: it replaces a failed build with a simpler one that answers the same.
 
-A step may change only what the user left open. It never changes max_model_len, because vLLM's
-front end has been told that length before the first compile starts.
+A step may change only settings that the user did not choose. It never changes max_model_len,
+because vLLM's front end has been told that length before the first compile starts.
 """
 
 from __future__ import annotations
@@ -24,9 +24,11 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import cache, environment, framework
 
-# In the order in which they are tried, with what each gives up.
+# The steps in the order in which they are tried, each with a sentence on what it costs the user.
 COSTS = {
-    SLOT_CACHE: "A slot cache replaces the paged one, so prefix caching and chunked prefill are off.",
+    SLOT_CACHE: (
+        "A slot cache replaces the paged one, so prefix caching and chunked prefill are off."
+    ),
     NO_ATTENTION_KERNEL: "The flash attention kernel is off, so long prompts take more time.",
     SEPARATE_DRAFT: "The draft model is not fused with its target, so speculation gains less.",
     HOST_SAMPLING: "The host samples, so logits are copied from the device at every step.",
@@ -45,6 +47,12 @@ class NoFallbackError(RuntimeError):
 
 
 class Ladder:
+    """Chooses the Spec to try next.
+
+    Each step is a method that returns a simpler Spec, or raises UnsupportedError if it is ruled
+    out.
+    """
+
     def __init__(self, first: Spec, given: Mapping[str, Any]) -> None:
         """``given`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
         self._first = first
@@ -59,7 +67,10 @@ class Ladder:
         }
 
     def step_down(self, spec: Spec, failure: Failure) -> tuple[Spec, Fallback]:
-        """The next Spec to try after ``spec`` has failed."""
+        """Returns the Spec to try after ``spec`` has failed, and the step that leads to it.
+
+        Raises NoFallbackError if no step is left.
+        """
         steps, known = self._steps_for(spec), KNOWN_ERRORS.get(failure.code or "")
         if known and known.step in steps:  # The other steps would fail in the same way.
             steps = [str(known.step)]
@@ -77,9 +88,10 @@ class Ladder:
         raise NoFallbackError(" ".join(obstacles))
 
     def repeat(self, spec: Spec, taken: list[Fallback]) -> Spec:
-        """``spec`` after those of an earlier start's steps that its settings do not show yet."""
-        names = [each.step for each in taken]
-        while OTHER_FRAMEWORK in names:  # The steps before it were the first framework's.
+        """Applies an earlier start's steps to ``spec``, except those that it has taken already."""
+        names = [fallback.step for fallback in taken]
+        # Steps before a change of framework applied only to the framework that was given up.
+        while OTHER_FRAMEWORK in names:
             names = names[names.index(OTHER_FRAMEWORK) + 1 :]
         for step in names:
             if step in self._steps_for(spec):
@@ -92,12 +104,12 @@ class Ladder:
                 "Sampling on the host is ruled out by VLLM_NEURON_SAMPLING=device or the "
                 "on_device_generation override. Remove that setting."
             )
-        self._require_open("Sampling on the host", "on_device_sampling_config", "async_mode")
+        self._require_no_override("Sampling on the host", "on_device_sampling_config", "async_mode")
         if spec.is_fused:
-            self._require_fusing_open(spec)
+            self._require_unfusing_allowed(spec)
 
     def _steps_for(self, spec: Spec) -> list[str]:
-        """Those that would change the graphs."""
+        """Returns the steps that would change this Spec's graphs, in the order to try them."""
         useful = {OTHER_FRAMEWORK, *frameworks.describe(spec).fallbacks}
         return [step for step in COSTS if step in useful]
 
@@ -106,16 +118,16 @@ class Ladder:
             if self._given.get(name):
                 flag = "--" + name.replace("_", "-")
                 raise UnsupportedError(f"A slot cache is ruled out by {flag}. Remove that flag.")
-        self._require_open("A slot cache", "prefix_buckets")
+        self._require_no_override("A slot cache", "prefix_buckets")
         return cache.size(replace(spec, paging=None), self._given, paged_by_default=False)
 
     def _no_attention_kernel(self, spec: Spec) -> Spec:
-        self._require_open("Attention without the kernel", "attn_kernel_enabled")
+        self._require_no_override("Attention without the kernel", "attn_kernel_enabled")
         overrides = spec.overrides | {"attn_kernel_enabled": False}
         return replace(spec, overrides=overrides, plain_draft=True)
 
     def _separate_draft(self, spec: Spec) -> Spec:
-        self._require_fusing_open(spec)
+        self._require_unfusing_allowed(spec)
         return _unfused(spec)
 
     def _host_sampling(self, spec: Spec) -> Spec:
@@ -124,7 +136,11 @@ class Ladder:
         return framework.choose(plainer, [spec.framework])
 
     def _other_framework(self, spec: Spec) -> Spec:
-        """Starts again from the first Spec, because the steps so far were that framework's."""
+        """Moves to the next framework.
+
+        It starts again from the first Spec, because the steps so far worked around faults of the
+        framework that failed.
+        """
         ruled_out = "Another framework is ruled out by"
         if spec.cpu:
             raise UnsupportedError("CPU mode has no other framework.")
@@ -132,7 +148,9 @@ class Ladder:
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_FRAMEWORK. Unset that variable.")
         if self._given.get("quantization"):  # Each library rounds the weights in its own way.
             raise UnsupportedError(f"{ruled_out} --quantization. Remove that flag.")
-        self._require_open("Another framework", *self._first.overrides, "enable_fused_speculation")
+        self._require_no_override(
+            "Another framework", *self._first.overrides, "enable_fused_speculation"
+        )
         names = framework.candidates(self._given.get("model_impl"))
         if not (later := names[names.index(spec.framework) + 1 :]):
             if self._given.get("model_impl", "auto") != "auto":
@@ -143,15 +161,16 @@ class Ladder:
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
         return cache.size(other, self._given, paged_by_default=bool(self._first.paging))
 
-    def _require_fusing_open(self, spec: Spec) -> None:
+    def _require_unfusing_allowed(self, spec: Spec) -> None:
         if spec.speculation and spec.speculation.method == "eagle":
             raise UnsupportedError(
                 "EAGLE is one fused graph that samples on the device. Choose a draft model or "
                 "ngram in --speculative-config."
             )
-        self._require_open("A draft model apart from its target", "enable_fused_speculation")
+        self._require_no_override("A draft model apart from its target", "enable_fused_speculation")
 
-    def _require_open(self, change: str, *keys: str) -> None:
+    def _require_no_override(self, change: str, *keys: str) -> None:
+        """Raises UnsupportedError if the user set one of ``keys``, which rule ``change`` out."""
         for key in keys:
             if self._overrides.get(key) or (
                 key in self._first.overrides and key in self._overrides

@@ -1,4 +1,7 @@
-"""The override dictionary in all its spellings. Keys that repeat a vLLM flag become that flag."""
+"""Merges the override dictionary from all the places where a user can give it.
+
+Keys that mean the same as a vLLM flag are turned into that flag.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 SPELLINGS = ("override_neuron_config", "override-neuron-config")
 
-# The scheduler must agree with the graphs on these.
+# These override keys become vLLM flags, because the scheduler must agree with the graphs on them.
 AS_FLAGS = {
     "tp_degree": "tensor_parallel_size",
     "batch_size": "max_num_seqs",
@@ -38,7 +41,7 @@ _DERIVED = {
 
 
 def gather(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A plain copy, so that the user's dictionary is never changed."""
+    """Returns the merged overrides as plain JSON values. The user's dictionaries stay unchanged."""
     additional = given.get("additional_config") or {}
     if "neuron_config" in additional:
         raise UnsupportedError(
@@ -59,13 +62,17 @@ def _plain(value: Any) -> Any:
         return str(value).removeprefix("torch.")
     if isinstance(value, Path):
         return str(value)
-    if hasattr(value, "__dict__"):  # One of the library's own config objects.
+    if hasattr(value, "__dict__"):  # The value is one of the library's own config objects.
         return vars(value)
     return list(value)
 
 
 def fold_into_flags(overrides: dict[str, Any], given: dict[str, Any]) -> None:
-    """Move such keys from ``overrides`` to ``given``. As in AWS's backends, the override wins."""
+    """Moves the keys that mean the same as a vLLM flag from ``overrides`` to ``given``.
+
+    If both are set, the override wins, as it does in AWS's backends. The environment variables for
+    the length and the number of sequences win over both.
+    """
     if "is_block_kv_layout" in overrides:
         overrides.setdefault("is_prefix_caching", overrides.pop("is_block_kv_layout"))
     sources = {flag: (key, overrides.pop(key, None)) for key, flag in AS_FLAGS.items()}
@@ -86,7 +93,7 @@ def fold_into_flags(overrides: dict[str, Any], given: dict[str, Any]) -> None:
 
 
 def take_adapters(overrides: dict[str, Any]) -> dict[str, str]:
-    """Remove the keys that list adapters, and return their paths by name."""
+    """Removes the keys that list LoRA adapters, and returns the adapters' paths by name."""
     try:
         adapters = {
             each["name"]: each["path"] for each in overrides.pop("lora_modules", None) or ()

@@ -1,4 +1,4 @@
-"""Where builds are kept and run, from the environment."""
+"""Reads from the environment where builds are stored and where they run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from vllm_neuron.settings import environment
 
 def read() -> Places:
     if shared := environment.SHARED_CACHE.get():
-        SharedCache(shared)  # A bad URL is an error before the model is downloaded.
+        SharedCache(shared)  # This reports a bad URL before the model is downloaded.
     return Places(
         shared=shared,
         artifacts=environment.ARTIFACTS.get(),

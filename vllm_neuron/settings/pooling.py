@@ -1,4 +1,4 @@
-"""An embedding model's pooling, as vLLM has read it from the checkpoint and the flags."""
+"""Finds an embedding model's pooling method, which vLLM reads from the checkpoint and flags."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MODES = {"cls_token": "cls", "lasttoken": "last", "mean_tokens": "mean"}
 
 
 def method(model_config: Any) -> str | None:
-    """None for a model that generates."""
+    """Returns "cls", "last" or "mean", or None for a model that generates text."""
     if model_config.runner_type == "generate":
         return None
     task = getattr(model_config, "convert_type", None) or getattr(model_config, "task", None)
@@ -28,6 +28,8 @@ def method(model_config: Any) -> str | None:
             "This backend generates text and makes embeddings. It does not classify, score or "
             "transcribe; serve this model with another."
         )
+    # A sentence-transformers model lists its stages in modules.json. We refuse any that we do not
+    # apply, because the embeddings would be wrong.
     for module in _read(model_config, "modules.json") or ():
         kind = module["type"].rpartition(".")[2]
         modes = _read(model_config, f"{module['path']}/config.json") if kind == "Pooling" else {}
@@ -42,7 +44,7 @@ def method(model_config: Any) -> str | None:
             )
     pooler = model_config.pooler_config
     chosen = getattr(pooler, "seq_pooling_type", None) or pooler.pooling_type
-    if not chosen:  # 0.9.2 leaves the default to each of its models.
+    if not chosen:  # vLLM 0.9.2 leaves the default to each of its model classes.
         chosen = "cls" if "bert" in model_config.hf_config.model_type else "last"
     if chosen.lower() not in _METHODS:
         raise UnsupportedError(
@@ -52,8 +54,10 @@ def method(model_config: Any) -> str | None:
 
 
 def _read(model_config: Any, name: str) -> Any:
+    """Returns the content of one of the model's JSON files, or None if it has no such file."""
     file = Path(model_config.model, name)
-    if not Path(model_config.model).exists():  # vLLM has fetched it, if there is one.
+    # The model is a hub id. If the file exists, vLLM has downloaded it already.
+    if not Path(model_config.model).exists():
         cached = huggingface_hub.try_to_load_from_cache(
             model_config.model, name, revision=model_config.revision
         )

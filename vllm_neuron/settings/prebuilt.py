@@ -1,4 +1,4 @@
-"""Makes the settings agree with a build in NEURON_COMPILED_ARTIFACTS, ours or AWS's."""
+"""Makes the settings agree with a build in NEURON_COMPILED_ARTIFACTS, whether ours or AWS's."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ def _folder() -> Path | None:
 
 
 def fill_flags(given: dict[str, Any]) -> None:
-    """Flags that the user left open take the build's values, and the others must equal them."""
+    """Adds the build's settings to ``given``. A flag that contradicts them is an error."""
     if not (folder := _folder()):
         return
     built: dict[str, Any]
-    _, saved = _foreign(folder)
+    _, saved = _foreign_build(folder)
     if saved:
         built = {flag: saved.get(key) for key, flag in AS_FLAGS.items()}
     elif artifacts.is_ours(folder):
@@ -47,7 +47,8 @@ def fill_flags(given: dict[str, Any]) -> None:
         del built["block_size"], built["num_gpu_blocks_override"]
     elif saved and given.get("num_gpu_blocks_override") == built["num_gpu_blocks_override"] - 1:
         del given["num_gpu_blocks_override"]  # AWS's plugin adds the null block to the flag.
-    elif given.get("enable_chunked_prefill"):  # Which has a paged cache too.
+    # Chunked prefill needs a paged cache too, so the build suits it with or without prefix caching.
+    elif given.get("enable_chunked_prefill"):
         del built["enable_prefix_caching"]
     if "dtype" in given:
         given["dtype"] = _dtype(given["dtype"])
@@ -62,18 +63,18 @@ def _dtype(value: Any) -> str:
 
 
 def framework() -> str | None:
-    """The one that made the build."""
+    """Returns the name of the framework that made the build, or None if there is no build."""
     if not (folder := _folder()):
         return None
     if artifacts.is_ours(folder):
         return str(artifacts.read(folder).fields["framework"])
-    return _foreign(folder)[0]
+    return _foreign_build(folder)[0]
 
 
 def adopt(spec: Spec) -> Spec:
-    """Take on a build that has no manifest of ours."""
+    """Adapts the Spec to a build that one of AWS's backends made, if the folder holds one."""
     folder = _folder()
-    if not folder or not _foreign(folder)[0]:
+    if not folder or not _foreign_build(folder)[0]:
         return spec
     if spec.speculation or spec.lora or spec.scoring_width or spec.taps:
         raise unusable_build(folder, "speculation, LoRA, scoring and taps need graphs of our own")
@@ -81,8 +82,8 @@ def adopt(spec: Spec) -> Spec:
     return frameworks.get(spec.framework).adopt(spec, folder, wants_exact)
 
 
-def _foreign(folder: Path) -> tuple[str | None, Mapping[str, Any]]:
-    """If one of AWS's backends made the build, its framework and the settings that it saved."""
+def _foreign_build(folder: Path) -> tuple[str | None, Mapping[str, Any]]:
+    """Returns the framework and saved settings of a build by AWS's backends, or (None, {})."""
     for name in () if artifacts.is_ours(folder) else FRAMEWORKS:
         if (saved := frameworks.get(name).foreign_settings(folder)) is not None:
             return name, saved

@@ -31,11 +31,12 @@ from vllm_neuron.settings.overrides import fold_into_flags, gather
 
 logger = logging.getLogger(__name__)
 
-# In additional_config, which vLLM carries to the worker's process.
+# These are keys of additional_config, which vLLM carries to the worker's process.
 SPEC_KEY = "neuron_spec"
 _GIVEN_KEY = "neuron_given"
-# The engine arguments that decide which fallbacks are open, and how the scheduler follows one.
-_CARRIED = """
+# The worker needs these engine arguments. They decide which fallbacks are allowed, and how the
+# scheduler is configured after one.
+_SENT_TO_WORKER = """
     max_num_seqs block_size num_gpu_blocks_override gpu_memory_utilization kv_cache_memory_bytes
     enable_prefix_caching enable_chunked_prefill max_num_batched_tokens async_scheduling
     long_prefill_token_threshold model_impl quantization override_neuron_config
@@ -43,16 +44,17 @@ _CARRIED = """
 
 
 def spec_of(config: Any) -> Spec:
+    """Returns the Spec that :func:`resolve` stored in a VllmConfig."""
     return Spec.from_dict(config.additional_config[SPEC_KEY])
 
 
 def given_of(config: Any) -> dict[str, Any]:
-    """Those of the user's engine arguments that the worker needs in order to fall back."""
+    """Returns those of the user's engine arguments that the worker needs in order to fall back."""
     return dict(config.additional_config[_GIVEN_KEY])
 
 
 def follow_fallback(config: Any, spec: Spec) -> None:
-    """Makes the configuration agree with a plainer Spec.
+    """Updates vLLM's configuration to match the Spec that a fallback has chosen.
 
     vLLM creates its scheduler in the worker's process, from this same object, after the model has
     loaded. So the scheduler never sees the first Spec.
@@ -62,14 +64,17 @@ def follow_fallback(config: Any, spec: Spec) -> None:
 
 
 def prepare(given: dict[str, Any]) -> dict[str, Any]:
-    """Check the user's arguments before vLLM reads a model. Returns them with overrides merged."""
+    """Checks the user's arguments before vLLM reads a model, and returns a completed copy.
+
+    The copy has the merged overrides, and the settings of any build in NEURON_COMPILED_ARTIFACTS.
+    """
     flags.refuse_unsupported(given)
     flags.refuse_variables()
     places.read()
     framework.candidates(given.get("model_impl"))
     given, overrides = dict(given), gather(given)
     fold_into_flags(overrides, given)
-    if given.get("max_model_len") == -1:  # vLLM's "as long as fits".
+    if given.get("max_model_len") == -1:  # In vLLM, -1 means "as long as fits".
         del given["max_model_len"]
     chip.refuse_later_chips(overrides)
     prebuilt.fill_flags(given)
@@ -77,7 +82,11 @@ def prepare(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(config: Any, given: Mapping[str, Any]) -> None:
-    """``given`` is from :func:`prepare`: only what the user chose, by EngineArgs' names."""
+    """Makes the Spec, stores it in the VllmConfig, and adjusts vLLM's settings to match it.
+
+    ``given`` comes from :func:`prepare`. It holds only what the user chose, under EngineArgs'
+    names.
+    """
     model = config.model_config
     overrides = dict(given["override_neuron_config"])
     cpu = bool(environment.CPU_MODE.get())
@@ -103,7 +112,9 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         overrides=overrides,
     )
     names = framework.candidates(given.get("model_impl"))
-    if tracing.is_describing():  # With one core, whatever the engine will have.
+    # NNsight makes this configuration with one core, however many the engine will have, so the
+    # model must not be sized for it.
+    if tracing.is_describing():
         config.additional_config = {SPEC_KEY: spec.to_dict()}
         return
     spec = tracing.apply(features.with_speculation(spec, config, given), config, given)
@@ -119,12 +130,13 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
             spec.max_len, max_len, spec.slots,
         )  # fmt: skip
     ours = {SPEC_KEY: spec.to_dict(), chip.CORES_KEY: cores, tracing.KEY: tracing.is_starting.get()}
-    ours[_GIVEN_KEY] = {name: given[name] for name in _CARRIED if name in given}
+    ours[_GIVEN_KEY] = {name: given[name] for name in _SENT_TO_WORKER if name in given}
     config.additional_config = {**(config.additional_config or {}), **ours}
     _apply(spec, config, given)
 
 
 def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
+    """Writes the Spec's sizes into vLLM's configuration, and selects our worker."""
     config.model_config.max_model_len = spec.max_len
     config.model_config.dtype = getattr(torch, spec.dtype)
 
@@ -138,28 +150,33 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
     kv.block_size = spec.block_size
     kv.num_gpu_blocks_override = spec.num_blocks
     kv.enable_prefix_caching = given.get("enable_prefix_caching", paged_default)
-    kv.sliding_window = None  # Or V0 would reuse blocks, which the graphs do not expect.
+    # With a sliding window V0 would reuse blocks, which the graphs do not expect.
+    kv.sliding_window = None
 
     is_chunked = given.get("enable_chunked_prefill", paged_default)
     if versions.IS_V0:
         versions.fit_v0_scheduler(config, is_chunked)
-    decoding = spec.slots * (1 + spec.lookahead)
+    decode_tokens = spec.slots * (1 + spec.lookahead)
     if is_chunked and spec.paging:
-        usual = max(spec.paging.chunk, cache.DEFAULT_CHUNK)  # Short prompts share a step.
-        budget = max(given.get("max_num_batched_tokens", usual), decoding)
+        # The budget may exceed one chunk, so that several short prompts can share a step.
+        default_budget = max(spec.paging.chunk, cache.DEFAULT_CHUNK)
+        budget = max(given.get("max_num_batched_tokens", default_budget), decode_tokens)
     else:
         if given.get("long_prefill_token_threshold"):
             raise UnsupportedError(
                 "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
             )
-        least = spec.max_len + decoding if spec.task.generates else spec.max_len * spec.slots
-        budget = max(given.get("max_num_batched_tokens", 0), least)
+        min_budget = (
+            spec.max_len + decode_tokens if spec.task.generates else spec.max_len * spec.slots
+        )
+        budget = max(given.get("max_num_batched_tokens", 0), min_budget)
     if budget != given.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)
     versions.set_scheduler_limits(config.scheduler_config, spec, budget, is_chunked)
 
     if not spec.task.generates and not versions.IS_V0:
-        config.scheduler_config.async_scheduling = False  # Each request is one step.
+        # An embedding request takes only one step, so there is nothing to overlap.
+        config.scheduler_config.async_scheduling = False
     if spec.speculation and not versions.IS_V0:
         if given.get("async_scheduling"):
             raise UnsupportedError(

@@ -1,4 +1,7 @@
-"""An engine that runs NNsight's traces, which are pickled code."""
+"""Settings for an engine that runs NNsight's traces.
+
+A trace is pickled code, so only an engine that NNsight itself starts may accept one.
+"""
 
 from __future__ import annotations
 
@@ -14,26 +17,33 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import interpreter
 
 WORKER = "vllm_neuron.integrations.nnsight.worker.TracingWorker"
-# In additional_config. Resolving always sets it, so no flag can.
+# This key of additional_config says whether the engine accepts traces. ``resolve`` always
+# overwrites it, so that no flag can turn it on.
 KEY = "neuron_traces"
-_DESCRIBER = "nnsight.modeling.vllm.vllm", "_load_meta"
+_LOAD_META_CALLER = "nnsight.modeling.vllm.vllm", "_load_meta"
 
 # True while NNsight itself starts an engine.
 is_starting: ContextVar[bool] = ContextVar("vllm_neuron_nnsight", default=False)
 
 
 def is_describing() -> bool:
-    """Whether NNsight makes this configuration only to list the model's modules.
+    """Whether NNsight is making this configuration only to list the model's modules.
 
-    That is its first call into vLLM, so no patch of it could be in place yet.
+    We search the call stack, because this is NNsight's first call into vLLM, and so we have had no
+    chance to patch NNsight yet.
     """
     callers = (frame for frame, _ in traceback.walk_stack(None))
     return any(
-        (each.f_globals.get("__name__"), each.f_code.co_name) == _DESCRIBER for each in callers
+        (caller.f_globals.get("__name__"), caller.f_code.co_name) == _LOAD_META_CALLER
+        for caller in callers
     )
 
 
 def apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
+    """If NNsight is starting the engine, selects its worker and adapts the Spec to traces.
+
+    Otherwise it only checks that the user has not named that worker.
+    """
     parallel = config.parallel_config
     if not is_starting.get():
         if "nnsight" in str(parallel.worker_cls).lower():
@@ -55,11 +65,9 @@ def apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
             raise UnsupportedError("A trace runs beside the model. Unset VLLM_NEURON_PYTHON.")
         return replace(spec, prefill_buckets=ladder(16, spec.max_len))
     taps = config.additional_config.get("nnsight_taps") or ()
-    if others := [each for each in taps if not each.endswith(".output") or ".source." in each]:
+    if others := [tap for tap in taps if not tap.endswith(".output") or ".source." in tap]:
         raise UnsupportedError(
             f"Compiled graphs give modules' outputs, and not {others[0]}. "
             "Tap an output, or set VLLM_NEURON_CPU_MODE=1."
         )
-    return replace(
-        spec, taps=[each.removeprefix("model.").removesuffix(".output") for each in taps]
-    )
+    return replace(spec, taps=[tap.removeprefix("model.").removesuffix(".output") for tap in taps])
