@@ -11,7 +11,10 @@ from vllm_neuron.core.adapter_files import Adapter, hold
 
 
 class _HoldingRequest(LoRARequest, dict=True):  # type: ignore[call-arg]
-    """Its ``adapter`` attribute is no field, so it stays in this process and is never sent."""
+    """A LoRARequest with an extra ``adapter`` attribute, which holds the adapter's files.
+
+    The attribute is not a msgspec field, so it is never sent to another process.
+    """
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LoRARequest) and self.lora_name == other.lora_name
@@ -21,12 +24,19 @@ class _HoldingRequest(LoRARequest, dict=True):  # type: ignore[call-arg]
 
 
 def holding(request: Any) -> Any:
-    """A copy of the LoRARequest that keeps today's files for as long as vLLM keeps the copy."""
+    """Returns a copy of the LoRARequest that holds the adapter's files as they are now.
+
+    The files stay in memory for as long as vLLM keeps the copy.
+    """
     copy = _HoldingRequest(**msgspec.structs.asdict(request))
     copy.adapter = hold(request.lora_path)
     return copy
 
 
 def held_by(request: Any) -> Adapter:
-    """A LoRARequest that was given straight to the worker holds none, and gets today's."""
+    """Returns the adapter that a LoRARequest holds.
+
+    A request that was given straight to the worker holds none, so it gets the files as they are
+    now.
+    """
     return getattr(request, "adapter", None) or hold(request.lora_path)

@@ -17,7 +17,7 @@ from vllm_neuron.settings import tracing
 from vllm_neuron.settings.checkpoint import adapter_folder
 from vllm_neuron.settings.resolve import spec_of
 
-_NUMBERS = (
+_MUST_BE_FINITE = (
     "temperature",
     "top_p",
     "min_p",
@@ -25,8 +25,8 @@ _NUMBERS = (
     "frequency_penalty",
     "presence_penalty",
 )
-# The options that need logits, with the value at which each is off.
-_OFF: dict[str, Any] = {
+# These options need logits. Each maps to the value at which it is off.
+_NEEDS_LOGITS: dict[str, Any] = {
     **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty", "min_tokens"), 0),
     "repetition_penalty": 1,
     **dict.fromkeys(
@@ -37,7 +37,7 @@ _OFF: dict[str, Any] = {
 
 
 def gate_of(vllm_config: Any) -> Gate:
-    """One for each configuration, so that what it learns of the model is kept."""
+    """Returns the configuration's Gate. It is made once, so that it keeps what it has read."""
     holder = vllm_config.model_config
     if not hasattr(holder, "_neuron_gate"):
         takes_traces = vllm_config.additional_config[tracing.KEY]
@@ -47,6 +47,8 @@ def gate_of(vllm_config: Any) -> Gate:
 
 
 class Gate:
+    """Checks each request's prompt, sampling parameters and adapter against the model."""
+
     def __init__(self, spec: Spec, vocabulary: int, takes_traces: bool) -> None:
         self._takes_traces = takes_traces
         self._spec = spec
@@ -55,9 +57,11 @@ class Gate:
         self._good_adapters: dict[str, tuple[str | int, ...]] = {}
 
     def check(self, prompt: Sequence[int] | None, params: Any) -> None:
+        """Raises ValueError if the prompt or the parameters cannot be served as they are."""
         if not prompt:
             raise ValueError("The prompt is empty. Send text or token ids.")
         self._require_tokens("The prompt", (min(prompt), max(prompt)))
+        # An embedding request has PoolingParams, which need no further checks.
         if not hasattr(params, "temperature"):
             return
         refuse_unknown_fields(params)
@@ -67,7 +71,7 @@ class Gate:
             if params.prompt_logprobs is not None:
                 raise ValueError("A trace cannot go with prompt_logprobs. Ask for them apart.")
         biases = params.logit_bias or {}
-        numbers = [(name, getattr(params, name)) for name in _NUMBERS]
+        numbers = [(name, getattr(params, name)) for name in _MUST_BE_FINITE]
         for name, value in (*numbers, *(("logit_bias", bias) for bias in biases.values())):
             # Minus infinity is a common way to ban a token.
             if not math.isfinite(value) and not (name == "logit_bias" and value < 0):
@@ -81,8 +85,11 @@ class Gate:
             self._require_device_sampler(params)
 
     def _require_device_sampler(self, params: Any) -> None:
+        """Refuses what a library's sampler cannot do. This is for graphs that return no logits."""
         needs = [
-            name for name, off in _OFF.items() if getattr(params, name, off) not in (off, {}, [])
+            name
+            for name, off in _NEEDS_LOGITS.items()
+            if getattr(params, name, off) not in (off, {}, [])
         ]
         if params.temperature == 0:
             needs = [name for name in needs if name not in ("seed", "min_p")]
@@ -104,19 +111,23 @@ class Gate:
             )
 
     def check_adapter(self, request: Any) -> Any:
-        """The LoRARequest, with a path that holds an adapter for this model."""
+        """Checks that a LoRARequest's adapter fits the model.
+
+        Returns a copy of the request whose path is the adapter's local folder.
+        """
         lora = self._spec.lora
         if lora is None:
             raise ValueError("LoRA is not enabled. Start with --enable-lora.")
         request = copy.copy(request)
         request.lora_path = path = adapter_folder(request.lora_name, request.lora_path, lora)
-        current = stamp(path)
-        files_gone = current == (path,)  # The worker may still hold it.
+        current_stamp = stamp(path)
+        # The worker may still hold an adapter whose files were deleted.
+        files_gone = current_stamp == (path,)
         if path not in self._good_adapters or not (
-            files_gone or self._good_adapters[path] == current
+            files_gone or self._good_adapters[path] == current_stamp
         ):
             read_adapter(path, self._layers, lora.max_rank)
-            self._good_adapters[path] = current
+            self._good_adapters[path] = current_stamp
         return request
 
     @functools.cached_property

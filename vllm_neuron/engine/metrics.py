@@ -1,4 +1,4 @@
-"""Our series on vLLM's /metrics."""
+"""The Prometheus metrics that this backend adds to vLLM's /metrics."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import Counter, Histogram
 
 _SECONDS = 0.0005, 0.001, 0.002, 0.004, 0.006, 0.008, 0.012, 0.02, 0.03, 0.05, 0.1, 0.3, 1, 3, 10
-# Names without "vllm" survive vLLM's clean-ups.
+# vLLM unregisters the metrics that have "vllm" in their names, so ours avoid that word.
 HISTOGRAMS = {
     "neuron:device_step_seconds": "Time of a step spent launching, waiting and copying.",
     "neuron:host_step_seconds": "The rest of a step, vLLM's own work included.",
@@ -23,8 +23,13 @@ COUNTERS = {
 _COMMON = "model_name", "engine"
 
 
-@functools.cache  # Late, since vLLM sets up prometheus_client's multi-process mode at run time.
+@functools.cache
 def _families() -> dict[str, Any]:
+    """Creates the metrics on first use.
+
+    They cannot be made at import, because vLLM sets up prometheus_client's multi-process mode at
+    run time.
+    """
     families: dict[str, Any] = {
         name: Histogram(name, meaning, _COMMON, buckets=_SECONDS)
         for name, meaning in HISTOGRAMS.items()
@@ -40,7 +45,7 @@ def _series(name: str, *labels: object) -> Any:
 
 
 def record(model: str, engine: int, stats: dict[str, Any]) -> None:
-    """``stats`` are the core's."""
+    """Adds to the metrics the statistics that the Stepper's meter has collected."""
     for device, host in stats["steps"]:
         _series("device_step_seconds", model, engine).observe(device)
         _series("host_step_seconds", model, engine).observe(host)

@@ -8,7 +8,7 @@ from typing import Any
 from vllm_neuron.compat import versions
 from vllm_neuron.core.options import Options
 
-# Honoured by our samplers.
+# Our samplers honour these fields.
 SAMPLED = frozenset(
     """
     temperature top_k top_p min_p seed repetition_penalty frequency_penalty presence_penalty
@@ -16,7 +16,7 @@ SAMPLED = frozenset(
     structured_outputs guided_decoding logits_processors extra_args best_of
     """.split()
 )
-# Honoured by vLLM itself, before or after the worker.
+# vLLM honours these fields itself, before or after the worker runs.
 ENGINE = frozenset(
     """
     n stop stop_token_ids ignore_eos max_tokens detokenize skip_special_tokens
@@ -25,7 +25,7 @@ ENGINE = frozenset(
     repetition_detection
     """.split()
 )
-# By field: what to do instead.
+# These fields are refused. Each maps to what the user can do instead.
 REFUSED = {
     "watermarking": "Leave it unset.",
     "prompt_logprob_token_ids": "Use prompt_logprobs.",
@@ -35,12 +35,15 @@ REFUSED = {
     "trace_decode_token_ids": "Append the tokens to the prompt, and use prompt_logprobs.",
 }
 
-_GREEDY_BELOW = 1e-5  # vLLM's threshold.
+_GREEDY_BELOW = 1e-5  # vLLM treats a temperature below this as greedy.
 
 
 @functools.cache
 def _other_fields(params_class: Any) -> dict[str, Any]:
-    """With their defaults. A field that a later vLLM adds lands here, and so is never ignored."""
+    """Returns the fields that nothing honours, with their defaults.
+
+    A field that a later vLLM adds ends up here, so it is refused and never silently ignored.
+    """
     defaults = params_class()
     return {
         name: getattr(defaults, name)
@@ -50,6 +53,7 @@ def _other_fields(params_class: Any) -> dict[str, Any]:
 
 
 def refuse_unknown_fields(params: Any) -> None:
+    """Raises ValueError if the request sets a field that neither we nor vLLM would honour."""
     for name, default in _other_fields(params.__class__).items():
         value = getattr(params, name)
         is_set = value is not None and value is not False if default is None else value != default
@@ -59,7 +63,11 @@ def refuse_unknown_fields(params: Any) -> None:
 
 
 def options_of(params: Any, model_config: Any, **processors: Any) -> Options:
-    """V0 has turned logit_bias, allowed tokens, bad words and grammars into processors by now."""
+    """Converts vLLM's SamplingParams to the core's Options.
+
+    By this point, V0 has already turned logit_bias, allowed tokens, bad words and grammars into
+    logits processors.
+    """
     vocabulary = model_config.get_vocab_size()
     stop_tokens = {token for token in params.all_stop_token_ids if 0 <= token < vocabulary}
     logprobs, logprob_tokens = params.logprobs, getattr(params, "logprob_token_ids", None) or ()

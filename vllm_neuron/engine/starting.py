@@ -1,4 +1,4 @@
-"""Gets from a Spec to a device that has passed its check, falling back where a build fails."""
+"""Builds and loads a Spec and runs the check at start, with a fallback where a build fails."""
 
 from __future__ import annotations
 
@@ -31,19 +31,25 @@ _LAST_RESORT = (
 
 
 class StartError(RuntimeError):
-    """No build works. The message gives the last failure, and what stood in the way of others."""
+    """No build works. The message gives the last failure, and why no other build was tried."""
 
 
 @dataclass
 class StartReport:
+    """What happened during a start. `vllm-neuron verify` includes it in its report."""
+
     fallbacks: list[Fallback] = field(default_factory=list)
-    builds: list[str] = field(default_factory=list)  # Their folders.
+    builds: list[str] = field(default_factory=list)  # The folder of each part's build.
     check: start_check.CheckReport | None = None
-    built_capabilities: Capabilities | None = None  # Before a wrong sampler was switched off.
+    # The device's capabilities as it was loaded, before a wrong sampler was switched off.
+    built_capabilities: Capabilities | None = None
 
 
 class Starter:
-    """``spec`` is always the one being tried, and so in the end the one that works."""
+    """Goes down the fallback ladder until a Spec works.
+
+    ``spec`` is the Spec that is being tried, so after a successful start it is the one that works.
+    """
 
     def __init__(self, opener: Opener, spec: Spec, given: Mapping[str, Any]) -> None:
         self.spec = spec
@@ -56,10 +62,11 @@ class Starter:
         self._unconfirmed: list[tuple[Key, Failure]] = []
 
     def compile(self) -> None:
-        """Makes the builds and loads nothing."""
+        """Makes the builds without loading them, so it needs no device."""
         self._export(self._build())
 
     def open(self) -> Device:
+        """Returns a loaded Device that has passed the check at start, unless that is off."""
         try:
             while True:
                 parts = self._build()
@@ -77,6 +84,7 @@ class Starter:
             raise
 
     def _build(self) -> dict[Part, Spec]:
+        """Returns the parts with their builds, and falls back for as long as compiles fail."""
         if self.spec.cpu:
             return self.spec.parts()
         if folder := self._opener.named_build(self.spec):
@@ -103,6 +111,7 @@ class Starter:
                 return parts
 
     def _skip_known_failures(self) -> None:
+        """Takes the fallbacks that the compile cache remembers, without trying those builds."""
         while self._may_fall_back:
             key = self._opener.failure_key(self.spec)
             failure = failures.recall(self._opener.store, key)
@@ -116,6 +125,7 @@ class Starter:
             logger.warning("Falling back, as cache entry %s remembers. %s", key.digest, step)
 
     def _fall_back(self, failure: Failure) -> None:
+        """Moves ``spec`` one step down the fallback ladder, or raises StartError."""
         known = KNOWN_ERRORS.get(failure.code or "")
         if known and known.is_the_hosts:
             raise self._giving_up(failure.cause)
@@ -141,7 +151,8 @@ class Starter:
             return device
         self.report.check = check = start_check.check(device, self.spec)
         if check.logits_fault or (check.sampler_fault and not device.capabilities.returns_logits):
-            with suppress(RuntimeError):  # Closing waits for the call that has failed.
+            # Closing waits for the failed call, which may raise again.
+            with suppress(RuntimeError):
                 device.close()
             raise GraphError(check.logits_fault or f"its sampler is wrong: {check.sampler_fault}")
         if check.sampler_fault:
@@ -150,7 +161,10 @@ class Starter:
         return device
 
     def _sample_on_host(self, device: Device, cause: str) -> None:
-        """These graphs return logits beside their tokens, so this needs no other build."""
+        """Switches the device's sampler off.
+
+        These graphs return logits as well as tokens, so the host can sample without another build.
+        """
         try:
             self._ladder.require_host_sampling_allowed(self.spec)
         except UnsupportedError as obstacle:
@@ -168,6 +182,7 @@ class Starter:
         logger.warning("%s", step)
 
     def _remember(self, stage: str, parts: dict[Part, Spec]) -> None:
+        """Stores the earlier failures at ``stage``, now that ``parts`` have got past it."""
         builds = [Path(str(part.build)).name for part in parts.values()]
         for key, failure in self._unconfirmed:
             if failure.stage == stage:
@@ -178,7 +193,10 @@ class Starter:
         self.report.builds = [part.build for part in exported.values() if part.build]
 
     def _steps_built(self) -> list[Fallback]:
-        """The steps that shaped the build. Switching a wrong sampler off is not one of them."""
+        """Returns the fallbacks that changed the build.
+
+        Switching a wrong sampler off is not one of them, because the same build is still used.
+        """
         check = self.report.check
         is_switched_off = bool(check and check.sampler_fault and not check.logits_fault)
         return self.report.fallbacks[: -1 if is_switched_off else None]

@@ -1,4 +1,4 @@
-"""What the workers of both engines do alike."""
+"""The methods that the V0 and V1 workers have in common."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class SharedWorker:
 
     def load_model(self) -> None:
         self.model_runner.load_model()
-        self._spec = self.model_runner.spec  # It may have fallen back to another.
+        self._spec = self.model_runner.spec  # A fallback may have changed the Spec.
 
     def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
         self._spec.require_blocks(num_gpu_blocks, num_cpu_blocks)
@@ -23,7 +23,7 @@ class SharedWorker:
         self.cache_config.num_cpu_blocks = num_cpu_blocks
 
     def get_cache_block_size_bytes(self) -> int:
-        """Keys and values of one block, over all layers and cores."""
+        """Returns the size of one block's keys and values, over all layers and cores."""
         return Shape.of(self._spec.model).cache_bytes(
             self._spec.dtype, self._spec.tp, self._spec.block_size
         )
