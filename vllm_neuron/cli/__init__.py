@@ -1,4 +1,7 @@
-"""The vllm-neuron command. Each command imports its work late, so that --help is quick."""
+"""The vllm-neuron command.
+
+Each subcommand imports its module only when it runs, so that --help is quick.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +21,7 @@ app.add_typer(cache, name="cache")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
+# With these settings, a command collects the arguments that it does not know in context.args.
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
@@ -56,7 +60,7 @@ def plan(
     ] = 128,
     as_json: Json = False,
 ) -> None:
-    """From config.json alone: what fits on an instance, and the line to serve it with."""
+    """Show what fits on an instance, and the command to serve it. Reads only config.json."""
     with reporting(as_json) as show:
         from vllm_neuron.cli import planning
 
@@ -76,7 +80,7 @@ def plan(
 
 @app.command("compile", context_settings=_PASS_ON)
 def compile_(context: typer.Context, as_json: Json = False) -> None:
-    """Build into the cache without loading. Takes MODEL and the flags of `vllm serve`."""
+    """Compile into the cache without loading. Takes MODEL and the flags of `vllm serve`."""
     with reporting(as_json) as show:
         from vllm_neuron.cli import serving
 
@@ -108,7 +112,7 @@ def check(
     max_model_len: Annotated[int, typer.Option(min=16)] = 256,
     as_json: Json = False,
 ) -> None:
-    """From config.json alone: whether torch-xla lowers the model to static graphs."""
+    """Check that torch-xla can lower the model to static graphs. Needs no weights."""
     with reporting(as_json) as show:
         from vllm_neuron.cli import checking
 
@@ -128,7 +132,7 @@ def lighteval(context: typer.Context, as_json: Json = False) -> None:
 
 @cache.command("list")
 def list_(as_json: Json = False) -> None:
-    """List the builds."""
+    """List the builds in the local compile cache."""
     with reporting(as_json) as show:
         from vllm_neuron.cli import caches
 
@@ -158,7 +162,7 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove damaged builds and what failed compiles left. Builds in use stay."""
+    """Remove damaged builds and the leftovers of failed compiles. Builds in use are kept."""
     with reporting(as_json) as show:
         from vllm_neuron.cli import caches
 

@@ -1,4 +1,4 @@
-"""cache list, show and prune."""
+"""The `cache list`, `cache show` and `cache prune` commands."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from vllm_neuron.builds.manifest import DamagedError, Manifest, NewerFormatError
 from vllm_neuron.builds.store import Store, default_root
 from vllm_neuron.cli.output import Report, table
 
-_SUMMARY = "framework", "tensor_parallel_size", "max_num_seqs", "max_model_len"
+_LISTED_FIELDS = "framework", "tensor_parallel_size", "max_num_seqs", "max_model_len"
 
 
 def listing() -> Report:
     store = Store(default_root())
-    builds = [_summary(*entry) for entry in store.entries().items()]
+    builds = [_listing_entry(*entry) for entry in store.entries().items()]
     rows = [
         (
-            each["id"][:8],
-            each.get("model", ""),
-            each.get("problem")
-            or " ".join(str(each[key]) for key in _SUMMARY if key in each)
-            or each["kind"],
-            f"{each['bytes'] / 2**20:,.0f}",
-            each["last_used"][:10],
+            build["id"][:8],
+            build.get("model", ""),
+            build.get("problem")
+            or " ".join(str(build[key]) for key in _LISTED_FIELDS if key in build)
+            or build["kind"],
+            f"{build['bytes'] / 2**20:,.0f}",
+            build["last_used"][:10],
         )
-        for each in builds
+        for build in builds
     ]
     header = "Id", "Model", "Framework, cores, sequences, length", "MiB", "Last used"
     parts = [table(header, rows)] if rows else []
@@ -38,23 +38,24 @@ def listing() -> Report:
     )
 
 
-def describe(start: str) -> Report:
+def describe(id_prefix: str) -> Report:
+    """Reports on the one build whose id starts with ``id_prefix``, and checks its files."""
     store = Store(default_root())
     entries = store.entries()
-    folders = [folder for folder in entries if folder.name.startswith(start)]
+    folders = [folder for folder in entries if folder.name.startswith(id_prefix)]
     if len(folders) != 1:
         raise ValueError(
-            f"{len(folders)} builds have an id that starts with {start}. See `cache list`."
+            f"{len(folders)} builds have an id that starts with {id_prefix}. See `cache list`."
         )
-    found = entries[folders[0]]
-    problem = _problem(folders[0], found)
+    manifest = entries[folders[0]]
+    problem = _problem(folders[0], manifest)
     data: dict[str, Any] = {"id": folders[0].name, "folder": str(folders[0]), "problem": problem}
     parts: list[Any] = [str(folders[0])]
-    if isinstance(found, Manifest):
-        data |= asdict(found)
+    if isinstance(manifest, Manifest):
+        data |= asdict(manifest)
         parts += [
-            f"{found.kind} of {found.model}, made {found.created}",
-            table(("Field", "Value"), found.fields.items()),
+            f"{manifest.kind} of {manifest.model}, made {manifest.created}",
+            table(("Field", "Value"), manifest.fields.items()),
         ]
     steps = failures.steps_behind(store, folders[0].name)
     data["fallbacks"] = list(map(asdict, steps))
@@ -64,6 +65,10 @@ def describe(start: str) -> Report:
 
 
 def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Report:
+    """Removes leftovers and damaged builds, and then good builds as the two limits require.
+
+    A build in a later release's format does not count as damaged.
+    """
     store = Store(default_root())
     removed, in_use = {}, []
 
@@ -77,9 +82,11 @@ def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Re
     for folder in store.leftovers():
         remove(folder, "left by a compile")
     sizes = {}
-    for folder, found in sorted(store.entries().items(), key=lambda each: each[0].stat().st_mtime):
+    for folder, manifest in sorted(
+        store.entries().items(), key=lambda entry: entry[0].stat().st_mtime
+    ):
         idle_days = (time.time() - folder.stat().st_mtime) / 86400
-        reason = None if isinstance(found, NewerFormatError) else _problem(folder, found)
+        reason = None if isinstance(manifest, NewerFormatError) else _problem(folder, manifest)
         if unused_days is not None and idle_days >= unused_days:
             reason = f"unused for {idle_days:.0f} days"
         if not (reason and remove(folder, reason)):
@@ -97,11 +104,12 @@ def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Re
     )
 
 
-def _problem(folder: Path, found: Manifest | DamagedError) -> str | None:
-    if isinstance(found, DamagedError):
-        return str(found)
+def _problem(folder: Path, manifest: Manifest | DamagedError) -> str | None:
+    """Returns why the build cannot be used, or None if it is intact."""
+    if isinstance(manifest, DamagedError):
+        return str(manifest)
     try:
-        found.verify(folder)
+        manifest.verify(folder)
     except DamagedError as error:
         return str(error)
     return None
@@ -111,15 +119,15 @@ def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _summary(folder: Path, found: Manifest | DamagedError) -> dict[str, Any]:
+def _listing_entry(folder: Path, manifest: Manifest | DamagedError) -> dict[str, Any]:
     used = datetime.fromtimestamp(folder.stat().st_mtime, timezone.utc)
     summary = {
         "id": folder.name,
         "bytes": _size(folder),
         "last_used": used.isoformat("T", "seconds"),
     }
-    if isinstance(found, DamagedError):
-        return summary | {"problem": str(found)}
-    shown = () if found.kind == failures.KIND else _SUMMARY
-    known = {key: found.fields[key] for key in shown if key in found.fields}
-    return summary | {"kind": found.kind, "model": found.model} | known
+    if isinstance(manifest, DamagedError):
+        return summary | {"problem": str(manifest)}
+    shown = () if manifest.kind == failures.KIND else _LISTED_FIELDS
+    known = {key: manifest.fields[key] for key in shown if key in manifest.fields}
+    return summary | {"kind": manifest.kind, "model": manifest.model} | known

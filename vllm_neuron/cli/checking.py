@@ -1,4 +1,7 @@
-"""check: whether a model lowers to static graphs, under the interpreter that has torch-xla."""
+"""The `check` command, which tests whether a model lowers to static graphs.
+
+The lowering runs in a subprocess, under the interpreter that has torch-xla.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,7 @@ def check(model: str, revision: str | None, trust: bool, embeds: bool, max_len: 
 
 
 def lower(specs: list[Spec]) -> list[dict[str, Any]]:
+    """Lowers each Spec in a subprocess, and returns one report for each."""
     python = interpreter.chosen() or sys.executable
     if "torch-xla" not in installed.current().versions:
         raise ValueError(

@@ -22,7 +22,7 @@ HIDDEN = "<hidden>"
 _PREFIXES = "NEURON_", "VLLM_NEURON_", "NXD_", "XLA_"
 _OTHER_VARIABLES = "BASE_COMPILE_WORK_DIR", "VLLM_CACHE_ROOT", "VLLM_PLUGINS", "VLLM_USE_V1"
 _SECRET_VARIABLE = re.compile(r"TOKEN$|KEY(_ID)?$|SECRET|PASSWORD|CREDENTIAL")
-# vLLM's --api-key and --hf-token, with either separator, and however they are abbreviated.
+# This matches vLLM's --api-key and --hf-token, with either separator, and their abbreviations.
 _SECRET_FLAG = re.compile(r"--(api[-_]k|hf[-_]t)")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _URL_QUERY = re.compile(r"(://[^\s?]+\?)\S+")
@@ -56,12 +56,12 @@ def machine() -> dict[str, Any]:
 def _runtime_library() -> str | None:
     try:
         return ".".join(map(str, runtime_library.version()))
-    except OSError:  # As on a machine that has no device.
+    except OSError:  # A machine without a device usually has no runtime library.
         return None
 
 
 def variables() -> dict[str, str]:
-    """Neuron's and our own."""
+    """Returns the environment variables that affect Neuron or this backend, with secrets hidden."""
     return {
         name: HIDDEN if _is_secret(name) else value
         for name, value in sorted(os.environ.items())
@@ -74,6 +74,7 @@ def _is_secret(name: str) -> bool:
 
 
 def command_line(words: list[str]) -> list[str]:
+    """Returns the `verify` command with these arguments, with API keys and tokens hidden."""
     shown, is_secret = [], False
     for word in words:
         if word.startswith("--"):
@@ -86,7 +87,7 @@ def command_line(words: list[str]) -> list[str]:
 
 
 def without_logins(value: Any) -> Any:
-    """A copy of a report in which no URL has a password or a signed query."""
+    """Returns a copy of a report in which each URL's login and query string are hidden."""
     if isinstance(value, dict):
         return {key: without_logins(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -97,6 +98,7 @@ def without_logins(value: Any) -> Any:
 
 
 def build(folder: str) -> dict[str, Any]:
+    """Describes the build in ``folder`` from its manifest."""
     described = {"id": Path(folder).name, "folder": folder}
     try:
         manifest = Manifest.read(Path(folder))
@@ -107,7 +109,10 @@ def build(folder: str) -> dict[str, Any]:
 
 @contextmanager
 def recording(lines: list[str]) -> Iterator[None]:
-    """Adds this backend's log to ``lines``. It tells how far a start got, and by which steps."""
+    """Appends this backend's log messages to ``lines`` while the context is open.
+
+    They show how far a start got, and which steps it took.
+    """
 
     class Recorder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

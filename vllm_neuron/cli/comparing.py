@@ -17,19 +17,21 @@ from vllm_neuron.machine import hardware
 from vllm_neuron.model.architecture import Shape, auto_class
 from vllm_neuron.model.config import load_config
 
-_GENERATING = [*generation.CASES, *sampler_cases.CASES, *adapter_cases.CASES]
+_GENERATION_CASES = [*generation.CASES, *sampler_cases.CASES, *adapter_cases.CASES]
 
 
 def conform(device: Device, spec: Spec) -> list[dict[str, Any]]:
+    """Runs every case for the Spec's task, and returns each one's status and measurements."""
     reference, results = _reference(spec), []
-    for case in _GENERATING if spec.task.generates else embeddings.CASES:
+    for case in _GENERATION_CASES if spec.task.generates else embeddings.CASES:
         checker, error = Checker(device, spec, reference), None
         started = time.monotonic()
         try:
             case(checker)
         except MismatchError as mismatch:
             error = str(mismatch)
-        except Exception as failure:  # Whatever a library raises, the other cases still tell more.
+        # A library may raise anything, and the remaining cases are still worth running.
+        except Exception as failure:
             error = f"{type(failure).__name__}: {failure}"
         status = "failed" if error else "passed" if checker.compared else "does not apply"
         numbers = {
@@ -43,6 +45,7 @@ def conform(device: Device, spec: Spec) -> list[dict[str, Any]]:
 
 
 def _reference(spec: Spec) -> Any:
+    """Loads Hugging Face's model on the CPU, in float32 if that takes under half of the memory."""
     fits = Shape.of(spec.model).parameters * 4 < hardware.host_bytes() / 2
     model = auto_class(spec.model).from_pretrained(
         spec.model.path,

@@ -1,4 +1,4 @@
-"""doctor: what this machine has, and whether it goes together."""
+"""The `doctor` command, which checks that this machine's devices and packages work together."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from vllm_neuron.machine import hardware, runtime_library
 from vllm_neuron.settings import environment, flags
 
 DRIVER = Path("/sys/module/neuron/version")
+# Maps each release of NxDI to the Neuron SDK that it belongs to.
 _SDKS = {(0, 5): "2.25", (0, 6): "2.26", (0, 7): "2.27", (0, 8): "2.28", (0, 9): "2.29"}
 _TESTED_NXDI = (0, 5), (0, 8), (0, 9)
 _INSTALL = installed.install_command(NXDI)
-# By NxDI's release, the compiler of the same SDK.
+# Maps each release of NxDI to the compiler of the same SDK.
 _COMPILERS = {(0, 5): (2, 20), (0, 6): (2, 21), (0, 7): (2, 22), (0, 8): (2, 23), (0, 9): (2, 24)}
-# By the compiler's release, the runtime library and the nki package of the same SDK.
+# These two map each release of the compiler to the runtime library and to the nki package of the
+# same SDK.
 _RUNTIMES = {
     (2, 20): (2, 27, 23),
     (2, 21): (2, 28, 23),
@@ -33,7 +35,7 @@ _RUNTIMES = {
 }
 _NKI = {(2, 22): (0, 1), (2, 23): (0, 2), (2, 24): (0, 3)}
 _MAIN_COMPILER = 2, 23
-_FIRST_SYNCHRONOUS_RUNTIME = 2, 33  # That of SDK 2.31.
+_FIRST_SYNCHRONOUS_RUNTIME = 2, 33  # This is the runtime library of SDK 2.31.
 _USE_228 = "Install SDK 2.28 (NxDI 0.8), the last for Inf2 and Trn1."
 
 
@@ -57,7 +59,8 @@ def examine() -> Report:
     }.items():
         try:
             findings += check()
-        except (RuntimeError, ValueError) as error:  # Ours say the cause, then the remedy.
+        # Our error messages give the cause first, and end with a sentence that gives the remedy.
+        except (RuntimeError, ValueError) as error:
             cause, _, remedy = str(error).rpartition(". ")
             findings.append(Finding(subject, "problem", cause, remedy))
     rows = [
@@ -92,9 +95,11 @@ def _devices() -> Iterator[Finding]:
     if hardware.target() != "trn1":
         remedy = "For Trn2 and later, use AWS's own plugin."
         yield Finding("devices", "warning", f"the target is {hardware.target()}", remedy)
-    if closed := [chip for chip in chips if not os.access(hardware.DEV / chip, os.R_OK | os.W_OK)]:
+    if inaccessible := [
+        chip for chip in chips if not os.access(hardware.DEV / chip, os.R_OK | os.W_OK)
+    ]:
         remedy = "Add this user to the group that owns the device files."
-        yield Finding("devices", "problem", f"no access to {', '.join(closed)}", remedy)
+        yield Finding("devices", "problem", f"no access to {', '.join(inaccessible)}", remedy)
     if DRIVER.is_file():
         yield Finding("driver", "ok", DRIVER.read_text().strip())
     else:
@@ -144,12 +149,13 @@ def _sdk() -> Iterator[Finding]:
 
 
 def _compiler() -> Iterator[Finding]:
-    """pip accepts a compiler, an NxDI and an nki from different SDKs."""
+    """Checks that the compiler, NxDI and nki come from the same SDK, which pip does not ensure."""
     if environment.CPU_MODE.get():
         return
     survey = installed.current()
     compiler, nki = survey.release("neuronx-cc"), survey.release("nki")
-    if not compiler or compiler < (2, 0):  # Missing, or the placeholder, and reported as that.
+    # _sdk has already reported a missing compiler or PyPI's placeholder.
+    if not compiler or compiler < (2, 0):
         return
     name = f"neuronx-cc {_dotted(compiler)}"
     nxdi = survey.release(NXDI) if NXDI in survey.frameworks else None
@@ -177,16 +183,16 @@ def _runtime() -> Iterator[Finding]:
     wanted = _RUNTIMES.get(compiler, _RUNTIMES[_MAIN_COMPILER])
     remedy = f"Install aws-neuronx-runtime-lib {_dotted(wanted)} with apt or dnf."
     try:
-        found = runtime_library.version()
+        release = runtime_library.version()
     except OSError as error:
         yield Finding("runtime", "problem", f"its library cannot be loaded ({error})", remedy)
         return
-    name = f"libnrt {_dotted(found)}"
-    if found >= _FIRST_SYNCHRONOUS_RUNTIME:
+    name = f"libnrt {_dotted(release)}"
+    if release >= _FIRST_SYNCHRONOUS_RUNTIME:
         detail = f"{name} ignores NxDI's asynchronous mode, so steps cannot overlap"
         yield Finding("runtime", "warning", detail, remedy)
-    elif found[:2] != wanted[:2]:
-        age = "older" if found < wanted else "newer"
+    elif release[:2] != wanted[:2]:
+        age = "older" if release < wanted else "newer"
         yield Finding("runtime", "warning", f"{name} is {age} than the compiler's SDK", remedy)
     else:
         yield Finding("runtime", "ok", name)
@@ -214,11 +220,11 @@ def _vllm() -> Iterator[Finding]:
 
 
 def _plugins() -> Iterator[Finding]:
-    ours = Path(vllm_neuron.__file__).parent
-    others = {each.version for each in importlib.metadata.distributions(name="vllm-neuron")}
-    others.discard(vllm_neuron.__version__)
-    if others or (ours / "worker").is_dir():
-        where = ", ".join(others) or ours / "worker"
+    package_folder = Path(vllm_neuron.__file__).parent
+    other_versions = {each.version for each in importlib.metadata.distributions(name="vllm-neuron")}
+    other_versions.discard(vllm_neuron.__version__)
+    if other_versions or (package_folder / "worker").is_dir():
+        where = ", ".join(other_versions) or package_folder / "worker"
         detail = f"AWS's package of the same name is installed too ({where})"
         remedy = "Run `pip uninstall vllm-neuron` until it finds none, then install this one again."
         yield Finding("plugin", "problem", detail, remedy)

@@ -17,8 +17,10 @@ from rich.table import Table
 
 @dataclass
 class Report:
+    """A command's result. ``data`` is printed with --json, and ``parts`` otherwise."""
+
     data: dict[str, Any]
-    parts: list[Any]  # The same for people: tables and lines.
+    parts: list[Any]  # The same content for people to read, as tables and lines of text.
     ok: bool = True
 
 
@@ -33,7 +35,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 
 @contextmanager
 def reporting(as_json: bool, moves_logs: bool = True) -> Iterator[Callable[[Report], None]]:
-    """Exits with 1 for a report that is not ok, and with 2 for an error."""
+    """Yields a function that takes the command's Report, then prints that report and exits.
+
+    The exit status is 0 for a report that is ok, 1 for one that is not, and 2 for an error.
+    """
     reports: list[Report] = []
     try:
         with _logs_to_stderr() if moves_logs else nullcontext():
@@ -55,7 +60,10 @@ def reporting(as_json: bool, moves_logs: bool = True) -> Iterator[Callable[[Repo
 
 @contextmanager
 def _logs_to_stderr() -> Iterator[None]:
-    """vLLM and the compiler write to standard output, which is the report's."""
+    """Redirects standard output to standard error.
+
+    vLLM and the compiler write to standard output, which must hold only the report.
+    """
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -1,4 +1,7 @@
-"""The prefill buckets that pad a sample of prompts least."""
+"""Chooses the prefill buckets that need the least padding for a sample of prompts.
+
+Throughout, ``counts`` maps a prompt length to the number of prompts that have it.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +16,17 @@ from vllm_neuron.device.buckets import fit, ladder, round_up
 Ints = NDArray[np.int64]
 
 _SMALLEST_DEFAULT = 128
-_BAR = 30
+_BAR_WIDTH = 30
 
 
 @dataclass
 class Choice:
+    """The best buckets for a sample of prompts, beside the default buckets for comparison."""
+
     prompts: int
     too_long: int
     chosen: list[int]
-    chosen_padding: int  # In tokens, over the whole sample.
+    chosen_padding: int  # The padding is counted in tokens, over all prompts that are not too long.
     default: list[int]
     default_padding: int
 
@@ -46,21 +51,28 @@ def choose(counts: Mapping[int, int], max_len: int, how_many: int | None, multip
 
 
 def padding(counts: Mapping[int, int], buckets: Sequence[int]) -> int:
+    """Returns the total number of padding tokens that these buckets need for the prompts."""
     return sum((fit(buckets, length) - length) * count for length, count in counts.items())
 
 
 def optimal(counts: Mapping[int, int], max_len: int, how_many: int, multiple: int = 1) -> list[int]:
-    """At most ``how_many`` buckets, the last of them ``max_len``."""
+    """Returns at most ``how_many`` buckets with the least padding, the last of them ``max_len``.
+
+    It uses dynamic programming over the candidate bucket sizes, which are called edges here.
+    """
     weights = {max_len: 0}
-    for length, count in counts.items():  # The best edges lie just above lengths that occur.
+    # Only a length that occurs, rounded up to the multiple, can be a best bucket size.
+    for length, count in counts.items():
         edge = min(round_up(length, multiple), max_len)
         weights[edge] = weights.get(edge, 0) + count
     edges = np.array(sorted(weights))
+    # below[i] is the number of prompts that fit in edge i.
     below = np.cumsum([weights[edge] for edge in edges.tolist()])
-    # cost[i]: the positions computed for all prompts up to edge i, with a bucket at i.
+    # cost[i] is the number of positions computed for those prompts, if their largest bucket is edge
+    # i.
     cost, previous = edges * below, []
     for _ in range(min(how_many, len(edges)) - 1):
-        cost, before = _with_one_more(cost, edges, below)
+        cost, before = _add_bucket(cost, edges, below)
         previous.append(before)
     chosen = [len(edges) - 1]
     for before in reversed(previous):
@@ -68,9 +80,13 @@ def optimal(counts: Mapping[int, int], max_len: int, how_many: int, multiple: in
     return sorted({int(edges[index]) for index in chosen})
 
 
-def _with_one_more(cost: Ints, edges: Ints, below: Ints) -> tuple[Ints, Ints]:
-    """The best bucket before edge i never moves down as i grows, which halves each search."""
-    new, before = np.empty_like(cost), np.empty_like(cost)
+def _add_bucket(cost: Ints, edges: Ints, below: Ints) -> tuple[Ints, Ints]:
+    """Returns the costs with one more bucket allowed, and the best bucket before each edge.
+
+    The best bucket before edge i never moves down as i grows. So solving the middle edge of a span
+    splits the range that the edges on either side have to search.
+    """
+    new_cost, before = np.empty_like(cost), np.empty_like(cost)
     spans = [(0, len(edges), 0, len(edges) - 1)]
     while spans:
         first, end, low, high = spans.pop()
@@ -79,13 +95,13 @@ def _with_one_more(cost: Ints, edges: Ints, below: Ints) -> tuple[Ints, Ints]:
             tried = slice(low, min(high, middle) + 1)
             totals = cost[tried] + edges[middle] * (below[middle] - below[tried])
             best = low + int(totals.argmin())
-            new[middle], before[middle] = totals[best - low], best
+            new_cost[middle], before[middle] = totals[best - low], best
             spans += [(first, middle, low, best), (middle + 1, end, best, high)]
-    return new, before
+    return new_cost, before
 
 
 def plot(counts: Mapping[int, int], choice: Choice) -> list[str]:
-    """For each bucket of both sets, a bar of real tokens and padding."""
+    """Returns a text chart of the real and padding tokens in each default and chosen bucket."""
     groups = {}
     for name, buckets in ("Default", choice.default), ("Chosen", choice.chosen):
         groups[name] = shares = {bucket: [0, 0] for bucket in buckets}
@@ -94,7 +110,7 @@ def plot(counts: Mapping[int, int], choice: Choice) -> list[str]:
                 bucket = fit(buckets, length)
                 shares[bucket][0] += length * count
                 shares[bucket][1] += (bucket - length) * count
-    scale = _BAR / max(sum(share) for shares in groups.values() for share in shares.values())
+    scale = _BAR_WIDTH / max(sum(share) for shares in groups.values() for share in shares.values())
     lines = [f"{choice.prompts:,} prompts. # is real tokens, and - padding."]
     for name, shares in groups.items():
         real, padded = (sum(column) for column in zip(*shares.values(), strict=True))

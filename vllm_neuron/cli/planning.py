@@ -1,4 +1,7 @@
-"""plan: the engine's own checks, for each tensor-parallel degree of an instance."""
+"""The `plan` command.
+
+It runs the engine's own checks for each tensor-parallel degree of an instance, and recommends one.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,16 @@ from vllm_neuron.model.config import load_config
 from vllm_neuron.settings import cache, environment, framework
 from vllm_neuron.settings.checkpoint import read_config, refuse_unreadable
 
-# AWS's published steps take about 6 ms however small the model, so more cores gain little here.
+# AWS's published step times are about 6 ms however small the model is. So once ``floor_ms`` is
+# below this value, more cores gain little.
 _FAST_ENOUGH_MS = 3
 _IN_MAIN_SDK = [name for name, entry in FRAMEWORKS.items() if entry.sdk == MAIN_SDK]
 _DTYPES = "bfloat16", "float16", "float32"
 
 
 class Traffic(NamedTuple):
+    """A file of prompt lengths, with the options that say how to choose buckets for it."""
+
     file: Path
     column: str | None
     buckets: int | None
@@ -35,12 +41,15 @@ class Traffic(NamedTuple):
 
 @dataclass
 class Option:
+    """What one tensor-parallel degree would give, or the ``problem`` that rules it out."""
+
     tensor_parallel_size: int
     framework: str | None = None
     max_model_len: int = 0
     max_num_seqs: int = 0
     weight_bytes_per_core: int = 0
     cache_bytes_per_core: int = 0
+    # A lower bound on a decode step: the time to read a core's share of memory once.
     floor_ms: float = 0
     problem: str | None = None
 
@@ -48,7 +57,8 @@ class Option:
 def plan(model: str, instance: str, given: dict[str, Any], traffic: Traffic | None) -> Report:
     if instance not in INSTANCES:
         raise ValueError(f"--instance {instance} is unknown. Choose among {', '.join(INSTANCES)}.")
-    logging.getLogger("vllm_neuron").setLevel(logging.ERROR)  # Each degree would repeat them.
+    # Otherwise each degree would repeat the same log messages.
+    logging.getLogger("vllm_neuron").setLevel(logging.ERROR)
     spec, machine = _spec(model, given), INSTANCES[instance]
     options = [_option(replace(spec, tp=tp), given) for tp in machine.degrees]
     data: dict[str, Any] = {
@@ -61,7 +71,7 @@ def plan(model: str, instance: str, given: dict[str, Any], traffic: Traffic | No
         f"{model} in {spec.dtype} on {instance} ({machine.cores} cores of 16 GiB)",
         _table(options),
     ]
-    fitting = [each for each in options if not each.problem]
+    fitting = [option for option in options if not option.problem]
     if not fitting:
         data["would_fit"] = others = [
             name
@@ -72,9 +82,11 @@ def plan(model: str, instance: str, given: dict[str, Any], traffic: Traffic | No
             f"It fits on {', '.join(others)}." if others else "It fits on no Inf2 or Trn1 instance."
         )
         return Report(data, [*parts, f"Nothing fits. {options[-1].problem} {advice}"], ok=False)
-    roomiest = max(each.max_model_len * each.max_num_seqs for each in fitting)
-    fitting = [each for each in fitting if each.max_model_len * each.max_num_seqs == roomiest]
-    best = min(fitting, key=lambda each: max(each.floor_ms, _FAST_ENOUGH_MS))
+    most_tokens = max(option.max_model_len * option.max_num_seqs for option in fitting)
+    fitting = [
+        option for option in fitting if option.max_model_len * option.max_num_seqs == most_tokens
+    ]
+    best = min(fitting, key=lambda option: max(option.floor_ms, _FAST_ENOUGH_MS))
     words = _command(model, best, machine.cores // best.tensor_parallel_size, given)
     if traffic:
         sample = lengths.read(traffic.file, traffic.column)
@@ -120,7 +132,8 @@ def _option(spec: Spec, given: dict[str, Any]) -> Option:
     named = environment.FRAMEWORK.get()
     try:
         spec = framework.choose(spec, [named] if named else _IN_MAIN_SDK)
-        # As a slot cache: a paged one would also start with less, and then preempt.
+        # We size a slot cache. A paged cache would also start with less memory than all sequences
+        # need, and would then preempt them.
         spec = cache.fit(spec, given, is_paged=False)
     except UnsupportedError as error:
         return Option(spec.tp, problem=str(error))
@@ -133,22 +146,23 @@ def _option(spec: Spec, given: dict[str, Any]) -> Option:
 def _table(options: list[Option]) -> Any:
     header = "Cores", "Length", "Sequences", "Weights/core", "Cache/core", "Floor, ms/token"
     rows = [
-        (each.tensor_parallel_size, "does not fit" if " GiB" in each.problem else "not valid")
-        if each.problem
+        (option.tensor_parallel_size, "does not fit" if " GiB" in option.problem else "not valid")
+        if option.problem
         else (
-            each.tensor_parallel_size,
-            each.max_model_len,
-            each.max_num_seqs,
-            memory.gib(each.weight_bytes_per_core),
-            memory.gib(each.cache_bytes_per_core),
-            f"{each.floor_ms:.2f}",
+            option.tensor_parallel_size,
+            option.max_model_len,
+            option.max_num_seqs,
+            memory.gib(option.weight_bytes_per_core),
+            memory.gib(option.cache_bytes_per_core),
+            f"{option.floor_ms:.2f}",
         )
-        for each in options
+        for option in options
     ]
     return table(header, rows)
 
 
 def _command(model: str, option: Option, replicas: int, given: dict[str, Any]) -> list[str]:
+    """Returns the words of the `vllm serve` command for this option."""
     flags = {
         name: getattr(option, name)
         for name in ("tensor_parallel_size", "max_model_len", "max_num_seqs")

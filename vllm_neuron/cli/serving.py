@@ -1,4 +1,4 @@
-"""Reads the flags of `vllm serve` with vLLM's own parser; and compile."""
+"""The `compile` command, and the parsing of `vllm serve` flags that `verify` also uses."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from vllm_neuron.cli.output import Report
 
 
 def engine_arguments(words: list[str]) -> Any:
+    """Parses a model and the flags of `vllm serve` into EngineArgs, with vLLM's own parser."""
     if not words:
         raise ValueError("Name a model, and any flags of `vllm serve`.")
     os.environ[vllm_neuron._CLAIMED] = "1"
@@ -28,7 +29,7 @@ def engine_arguments(words: list[str]) -> Any:
 
 
 def resolved(words: list[str]) -> Any:
-    """The VllmConfig of a machine that has all the cores that the flags ask for."""
+    """Returns the VllmConfig for these flags, as if this machine had all the cores they need."""
     arguments = engine_arguments(words)
     visible = os.environ.get("NEURON_RT_VISIBLE_CORES")
     os.environ["NEURON_RT_VISIBLE_CORES"] = "0-1023"
@@ -40,6 +41,7 @@ def resolved(words: list[str]) -> Any:
 
 
 def compile_only(words: list[str]) -> Report:
+    """Compiles the builds that `vllm serve` would need with these flags, and loads nothing."""
     config = resolved(words)
     from vllm_neuron.builds.opening import Opener
     from vllm_neuron.engine.runner import downloaded

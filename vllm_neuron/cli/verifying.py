@@ -1,4 +1,4 @@
-"""verify: the conformance cases and a step's time, on the user's own machine."""
+"""The `verify` command, which runs the conformance cases and times a step on this machine."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from vllm_neuron.machine import hardware
 
 _DEFAULT_LENGTH = 512  # The reference runs on the CPU, once for each position that is compared.
 _SETTLING_STEPS, _TIMED_STEPS = 6, 32
+# The sampling parameters with which steps are timed.
 _KINDS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "penalised": {"temperature": 1, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
@@ -28,10 +29,12 @@ _KINDS: dict[str, dict[str, Any]] = {
 
 
 def verify(words: list[str], file: Path) -> Report:
-    file.open("a").close()  # Fail now, not after the compile.
+    """Runs the checks and writes their report to ``file``, even if the engine fails to start."""
+    file.open("a").close()  # An unwritable path should fail now, not after the compile.
     data: dict[str, Any] = {
         "command": circumstances.command_line(words),
-        "variables": circumstances.variables(),  # Before the libraries add their own.
+        # These are read before the libraries add variables of their own.
+        "variables": circumstances.variables(),
         "machine": circumstances.machine(),
         "settings": None,
         "cases": [],
@@ -56,7 +59,10 @@ def verify(words: list[str], file: Path) -> Report:
 
 
 def _examine(words: list[str], data: dict[str, Any]) -> None:
-    """Adds to ``data`` as it goes, so that an error leaves what was learnt before it."""
+    """Starts an engine, times it and runs the conformance cases.
+
+    Results are added to ``data`` as they come, so that an error does not lose the earlier ones.
+    """
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     arguments = serving.engine_arguments(words)
     arguments.disable_log_stats = False
@@ -89,7 +95,8 @@ def _examine(words: list[str], data: dict[str, Any]) -> None:
             data["cases"] = comparing.conform(device, spec)
         if start.check and start.check.sampler_fault:
             data["cases"].append(_failed_at_start(start.check))
-        data["memory"] = _memory(spec, memory_before)  # Now that every kind of graph has run.
+        # Memory is measured again, now that every kind of graph has run.
+        data["memory"] = _memory(spec, memory_before)
     finally:
         runner.close()
 
@@ -116,7 +123,11 @@ def _failed_at_start(check: Any) -> dict[str, Any]:
 
 
 def _memory(spec: Spec, before: dict[str, dict[str, int]]) -> dict[str, Any]:
-    """The driver counts for all processes, so ours is what has been added since ``before``."""
+    """Returns the estimated and the measured memory of each core.
+
+    The driver counts the memory of all processes, so we take as ours what has been added since
+    ``before``.
+    """
 
     footprint = Footprint.of(spec)
     added = {
@@ -131,6 +142,7 @@ def _memory(spec: Spec, before: dict[str, dict[str, int]]) -> dict[str, Any]:
 
 
 def _for_people(data: dict[str, Any]) -> list[Any]:
+    """Returns the report as tables and lines of text."""
     cases = [
         (
             each["name"],
@@ -163,7 +175,10 @@ def _for_people(data: dict[str, Any]) -> list[Any]:
 
 
 def _time(engine: Any, spec: Spec, kind: str) -> dict[str, float] | None:
-    """Over decodes of a full batch, through the whole engine."""
+    """Times the decode steps of a full batch through the whole engine.
+
+    Returns the mean step time and the host's share of it, or None if no step was measured.
+    """
     from prometheus_client import REGISTRY
     from vllm import SamplingParams
 

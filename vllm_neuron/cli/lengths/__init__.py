@@ -1,7 +1,7 @@
-"""Reads a sample of prompt lengths, however a spreadsheet or a script saved it.
+"""Reads a sample of prompt lengths, in whichever way a spreadsheet or a script saved it.
 
-Rows stream by, and only the count of each length is kept. Every row is either counted, or reported
-as skipped, or refused with its line.
+The file is streamed, and only the count of each length is kept. Every row is counted, or is
+reported as skipped, or causes an error that gives its line number.
 """
 
 from __future__ import annotations
@@ -23,17 +23,21 @@ from vllm_neuron.cli.lengths.sample import Sample
 
 _LEADING_LINES = 50
 _BLOCK = 1 << 16
-# Only digits and the marks between them matter, so one code page stands for all that are like it.
-# Given every encoding, the library takes a short file of numbers for a rare one.
+# These are the encodings to detect. Only digits and separators matter, so one code page can stand
+# for all similar ones. If charset_normalizer may choose any encoding, it mistakes a short file of
+# numbers for a rare one.
 _ENCODINGS = """utf_8 utf_16 utf_16_le utf_16_be utf_32
     cp1252 cp1251 cp932 gb18030 latin_1""".split()
-_ANY_MESS = 100  # By default the library rejects a text that is mostly punctuation.
+# By default, charset_normalizer rejects a text that is mostly punctuation. This threshold accepts
+# any text.
+_ANY_MESS = 100
 
 
 def read(file: Path, column: str | None = None) -> Sample:
+    """Reads a CSV or JSON file. ``column`` names the column or key that holds the lengths."""
     try:
         with _opened(file) as text:
-            # In blocks, because a JSON file may be one long line.
+            # Each read is limited to a block, because a JSON file may be one long line.
             head = list(islice(iter(lambda: text.readline(_BLOCK), ""), _LEADING_LINES))
             head = [line.removeprefix("\ufeff") for line in head]
             content = (line.strip() for line in head if not line.lstrip().startswith(("#", "//")))
@@ -53,6 +57,7 @@ def read(file: Path, column: str | None = None) -> Sample:
 
 @contextmanager
 def _opened(file: Path) -> Iterator[IO[str]]:
+    """Opens the file as text, after undoing any gzip compression and detecting the encoding."""
     with file.open("rb", _BLOCK) as raw:
         data: Any = raw
         if data.peek().startswith(b"\x1f\x8b"):

@@ -1,4 +1,4 @@
-"""Lengths from JSON Lines or a JSON array."""
+"""Reads prompt lengths from JSON Lines or a JSON array."""
 
 from __future__ import annotations
 
@@ -12,15 +12,19 @@ from typing import Any
 from vllm_neuron.cli.lengths import cells
 from vllm_neuron.cli.lengths.sample import Sample
 
+# This matches what may stand between records: space, commas, control characters and comments.
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a\x1e\0]+|(?:#|//)[^\n]*\n)*")
-_LONGEST_RECORD = 1 << 24  # Characters.
+_LONGEST_RECORD = 1 << 24  # In characters.
 _NO_KEY = "no such key"
 _UNWRAP = "Save one record for each prompt, as `jq -c '.{}[]'` does."
 _pick = lru_cache(maxsize=64)(cells.pick)
 
 
 class _Key:
-    """The records whose length is under keys of one rank. Only the best rank is used."""
+    """Collects the records whose length is under a key of one rank (see ``_length_key``).
+
+    Only the best rank in the file is used, so an error is stored here and raised later.
+    """
 
     def __init__(self, first_line: int) -> None:
         self.first_line = first_line
@@ -43,7 +47,8 @@ class _Key:
                         "could be the length. Name one with --column."
                     )
                 self.names.append(name)
-            # A JSON number has no marks between thousands.
+            # The exponent form keeps a float's decimal point from being read as a thousands
+            # separator.
             text = f"{value:.17e}" if isinstance(value, float) else str(value)[:50]
             self.sample.add(cells.length(text), line)
         except ValueError as error:
@@ -58,15 +63,15 @@ def read(blocks: Iterator[str], column: str | None) -> Sample:
     for line, record in chain(first_two, records):
         leaves = dict(_leaves(record, "")) if isinstance(record, dict) else {"": record}
         try:
-            found = _length_key(leaves, column, is_alone=len(first_two) == 1)
+            ranked_key = _length_key(leaves, column, is_alone=len(first_two) == 1)
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
-        if found:
-            rank, name = found
+        if ranked_key:
+            rank, name = ranked_key
             if rank not in keys:
                 keys[rank] = _Key(line)
             keys[rank].add(name, leaves[name], line, may_differ=rank == 0)
-        else:  # A record of another kind, or of a request that failed.
+        else:  # This is a record of another kind, or that of a request that failed.
             keyless.skip(_NO_KEY, line)
             complaint = complaint or f"line {line}: {cells.unnamed(leaves, column)}"
     if not keys:
@@ -87,10 +92,11 @@ def read(blocks: Iterator[str], column: str | None) -> Sample:
 def _length_key(
     leaves: dict[str, Any], column: str | None, is_alone: bool
 ) -> tuple[int, str] | None:
-    """The key's rank and name.
+    """Returns the rank and the name of the key that holds a record's length, or None.
 
-    A key that names the prompt has rank 0, a general one such as "length" 1, and a nested general
-    one 2.
+    A lower rank is better. A key that names the prompt has rank 0, a general key such as "length"
+    has rank 1, and a nested general key has rank 2. ``is_alone`` says that the file has only this
+    record. Raises ValueError if the record seems to wrap a list of the real records.
     """
     names = tuple(leaves)
     if names == ("",):
@@ -115,10 +121,11 @@ def _length_key(
         return 0, name
     if "." not in name:
         return 1, name
-    return None if is_count else (2, name)  # Such as error.count.
+    return None if is_count else (2, name)  # A nested count, such as error.count, is no length.
 
 
 def _leaves(record: dict[str, Any], above: str) -> Iterator[tuple[str, Any]]:
+    """Yields each value of a nested record with its dotted name, which starts with ``above``."""
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _leaves(value, f"{above}{key}.")
@@ -127,7 +134,11 @@ def _leaves(record: dict[str, Any], above: str) -> Iterator[tuple[str, Any]]:
 
 
 def _records(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Each value with its line. Values stand alone, or in arrays that are not read whole."""
+    """Yields each JSON value with its line number.
+
+    The values may stand alone or in top-level arrays. Such an array is streamed, and is never read
+    into memory whole.
+    """
     decode, text, line = json.JSONDecoder().raw_decode, "", 1
     opened_on: int | None = None  # The line on which the open array starts.
     arrays = numbers = 0
@@ -148,7 +159,7 @@ def _records(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
                     f"line {line}: the record is not JSON ({error.msg}). Correct it, or delete it."
                 ) from None
             if block and not isinstance(record, dict) and len(text) - end < 3:
-                break  # So may the rest of a number.
+                break  # A number may also continue in the next block.
             at = end
             for each in _unwrapped(record):
                 numbers += not isinstance(each, dict)
@@ -166,7 +177,10 @@ def _records(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _unwrapped(record: Any) -> list[Any]:
-    """A list of records, or of one number, is not ambiguous."""
+    """Returns the items of a list of records or of a single value, and otherwise ``[record]``.
+
+    Only those two kinds of list leave no doubt about where the lengths are.
+    """
     is_list = isinstance(record, list)
     if is_list and (len(record) == 1 or all(isinstance(each, dict) for each in record)):
         return list(record) or [None]

@@ -15,9 +15,11 @@ class Skipped:
 
 @dataclass
 class Sample:
+    """The prompt lengths that a file holds, and the rows that were skipped."""
+
     column: str | None = None  # None for numbers that have no heading or key.
     counts: Counter[int] = field(default_factory=Counter)  # How many prompts have each length.
-    skipped: dict[str, Skipped] = field(default_factory=dict)  # By reason.
+    skipped: dict[str, Skipped] = field(default_factory=dict)  # The keys are the reasons.
 
     def add(self, length: int | None, line: int) -> None:
         if length:

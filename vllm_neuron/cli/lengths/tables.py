@@ -1,4 +1,4 @@
-"""Lengths from CSV and its kin, or from a lone column of numbers."""
+"""Reads prompt lengths from CSV and similar formats, or from a single column of numbers."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from vllm_neuron.cli.lengths.sample import Sample
 from vllm_neuron.cli.lengths.totals import Totals
 
 _DELIMITERS = "\t;|,"
-_COMMENT = re.compile(r"\s*(#(?!\S+[!?]$)|//)")  # A spreadsheet's error, such as #DIV/0!, is none.
-# It starts like a number, or has a digit and no word.
+# A comment starts with # or //. A spreadsheet's error, such as #DIV/0!, is not a comment.
+_COMMENT = re.compile(r"\s*(#(?!\S+[!?]$)|//)")
+# A cell counts as a mistyped number if it starts like a number, or has a digit and no word.
 _MISTYPED = re.compile(r"\W*\d|(?!.*[^\W\d_]{3}).*\d")
-# Nor is any of these a heading: "#DIV/0!", "inf", "about 120". But "May 2024" and "Column 1" are.
+# These are bad values, not headings: "#DIV/0!", "inf", "about 120". But "May 2024" and "Column 1"
+# are headings.
 _BAD_VALUE = re.compile(r"(?i)#.*|inf(inity)?|\S+ (?!20\d\d)\d{2,}")
 
 
@@ -24,13 +26,13 @@ class _Layout(NamedTuple):
     delimiter: str
     start: int  # How many lines come before the data.
     headings: list[str]
-    place: int  # Of the column of lengths.
+    place: int  # The index of the column of lengths.
 
 
 def read(head: list[str], rest: Iterable[str], column: str | None) -> Sample:
-    """The headings must be among the lines of ``head``."""
+    """Reads a table whose first lines are ``head``. Any headings must be among those lines."""
     csv.field_size_limit(1 << 30)  # A column may hold the prompts themselves.
-    layout = _headed(head, column) or _lone_column(head, column)
+    layout = _layout_from_headings(head, column) or _lone_column(head, column)
     sample = Sample(layout.headings[layout.place].strip() if layout.headings else None)
     for line, text in enumerate(head[: layout.start - bool(layout.headings)], start=1):
         sample.skip("above the table" if text.strip() else "empty", line)
@@ -56,8 +58,8 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _headed(head: list[str], column: str | None) -> _Layout | None:
-    """The table whose headings name the length."""
+def _layout_from_headings(head: list[str], column: str | None) -> _Layout | None:
+    """Returns the layout of a table that has a heading for the lengths, or None."""
     filled = [(number, line) for number, line in enumerate(head, 1) if line.strip(" \n\t;|,")]
     title = None
     for at, (number, line) in enumerate(filled):
@@ -85,12 +87,12 @@ def _headed(head: list[str], column: str | None) -> _Layout | None:
 
 
 def _lone_column(head: list[str], column: str | None) -> _Layout:
-    """A lone column needs no name."""
+    """Returns the layout of a file with a single column, which needs no particular heading."""
     lines = [line.strip().rstrip(_DELIMITERS) for line in head]
     if not any(lines):
         return _Layout(",", 0, [], 0)
     start = next((at for at, line in enumerate(lines) if cells.is_length(line)), None)
-    # In "12,345" the comma could as well part two columns.
+    # In "12,345" the comma could just as well separate two columns.
     if start is None or column or any("," in line and '"' not in line for line in lines[start:]):
         number, line = next((at, line) for at, line in enumerate(lines, 1) if line)
         names = re.split(f"[{_DELIMITERS}]", line)
@@ -110,6 +112,7 @@ def _lone_column(head: list[str], column: str | None) -> _Layout:
 
 
 def _reason_to_skip(row: list[str], layout: _Layout) -> str | None:
+    """Returns why the row is not data, or None if it is. Raises if it has too many cells."""
     width = max(len(layout.headings), 1)
     cell = row[layout.place] if layout.place < len(row) else None
     if cell is None or not cells.is_length(cell):
@@ -131,7 +134,7 @@ def _reason_to_skip(row: list[str], layout: _Layout) -> str | None:
 
 
 def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the number of its first line."""
+    """Yields each row with the number of its first line. Raises for a stray quotation mark."""
     taken: list[str] = []
     number = layout.start + 1
 
@@ -165,7 +168,7 @@ def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, list[str
 
 
 def _are_rows(lines: Iterable[str], layout: _Layout) -> bool:
-    """Whether each line is a whole row, if quotation marks mean nothing."""
+    """Whether each line would be a complete row if quotation marks were ordinary text."""
     rows = (line.split(layout.delimiter) for line in lines)
     return all(
         len(row) == len(layout.headings) and cells.is_length(row[layout.place]) for row in rows

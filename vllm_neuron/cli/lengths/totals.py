@@ -1,7 +1,7 @@
-"""Tells a spreadsheet's rows of totals and averages from prompts.
+"""Tells a spreadsheet's rows of totals and averages apart from its rows of prompts.
 
-A label alone does not, because a prompt may begin with "Sum" or "Average". So the row's number is
-checked against the other rows.
+A label is not enough, because a prompt may begin with "Sum" or "Average". So the row's number is
+also checked against the other rows.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ _TOTAL = r"(grand |sub-?)?total[es]?|totaal|gesamt|summe|somme|sum"
 _MEAN = r"average|avg|mean|mittelwert|moyenne"
 _WORD = re.compile(rf"(?i)\b(?:{_TOTAL}|(?P<mean>{_MEAN}))\b")
 _LONGEST_LABEL = 40
-# After fewer rows, a prompt is too often as long as all of those before it.
+# A last row with no label is suspected of being a total only after this many rows. After fewer, a
+# real prompt too often equals the sum of those before it.
 _ROWS_FOR_A_BARE_TOTAL = 3
 
 
@@ -26,21 +27,25 @@ class _Sum:
     tokens: int = 0
 
     def gives(self, value: float, is_mean: bool, fewest_rows: int = 1) -> bool:
+        """Whether ``value`` is the mean of these rows (if ``is_mean``) or else their sum."""
         if self.rows < fewest_rows:
             return False
         return abs(value - self.tokens / self.rows) < 1 if is_mean else value == self.tokens
 
 
 class Totals:
+    """Keeps running sums of the lengths, overall and since the last subtotal."""
+
     def __init__(self, index: int) -> None:
-        self._index = index  # Of the column of lengths.
+        self._index = index  # The index of the column of lengths.
         self._all, self._group = _Sum(), _Sum()
         self._has_group_ended = False
-        self._heading: tuple[int, str, float] | None = None  # A total above the rows.
+        # The line, label and value of a total that stands above the rows.
+        self._heading: tuple[int, str, float] | None = None
         self._bare_total_line: int | None = None
 
     def is_summary(self, row: list[str], line: int) -> bool:
-        """Raises for a row that could as well be a prompt."""
+        """Whether the row is a total or an average. Raises ValueError if that is unclear."""
         value = cells.number(row[self._index])
         for place, cell in enumerate(row):
             word = _WORD.search(cell) if len(cell) <= _LONGEST_LABEL else None
@@ -59,6 +64,7 @@ class Totals:
             each.tokens += length
 
     def finish(self) -> None:
+        """Raises if a total above the rows is wrong, or if the last row may be a total."""
         if self._heading and self._heading[2] != self._all.tokens:
             raise ValueError(f"line {self._heading[0]}: {_unlike_the_rows(self._heading[1])}")
         if self._bare_total_line:
@@ -68,12 +74,14 @@ class Totals:
             )
 
     def _is_label(self, word: re.Match[str], place: int, value: float, line: int) -> bool:
+        """Whether ``word``, found in column ``place``, marks its row as a total or an average."""
         is_alone = cells.plain(word.string) == cells.plain(word[0])
         is_mean = bool(word["mean"])
-        if math.isnan(value):  # Such as a formula, or "Total: 1524" in a lone column.
+        # The cell holds no number. It may be a formula, or "Total: 1524" in a single column.
+        if math.isnan(value):
             return is_alone or place == self._index
         if is_mean and not is_alone and not value % 1:
-            # Among many prompts that mention an average, one is as long as the average.
+            # Among many prompts that mention an average, one may have the average length by chance.
             rest = word.string[word.end() :]
             if word.start() or not cells.plain(rest).endswith(("length", "tokens")):
                 return False
