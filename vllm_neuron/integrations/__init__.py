@@ -1,4 +1,7 @@
-"""Narrow patches that let other tools run as released. Each checks its tool's version."""
+"""Small patches that let other tools run on this backend without changes to their code.
+
+Each patch checks its tool's version.
+"""
 
 from __future__ import annotations
 
@@ -8,24 +11,25 @@ import sys
 
 from vllm_neuron.errors import UnsupportedError
 
-# By a tool's module: ours, which patches it before the tool's engine starts.
+# Maps a tool's module to our module that patches it before the tool's engine starts.
 _PATCHES = {"nnsight.modeling.vllm.vllm": "nnsight.client", "nemo_export.vllm_exporter": "nemo"}
 
 
 def install() -> None:
-    """For the tools that this process has imported."""
-    for theirs, ours in _PATCHES.items():
-        if theirs in sys.modules:
-            importlib.import_module(f"{__name__}.{ours}").install()
+    """Patches each tool that this process has imported."""
+    for tool_module, patch_module in _PATCHES.items():
+        if tool_module in sys.modules:
+            importlib.import_module(f"{__name__}.{patch_module}").install()
 
 
 def require(distribution: str, series: str) -> None:
+    """Raises UnsupportedError unless the installed release is in ``series``, such as "0.8"."""
     try:
-        found = importlib.metadata.version(distribution)
+        version = importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
-        found = "none"
-    if not f"{found}.".startswith(f"{series}."):
+        version = "none"
+    if not f"{version}.".startswith(f"{series}."):
         raise UnsupportedError(
-            f"vllm-neuron works with {distribution} {series}, and finds {found}. "
+            f"vllm-neuron works with {distribution} {series}, and finds {version}. "
             f"Run `pip install '{distribution}=={series}.*'`."
         )

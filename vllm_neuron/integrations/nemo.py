@@ -1,4 +1,8 @@
-"""NeMo Export-Deploy's vLLMExporter. ``swap_space``, its other obstacle, is in ``compat``."""
+"""Patches NeMo Export-Deploy's vLLMExporter.
+
+The exporter's other obstacle is that it passes ``swap_space``. Our patch of vLLM's keyword
+arguments already accepts and ignores that.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,11 @@ from vllm_neuron import integrations
 
 @functools.cache
 def install() -> None:
-    """It gives every adapter the id 1, which newer vLLM refuses and older takes for one adapter."""
+    """Gives each LoRA adapter an id of its own.
+
+    The exporter gives every adapter the id 1. Newer vLLM refuses that, and older vLLM takes them
+    all for the same adapter.
+    """
     integrations.require("nemo-export-deploy", "0.4")
     exporter: Any = sys.modules["nemo_export.vllm_exporter"]
     request_class, ids = exporter.LoRARequest, dict[tuple[str, str], int]()

@@ -1,1 +1,1 @@
-"""Lighteval 0.13."""
+"""Runs Lighteval 0.13 on this backend."""

@@ -1,4 +1,7 @@
-"""What Lighteval takes for vLLM 0.10's LLM: one engine, or a process for each replica."""
+"""A replacement for vLLM 0.10's LLM class, which Lighteval expects.
+
+It runs one engine, or with data parallelism one process for each replica.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,11 @@ from vllm_neuron.settings.checkpoint import read_config
 
 logger = logging.getLogger(__name__)
 
-# Lighteval's defaults suit a GPU. Left out, they are cut to what fits.
+# Lighteval's defaults for these suit a GPU. Unless the user set them we drop them, so that the
+# backend chooses sizes that fit.
 _SIZES = "max_num_seqs", "max_num_batched_tokens"
 
-_replica: Any = None  # In a replica's process: its LLM.
+_replica: Any = None  # In a replica's process, this holds that replica's LLM.
 
 
 class Engine:
@@ -25,8 +29,9 @@ class Engine:
         arguments = {
             k: v for k, v in arguments.items() if k not in _SIZES or k in config.model_fields_set
         }
-        # It cuts prompts to the very limit, and vLLM wants room for a token after them. That
-        # token is never fed back, so the model is not run past its own limit.
+        # Lighteval truncates prompts to exactly the maximum length, and vLLM wants room for one
+        # token after them. That token is never fed back, so the model does not run past its own
+        # limit.
         saved = read_config(arguments["model"], arguments["revision"])
         limit = saved.get("max_position_embeddings") or saved.get("n_positions")
         if (length := config.max_model_length) is None and limit and limit <= cache.DEFAULT_MAX_LEN:
@@ -38,26 +43,27 @@ class Engine:
         self._pools: list[ProcessPoolExecutor] = []
         if config.data_parallel_size == 1:
             self._llm = _open(arguments)
-            built = _length(self._llm)
+            built_length = _length(self._llm)
         else:
-            built = self._start_replicas(config.data_parallel_size, arguments)
-        self.max_length: int = built - 1
+            built_length = self._start_replicas(config.data_parallel_size, arguments)
+        self.max_length: int = built_length - 1
         self.llm_engine = SimpleNamespace(
-            model_config=SimpleNamespace(max_seq_len_to_capture=built)
+            model_config=SimpleNamespace(max_seq_len_to_capture=built_length)
         )
 
     def generate(
         self, prompt_token_ids: list[list[int]], sampling_params: Any, **options: Any
     ) -> list[Any]:
-        if cut := sum(len(each) >= self.max_length for each in prompt_token_ids):
+        if at_limit := sum(len(prompt) >= self.max_length for prompt in prompt_token_ids):
             logger.warning(
                 "%d prompts reach the limit of %d tokens, and any that was longer lost its start. "
                 "Raise max_model_length to keep it.",
-                cut, self.max_length,
+                at_limit, self.max_length,
             )  # fmt: skip
-        prompts = [{"prompt_token_ids": each} for each in prompt_token_ids]
+        prompts = [{"prompt_token_ids": prompt} for prompt in prompt_token_ids]
         sampling_params.stop = list(sampling_params.stop or ())
-        sampling_params.__post_init__()  # Its fields were set after vLLM had checked them.
+        # Lighteval sets the fields after vLLM has checked them, so they are checked again.
+        sampling_params.__post_init__()
         if not self._pools:
             return list(self._llm.generate(prompts, sampling_params, **options))
         count, outputs = len(self._pools), [None] * len(prompts)
@@ -70,6 +76,7 @@ class Engine:
         return outputs
 
     def _start_replicas(self, count: int, arguments: dict[str, Any]) -> int:
+        """Starts a process for each replica, and returns the smallest of their maximum lengths."""
         tp = arguments["tensor_parallel_size"]
         shares = [""] * count if environment.CPU_MODE.get() else chip.divide_cores(tp, count)
         context = multiprocessing.get_context("spawn")
@@ -92,6 +99,7 @@ def _length(llm: Any) -> int:
 
 
 def _start(cores: str, replicas: int, arguments: dict[str, Any]) -> int:
+    """Starts the engine in a replica's process, and returns its maximum length."""
     global _replica
     import torch
 

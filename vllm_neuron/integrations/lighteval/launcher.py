@@ -1,4 +1,7 @@
-"""Runs Lighteval's own command line. It rejects this vLLM before a plugin could step in."""
+"""Patches Lighteval and runs its command line.
+
+A launcher is needed because Lighteval rejects the installed vLLM before any vLLM plugin is loaded.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _SCORING_WIDTH = "64"
 
 
 def run(words: list[str]) -> Any:
-    """What Lighteval's command returns."""
+    """Runs Lighteval with these arguments, and returns what its command returns."""
     integrations.require("lighteval", "0.13")
     _accept_old_hub_search()
     if words[:1] == ["vllm"]:
@@ -30,9 +33,10 @@ def run(words: list[str]) -> Any:
 
 
 def patch() -> None:
+    """Makes Lighteval accept the installed vLLM, and use our Engine in the place of LLM."""
     from lighteval.utils import imports
 
-    imports.required_dependencies()[0]["vllm"] = Requirement("vllm")  # It pins 0.10.
+    imports.required_dependencies()[0]["vllm"] = Requirement("vllm")  # Lighteval pins 0.10.
     imports.is_package_available.cache_clear()
     module = _import_backend()
 
@@ -42,7 +46,7 @@ def patch() -> None:
 
         if not config.enable_prefix_caching:  # The scoring graph needs a slot cache.
             os.environ.setdefault("VLLM_NEURON_SCORING_WIDTH", _SCORING_WIDTH)
-        # Its own data parallelism asks Ray for GPUs.
+        # Lighteval's own data parallelism asks Ray for GPUs, so our Engine runs the replicas.
         module.LLM = lambda **arguments: Engine(config, arguments)
         model.data_parallel_size = 1
         engine = original(model, config.model_copy(update={"data_parallel_size": 1}))
@@ -55,13 +59,16 @@ def patch() -> None:
 
 
 def _import_backend() -> Any:
-    import vllm.entrypoints.llm  # noqa: F401  Before Ray is hidden from it.
+    """Imports Lighteval's vLLM backend, with substitutes for the modules that it would miss."""
+    # vLLM is imported first, so that it does not see the substitute for Ray.
+    import vllm.entrypoints.llm  # noqa: F401
 
-    if not importlib.util.find_spec("vllm.transformers_utils.tokenizer"):  # Gone in 0.35.
+    # vLLM 0.35 no longer has this module.
+    if not importlib.util.find_spec("vllm.transformers_utils.tokenizer"):
         sys.modules["vllm.transformers_utils.tokenizer"] = importlib.import_module(
             "vllm.tokenizers"
         )
-    is_hidden = "ray" not in sys.modules  # It is never started, and need not be installed.
+    is_hidden = "ray" not in sys.modules  # Ray is never started, so it need not be installed.
     sys.modules.setdefault("ray", SimpleNamespace(shutdown=lambda: None))  # type: ignore[arg-type]
     try:
         return importlib.import_module("lighteval.models.vllm.vllm_model")
@@ -71,7 +78,7 @@ def _import_backend() -> Any:
 
 
 def _accept_old_hub_search() -> None:
-    """Its task registry passes a keyword that huggingface_hub 2 has dropped."""
+    """Restores a keyword that Lighteval's task registry passes and huggingface_hub 2 dropped."""
     from huggingface_hub import HfApi
 
     if "model_name" not in inspect.signature(HfApi.list_models).parameters:

@@ -1,1 +1,4 @@
-"""NNsight 0.8. These are its private interfaces, so its version is checked."""
+"""Runs NNsight 0.8 on this backend.
+
+The code uses NNsight's private interfaces, so it checks NNsight's version.
+"""

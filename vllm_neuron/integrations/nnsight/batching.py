@@ -1,4 +1,8 @@
-"""Shows each trace its own tokens, as [tokens, ...], out of a padded [batch, width, ...]."""
+"""Shows each trace only its own tokens.
+
+NNsight expects tensors of shape [tokens, ...], while the model runs on padded ones of shape [batch,
+width, ...].
+"""
 
 from __future__ import annotations
 
@@ -12,9 +16,14 @@ from torch import Tensor
 
 
 class PaddedBatcher(VLLMBatcher):
-    """A call has one prompt, or one token of each row, so a trace's tokens lie in one row."""
+    """Cuts a trace's tokens out of a padded tensor, and writes the trace's edits back.
 
-    shape: tuple[int, int] | None = None  # None outside the model, where nothing is padded.
+    A call holds either one prompt or one token for each row, so a trace's tokens always lie in one
+    row.
+    """
+
+    # The (batch, width) of the current call. It is None outside the model, where nothing is padded.
+    shape: tuple[int, int] | None = None
 
     def _narrow_tensor(self, tensor: Tensor, group: list[int]) -> Any:
         if self.shape is None:
@@ -32,10 +41,10 @@ class PaddedBatcher(VLLMBatcher):
         if self.shape is None:
             return super()._widen_tensor(full, group, edited)
         merged = full.clone()
-        own = self._narrow_tensor(merged, group)
-        if own is merged and not torch.equal(full, edited):
+        trace_view = self._narrow_tensor(merged, group)
+        if trace_view is merged and not torch.equal(full, edited):
             raise ValueError("This tensor is shared by the whole batch, so a trace cannot set it.")
-        own.copy_(edited)
+        trace_view.copy_(edited)
         return merged
 
     def assemble_skip(self, running: Any) -> Any:

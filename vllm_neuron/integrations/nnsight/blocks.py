@@ -1,4 +1,7 @@
-"""Runs the traces' blocks around one call of the device, with NNsight's own bookkeeping."""
+"""Runs the user's traces around each call of the device, with NNsight's own bookkeeping.
+
+A block is the code in a trace's ``with`` statement, and NNsight runs each one through a "mediator".
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,14 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm_neuron.integrations.nnsight.batching import PaddedBatcher
 
 _GPU_RUNNER = "vllm.v1.worker.gpu_model_runner"
-_OF_MODULES = "input", "output", "skip"
+_MODULE_ATTRIBUTES = "input", "output", "skip"
 
 
-def _their_runner() -> Any:
-    """Its base class is slow to import, and gone in 0.35. We use none of it."""
+def _import_nnsight_runner() -> Any:
+    """Imports NNsight's runner module with a substitute for its base class.
+
+    The base class, vLLM's GPU runner, is slow to import and gone in 0.35, and we use none of it.
+    """
     is_absent = _GPU_RUNNER not in sys.modules
     sys.modules.setdefault(_GPU_RUNNER, SimpleNamespace(GPUModelRunner=object))  # type: ignore[arg-type]
     try:
@@ -33,21 +39,27 @@ def _their_runner() -> Any:
             del sys.modules[_GPU_RUNNER]
 
 
-_theirs = _their_runner()
-_theirs.get_pp_group = lambda: SimpleNamespace(rank=0)  # Our worker is in no process group.
+_nnsight_runner = _import_nnsight_runner()
+_nnsight_runner.get_pp_group = lambda: SimpleNamespace(rank=0)  # Our worker is in no process group.
 
 
 class _Interleaver(Interleaver):
-    taps: frozenset[str] = frozenset()  # NNsight's runner asks. Ours are handled below.
+    # NNsight's runner reads this attribute. It stays empty, because Blocks handles our taps.
+    taps: frozenset[str] = frozenset()
 
 
-class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
-    """``taps`` is None in CPU mode, where ``module`` is the model that runs."""
+class Blocks(_nnsight_runner.NNsightGPUModelRunner):  # type: ignore[name-defined]
+    """NNsight's model runner, reduced to the part that runs the traces' blocks.
+
+    In CPU mode, ``module`` is the model that really runs, and ``taps`` is None. Otherwise
+    ``module`` only gives the model's structure, and ``taps`` names the modules whose outputs the
+    graphs return.
+    """
 
     def __init__(self, module: Any, model_config: Any, taps: list[str] | None) -> None:
         self.nnsight_model = VLLM(module, interleaver=_Interleaver())
         self.nnsight_model.tokenizer = cached_tokenizer_from_config(model_config)
-        self.nnsight_requests = _theirs.Requests()
+        self.nnsight_requests = _nnsight_runner.Requests()
         self.nnsight_persistent_objects = self.nnsight_model._remoteable_persistent_objects()
         self._interleaver = self.nnsight_model.interleaver
         self._interleaver.defer_exceptions = True
@@ -55,7 +67,9 @@ class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
         self._taps = None if taps is None else [f"model.{name}.output" for name in taps]
 
     def update(self, scheduled: Any) -> None:
-        if not getattr(tracer._local, "depth", 0):  # Or save() would refuse.
+        """Collects the results of finished requests, and registers the traces of new ones."""
+        # NNsight's save() refuses to run at a depth of 0.
+        if not getattr(tracer._local, "depth", 0):
             tracer.inc()
         if not self.nnsight_requests.requests:
             tracer._saves().clear()
@@ -63,11 +77,12 @@ class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
         self.nnsight_requests.add(scheduled.scheduled_new_reqs, self.nnsight_persistent_objects)
 
     def note_shape(self, _: Any, inputs: tuple[Tensor, ...]) -> None:
+        """A forward pre-hook that tells the batcher the padded shape of this call."""
         self._batcher.shape = tuple(inputs[0].shape)  # type: ignore[assignment]
 
     @contextmanager
     def call(self, spans: list[tuple[str, int]]) -> Iterator[None]:
-        """``spans`` are each row's request and number of tokens."""
+        """Runs the traces during one call. ``spans`` has each row's request id and token count."""
         self._interleaver.mediators = []
         with self._interleaver, torch.no_grad():
             self.nnsight_requests.scope(self.nnsight_model, spans)
@@ -75,21 +90,24 @@ class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
         self.nnsight_requests.record_saves()
 
     def after_forward(self, tapped: list[Tensor], logits: Tensor) -> Tensor:
+        """Offers the tapped outputs and the logits to the traces, and returns the edited logits."""
         self._batcher.shape = None
         remaining = dict(zip(self._taps or (), tapped, strict=True))
-        while remaining:  # They are all here already, so a block may read them in any order.
-            self._refuse_the_impossible()
+        # All tapped outputs are already computed, so a block may read them in any order.
+        while remaining:
+            self._fail_untapped_reads()
             name = next(
                 (each for each in remaining if self._interleaver._ready(each)), min(remaining)
             )
             self._offer(name, remaining.pop(name))
-        self._refuse_the_impossible()
+        self._fail_untapped_reads()
         self.nnsight_requests.unflatten(self.nnsight_model)
         return self._provide("logits", logits).clone()
 
     def after_sampling(self, tokens: list[int], vocabulary: int) -> list[int]:
+        """Offers the sampled tokens to the traces, and returns them with any edits."""
         samples = self._provide("samples", torch.tensor(tokens, dtype=torch.int32)[:, None])
-        self._refuse_the_impossible()
+        self._fail_untapped_reads()
         for mediator in self._interleaver.mediators:
             if not 0 <= samples[mediator.row] < vocabulary:
                 mediator.exception = ValueError(f"A sample must be from 0 to {vocabulary - 1}.")
@@ -104,6 +122,7 @@ class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
         return provided
 
     def _offer(self, name: str, captured: Tensor) -> None:
+        """Hands a tapped output to the traces that wait for it, and fails any that changes it."""
         waiting, copy = self._interleaver._ready(name), captured.clone()
         offered = self._interleaver.handle(name, copy)
         for mediator in waiting:
@@ -113,12 +132,13 @@ class Blocks(_theirs.NNsightGPUModelRunner):  # type: ignore[name-defined]
             if not torch.allclose(now, was, rtol=0, atol=0, equal_nan=True):
                 _fail(mediator, f"{name} was computed inside a compiled graph, and cannot be set")
 
-    def _refuse_the_impossible(self) -> None:
+    def _fail_untapped_reads(self) -> None:
+        """Fails each trace that waits for a module's value which the graphs do not return."""
         if self._taps is None:
             return
         for mediator in self._interleaver.mediators:
             name = mediator.alive and mediator.pending and mediator.pending.provider
-            if name and name.rpartition(".")[2] in _OF_MODULES and name not in self._taps:
+            if name and name.rpartition(".")[2] in _MODULE_ATTRIBUTES and name not in self._taps:
                 _fail(mediator, f"{name} is inside a compiled graph, and is not among the taps")
 
 
@@ -129,7 +149,8 @@ def _fail(mediator: Any, cause: str) -> None:
     )
     try:
         if mediator.alive:
-            mediator.worker.throw(error)  # So that the traceback shows the user's line.
+            # Raising it inside the trace makes the traceback show the user's line.
+            mediator.worker.throw(error)
         raise error
     except Exception as raised:
         mediator.exception, mediator.pending = raised, None

@@ -1,4 +1,4 @@
-"""The user's side: NNsight builds its tree of modules here, and starts the engine."""
+"""Patches NNsight in the user's process, where it lists the modules and starts the engine."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def install() -> None:
 
     @around(DummyModelLoader, "load_model")
     def _(original: Any, loader: Any, vllm_config: Any, *_: Any, **__: Any) -> Any:
-        """Hugging Face's modules, as the worker has them, in the place of vLLM's."""
+        """Returns Hugging Face's modules in the place of vLLM's, as the worker has those."""
         return skeleton(resolve.spec_of(vllm_config).model)
 
     for name in "_load_sync", "_load_async":

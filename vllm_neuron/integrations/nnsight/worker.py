@@ -22,7 +22,7 @@ from vllm_neuron.v1.worker import NeuronWorker
 
 
 class _TracingStepper(Stepper):
-    """Runs a step's decodes and each of its prompts apart, as one pass of the model each."""
+    """Runs a step as several passes of the model: one for each prompt, and others for decodes."""
 
     blocks: Blocks
     request_ids: dict[Sequence, str]
@@ -34,10 +34,11 @@ class _TracingStepper(Stepper):
         return sequence
 
     def launch(self, works: list[Work]) -> Step:
-        return Step(works, [])  # It runs in finish, when its grammars are known.
+        return Step(works, [])  # The step runs later, in finish, when its grammars are known.
 
     def finish(self, step: Step) -> list[Outcome]:
-        # A request whose adapter does not load gets no row, so each adapter's go apart.
+        # Each prompt is a group of its own. Decodes are grouped by adapter, because a request whose
+        # adapter does not load gets no row.
         groups: dict[Any, list[Work]] = defaultdict(list)
         for work in step.works:
             groups[work.sequence.adapter if work.start else work.sequence].append(work)
@@ -47,6 +48,7 @@ class _TracingStepper(Stepper):
         return [outcomes[work.sequence] for work in step.works]
 
     def _call(self, works: list[Work]) -> list[Outcome]:
+        """Runs one pass of the model with its traces, which may replace the sampled tokens."""
         with self.blocks.call(
             [(self.request_ids[each.sequence], each.end - each.start) for each in works]
         ):
@@ -60,9 +62,11 @@ class _TracingStepper(Stepper):
         return outcomes
 
     def review(self, step: Step, results: list[Result]) -> None:
+        """Shows the tapped outputs and logits to the traces, which may edit the logits."""
         if not results:
             return
-        counts = [work.end - work.start for work in step.works]  # A replay has more.
+        # A row that recomputes lost positions returns extra taps, so only the last ones are used.
+        counts = [work.end - work.start for work in step.works]
         tapped = [
             torch.from_numpy(
                 np.concatenate([rows[-count:] for rows, count in zip(each, counts, strict=True)])
