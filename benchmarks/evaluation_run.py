@@ -6,8 +6,8 @@ import time
 
 from prometheus_client import REGISTRY
 
-from vllm_neuron.compat.wrapping import around
 from vllm_neuron.integrations.lighteval import launcher
+from vllm_neuron.patches.wrapping import around
 
 
 def main(words: list[str]) -> None:

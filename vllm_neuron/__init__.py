@@ -34,6 +34,6 @@ def register() -> str | None:
 def _patch_vllm() -> None:
     """The ``vllm.general_plugins`` entry point."""
     if _is_wanted():
-        from vllm_neuron.compat import patches
+        from vllm_neuron.patches import installing
 
-        patches.install()
+        installing.install()

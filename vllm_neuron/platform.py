@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_neuron.compat import spellings, versions
+from vllm_neuron.compat import versions
+from vllm_neuron.patches import spellings
 
 versions.require_supported()
 spellings.accept_keywords()
@@ -51,10 +52,10 @@ class NeuronPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm_neuron import integrations
-        from vllm_neuron.compat import arguments, patches
+        from vllm_neuron.patches import arguments, installing
         from vllm_neuron.settings import resolve
 
-        patches.install()
+        installing.install()
         integrations.install()
         # vLLM calls this for placeholders with no model, and again in the engine's process.
         if vllm_config.model_config and resolve.SPEC_KEY not in vllm_config.additional_config:

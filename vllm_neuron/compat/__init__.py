@@ -1,1 +1,1 @@
-"""Every difference between vLLM releases, and every patch of vLLM, each with its reason."""
+"""The types and settings that differ between vLLM releases. Nothing here patches vLLM."""

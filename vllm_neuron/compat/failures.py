@@ -15,8 +15,6 @@ from typing import Any
 
 from vllm import outputs
 
-from vllm_neuron.compat.wrapping import around
-
 logger = logging.getLogger(__name__)
 
 BadRequest: type[Exception] = ValueError
@@ -51,13 +49,3 @@ def cause_of(output: Any) -> str | None:
         if completion.finish_reason == "error" and isinstance(completion.stop_reason, str):
             return completion.stop_reason
     return None
-
-
-def install() -> None:
-    """``LLM.embed`` converts each output to another class, which would drop the error."""
-
-    @around(outputs.EmbeddingRequestOutput, "from_base")
-    def _(original: Any, request_output: Any) -> Any:
-        converted = original(request_output)
-        converted.error = getattr(request_output, "error", None)
-        return converted

@@ -46,11 +46,11 @@ class WatchedDevice:
             )
 
     @property
-    def caps(self) -> Capabilities:
+    def capabilities(self) -> Capabilities:
         return self.device.capabilities
 
     @capabilities.setter
-    def caps(self, capabilities: Capabilities) -> None:
+    def capabilities(self, capabilities: Capabilities) -> None:
         self.device.capabilities = capabilities
 
     def __getattr__(self, name: str) -> Any:

@@ -12,6 +12,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.engine.worker import SharedWorker
 from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.v1.runner import NeuronModelRunner
+from vllm_neuron.v1.scheduler import extend_scheduler
 
 
 class NeuronWorker(SharedWorker, WorkerBase):
@@ -30,6 +31,7 @@ class NeuronWorker(SharedWorker, WorkerBase):
         super().__init__(vllm_config, local_rank, rank, distributed_init_method, is_driver_worker)
         self._spec = spec_of(vllm_config)
         self.model_runner = self.runner_class(vllm_config)
+        extend_scheduler(vllm_config.scheduler_config)
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")

@@ -16,7 +16,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from vllm_neuron import integrations
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.patches.wrapping import around
 
 _SCORING_WIDTH = "64"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from vllm_neuron import integrations
 from vllm_neuron.compat import versions
-from vllm_neuron.compat.wrapping import around
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.patches.wrapping import around
 from vllm_neuron.settings import resolve, tracing
 
 _CUDA_GRAPHS = "vllm.compilation.breakable_cudagraph"

@@ -15,7 +15,7 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm_neuron.compat import versions
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.patches.wrapping import around, needed_by
 
 # A refusal comes at once. A request that is queued for longer gets its headers after this.
 _PATIENCE_SECONDS = 5
@@ -26,6 +26,7 @@ _HANDLERS = (
 
 
 @functools.cache
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def install() -> None:
     for old, new, owner, method in _HANDLERS:
         name = old if versions.RELEASE < (0, 14) else new

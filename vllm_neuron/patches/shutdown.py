@@ -12,7 +12,7 @@ import json
 from http import HTTPStatus
 from typing import Any
 
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.patches.wrapping import around, needed_by
 
 # With several API servers, vLLM kills each of them 5 s after it has passed the signal on.
 _FINISHING_SECONDS = 3
@@ -27,6 +27,7 @@ _BODY = json.dumps({"error": _ERROR}).encode()
 
 
 @functools.cache
+@needed_by("0.9.2", "0.13.0", "0.16.0")
 def install() -> None:
     import uvicorn
 

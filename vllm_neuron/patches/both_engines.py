@@ -1,41 +1,24 @@
-"""Installs every patch of vLLM, once in each process."""
+"""Patches that do not depend on which of vLLM's engines runs."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import logging
 import os
 from typing import Any
 
-from vllm_neuron.compat import arguments, failures, versions
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.patches.wrapping import around, needed_by
 from vllm_neuron.settings import environment
 
 
-@functools.cache
 def install() -> None:
-    _share_vllms_log()
     _declare_variables()
     _allow_padded_heads()
     _allow_any_architecture()
-    arguments.install()
-    failures.install()
-    if versions.IS_V0:
-        from vllm_neuron.compat import v0
-
-        v0.install()
-    else:
-        from vllm_neuron.compat import v1
-
-        v1.install()
+    _convert_embedding_errors()
 
 
-def _share_vllms_log() -> None:
-    """vLLM configures only loggers under its own name, and ours do not import vLLM."""
-    logging.getLogger("vllm_neuron").parent = logging.getLogger("vllm")
-
-
+@needed_by("0.35.0")
 def _declare_variables() -> None:
     """Newer releases warn of, or fail on, a VLLM_ variable that they do not know."""
     from vllm import envs
@@ -46,6 +29,7 @@ def _declare_variables() -> None:
             envs.environment_variables.setdefault(variable.name, read)
 
 
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def _allow_padded_heads() -> None:
     """vLLM wants the tensor-parallel degree to divide the heads. The Neuron libraries pad them."""
     from vllm.config import ModelConfig
@@ -57,6 +41,7 @@ def _allow_padded_heads() -> None:
         return original(model_config, unsplit)
 
 
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def _allow_any_architecture() -> None:
     """vLLM refuses a model that it could not run itself. It needs only to know its kind."""
     from vllm.model_executor.models import ModelRegistry
@@ -72,3 +57,15 @@ def _allow_any_architecture() -> None:
                 is_decoder = names[0].removesuffix("Model") + "ForCausalLM" in known
                 architectures = ["LlamaModel" if is_decoder else "BertModel"]
         return original(registry, architectures, *args, **kwargs)
+
+
+@needed_by("0.9.2", "0.13.0", "0.16.0")
+def _convert_embedding_errors() -> None:
+    """``LLM.embed`` converts each output to another class, which would drop its error."""
+    from vllm.outputs import EmbeddingRequestOutput
+
+    @around(EmbeddingRequestOutput, "from_base")
+    def _(original: Any, request_output: Any) -> Any:
+        converted = original(request_output)
+        converted.error = getattr(request_output, "error", None)
+        return converted

@@ -20,11 +20,12 @@ from vllm.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from vllm.worker.model_runner_base import InputProcessingError
 
 from vllm_neuron.compat import failures
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.patches.wrapping import around, needed_by
 
 _is_offline_batch = ContextVar("vllm_neuron_is_offline_batch", default=False)
 
 
+@needed_by("0.9.2")
 def install() -> None:
     # One of these two is the first to read a step's tokens.
     for name in "_advance_to_next_step", "_process_model_outputs":

@@ -10,9 +10,9 @@ from vllm.engine.metrics import PrometheusStatLogger
 from vllm.sampling_params import SamplingParams
 from vllm.sequence import Sequence
 
-from vllm_neuron.compat import v0_failures
-from vllm_neuron.compat.wrapping import around
 from vllm_neuron.engine import adapters, admission
+from vllm_neuron.patches import v0_failures
+from vllm_neuron.patches.wrapping import around, needed_by
 
 
 def install() -> None:
@@ -23,6 +23,7 @@ def install() -> None:
     _count_every_steps_drafts()
 
 
+@needed_by("0.9.2")
 def _count_every_steps_drafts() -> None:
     """Once an interval, vLLM adds one step's draft counts to its counters, and drops the rest."""
 
@@ -32,6 +33,7 @@ def _count_every_steps_drafts() -> None:
         original(logger, stats)
 
 
+@needed_by("0.9.2")
 def _hash_adapter_versions() -> None:
     """vLLM's prefix cache knows an adapter by its id, which may later mean other weights."""
 
@@ -43,6 +45,7 @@ def _hash_adapter_versions() -> None:
         )
 
 
+@needed_by("0.9.2")
 def _keep_ids_apart() -> None:
     """vLLM names a request's n samples after it, and dies if a client has chosen such a name."""
 
@@ -58,6 +61,7 @@ def _keep_ids_apart() -> None:
         return group
 
 
+@needed_by("0.9.2")
 def _admit_requests() -> None:
     """V0 never calls the platform's validate_request."""
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.patches.wrapping import around, needed_by
 
 
 @functools.cache
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def install() -> None:
     import uvicorn
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.patches.wrapping import around, needed_by
 
 _OVERRIDES = "override_neuron_config"
 _SPECULATIVE = {
@@ -21,6 +21,7 @@ _WITHOUT_EFFECT = "use_v2_block_manager", "swap_space", "max_seq_len_to_capture"
 _OLD = (_OVERRIDES, "device", *_SPECULATIVE, *_WITHOUT_EFFECT)
 
 
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def accept_keywords() -> None:
     """vLLM loads general plugins only after EngineArgs has refused an unknown keyword."""
     _after_import("vllm.engine.arg_utils", _patch_engine_args)

@@ -7,8 +7,9 @@ import dataclasses
 from contextvars import ContextVar
 from typing import Any
 
-from vllm_neuron.compat import exit_status, shutdown, streaming, versions
-from vllm_neuron.compat.wrapping import around
+from vllm_neuron.compat import versions
+from vllm_neuron.patches import exit_status, shutdown, streaming
+from vllm_neuron.patches.wrapping import around, needed_by
 from vllm_neuron.settings import overrides, resolve
 
 _given: ContextVar[dict[str, Any] | None] = ContextVar("vllm_neuron_given", default=None)
@@ -36,6 +37,7 @@ def given_for(config: Any) -> dict[str, Any]:
     return resolve.prepare({name: value for name, value in values.items() if value is not None})
 
 
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def install() -> None:
     from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
@@ -56,7 +58,7 @@ def _patch_server() -> None:
     shutdown.install()
     exit_status.install()
     if not versions.IS_V0:
-        from vllm_neuron.compat import v1_failures
+        from vllm_neuron.patches import v1_failures
 
         v1_failures.raise_causes()
 

@@ -1,0 +1,29 @@
+"""Installs every patch of vLLM, once in each process."""
+
+from __future__ import annotations
+
+import functools
+import logging
+
+from vllm_neuron.compat import versions
+from vllm_neuron.patches import arguments, both_engines
+
+
+@functools.cache
+def install() -> None:
+    _share_vllms_log()
+    both_engines.install()
+    arguments.install()
+    if versions.IS_V0:
+        from vllm_neuron.patches import v0
+
+        v0.install()
+    else:
+        from vllm_neuron.compat import v1
+
+        v1.install()
+
+
+def _share_vllms_log() -> None:
+    """vLLM configures only loggers under its own name, and ours do not import vLLM."""
+    logging.getLogger("vllm_neuron").parent = logging.getLogger("vllm")

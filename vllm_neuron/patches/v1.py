@@ -1,0 +1,122 @@
+"""Patches of the V1 engine, which vLLM 0.13 and later have."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.request import Request
+
+from vllm_neuron.compat import versions
+from vllm_neuron.compat.failures import BadRequest
+from vllm_neuron.engine import adapters, admission, metrics
+from vllm_neuron.patches import v1_failures
+from vllm_neuron.patches.wrapping import around, needed_by
+
+
+def install() -> None:
+    _admit_requests()
+    _hold_adapters()
+    v1_failures.keep_embedding_errors()
+    _record_our_stats()
+    _finish_steps_on_demand()
+    if versions.RELEASE < (0, 14):
+        _take_drafts_in_process()
+
+
+@needed_by("0.13.0", "0.16.0", "0.35.0")
+def _admit_requests() -> None:
+    """The platform's validate_request sees neither the engine's settings nor the adapter."""
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    @around(InputProcessor, "process_inputs")
+    def _(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+        request = original(processor, *args, **kwargs)
+        gate = admission.gate_of(processor.vllm_config)
+        try:
+            if request.mm_features or request.prompt_embeds is not None:
+                raise ValueError("This backend takes only text or token ids as a prompt.")
+            gate.check(request.prompt_token_ids, request.sampling_params)
+            if request.lora_request:
+                request.lora_request = gate.check_adapter(request.lora_request)
+        except ValueError as error:
+            raise BadRequest(str(error)) from error
+        return request
+
+
+@needed_by("0.13.0", "0.16.0", "0.35.0")
+def _hold_adapters() -> None:
+    """vLLM knows an adapter by its name, and first shows it to the worker when it schedules it."""
+
+    @around(Request, "from_engine_core_request")
+    def _(original: Any, request: Any, block_hasher: Any, *args: Any, **kwargs: Any) -> Any:
+        if not request.lora_request:
+            return original(request, block_hasher, *args, **kwargs)
+        request = copy.copy(request)
+        request.lora_request = adapters.holding(request.lora_request)
+        # So that the prefix cache shares no blocks between two versions of one adapter.
+        request.cache_salt = request.lora_request.adapter.version + (request.cache_salt or "")
+        # 0.35 may pass the hashes that a front end made, which lack this salt.
+        return original(request, block_hasher)
+
+
+@needed_by("0.13.0", "0.16.0", "0.35.0")
+def _record_our_stats() -> None:
+    """Publishes the statistics that our scheduler has sent to the process that serves /metrics.
+
+    vLLM's plugins for statistics would not do. An offline engine does not load them, and one that
+    is installed turns statistics on despite --disable-log-stats, on any platform.
+    """
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    @around(StatLoggerManager, "record")
+    def _(original: Any, manager: Any, scheduler_stats: Any, *args: Any, **kwargs: Any) -> Any:
+        if carried := scheduler_stats and scheduler_stats.kv_connector_stats:
+            scheduler_stats.kv_connector_stats = None
+            metrics.record(carried["model"], kwargs.get("engine_idx") or 0, carried["stats"])
+        return original(manager, scheduler_stats, *args, **kwargs)
+
+
+class _OnDemand(Future[Any]):
+    def __init__(self, compute: Callable[[], Any]) -> None:
+        super().__init__()
+        self._compute = compute
+
+    def result(self, timeout: float | None = None) -> Any:
+        if not self.done():
+            self.set_result(self._compute())
+        return super().result()
+
+
+class _OnDemandExecutor:
+    submit = _OnDemand
+
+
+@needed_by("0.13.0", "0.16.0")
+def _finish_steps_on_demand() -> None:
+    """0.13 and 0.16 collect a step on a second thread, while the first launches the next.
+
+    The Neuron runtime is not documented to allow that. Collect on demand, as 0.35 does.
+    """
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    @around(UniProcExecutor, "_init_executor")
+    def _(original: Any, executor: Any) -> None:
+        original(executor)
+        if getattr(executor, "async_output_thread", None):
+            executor.async_output_thread = _OnDemandExecutor()
+
+
+@needed_by("0.13.0")
+def _take_drafts_in_process() -> None:
+    """With the core in the caller's process, 0.13 never asks for drafts."""
+    from vllm.v1.engine.core_client import InprocClient
+
+    @around(InprocClient, "get_output")
+    def _(original: Any, client: Any) -> Any:
+        outputs, has_run = client.engine_core.step_fn()
+        client.engine_core.post_step(has_run)
+        return (outputs or {}).get(0) or EngineCoreOutputs()

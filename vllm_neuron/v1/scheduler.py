@@ -1,0 +1,68 @@
+"""Adds two things to vLLM's scheduler, through its ``scheduler_cls`` hook.
+
+Scheduling itself stays vLLM's, or that of the class that the user gave with --scheduler-cls.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import RequestStatus
+
+
+def extend_scheduler(scheduler_config: Any) -> None:
+    """Replaces the configured scheduler class with a subclass that reads our step outputs.
+
+    The worker calls this. By then vLLM has chosen between its two schedulers, and it has yet to
+    create the scheduler, which it does in the same process and from the same configuration.
+    """
+    chosen = scheduler_config.get_scheduler_cls()
+    if not issubclass(chosen, _ReadsStepOutputs):
+        scheduler_config.scheduler_cls = _subclass_of(chosen)
+
+
+@functools.cache
+def _subclass_of(chosen: type) -> type:
+    return type(f"Neuron{chosen.__name__}", (_ReadsStepOutputs, chosen), {"__module__": __name__})
+
+
+class _ReadsStepOutputs:
+    """Passes on the ``failures`` and ``stats`` of a ``StepOutput``, which vLLM does not know."""
+
+    def update_from_output(self: Any, scheduled: Any, output: Any) -> Any:
+        # A worker has no other way to fail one request: an exception from it ends the server.
+        failed = [
+            (request, cause)
+            for request_id, cause in getattr(output, "failures", {}).items()
+            if (request := self.requests.get(request_id)) and not request.is_finished()
+        ]
+        for request, _ in failed:
+            self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
+        by_client = super().update_from_output(scheduled, output)  # type: ignore[misc]
+        for request, cause in failed:
+            outputs = by_client.setdefault(request.client_index, EngineCoreOutputs())
+            outputs.outputs.append(_last_output(request, cause))
+        if stats := getattr(output, "stats", None):
+            _attach_stats(by_client, self.vllm_config.model_config.served_model_name, stats)
+        return by_client
+
+
+def _last_output(request: Any, cause: str) -> Any:
+    return EngineCoreOutput(
+        request.request_id,
+        [],
+        # Without a tensor, vLLM would try to detokenize for an embedding request.
+        pooling_output=torch.empty(0) if request.pooling_params else None,
+        finish_reason=FinishReason.ERROR,
+        stop_reason=cause,
+    )
+
+
+def _attach_stats(by_client: dict[int, Any], model: str, stats: dict[str, Any]) -> None:
+    """Another process serves /metrics. Our statistics get there in the field for KV connectors."""
+    for outputs in by_client.values():
+        if outputs.scheduler_stats:
+            outputs.scheduler_stats.kv_connector_stats = {"model": model, "stats": stats}
