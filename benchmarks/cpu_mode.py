@@ -58,7 +58,7 @@ def rates() -> list[float]:
 
 
 def peak_and_need(model: str) -> tuple[int, int]:
-    """Peak resident bytes with every cache line full, and the bytes of weights and cache."""
+    """Peak resident bytes with every slot full, and the bytes of weights and cache."""
     from vllm_neuron.frameworks import memory
     from vllm_neuron.settings.resolve import spec_of
 

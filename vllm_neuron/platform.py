@@ -1,4 +1,7 @@
-"""The platform that vLLM loads. It does so while importing itself, so the rest is imported late."""
+"""The platform class that vLLM loads.
+
+vLLM loads it while it is still importing itself, so most of our modules are imported on first use.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))
 class NeuronPlatform(Platform):
     # 0.9.2 takes override_neuron_config only from a platform of its own Neuron kind.
     _enum = getattr(PlatformEnum, "NEURON", PlatformEnum.OOT)
-    # vLLM makes torch devices of both, and every tensor that it sees is on the host.
+    # vLLM passes both names to torch.device, and every tensor that vLLM sees is on the host.
     device_name = "cpu"
     device_type = "cpu"
     ray_device_key = "neuron_cores"

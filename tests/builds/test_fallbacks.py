@@ -110,7 +110,7 @@ def test_all_three_crashes_reach_another_machine_through_the_shared_cache(machin
     assert machine.serve(spec, model, cache=elsewhere, shared=shared, may_compile=False) == steps
     assert machine.serve(spec, model, cache=elsewhere, may_compile=False) == steps
     store = Opener(Places(elsewhere)).store
-    told = failures.steps_behind(store, starter.report.builds[0].rpartition("/")[2])
+    told = failures.fallbacks_for(store, starter.report.builds[0].rpartition("/")[2])
     assert told == starter.report.fallbacks and "NCC_ITEN404" in " ".join(map(str, told))
 
 

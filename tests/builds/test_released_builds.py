@@ -31,7 +31,7 @@ RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 
 @pytest.fixture
 def sdk_versions(monkeypatch):
-    survey = installed.Survey("3", [], {NXDI: "0.8.1", "neuronx-cc": "2.23"})
+    survey = installed.InstalledPackages("3", [], {NXDI: "0.8.1", "neuronx-cc": "2.23"})
     monkeypatch.setattr(installed, "current", lambda: survey)
 
 
@@ -105,12 +105,14 @@ def test_a_build_with_two_priority_graphs_is_made_again(llama, tmp_path, log):
 # By framework: the files that shape its graphs, and a digest of their code.
 GRAPH_CODE = {
     "nxdi": (
-        "config fused kv_heads load paged_buckets taps repaired/gemma3 repaired/llama4_text",
+        "compiling config fused kernels kv_heads load paged_buckets taps repaired/gemma3 "
+        "repaired/llama4_text",
         "?",
     ),
-    "tnx": ("config load", "?"),
+    "tnx": ("compiling config load", "?"),
     "static": (
-        "assembly attention caches compiled embedding graph layout lora parallel summary traceable",
+        "assembly attention caches compiled embedding graph layout llama4 lora parallel signature "
+        "traceable ../../sampling/candidates",
         "?",
     ),
 }

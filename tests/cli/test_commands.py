@@ -72,7 +72,7 @@ def test_doctor_finds_each_problem(run, monkeypatch, tmp_path):
 
 def findings_with(monkeypatch, versions):
     """What doctor says of an SDK with these packages, by subject, where it is not content."""
-    survey = installed.Survey("3.11", [NXDI], versions)
+    survey = installed.InstalledPackages("3.11", [NXDI], versions)
     monkeypatch.setattr(installed, "current", lambda: survey)
     monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "0")
     findings = health.examine().data["findings"]

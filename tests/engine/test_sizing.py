@@ -148,7 +148,7 @@ def parallel(tp, replicas=1):
 
 
 def start(tp, replicas=1):
-    shares = chip.share_cores(replace(LLAMA, tp=tp), parallel(tp, replicas))
+    shares = chip.cores_by_replica(replace(LLAMA, tp=tp), parallel(tp, replicas))
     ours = {chip.CORES_KEY: shares}
     chip.take_cores(SimpleNamespace(additional_config=ours, parallel_config=parallel(tp, replicas)))
     return os.environ.get("NEURON_RT_NUM_CORES")

@@ -43,7 +43,7 @@ def spec(model):
 def device(spec):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", sysconfig.get_path("purelib"))
-        with opened(spec, python=sdk.child_python(), patience=60) as remote:
+        with opened(spec, python=sdk.child_python(), step_timeout=60) as remote:
             yield remote
 
 
@@ -83,13 +83,13 @@ def test_only_the_rows_that_need_logits_get_them(device):
 
 
 def test_a_hang_and_an_error_are_logged_and_each_restarts_it(device, model, log, monkeypatch):
-    monkeypatch.setattr(device, "_patience", 1)
+    monkeypatch.setattr(device, "_step_timeout", 1)
     hung = child()
     hung.send_signal(signal.SIGSTOP)
     with pytest.raises(DeviceLostError, match="no answer in 1 s"):
         first_token(device)
     assert_gone([hung])
-    monkeypatch.setattr(device, "_patience", 60)
+    monkeypatch.setattr(device, "_step_timeout", 60)
     assert first_token(device) == model.greedy(prompt(9), 1)
     with pytest.raises(DeviceLostError, match="exited with 1"):
         device.submit([Row(99, 0, [1], Outputs.LOGITS)])()

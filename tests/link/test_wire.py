@@ -1,4 +1,4 @@
-"""Whatever crosses to the child arrives whole. Each test fails if a new field is left at its default."""
+"""Whatever crosses to the child arrives whole. A new field fails a test until it is set here."""
 
 import dataclasses
 import json

@@ -61,7 +61,9 @@ def blocks():
                 (
                     code(name.split(", ")),
                     each.meaning,
-                    "Stops" if each.is_the_hosts else f"Goes to: {each.step or 'the next step'}",
+                    "Stops"
+                    if each.is_machine_fault
+                    else f"Goes to: {each.step or 'the next step'}",
                     each.remedy,
                 )
                 for name, each in KNOWN_ERRORS.items()

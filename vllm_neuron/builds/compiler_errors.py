@@ -15,7 +15,7 @@ class KnownError(NamedTuple):
     # The step of the fallback ladder that avoids the error. If None, each step is tried in turn.
     step: str | None = None
     # True if the fault lies with the machine. No simpler build would help then, so none is tried.
-    is_the_hosts: bool = False
+    is_machine_fault: bool = False
 
 
 HOST_MEMORY = "F137"
@@ -26,19 +26,19 @@ KNOWN_ERRORS = {
         r"SIGKILL|F137|(?:with|status|code) (?:-9|137)\b|terminated abruptly",
         "It was killed, most likely for lack of host memory.",
         "Add swap, lower --max-model-len, or run `vllm-neuron compile` on a larger machine.",
-        is_the_hosts=True,
+        is_machine_fault=True,
     ),
     "ENOSPC": KnownError(
         r"No space left on device|Disk quota exceeded",
         "The disk is full.",
         "Free some space, or point VLLM_CACHE_ROOT at a larger disk.",
-        is_the_hosts=True,
+        is_machine_fault=True,
     ),
     "ENOENT": KnownError(
         r"No such file or directory: '(?:neuronx-cc|libneuronpjrt-path)'",
         "One of the SDK's programs is missing.",
         "Run `vllm-neuron doctor`, which prints the line that installs it.",
-        is_the_hosts=True,
+        is_machine_fault=True,
     ),
     "NCC_ITEN404": KnownError(
         r"NCC_ITEN404",

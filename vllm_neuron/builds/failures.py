@@ -64,7 +64,7 @@ def recall(store: Store, key: Key) -> Failure | None:
     return Failure(**json.loads((folder / _FILE).read_bytes())["failure"])
 
 
-def steps_behind(store: Store, build: str) -> list[Fallback]:
+def fallbacks_for(store: Store, build: str) -> list[Fallback]:
     """Returns the fallbacks that are recorded for a cache entry.
 
     ``build`` is the id of either a build that the fallbacks led to, or a failure that caused them.

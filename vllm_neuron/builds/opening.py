@@ -33,7 +33,7 @@ class Places:
     shared: str | None = None  # The URL of the shared cache.
     artifacts: Path | None = None  # The folder that NEURON_COMPILED_ARTIFACTS names.
     python: str | None = None  # The child's interpreter. If None, the framework runs in-process.
-    patience: float = 300  # How many seconds to wait for the child to answer a step.
+    step_timeout: float = 300  # How many seconds to wait for the child to answer a step.
     may_compile: bool = True
 
 
@@ -108,11 +108,11 @@ class Opener:
         """Whether the Spec's graphs exist already, in a cache or in the user's folder."""
         if spec.cpu:
             return False
-        if self.named_build(spec):
+        if self.artifacts_build(spec):
             return True
         return all(self._cached_version(part) for part in spec.parts().values())
 
-    def named_build(self, spec: Spec) -> Path | None:
+    def artifacts_build(self, spec: Spec) -> Path | None:
         """Returns the folder that NEURON_COMPILED_ARTIFACTS names, if it holds a build."""
         named = self._places.artifacts
         return named if named and (spec.adopted or artifacts.is_ours(named)) else None
@@ -143,7 +143,7 @@ class Opener:
 
     def _new_factory(self) -> DeviceFactory:
         python = self._places.python
-        return RemoteFactory(python, self._places.patience) if python else LocalFactory()
+        return RemoteFactory(python, self._places.step_timeout) if python else LocalFactory()
 
     def _with_graphs(self, part: Spec, subfolder: str) -> Spec:
         """Returns the part with its build, from the user's folder, a cache or a new compile."""

@@ -57,7 +57,7 @@ def describe(id_prefix: str) -> Report:
             f"{manifest.kind} of {manifest.model}, made {manifest.created}",
             table(("Field", "Value"), manifest.fields.items()),
         ]
-    steps = failures.steps_behind(store, folders[0].name)
+    steps = failures.fallbacks_for(store, folders[0].name)
     data["fallbacks"] = list(map(asdict, steps))
     parts += [f"Fallback: {step}" for step in steps]
     verdict = f"It cannot be used: {problem}." if problem else "Its files match their checksums."

@@ -137,7 +137,7 @@ def _sdk() -> Iterator[Finding]:
     if "neuronx-cc" not in survey.versions:
         yield Finding("neuronx-cc", "problem", "the compiler is not installed", _INSTALL)
     if conflict := survey.conflict():
-        yield Finding("SDK", "problem", conflict, installed.APART)
+        yield Finding("SDK", "problem", conflict, installed.SEPARATE_ENVIRONMENT_HINT)
     if NXDI in survey.frameworks and (release := survey.release(NXDI)):
         name = f"SDK {_SDKS.get(release, 'unknown')}"
         if release not in _TESTED_NXDI:

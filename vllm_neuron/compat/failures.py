@@ -24,14 +24,18 @@ with contextlib.suppress(ImportError):  # 0.35 answers a plain ValueError with a
 
 @dataclass(frozen=True)
 class _RequestError:
-    """The fields of the class that 0.35 has for this."""
+    """Takes the place of vLLM's ``RequestError`` on the releases before 0.35."""
 
     code: str
     message: str
 
 
 def describe(error: Exception) -> str:
-    """Never empty. Our own errors are ValueErrors, and a user's processor may raise any other."""
+    """Returns the text for the client, which is never empty.
+
+    Our own errors are ValueErrors with a full message. A user's logits processor may raise any
+    other type, so that type is named too.
+    """
     return str(error) if isinstance(error, ValueError) and str(error) else repr(error)
 
 
@@ -41,7 +45,7 @@ def mark_embedding(output: Any, cause: str) -> None:
 
 
 def cause_of(output: Any) -> str | None:
-    """Why this RequestOutput or PoolingRequestOutput failed, if the worker failed it."""
+    """Returns why the worker failed this RequestOutput or PoolingRequestOutput, or else None."""
     if isinstance(output, outputs.PoolingRequestOutput):
         error = getattr(output, "error", None)
         return error.message if error and error.code == "validation_error" else None

@@ -1,4 +1,8 @@
-"""Drives one instance of a custom logits processor as a batch of one. 0.35 has a new interface."""
+"""Runs a custom logits processor for one request, which the processor sees as a whole batch.
+
+Up to 0.16 a processor is told of changes to the batch. In 0.35 it reads a shared table of request
+states. There is a driver for each of the two interfaces.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ _CPU = torch.device("cpu")
 
 
 def load_classes(config: Any) -> list[type]:
-    """Those named by --logits-processors, and those installed as plugins."""
+    """Returns the processors that --logits-processors names, and those installed as plugins."""
     named = config.model_config.logits_processors
     if _HAS_BATCH_UPDATES:
         from vllm.v1.sample.logits_processor import _load_custom_logitsprocs
@@ -55,7 +59,7 @@ class _BatchUpdateDriver:
 
 
 class _HostTensor:
-    """Both sides of one of 0.35's host-and-device buffers."""
+    """Imitates a buffer that 0.35 keeps on both the CPU and the GPU, with one array for both."""
 
     def __init__(self, *shape: int) -> None:
         self.np = np.zeros(shape, np.int32)

@@ -1,4 +1,4 @@
-"""The vLLM releases that this package supports. Does not import vLLM."""
+"""The vLLM releases that this package supports. This module does not import vLLM."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _FIRST_V1 = (0, 13)
 
 
 def verdict(version: str) -> str | None:
-    """None for a tested release, a warning for an untried V1 release, and else an error."""
+    """Returns None for a tested release and a warning for another V1 release. Others raise."""
     release = Version(version).release[:3]
     if any(release == Version(tested).release for tested in TESTED):
         return None

@@ -14,7 +14,10 @@ _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 
 
 class StepOutput(ModelRunnerOutput):
-    """``failures`` gives, by request id, why a request must end alone."""
+    """vLLM's output of a step, with two more fields that ``v1/scheduler.py`` reads.
+
+    ``failures`` maps the id of each request that failed to the cause. ``stats`` holds our metrics.
+    """
 
     failures: dict[str, str]
     stats: dict[str, Any] | None
@@ -26,10 +29,10 @@ def step_output(
     stats: dict[str, Any] | None = None,
     **fields: Any,
 ) -> StepOutput:
-    if "req_id_to_index" in _OUTPUT_FIELDS:  # Gone in 0.35.
+    if "req_id_to_index" in _OUTPUT_FIELDS:  # 0.35 no longer has this field.
         fields["req_id_to_index"] = {each: index for index, each in enumerate(request_ids)}
     empty: dict[str, Any] = {"sampled_token_ids": [], "logprobs": None, "prompt_logprobs_dict": {}}
-    # 0.13 has no defaults.
+    # In 0.13, these fields have no defaults.
     output = StepOutput(req_ids=request_ids, **{**empty, "pooler_output": [], **fields})
     output.failures, output.stats = failures, stats
     return output
@@ -38,23 +41,28 @@ def step_output(
 def grammar_rows(
     grammar: Any, drafts: dict[str, list[int]], most_drafts: int
 ) -> Iterator[tuple[str, Any]]:
-    """Each request's rows of a GrammarOutput's bitmask, given the step's scheduled ``drafts``.
+    """Yields each request's id and its rows of a GrammarOutput's bitmask.
 
-    Up to 0.16 a request has one row more than it has drafts. In 0.35 all have as many rows as the
-    most drafts would need. Where the two layouts have the same size, they are the same.
+    Up to 0.16 a request has one row more than it has scheduled ``drafts``. In 0.35 every request
+    has one row more than ``most_drafts``. The bitmask's size tells the two layouts apart, and
+    where the sizes are equal, so are the layouts.
     """
     request_ids, bitmask = grammar.structured_output_request_ids, grammar.grammar_bitmask
     has_fixed_stride = len(bitmask) == len(request_ids) * (1 + most_drafts)
     first = 0
     for request_id in request_ids:
         count = 1 + (most_drafts if has_fixed_stride else len(drafts.get(request_id, ())))
-        # A copy, because vLLM fills the same array for the next step.
+        # The rows are copied, because vLLM fills the same array for the next step.
         yield request_id, bitmask[first : first + count].copy()
         first += count
 
 
 def cache_description(block_size: int) -> tuple[dict[str, Any], int]:
-    """A token-sized stand-in layer, and its bytes a block. The scheduler only counts blocks."""
+    """Returns a placeholder cache layer for vLLM, and the bytes that one block of it takes.
+
+    The real cache is on the device. vLLM's scheduler only counts blocks, so one number a token is
+    enough.
+    """
     sizes = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
     if hasattr(kv_cache_interface, "KVCacheLayerConfig"):
         from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
@@ -66,6 +74,7 @@ def cache_description(block_size: int) -> tuple[dict[str, Any], int]:
 
 
 def compilation_times(seconds: float) -> Any:
+    """Returns what vLLM expects from a worker's warm-up, which is None before 0.35."""
     from vllm.v1.worker import worker_base
 
     times = getattr(worker_base, "CompilationTimes", None)

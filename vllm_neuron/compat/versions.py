@@ -1,4 +1,4 @@
-"""Which vLLM this is, and how its configuration differs."""
+"""Which release of vLLM is installed, and how the releases' configurations differ."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def argument_parser() -> Any:
 
 
 def replica_index(parallel: Any) -> int:
-    """From 0.14 on, vLLM tells each replica of a dense model that its rank is 0."""
+    """Returns which data-parallel replica this is.
+
+    The rank would not do: from 0.14 on, it is 0 in each replica of a dense model.
+    """
     return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
 
 
@@ -45,11 +48,12 @@ def set_scheduler_limits(scheduler: Any, spec: Spec, budget: int, is_chunked: bo
 
 
 def fit_v0_scheduler(config: Any, is_chunked: bool) -> None:
+    """Refuses or switches off the combinations that 0.9.2's scheduler gets wrong."""
     has_priorities = config.scheduler_config.policy == "priority"
     if is_chunked and (has_priorities or config.speculative_config):
         lost = "ignores priorities" if has_priorities else "cannot speculate"
         raise UnsupportedError(
             f"vLLM 0.9.2 {lost} under --enable-chunked-prefill. Remove that flag, or upgrade vLLM."
         )
-    if has_priorities:  # It would preempt a sequence whose last token it has yet to process.
+    if has_priorities:  # vLLM would preempt a sequence before it has processed its last token.
         config.model_config.use_async_output_proc = False

@@ -42,7 +42,7 @@ class SlotTable:
             self._slots[sequence.slot] = None
         sequence.slot, sequence.cached_length, sequence.draft_cached_length = None, 0, 0
 
-    def have_rival_blocks(self, sequences: list[Sequence]) -> bool:
+    def have_conflicting_blocks(self, sequences: list[Sequence]) -> bool:
         """Whether two of them need different contents in one block, and so cannot run together."""
         return any(self._rivals(each, sequences) for each in sequences if each.slot is None)
 

@@ -33,7 +33,7 @@ class Step:
     rows: dict[int, Row] = field(default_factory=dict)  # Each work's Row, by its index in works.
     # This is None until the step is submitted, and again after a fault has voided it.
     pending: Pending | None = None
-    runs_apart: bool = False  # Whether each work must go to the device in a call of its own.
+    runs_one_by_one: bool = False  # Whether each work must go to the device in a call of its own.
     crashes: int = 0  # How many times the device crashed during this step.
     # A decode whose cache was lost usually runs again as a prefill, which might not repeat the
     # crash. If this is set, it runs again as a decode.
@@ -118,8 +118,10 @@ class Stepper:
         if self._in_flight and not self._can_follow(self._in_flight[0], works):
             self._finish_oldest()
         self._in_flight.append(step)
-        step.runs_apart = self._slots.have_rival_blocks([work.sequence for work in works])
-        if not step.runs_apart:
+        step.runs_one_by_one = self._slots.have_conflicting_blocks(
+            [work.sequence for work in works]
+        )
+        if not step.runs_one_by_one:
             try:
                 self._submit(step)
             except FAULTS as fault:
@@ -239,7 +241,7 @@ class Stepper:
     def _finish_oldest(self) -> None:
         """Completes the oldest step in flight. After a fault, it runs the step again."""
         step = self._in_flight[0]
-        while not step.done and not step.runs_apart:
+        while not step.done and not step.runs_one_by_one:
             self._recovery.require_device()
             try:
                 self._complete(step)
@@ -299,7 +301,7 @@ class Stepper:
         self.release(work.sequence)
 
     def _recover(self, step: Step, fault: RuntimeError) -> None:
-        step.runs_apart = self._recovery.recover(fault)
+        step.runs_one_by_one = self._recovery.recover(fault)
         step.crashes += isinstance(fault, DeviceLostError)
 
     def _forget_device(self, was_lost: bool) -> None:

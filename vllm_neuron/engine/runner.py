@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def downloaded(vllm_config: Any, will_load: bool = True) -> Spec:
+    """Downloads and audits the model and its draft. Returns the Spec with their local folders."""
     spec = spec_of(vllm_config)
     where = vllm_config.load_config.download_dir, vllm_config.model_config.hf_token
     speculation = spec.speculation
@@ -43,16 +44,16 @@ def downloaded(vllm_config: Any, will_load: bool = True) -> Spec:
 
 
 class _TimingOpener(Opener):
-    """Limits the time of each call of its devices, from the check at start on."""
+    """An Opener whose devices have a time limit on each call, even during the check at start."""
 
     def __init__(self, spec: Spec) -> None:
         chosen = places.read()
-        if spec.cpu and not environment.STEP_TIMEOUT.get():  # A sound step can be very slow there.
-            chosen = replace(chosen, patience=math.inf)
+        if spec.cpu and not environment.STEP_TIMEOUT.get():  # A healthy CPU step can be very slow.
+            chosen = replace(chosen, step_timeout=math.inf)
         super().__init__(chosen)
 
     def load(self, spec: Spec, parts: list[Spec]) -> Device:
-        device, seconds = super().load(spec, parts), self._places.patience
+        device, seconds = super().load(spec, parts), self._places.step_timeout
         if self._places.python or seconds == math.inf:  # The link to a child has its own limit.
             return device
         return WatchedDevice(device, seconds)
@@ -100,7 +101,7 @@ class RunnerBase:
         raise NotImplementedError("On Neuron the model is a set of compiled graphs, not a module.")
 
     def embed(self, requests: list[tuple[list[int], Any]]) -> list[torch.Tensor | Exception]:
-        """For each prompt and its PoolingParams, the embedding or the error that fails it."""
+        """Takes prompts with their PoolingParams, and returns an embedding or an error for each."""
         vectors = self.stepper.embed([list(prompt) for prompt, _ in requests])
         embeddings: list[torch.Tensor | Exception] = []
         for vector, (_, params) in zip(vectors, requests, strict=True):
@@ -111,7 +112,7 @@ class RunnerBase:
             choices = (
                 getattr(source, name, None)
                 for source in (params, self.model_config.pooler_config)
-                for name in ("normalize", "use_activation")  # Its old name, and its new.
+                for name in ("normalize", "use_activation")  # vLLM has renamed the setting.
             )
             if next((each for each in choices if each is not None), True):
                 embedding = torch.nn.functional.normalize(embedding, dim=0)
@@ -119,7 +120,7 @@ class RunnerBase:
         return embeddings
 
     def adapter_of(self, request: Any) -> Adapter | None:
-        """Registers it on first sight, since offline use never calls ``add_lora``."""
+        """Returns a LoRARequest's adapter and registers it, as offline use skips ``add_lora``."""
         if request is None:
             return None
         adapter = held_by(request)

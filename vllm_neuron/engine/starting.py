@@ -87,7 +87,7 @@ class Starter:
         """Returns the parts with their builds, and falls back for as long as compiles fail."""
         if self.spec.cpu:
             return self.spec.parts()
-        if folder := self._opener.named_build(self.spec):
+        if folder := self._opener.artifacts_build(self.spec):
             self.report.fallbacks = failures.read_steps(folder)
             self.spec = self._ladder.repeat(self.spec, self.report.fallbacks)
             for step in self.report.fallbacks:
@@ -127,11 +127,11 @@ class Starter:
     def _fall_back(self, failure: Failure) -> None:
         """Moves ``spec`` one step down the fallback ladder, or raises StartError."""
         known = KNOWN_ERRORS.get(failure.code or "")
-        if known and known.is_the_hosts:
+        if known and known.is_machine_fault:
             raise self._giving_up(failure.cause)
         if not self._may_fall_back:
             raise self._giving_up(failure.cause, "VLLM_NEURON_FALLBACKS=0 rules out other builds.")
-        if folder := self._opener.named_build(self.spec):
+        if folder := self._opener.artifacts_build(self.spec):
             remedy = f"NEURON_COMPILED_ARTIFACTS ({folder}) rules out others. Name an empty folder."
             raise self._giving_up(failure.cause, remedy)
         try:

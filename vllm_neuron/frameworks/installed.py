@@ -18,14 +18,16 @@ from vllm_neuron.frameworks.table import FRAMEWORKS
 from vllm_neuron.machine import interpreter
 
 INDEX = "https://pip.repos.neuron.amazonaws.com"
-APART = "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
+SEPARATE_ENVIRONMENT_HINT = (
+    "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
+)
 
 _OTHERS = "torch", "transformers", "torch-neuronx", "torch-xla", "neuronx-cc", "libneuronxla", "nki"
 _HANDSHAKE_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Survey:
+class InstalledPackages:
     """The frameworks and the package versions that one interpreter has."""
 
     python: str
@@ -72,18 +74,18 @@ def install_command(framework: str) -> str:
     )
 
 
-def current() -> Survey:
+def current() -> InstalledPackages:
     """Surveys the interpreter that runs the framework: VLLM_NEURON_PYTHON, or else this one."""
     python = interpreter.chosen()
     return _handshake(python) if python else here()
 
 
-def here() -> Survey:
+def here() -> InstalledPackages:
     """Surveys the interpreter of this process."""
     versions = {name: version(name) for name in _OTHERS}
     libraries = [entry.distribution for entry in FRAMEWORKS.values()]
     versions |= {name: version(name) or _source_version(name) for name in libraries}
-    return Survey(
+    return InstalledPackages(
         platform.python_version(),
         [name for name in FRAMEWORKS if is_installed(name)],
         {name: found for name, found in versions.items() if found},
@@ -91,9 +93,9 @@ def here() -> Survey:
 
 
 def is_installed(framework: str) -> bool:
-    package, _, landmark = FRAMEWORKS[framework].landmark.partition("/")
+    package, _, marker_file = FRAMEWORKS[framework].marker_file.partition("/")
     folder = _package_folder(package)
-    return folder is not None and (folder / landmark).is_file()
+    return folder is not None and (folder / marker_file).is_file()
 
 
 def version(distribution: str) -> str | None:
@@ -122,8 +124,8 @@ def _source_version(distribution: str) -> str | None:
 
 
 @functools.cache
-def _handshake(python: str) -> Survey:
-    """Runs this module under another interpreter, and reads the Survey that it prints."""
+def _handshake(python: str) -> InstalledPackages:
+    """Runs this module under another interpreter, and reads the InstalledPackages that it prints."""
     try:
         done = subprocess.run(
             interpreter.command(python, __name__),
@@ -135,7 +137,7 @@ def _handshake(python: str) -> Survey:
         )
         lines = [line for line in done.stdout.splitlines() if line.startswith('{"python"')]
         if lines:
-            return Survey(**json.loads(lines[-1]))
+            return InstalledPackages(**json.loads(lines[-1]))
         cause = done.stderr.strip().rpartition("\n")[2] or "it gave no answer"
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = str(error)

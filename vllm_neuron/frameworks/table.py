@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     folder: str  # Its package in frameworks/, whose framework.py defines FRAMEWORK.
     distribution: str  # AWS's library, as pip names it.
     # A file that only the real library has. PyPI has empty placeholders with the same names.
-    landmark: str
+    marker_file: str
     extra: str  # The extra of this package that installs it.
     sdk: str  # The SDK release to install it from. requirements/ has a constraints file for each.
     keyed_versions: tuple[str, ...]  # The distributions whose versions are part of a build's key.
@@ -36,7 +36,7 @@ FRAMEWORKS = {
     NXDI: Entry(
         folder="nxdi",
         distribution=NXDI,
-        landmark="neuronx_distributed_inference/models/application_base.py",
+        marker_file="neuronx_distributed_inference/models/application_base.py",
         extra="nxdi",
         sdk=MAIN_SDK,
         keyed_versions=(NXDI, *_TRACER, *_COMPILER),
@@ -45,7 +45,7 @@ FRAMEWORKS = {
     TNX: Entry(
         folder="tnx",
         distribution=TNX,
-        landmark="transformers_neuronx/decoder.py",
+        marker_file="transformers_neuronx/decoder.py",
         extra="tnx",
         sdk="2.25",
         keyed_versions=(TNX, *_COMPILER),
@@ -54,7 +54,7 @@ FRAMEWORKS = {
     STATIC: Entry(
         folder="static",
         distribution=NXD,
-        landmark="neuronx_distributed/trace/model_builder_v2.py",
+        marker_file="neuronx_distributed/trace/model_builder_v2.py",
         extra="torch-neuronx",
         sdk=MAIN_SDK,
         keyed_versions=(*_TRACER, *_COMPILER),

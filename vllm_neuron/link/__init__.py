@@ -1,1 +1,1 @@
-"""Runs the frameworks in a child process, under another interpreter."""
+"""Runs a framework in a child process, or watches one that runs in this process for hangs."""

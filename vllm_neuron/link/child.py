@@ -1,4 +1,8 @@
-"""The child's side. It does as it is told, in order, and ends at its first unexpected error."""
+"""The program that the child process runs.
+
+It carries out the parent's commands in order. An unexpected error from a loaded device ends it, and
+the parent then starts a new child.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +59,8 @@ class _Commands:
 
 
 class _LevelOnEachLine(logging.Formatter):
+    """The parent reads our output line by line, and logs each line at the level that it names."""
+
     def format(self, record: logging.LogRecord) -> str:
         lines = super().format(record).splitlines()
         return "\n".join(f"{record.levelname}|{line}" for line in lines)
@@ -62,7 +68,8 @@ class _LevelOnEachLine(logging.Formatter):
 
 def main(end: str, memory: str, parent: str) -> None:
     exit_with_parent.die_when_closed(int(parent), -os.getpgrp())
-    for descriptor in end, memory:  # A compiler that kept the socket open would hide our death.
+    # If a compiler inherited the socket, the parent would not notice when this process dies.
+    for descriptor in end, memory:
         os.set_inheritable(int(descriptor), False)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
@@ -84,7 +91,7 @@ def _serve(channel: wire.Channel, commands: _Commands) -> None:
     reply: tuple[str | None, Any]
     while True:
         name, *arguments = channel.receive()
-        if name == "submit":  # It has no reply, so that the parent works on.
+        if name == "submit":  # This has no reply, so the parent need not wait for the device.
             commands.submit(*arguments)
             continue
         try:

@@ -1,4 +1,4 @@
-"""One life of the child process."""
+"""Starts one child process, talks to it, and ends it."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from vllm_neuron.machine import interpreter
 logger = logging.getLogger("vllm_neuron.child")
 
 _LEVELS = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
-_LAST_WORDS_SECONDS = 1
+_LAST_OUTPUT_SECONDS = 1
 _DYING_SECONDS = 60  # Even SIGKILL waits for a call that is stuck in the driver.
 _LONGEST_TIMEOUT = 1e6  # Sockets refuse very long ones, so anything above this means no limit.
 
 
 class Child:
-    """Any call raises DeviceLostError once the process has died or hung, and it is then gone."""
+    """A child process. If it dies or hangs, the call ends it and raises DeviceLostError."""
 
     def __init__(self, python: str) -> None:
         ours, theirs = socket.socketpair()
@@ -35,7 +35,7 @@ class Child:
         self._channel = wire.Channel(ours)
         self.arena = wire.Arena(memory)
         weakref.finalize(self.arena, os.close, memory)
-        self._lifeline = open(held, "wb")  # noqa: SIM115  The child dies when it closes.
+        self._keepalive = open(held, "wb")  # noqa: SIM115  The child exits when this closes.
         with theirs, open(watched, "rb"):
             passed = theirs.fileno(), memory, watched
             self._process = subprocess.Popen(
@@ -45,13 +45,15 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C is for the server, and the group is ours to end.
+                # Ctrl-C must reach only the server, which then ends the child's process group.
+                start_new_session=True,
             )
         self._relay = threading.Thread(target=_relay, args=[self._process.stdout], daemon=True)
         self._relay.start()
         logger.info("Started %s as process %d.", python, self._process.pid)
 
     def tell(self, seconds: float | None, *message: Any) -> None:
+        """Sends a command that has no reply. ``seconds`` is the time limit, or None for none."""
         try:
             is_limited = seconds is not None and seconds <= _LONGEST_TIMEOUT
             self._channel.socket.settimeout(seconds if is_limited else None)
@@ -60,6 +62,7 @@ class Child:
             raise self._lost(error, seconds) from None
 
     def ask(self, seconds: float | None, *message: Any) -> Any:
+        """Sends a command, and returns its result or raises the error that the child reports."""
         self.tell(seconds, *message)
         try:
             kind, value = self._channel.receive()
@@ -70,28 +73,28 @@ class Child:
         return value
 
     def end(self, grace: float = 0) -> int | None:
-        """Returns its status once the cores are free, or None if it cannot be killed."""
+        """Ends the process after ``grace`` seconds. Returns its status, or None if it lives on."""
         self._channel.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
-        self._lifeline.close()  # This ends its compilers too.
+        self._keepalive.close()  # This ends its compilers too.
         self._process.kill()
         try:
             status = self._process.wait(_DYING_SECONDS)
         except subprocess.TimeoutExpired:
             logger.error("Process %d cannot be killed, and keeps its cores.", self._process.pid)
             return None
-        self._relay.join(_LAST_WORDS_SECONDS)
+        self._relay.join(_LAST_OUTPUT_SECONDS)
         return status
 
     def _lost(self, error: Exception, seconds: float | None) -> DeviceLostError:
         name = f"The device's process {self._process.pid}"
         if isinstance(error, TimeoutError):
-            self._process.send_signal(signal.SIGUSR1)  # It logs where it hangs.
-            time.sleep(_LAST_WORDS_SECONDS)
+            self._process.send_signal(signal.SIGUSR1)  # The child logs its stacks on this signal.
+            time.sleep(_LAST_OUTPUT_SECONDS)
             self.end()
             return DeviceLostError(f"{name} gave no answer in {seconds:g} s.")
-        status = self.end(_LAST_WORDS_SECONDS)
+        status = self.end(_LAST_OUTPUT_SECONDS)
         if status is None:
             return DeviceLostError(f"{name} no longer answers.")
         how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"

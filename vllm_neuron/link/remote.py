@@ -1,4 +1,4 @@
-"""The parent's side: a DeviceFactory and a Device that the rest cannot tell from local ones."""
+"""A DeviceFactory and a Device that pass each call on to the child process."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ _SLOWER_RELOAD = 5  # A reload that takes this many times the first load has hun
 
 
 class RemoteFactory:
-    def __init__(self, python: str, patience: float) -> None:
+    def __init__(self, python: str, step_timeout: float) -> None:
         self._python = python
-        self._patience = patience
+        self._step_timeout = step_timeout
         self._child: Child | None = None
 
     def build(self, spec: Spec, folder: str, work: str) -> None:
@@ -33,7 +33,7 @@ class RemoteFactory:
             spec.to_dict(),
             {name.name: part.to_dict() for name, part in parts.items()},
         )
-        return RemoteDevice(self._started(), self._python, self._patience, loading)
+        return RemoteDevice(self._started(), self._python, self._step_timeout, loading)
 
     def close(self) -> None:
         if self._child:
@@ -45,16 +45,18 @@ class RemoteFactory:
 
 
 class RemoteDevice:
+    """After a DeviceLostError, the next call starts a new child and loads the build again."""
+
     def __init__(
-        self, child: Child, python: str, patience: float, loading: tuple[Any, ...]
+        self, child: Child, python: str, step_timeout: float, loading: tuple[Any, ...]
     ) -> None:
         self.graph_counts = GraphCounts()
         self._python = python
-        self._patience = patience
+        self._step_timeout = step_timeout
         self._loading = loading
         started = time.monotonic()
         self.capabilities = Capabilities(**child.ask(None, *loading))
-        self._reload_seconds = max(patience, 60) + _SLOWER_RELOAD * (time.monotonic() - started)
+        self._reload_seconds = max(step_timeout, 60) + _SLOWER_RELOAD * (time.monotonic() - started)
         self._child: Child | None = child
 
     def submit(self, rows: list[Row]) -> Pending:
@@ -81,7 +83,7 @@ class RemoteDevice:
 
     def _use(self, method: Any, *message: Any) -> Any:
         try:
-            return method(self._patience, *message)
+            return method(self._step_timeout, *message)
         except DeviceLostError:
             self._child = None
             raise

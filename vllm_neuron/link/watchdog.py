@@ -40,7 +40,7 @@ class WatchedDevice:
             self._watcher = subprocess.Popen(
                 [sys.executable, "-I", "-S", watcher.__file__, *arguments],
                 pass_fds=[memory],
-                stdin=subprocess.PIPE,  # It leaves when this closes.
+                stdin=subprocess.PIPE,  # The watcher exits when this pipe closes.
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the server, which may yet hang in `close`.
             )
@@ -54,7 +54,7 @@ class WatchedDevice:
         self.device.capabilities = capabilities
 
     def __getattr__(self, name: str) -> Any:
-        """What a framework's device offers beyond the interface, such as its module to NNsight."""
+        """Passes on what a device offers beyond the interface, such as its module for NNsight."""
         return getattr(self.device, name)
 
     def submit(self, rows: list[Row]) -> Pending:

@@ -1,4 +1,4 @@
-"""What crosses between the processes: lines of JSON on a socket pair, and arrays in a memfd."""
+"""How parent and child talk: in lines of JSON on a socket, with arrays in shared memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vllm_neuron.errors import AdapterError, GraphError, UnsupportedError
 from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logits, Logprobs
 
 _FLOATS_PER_THREAD, _MOST_THREADS = 1 << 20, 4
-# These cross as themselves, and leave the child running.
+# The parent raises these errors with their own type, and the child keeps running after them.
 EXPECTED = {kind.__name__: kind for kind in (UnsupportedError, AdapterError, GraphError)}
 
 
@@ -40,17 +40,20 @@ class Channel:
 
 
 class Arena:
-    """Holds one step's arrays. It has no name, so it goes with the last process that maps it."""
+    """Shared memory for the arrays of one step, which the next step overwrites.
+
+    It is a memfd, so the kernel frees it when the last process that maps it has ended.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        # The parent only waits meanwhile, so its core is free.
+        # Several threads copy large arrays. The parent only waits meanwhile, so its core is free.
         self._threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         self._pool = ThreadPoolExecutor(_MOST_THREADS)
         self._floats: Any = np.empty(0, np.float32)
 
     def write(self, results: list[Result]) -> list[Any]:
-        """The results, with each array replaced by its place here."""
+        """Copies the results' arrays here. Returns the results with offsets in their place."""
         arrays = (
             each for result in results for each in (result.logits, result.pooled, *result.tapped)
         )
@@ -114,7 +117,7 @@ def _copy(pairs: list[tuple[Any, Logits]]) -> None:
 
 
 def pack(row: Row) -> tuple[Any, ...]:
-    """The Row as plain values. They go by position, since this runs for every row of every step."""
+    """Returns the Row as plain values. They go by position, since this runs for every Row."""
     outputs = row.outputs
     return (
         row.slot,

@@ -37,7 +37,7 @@ def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> A
     return model
 
 
-def takes_our_attention(model: Any) -> bool:
+def has_attention_registry(model: Any) -> bool:
     """Whether the model looks its attention function up in transformers' registry.
 
     Only then can we supply our own. An older model has a class for each attention implementation,

@@ -1,4 +1,7 @@
-"""Finds what the user chose, which a finished VllmConfig no longer tells from its defaults."""
+"""Records which engine arguments the user chose.
+
+The platform gets only the finished VllmConfig, in which a choice looks the same as a default.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ _given: ContextVar[dict[str, Any] | None] = ContextVar("vllm_neuron_given", defa
 
 
 def given_for(config: Any) -> dict[str, Any]:
-    """Of a VllmConfig built without EngineArgs, every value that we read counts as chosen."""
+    """Returns the user's engine arguments.
+
+    If the VllmConfig was built without EngineArgs, every value that we read counts as chosen.
+    """
     if (given := _given.get()) is not None:
         return given
     model, scheduler, cache = config.model_config, config.scheduler_config, config.cache_config
@@ -43,7 +49,7 @@ def install() -> None:
 
     @around(EngineArgs, "create_engine_config")
     def _(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        if isinstance(args, AsyncEngineArgs):  # Only a server pays for importing the routes.
+        if isinstance(args, AsyncEngineArgs):  # Offline use skips the slow import of the routes.
             _patch_server()
         given = resolve.prepare(_chosen(args))
         token = _given.set(given)
@@ -75,7 +81,7 @@ def _chosen(args: Any) -> dict[str, Any]:
 
 
 def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
-    """A copy without what vLLM would refuse before the platform is asked."""
+    """Returns a copy of the arguments without those that vLLM would refuse before it asks us."""
     args = copy.copy(args)
     for name in overrides.AS_FLAGS.values():
         if name in given:
@@ -88,25 +94,27 @@ def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
     args.distributed_executor_backend = "uni"
     if getattr(args, "device", None) == "neuron":
         args.device = "auto"
-    args.quantization = None  # neuron_quant, which only 0.9.2 knows.
-    args.max_num_batched_tokens = None  # Checked against a length that we have yet to cut.
+    args.quantization = None  # Only 0.9.2 knows the method neuron_quant.
+    # vLLM would check this against a max_model_len that we have yet to lower.
+    args.max_num_batched_tokens = None
     args.model_impl = "auto"
     if hasattr(args, "swap_space"):
-        args.swap_space = 0  # Never used, and checked against host memory for every core.
+        # Nothing is swapped, but vLLM would check that the host has this much for every core.
+        args.swap_space = 0
     if args.speculative_config:
         args.speculative_config = _speculative_config(dict(args.speculative_config), given)
     elif not versions.IS_V0 and args.async_scheduling is None:
-        args.async_scheduling = True  # Off by default in 0.13.
+        args.async_scheduling = True  # It is off by default in 0.13.
     return args
 
 
 def _speculative_config(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     model = str(config.get("model") or "ngram")
     if not config.get("method") and model not in ("ngram", "[ngram]"):
-        # 0.16 does not infer it.
+        # 0.16 does not infer the method.
         config["method"] = "eagle" if "eagle" in model.lower().rpartition("/")[2] else "draft_model"
     given["speculative_config"] = dict(config)
     if config.get("method") == "draft_model" and (0, 13) <= versions.RELEASE < (0, 15):
-        # These refuse draft models. Their scheduler only needs to know that drafts will come.
+        # These releases refuse draft models. Their scheduler only needs to expect drafts.
         return {"method": "ngram", "num_speculative_tokens": config.get("num_speculative_tokens")}
     return config

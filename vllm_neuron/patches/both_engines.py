@@ -20,7 +20,7 @@ def install() -> None:
 
 @needed_by("0.35.0")
 def _declare_variables() -> None:
-    """Newer releases warn of, or fail on, a VLLM_ variable that they do not know."""
+    """vLLM warns of, or fails on, a variable that starts with VLLM_ and is unknown to it."""
     from vllm import envs
 
     for variable in environment.VARIABLES:
@@ -43,7 +43,11 @@ def _allow_padded_heads() -> None:
 
 @needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def _allow_any_architecture() -> None:
-    """vLLM refuses a model that it could not run itself. It needs only to know its kind."""
+    """vLLM refuses a model for which it has no code, though we would not use that code.
+
+    It only needs to know whether the model generates or embeds, so it inspects a known model of
+    the same kind. Its ``register_model`` hook would need the name before config.json is read.
+    """
     from vllm.model_executor.models import ModelRegistry
 
     @around(type(ModelRegistry), "inspect_model_cls")

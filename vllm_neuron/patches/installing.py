@@ -25,5 +25,5 @@ def install() -> None:
 
 
 def _share_vllms_log() -> None:
-    """vLLM configures only loggers under its own name, and ours do not import vLLM."""
+    """Puts our loggers under vLLM's, because vLLM configures only the loggers under its name."""
     logging.getLogger("vllm_neuron").parent = logging.getLogger("vllm")

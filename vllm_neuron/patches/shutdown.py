@@ -1,4 +1,4 @@
-"""A server that stops answers every open request first.
+"""Makes a server answer every open request before it stops.
 
 At SIGTERM, releases up to 0.16 stop the engine, and then wait without limit for answers that can
 no longer come.

@@ -23,7 +23,11 @@ _OLD = (_OVERRIDES, "device", *_SPECULATIVE, *_WITHOUT_EFFECT)
 
 @needed_by("0.9.2", "0.13.0", "0.16.0", "0.35.0")
 def accept_keywords() -> None:
-    """vLLM loads general plugins only after EngineArgs has refused an unknown keyword."""
+    """Makes EngineArgs accept the old keywords.
+
+    The platform calls this as it loads. vLLM loads its general plugins too late, after EngineArgs
+    has refused an unknown keyword.
+    """
     _after_import("vllm.engine.arg_utils", _patch_engine_args)
 
 
@@ -42,14 +46,14 @@ def accept_flags(parser: argparse.ArgumentParser) -> None:
         if flag not in known:
             options.setdefault("help", argparse.SUPPRESS)
             parser.add_argument(flag, **options)
-    known["--block-size"].choices = None  # Scripts pass the model's length.
+    known["--block-size"].choices = None  # Older scripts pass the model's length as the size.
     known["--block-size"].type = int
     if "--async-scheduling" in known:
         known["--async-scheduling"].default = None
 
 
 def _dictionary(text: str) -> Any:
-    """JSON, or the older ``a=1,b=2``."""
+    """Parses JSON, or the older form ``a=1,b=2``."""
     if text.lstrip().startswith("{"):
         return json.loads(text)
     return {key.strip(): int(value) for key, value in (item.split("=") for item in text.split(","))}
@@ -93,9 +97,11 @@ def _apply(args: Any, old: dict[str, Any]) -> None:
 
 
 def _after_import(name: str, patch: Callable[[Any], None]) -> None:
-    """vLLM loads its platform in the middle of importing ``name``, where no import hook can help.
+    """Calls ``patch`` with the module ``name`` as soon as that module has been imported.
 
-    Python makes a module an attribute of its package once it has run, so wait for that.
+    vLLM loads its platform in the middle of importing ``name``, which is too late for an import
+    hook. But Python makes a module an attribute of its package once it has run, and this waits
+    for that assignment.
     """
     package_name, _, child = name.rpartition(".")
     __import__(package_name)

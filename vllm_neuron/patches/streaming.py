@@ -1,7 +1,7 @@
 """Gives a refused streaming request its 4xx status.
 
-Except in 0.16, vLLM sends "200 OK" before the engine has seen the request, and then the refusal
-as an event. So the response waits, briefly, for its first event.
+vLLM sends "200 OK" before the engine has run the request, and a refusal then comes as an event.
+With this patch, the response waits briefly for its first event.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Patches of vLLM 0.9.2."""
+"""Patches of the V0 engine, which vLLM 0.9.2 has."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _count_every_steps_drafts() -> None:
 
     @around(PrometheusStatLogger, "log")
     def _(original: Any, logger: Any, stats: Any) -> None:
-        logger.local_interval = -1  # It times nothing else.
+        logger.local_interval = -1  # This logger uses the interval for nothing else.
         original(logger, stats)
 
 
@@ -63,7 +63,7 @@ def _keep_ids_apart() -> None:
 
 @needed_by("0.9.2")
 def _admit_requests() -> None:
-    """V0 never calls the platform's validate_request."""
+    """Checks each request before it is queued. V0 never calls the platform's validate_request."""
 
     @around(LLMEngine, "_add_processed_request")
     def _(
@@ -83,6 +83,7 @@ def _admit_requests() -> None:
         if rest["lora_request"]:
             rest["lora_request"] = adapters.holding(gate.check_adapter(rest["lora_request"]))
         if isinstance(params, SamplingParams) and params.max_tokens is None:
-            params = params.clone()  # The processor of several tokens a step subtracts from it.
+            # With speculation, vLLM subtracts from max_tokens, which fails for None.
+            params = params.clone()
             params.max_tokens = engine.model_config.max_model_len
         return original(engine, request_id, processed_inputs, params, **rest)

@@ -36,7 +36,7 @@ def install() -> None:
 
 
 def _unreported(engine: Any) -> deque[Any]:
-    """The last outputs of the requests that have failed."""
+    """Returns the queue of final outputs of failed requests that the caller has yet to get."""
     found: deque[Any] = vars(engine).setdefault("_neuron_failures", deque())
     return found
 
@@ -46,7 +46,7 @@ def _abort_failed_requests(original: Any, engine: Any, *args: Any, **kwargs: Any
         for group in [group for scheduler in engine.scheduler for group in scheduler.running]:
             # It may have been stopped by its last token, or aborted with a sibling.
             if (cause := causes.get(group.first_seq.seq_id)) and not group.is_finished():
-                siblings = engine.seq_id_to_seq_group.get(group.request_id)  # With n > 1.
+                siblings = engine.seq_id_to_seq_group.get(group.request_id)  # Set if n > 1.
                 request = siblings.assembled_seq_group if siblings else group
                 engine.abort_request(request.request_id)
                 _unreported(engine).append(_last_output(request, cause))

@@ -29,7 +29,10 @@ def install() -> None:
 
 @needed_by("0.13.0", "0.16.0", "0.35.0")
 def _admit_requests() -> None:
-    """The platform's validate_request sees neither the engine's settings nor the adapter."""
+    """Checks each request before it is queued.
+
+    The platform's validate_request hook sees neither the engine's settings nor the adapter.
+    """
     from vllm.v1.engine.input_processor import InputProcessor
 
     @around(InputProcessor, "process_inputs")
@@ -49,7 +52,10 @@ def _admit_requests() -> None:
 
 @needed_by("0.13.0", "0.16.0", "0.35.0")
 def _hold_adapters() -> None:
-    """vLLM knows an adapter by its name, and first shows it to the worker when it schedules it."""
+    """Reads a request's adapter as the request arrives, so that later changes do not reach it.
+
+    vLLM knows an adapter only by its name, and the worker first sees it when it is scheduled.
+    """
 
     @around(Request, "from_engine_core_request")
     def _(original: Any, request: Any, block_hasher: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +63,7 @@ def _hold_adapters() -> None:
             return original(request, block_hasher, *args, **kwargs)
         request = copy.copy(request)
         request.lora_request = adapters.holding(request.lora_request)
-        # So that the prefix cache shares no blocks between two versions of one adapter.
+        # The salt keeps two versions of one adapter from sharing blocks of the prefix cache.
         request.cache_salt = request.lora_request.adapter.version + (request.cache_salt or "")
         # 0.35 may pass the hashes that a front end made, which lack this salt.
         return original(request, block_hasher)
@@ -81,6 +87,8 @@ def _record_our_stats() -> None:
 
 
 class _OnDemand(Future[Any]):
+    """A future that computes its result in the thread that asks for it."""
+
     def __init__(self, compute: Callable[[], Any]) -> None:
         super().__init__()
         self._compute = compute
@@ -99,7 +107,8 @@ class _OnDemandExecutor:
 def _finish_steps_on_demand() -> None:
     """0.13 and 0.16 collect a step on a second thread, while the first launches the next.
 
-    The Neuron runtime is not documented to allow that. Collect on demand, as 0.35 does.
+    The Neuron runtime is not documented to allow that, so the step is collected on demand, as in
+    0.35. An executor subclass would not do, because 0.16 refuses async scheduling on one.
     """
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
@@ -112,7 +121,10 @@ def _finish_steps_on_demand() -> None:
 
 @needed_by("0.13.0")
 def _take_drafts_in_process() -> None:
-    """With the core in the caller's process, 0.13 never asks for drafts."""
+    """When the engine runs in the caller's process, 0.13 never asks the worker for drafts.
+
+    The missing call belongs in the middle of vLLM's method, so this patch replaces the method.
+    """
     from vllm.v1.engine.core_client import InprocClient
 
     @around(InprocClient, "get_output")

@@ -8,21 +8,13 @@ from typing import Any, TypeVar
 
 _Patch = TypeVar("_Patch", bound=Callable[..., None])
 
-# The releases that need each patch, by the patch's module and name, as in "v1._hold_adapters".
-NEEDED_BY: dict[str, tuple[str, ...]] = {}
-
 
 def needed_by(*releases: str) -> Callable[[_Patch], _Patch]:
-    """Records which of the tested releases need the decorated patch. It changes no behaviour.
+    """States which of the tested releases need the decorated patch. It changes no behaviour.
 
-    A test checks the record against each release's source, and fails once no release needs it.
+    A test compares this with each release's source, and fails once no release needs the patch.
     """
-
-    def record(patch: _Patch) -> _Patch:
-        NEEDED_BY[f"{patch.__module__.rpartition('.')[2]}.{patch.__name__}"] = releases
-        return patch
-
-    return record
+    return lambda patch: patch
 
 
 def around(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:

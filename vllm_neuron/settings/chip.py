@@ -47,7 +47,7 @@ def refuse_later_chips(overrides: Mapping[str, Any]) -> None:
         )
 
 
-def share_cores(spec: Spec, parallel: Any) -> list[str]:
+def cores_by_replica(spec: Spec, parallel: Any) -> list[str]:
     """Checks that there are enough cores, and returns those of each local replica.
 
     The list is empty without data parallelism, and in CPU mode.

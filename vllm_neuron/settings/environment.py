@@ -1,4 +1,8 @@
-"""Every environment variable that this package reads."""
+"""The environment variables with which users configure this package.
+
+Those of the Neuron runtime and compiler, and those of vLLM, are read where they matter: mostly in
+``machine/hardware.py`` and ``builds/``.
+"""
 
 from __future__ import annotations
 

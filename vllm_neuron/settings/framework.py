@@ -61,7 +61,7 @@ def candidates(model_impl: str | None = None) -> list[str]:
         what = f"The framework {named} is not" if named else "No Neuron framework is"
         raise UnsupportedError(f"{what} installed{where}. {_HOW_TO_INSTALL}")
     if conflict := survey.conflict():
-        raise UnsupportedError(f"{conflict}{where}. {installed.APART}")
+        raise UnsupportedError(f"{conflict}{where}. {installed.SEPARATE_ENVIRONMENT_HINT}")
     return usable
 
 

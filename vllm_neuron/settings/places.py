@@ -15,6 +15,6 @@ def read() -> Places:
         shared=shared,
         artifacts=environment.ARTIFACTS.get(),
         python=interpreter.chosen(),
-        patience=environment.STEP_TIMEOUT.get() or Places.patience,
+        step_timeout=environment.STEP_TIMEOUT.get() or Places.step_timeout,
         may_compile=not environment.NO_COMPILE.get(),
     )

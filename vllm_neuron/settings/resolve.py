@@ -121,7 +121,7 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
     spec = framework.choose(spec, names)
     spec = frameworks.get(spec.framework).with_own_settings(spec)
     spec = prebuilt.adopt(fusing.decide(spec, given))
-    cores = chip.share_cores(spec, config.parallel_config)
+    cores = chip.cores_by_replica(spec, config.parallel_config)
     spec = cache.size(spec, given, paged_by_default=not versions.IS_V0)
     if "max_model_len" not in given or "max_num_seqs" not in given:
         logger.info(

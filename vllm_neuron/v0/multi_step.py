@@ -1,4 +1,4 @@
-"""Speculation on V0: several tokens a step."""
+"""The V0 runner for speculation, where one step can give a sequence several tokens."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class MultiStepNeuronModelRunner(NeuronModelRunner):
     def _outputs(
         self, groups: list[Any], ids: list[int], outcomes: list[Outcome]
     ) -> list[SamplerOutput]:
-        """One SamplerOutput for each position."""
+        """Returns one SamplerOutput for each position of the longest outcome."""
         outputs = [
             SamplerOutput(
                 [group_output(*pair, position) for pair in zip(ids, outcomes, strict=True)]
@@ -35,7 +35,7 @@ class MultiStepNeuronModelRunner(NeuronModelRunner):
         ]
         pairs = zip(outcomes, self._drafted, strict=False)
         if emitted := [len(outcome.tokens) for outcome, drafted in pairs if drafted]:
-            # This step's counts: vLLM adds them to its counters.
+            # These count this step alone, because vLLM adds them to its counters.
             drafted, accepted = sum(self._drafted), max(sum(emitted) - len(emitted), 0)
             outputs[0].spec_decode_worker_metrics = SpecDecodeWorkerMetrics(
                 draft_acceptance_rate=accepted / drafted,

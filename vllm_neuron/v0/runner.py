@@ -1,4 +1,4 @@
-"""Between V0's sequence metadata and the core."""
+"""Turns V0's sequence metadata into Works for the core, and the outcomes into V0's outputs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from vllm_neuron.engine.options import options_of
 from vllm_neuron.engine.runner import RunnerBase
 from vllm_neuron.sampling.types import Logits, Logprobs
 
-_NOT_ASKED = 0.0
+_NOT_ASKED = 0.0  # V0 wants a logprob with every token, even if the request asked for none.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
     def __init__(self, vllm_config: Any) -> None:
         ModelRunnerBase.__init__(self, vllm_config)
         RunnerBase.__init__(self, vllm_config)
-        self._sequences: dict[int, Sequence] = {}  # By sequence id: request ids are reused.
+        # The key is the sequence id, because a client may use a request id again.
+        self._sequences: dict[int, Sequence] = {}
         self._sequence_ids: dict[str, int] = {}
         self._failures: dict[int, str] = {}
 
@@ -71,7 +72,10 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
         return self._outputs(groups, ids, outcomes)
 
     def take_failures(self) -> dict[int, str]:
-        """By sequence id, why requests of the last step failed. Their outputs are only padding."""
+        """Returns the cause for each sequence id that failed in the last step.
+
+        The step's outputs for those sequences are only padding.
+        """
         failures, self._failures = self._failures, {}
         return failures
 
@@ -97,7 +101,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
             model_input.async_callback()
         outcomes = self.stepper.finish(step)
         metrics.record(self.model_config.served_model_name, 0, self.stepper.meter.take())
-        if len(self._sequences) > self.spec.slots:  # V0 does not report every ending.
+        if len(self._sequences) > self.spec.slots:  # V0 does not report every finished request.
             for request_id, each in list(self._sequence_ids.items()):
                 if self._sequences[each].slot is None:
                     self._forget(request_id)
@@ -146,7 +150,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
 
 
 def group_output(sequence_id: int, outcome: Outcome, position: int = 0) -> Any:
-    """A position with no token is padding, which vLLM skips."""
+    """Returns V0's output for one position. Without a token it is padding, which vLLM skips."""
     token = outcome.tokens[position] if position < len(outcome.tokens) else VLLM_INVALID_TOKEN_ID
     if position < len(outcome.logprobs):
         logprobs = _by_token(outcome.logprobs[position])
@@ -167,9 +171,14 @@ def _by_token(logprobs: Logprobs) -> dict[int, Logprob]:
 
 
 def _adapt(processor: Callable[..., torch.Tensor], prompt: tuple[int, ...]) -> Processor:
-    """V0's processors take the output so far, with or without the prompt before it."""
+    """Wraps a V0 logits processor for our sampler.
 
-    @functools.cache  # Late, so that something that is not callable fails its own request.
+    Such a processor takes the output so far and the logits. One with three parameters takes the
+    prompt first.
+    """
+
+    # The signature is read on first use, so that a bad processor fails only its own request.
+    @functools.cache
     def leading() -> tuple[Any, ...]:
         return (prompt,) if len(inspect.signature(processor).parameters) == 3 else ()
 

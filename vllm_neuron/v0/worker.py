@@ -38,7 +38,7 @@ class NeuronWorker(SharedWorker, LocalOrDistributedWorkerBase):
             self.model_runner = self.get_neuronx_distributed_model_runner(vllm_config)
 
     def get_neuronx_distributed_model_runner(self, vllm_config: Any) -> NeuronModelRunner:
-        """For NxDI, and for ``torch-neuronx``."""
+        """Returns the runner for NxDI, which also serves ``torch-neuronx``."""
         return _runner(vllm_config)
 
     def get_tnx_model_runner(self, vllm_config: Any) -> NeuronModelRunner:
@@ -60,7 +60,7 @@ class NeuronWorker(SharedWorker, LocalOrDistributedWorkerBase):
         ensure_model_parallel_initialized(1, 1)
 
     def determine_num_available_blocks(self) -> tuple[int, int]:
-        """``(max_num_seqs + 1, 0)`` for a slot cache. Nothing is swapped to the host."""
+        """Returns the number of blocks on the device, and 0 for the host, since none is swapped."""
         return self._spec.num_blocks, 0
 
     @property
@@ -79,7 +79,7 @@ class NeuronWorker(SharedWorker, LocalOrDistributedWorkerBase):
 
 
 def _runner(vllm_config: Any) -> NeuronModelRunner:
-    """The frameworks differ below the runner, in their Device."""
+    """Every framework gets the same runner, because they differ only in their Device."""
     if vllm_config.speculative_config:
         return MultiStepNeuronModelRunner(vllm_config)
     return NeuronModelRunner(vllm_config)

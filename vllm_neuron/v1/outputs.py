@@ -1,4 +1,4 @@
-"""A step's outcomes as V1 takes them."""
+"""Converts the outcomes of a step to V1's output types."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from vllm_neuron.sampling.types import Logprobs
 
 
 class PendingOutput(AsyncModelRunnerOutput):
+    """A step that has been launched. ``get_output`` waits for the device and finishes it."""
+
     def __init__(self, stepper: Stepper, step: Step, request_ids: list[str]) -> None:
         self._stepper = stepper
         self._step = step
@@ -48,7 +50,10 @@ class PendingOutput(AsyncModelRunnerOutput):
 
 
 def _arrays(positions: list[Logprobs]) -> tuple[Any, Any, Any]:
-    """Token ids, values and ranks. vLLM reads only as many columns as each request asked for."""
+    """Returns the token ids, the logprobs and the ranks, with one row for each position.
+
+    Short rows are padded, and vLLM reads only as many columns as each request asked for.
+    """
     shape = len(positions), max(len(each.tokens) for each in positions)
     tokens, values = np.zeros(shape, np.int32), np.full(shape, -np.inf, np.float32)
     for row, each in enumerate(positions):

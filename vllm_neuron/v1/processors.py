@@ -1,7 +1,8 @@
 """V1's custom logits processors, which are written for a whole batch.
 
-Each running request has instances of its own, and is their batch of one. So a processor that
-raises fails one request, and requests that it does not concern stay on the device.
+Each running request has its own instance of the processor, which sees a batch that holds only that
+request. So a processor that raises fails one request, and the requests that it does not concern
+are still sampled on the device.
 """
 
 from __future__ import annotations
@@ -23,11 +24,11 @@ class CustomProcessors:
         self._classes = [] if embeds else compat.load_classes(vllm_config)
         if self._classes and not frameworks.returns_logits(spec_of(vllm_config)):
             raise UnsupportedError("Logits processors need logits. Set VLLM_NEURON_SAMPLING=exact.")
-        self._idle = [self._instantiate()]  # A constructor that fails does so at start.
+        self._idle = [self._instantiate()]  # So a broken constructor fails at start.
         self._attached: dict[str, list[compat.Driver]] = {}
 
     def attach(self, request_id: str, params: Any, prompt: list[int]) -> dict[str, list[Processor]]:
-        """The request's processors, as keywords for Options."""
+        """Returns the processors that concern this request, as keyword arguments for Options."""
         found: dict[str, list[Processor]] = {"processors": [], "late_processors": []}
         if not self._classes:
             return found

@@ -1,4 +1,4 @@
-"""Between V1's scheduler output and the core."""
+"""Turns the output of V1's scheduler into Works for the core."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ class NeuronModelRunner(RunnerBase):
         super().__init__(vllm_config)
         self._overlaps = bool(vllm_config.scheduler_config.async_scheduling)
         self._processors = CustomProcessors(vllm_config)
-        self._requests: dict[str, Any] = {}  # Outlive preemption, unlike the sequences.
+        # A preempted request loses its Sequence, and gets a new one from these when it resumes.
+        self._requests: dict[str, Any] = {}
         self._sequences: dict[str, Sequence] = {}
         self._works: dict[str, Work] = {}
         self._scheduled_drafts: dict[str, list[int]] = {}
@@ -88,6 +89,7 @@ class NeuronModelRunner(RunnerBase):
         )
 
     def _update_new(self, requests: list[Any]) -> dict[str, int]:
+        """Makes a Sequence for each new request, and returns the positions where they start."""
         for request in requests:
             self._requests[request.req_id] = request
             # 0.35 sends a preempted request as a new one, with its output so far.
@@ -96,6 +98,7 @@ class NeuronModelRunner(RunnerBase):
         return {request.req_id: request.num_computed_tokens for request in requests}
 
     def _update_running(self, running: Any) -> dict[str, int]:
+        """Gives known requests their new blocks, and returns the positions where they go on."""
         resumed = getattr(running, "resumed_req_ids", ())
         for request_id, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if request_id in resumed:

@@ -47,20 +47,20 @@ class NeuronWorker(SharedWorker, WorkerBase):
     def get_kv_cache_spec(self) -> dict[str, Any]:
         return compat.cache_description(self._spec.block_size)[0]
 
-    get_kv_cache_layer_configs = get_kv_cache_spec  # Its name in 0.35.
+    get_kv_cache_layer_configs = get_kv_cache_spec  # 0.35 calls it by this name.
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBNHC"]
 
     def determine_available_memory(self) -> int:
-        """What makes vLLM count ``max_num_seqs + 1`` blocks for a slot cache."""
+        """Returns the number of bytes from which vLLM computes exactly the Spec's block count."""
         return compat.cache_description(self._spec.block_size)[1] * self._spec.num_blocks
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.initialize_cache(kv_cache_config.num_blocks, 0)
 
     def compile_or_warm_up_model(self) -> Any:
-        """Loading has done both."""
+        """``load_model`` has already compiled and warmed up, so this only reports the time."""
         return compat.compilation_times(self.model_runner.load_seconds)
 
     def execute_model(self, scheduler_output: Any) -> Any:
@@ -73,10 +73,10 @@ class NeuronWorker(SharedWorker, WorkerBase):
         return self.model_runner.take_draft_token_ids()
 
     def execute_dummy_batch(self) -> None:
-        """Data-parallel replicas share no collective, so an idle one has nothing to keep up."""
+        """Does nothing. Our replicas never wait for each other, so an idle one need not step."""
 
     def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
+        """Does nothing, because no model that we serve has a multimodal encoder."""
 
     def shutdown(self) -> None:
         self.model_runner.close()

@@ -53,7 +53,7 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
     chosen = copy.deepcopy(spec.overrides)
     chosen.pop(compilers.WORKER_COUNT, None)  # We apply this override ourselves.
     overrides.check(chosen, neuron_config_class)
-    settings = kernels.avoiding_unfit(spec, _shapes(spec) | _lora(spec) | chosen)
+    settings = kernels.without_unfit_kernels(spec, _shapes(spec) | _lora(spec) | chosen)
     if is_tiled := kernels.tiles_window(spec, settings):
         settings["max_context_length"] = kernels.tiled(settings["max_context_length"])
         settings["seq_len"] = max(settings["seq_len"], settings["max_context_length"])

@@ -16,7 +16,7 @@ _WIDEST_HEAD = 128  # A head must fit across the partitions of a core's on-chip 
 _SMALL_TILE, _LARGE_TILE = 512, 2048
 
 
-def avoiding_unfit(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
+def without_unfit_kernels(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns ``settings`` with the kernels that do not fit the model turned off.
 
     A kernel that the user has explicitly set is left as it is.

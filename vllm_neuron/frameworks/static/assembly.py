@@ -19,7 +19,7 @@ from vllm_neuron.frameworks.static.embedding import EmbeddingDevice, EmbeddingLa
 from vllm_neuron.frameworks.static.graph import Decoder, Embedder
 from vllm_neuron.frameworks.static.layout import Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
-from vllm_neuron.frameworks.static.positions import first_wrong
+from vllm_neuron.frameworks.static.positions import first_wrong_position
 from vllm_neuron.frameworks.static.sharding import Split
 from vllm_neuron.frameworks.static.traceable import WithoutValues, make_static
 
@@ -129,7 +129,7 @@ def _checked_decoder(model: Any, spec: Spec, is_traced: bool) -> Decoder:
             "outside transformers' attention interface and cache. Serve it with another backend."
         )
     with torch.no_grad(), _refusing(model, "it cannot be checked at every position"):
-        position = first_wrong(decoder, spec.max_len)
+        position = first_wrong_position(decoder, spec.max_len)
     if position is not None:
         raise UnsupportedError(
             f"{type(model).__name__} cannot run as static graphs past {position} tokens: a layer "

@@ -14,7 +14,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import attention, llama4
 from vllm_neuron.frameworks.static.attention import Cache, Call, current
 from vllm_neuron.frameworks.static.traceable import WithoutSorting
-from vllm_neuron.model.architecture import takes_our_attention
+from vllm_neuron.model.architecture import has_attention_registry
 from vllm_neuron.sampling import candidates
 
 
@@ -27,7 +27,7 @@ class Decoder(torch.nn.Module):
         self.cache: Cache
         self.block_size = block_size
         self.is_traced = False
-        self.attends_itself = not takes_our_attention(model)
+        self.attends_itself = not has_attention_registry(model)
         if not self.attends_itself:
             _use_our_attention(model)
             llama4.mend(model)

@@ -25,7 +25,7 @@ _SHORT, _PIECE = 2, 64
 _ODD_LENGTH = 100_003
 
 
-def first_wrong(decoder: Decoder, max_len: int) -> int | None:
+def first_wrong_position(decoder: Decoder, max_len: int) -> int | None:
     """Returns the first position whose logits depend on the cache's length, or None.
 
     For most models this takes two calls of two tokens. Only a model that uses the length is tried

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.model.architecture import Shape, takes_our_attention
+from vllm_neuron.model.architecture import Shape, has_attention_registry
 
 _KEY_OR_VALUE = "k_proj", "v_proj"
 _ATTENTION = re.compile(r"attn|attention")
@@ -67,7 +67,7 @@ def plan(model: Any, shape: Shape, tp: int) -> dict[str, Split]:
                     block, _, layer = name.rpartition(".")
                     blocks[block][layer] = style
     # Older attention code has its number of heads built in, so it cannot run on a share of them.
-    counts_its_heads = not takes_our_attention(model)
+    counts_its_heads = not has_attention_registry(model)
     for block, layers in blocks.items():
         paired = _paired(model.get_submodule(block), layers, tp)
         if _ATTENTION.search(block):

@@ -29,7 +29,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "padding_side": ("right", "continuous batching needs right padding"),
     "cache_layout": ("SBH", "the other layout is for TNX's paged attention"),
     "sparse_attn": (None, "TNX's Llama, Mistral and Mixtral do not read it"),
-    "shard_over_sequence": (False, "it changes the length of a cache line"),
+    "shard_over_sequence": (False, "it changes a slot's length"),
     "output_all_logits": (False, "use prompt_logprobs"),
     "log_softmax_scores": (False, "use logprobs"),
     "is_eagle_target": (False, "EAGLE needs NxDI"),

@@ -1,0 +1,110 @@
+"""Each patch names the releases that need it, and vLLM's own source must agree.
+
+When a new release mends a fault, the patch's sign disappears there. Leave that release out of its
+``needed_by``, and delete the patch once the releases that remain are no longer supported.
+"""
+
+import ast
+import functools
+from pathlib import Path
+
+import pytest
+import vllm
+
+import vllm_neuron
+from vllm_neuron.compat.releases import TESTED
+
+RELEASE = vllm.__version__.partition("+")[0]
+
+
+@functools.cache
+def source(pattern, definition=None):
+    """The text of vLLM's matching files, or of one class or function in them."""
+    texts = [file.read_text() for file in Path(vllm.__file__).parent.glob(pattern)]
+    if definition:
+        texts = [
+            ast.unparse(node)
+            for text in texts
+            for node in ast.walk(ast.parse(text))
+            if getattr(node, "name", None) == definition
+        ]
+    return "\n".join(texts)
+
+
+def lacks(word, *where):
+    return bool(source(*where)) and word not in source(*where)
+
+
+def on_v1(sign):
+    return lambda: not source("worker/model_runner_base.py") and sign()
+
+
+PLATFORM, LAUNCHER, V0_ENGINE = (
+    "platforms/interface.py",
+    "entrypoints/**/launcher.py",
+    "engine/*.py",
+)
+# For each patch, the sign in vLLM's source that the fault or the missing hook is still there.
+SIGNS = {
+    "arguments.install": lambda: lacks("args", PLATFORM, "check_and_update_config"),
+    "spellings.accept_keywords": lambda: lacks("speculative_model:", "engine/arg_utils.py"),
+    "both_engines._declare_variables": lambda: "def validate_environ" in source(PLATFORM),
+    "both_engines._allow_padded_heads": lambda: (
+        "must be divisible by tensor parallel" in source("config.py") + source("config/model.py")
+    ),
+    "both_engines._allow_any_architecture": lambda: (
+        "are not supported for now" in source("model_executor/models/registry.py")
+    ),
+    "both_engines._convert_embedding_errors": lambda: lacks(
+        "error", "outputs.py", "EmbeddingRequestOutput"
+    ),
+    "streaming.install": lambda: lacks("anext", "entrypoints/openai/**/api_*.py"),
+    "exit_status.install": lambda: lacks("raise", LAUNCHER, "terminate_if_errored"),
+    "shutdown.install": lambda: lacks("shutdown_timeout", LAUNCHER),
+    "v0._admit_requests": lambda: lacks("validate_request", V0_ENGINE, "_add_processed_request"),
+    "v0._count_every_steps_drafts": lambda: (
+        "local_interval_elapsed" in source("engine/metrics.py", "PrometheusStatLogger")
+    ),
+    "v0._hash_adapter_versions": lambda: "lora_int_id" in source("sequence.py", "extra_hash"),
+    "v0._keep_ids_apart": lambda: "_parallel_sample_" in source("sequence.py"),
+    "v0_failures.install": lambda: "InputProcessingError" in source("worker/model_runner_base.py"),
+    "v1._admit_requests": on_v1(lambda: lacks("lora_request", PLATFORM, "validate_request")),
+    "v1._hold_adapters": on_v1(lambda: ".lora_name" in source("v1/core/kv_cache_utils.py")),
+    "v1._record_our_stats": on_v1(lambda: lacks("logger_plugin", "v1/engine/llm_engine.py")),
+    "v1._finish_steps_on_demand": on_v1(
+        lambda: "async_output_thread" in source("v1/executor/uniproc_executor.py")
+    ),
+    "v1._take_drafts_in_process": on_v1(
+        lambda: lacks("post_step", "v1/engine/core_client.py", "InprocClient")
+    ),
+    "v1_failures.keep_embedding_errors": on_v1(
+        lambda: lacks("stop_reason", "outputs.py", "PoolingRequestOutput")
+    ),
+    "v1_failures.raise_causes": on_v1(
+        lambda: '"Internal server error"' in source("entrypoints/**/serving*.py")
+    ),
+}
+
+
+def declared():
+    """Read from the source, since the patches of the other engine cannot be imported."""
+    return {
+        f"{file.stem}.{node.name}": [ast.literal_eval(each) for each in decorator.args]
+        for file in Path(vllm_neuron.__file__).with_name("patches").glob("*.py")
+        for node in ast.parse(file.read_text()).body
+        for decorator in getattr(node, "decorator_list", ())
+        if ast.unparse(decorator).startswith("needed_by(")
+    }
+
+
+def test_every_patch_has_a_sign():
+    assert set(declared()) == set(SIGNS)
+    for file in Path(vllm_neuron.__file__).with_name("patches").glob("*.py"):
+        assert "around(" not in file.read_text() or "needed_by(" in file.read_text(), file
+
+
+@pytest.mark.parametrize("patch", SIGNS)
+def test_a_patch_names_the_releases_that_need_it(patch):
+    releases = declared()[patch]
+    assert set(releases) & set(TESTED), "No supported release needs this patch. Delete it."
+    assert SIGNS[patch]() == (RELEASE in releases)
