@@ -15,7 +15,7 @@ SPEC = Spec("fake", Checkpoint("m", {}), "float32", 32, 2)
 
 def answer(replica, **options):
     # This device's own sampler has the same noise on every replica: it is always greedy.
-    device = FakeDevice(SPEC, Capabilities(cache_bytes=0, top_k=4))
+    device = FakeDevice(SPEC, Capabilities(cache_bytes=0, max_top_k=4))
     engine = FakeEngine(device, SPEC, overlaps=False)
     engine.stepper = Stepper(device, SPEC, seed=0, replica=replica)
     engine.waiting.append(request := Request([3], Options(max_tokens=20, temperature=2, **options)))

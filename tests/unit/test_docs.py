@@ -17,3 +17,10 @@ def test_tables_are_current_and_links_lead_somewhere(page):
 def test_every_made_table_is_on_a_page():
     text = "".join(page.read_text() for page in PAGES)
     assert set(re.findall(r"<!-- made: (\S+) -->", text)) == set(blocks())
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    named = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", (DOCS / "architecture.md").read_text())
+    roots = DOCS.parent, DOCS.parent / "vllm_neuron"
+    assert len(named) > 40
+    assert [name for name in named if not any((root / name).exists() for root in roots)] == []

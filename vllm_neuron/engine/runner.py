@@ -18,7 +18,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.core.adapter_files import Adapter, hold
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.engine.adapters import held_by
 from vllm_neuron.engine.starting import Starter
 from vllm_neuron.frameworks.audit import audit
@@ -52,7 +52,7 @@ class _TimingOpener(Opener):
             chosen = replace(chosen, step_timeout=math.inf)
         super().__init__(chosen)
 
-    def load(self, spec: Spec, parts: list[Spec]) -> Device:
+    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
         device, seconds = super().load(spec, parts), self._places.step_timeout
         if self._places.python or seconds == math.inf:  # The link to a child has its own limit.
             return device

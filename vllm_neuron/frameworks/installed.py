@@ -125,7 +125,7 @@ def _source_version(distribution: str) -> str | None:
 
 @functools.cache
 def _handshake(python: str) -> InstalledPackages:
-    """Runs this module under another interpreter, and reads the InstalledPackages that it prints."""
+    """Runs this module under another interpreter, and reads the findings that it prints."""
     try:
         done = subprocess.run(
             interpreter.command(python, __name__),

@@ -19,7 +19,7 @@ def install() -> None:
 
         v0.install()
     else:
-        from vllm_neuron.compat import v1
+        from vllm_neuron.patches import v1
 
         v1.install()
 
