@@ -22,7 +22,7 @@ class CountingScheduler(AsyncScheduler):
 
 def test_a_users_scheduler_runs_and_our_metrics_still_arrive(llama):
     with engine(llama, scheduler_cls=f"{__name__}.CountingScheduler") as running:
-        before = metric("vllm_neuron:graph_calls_total")
+        before = metric("neuron:graph_calls_total")
         running.assert_greedy(*running.run(Request(prompt(5)), Request(prompt(9), arrives=2)))
-        assert metric("vllm_neuron:graph_calls_total") > before
+        assert metric("neuron:graph_calls_total") > before
     assert CountingScheduler.updates >= 8
