@@ -54,6 +54,8 @@ def test_when_nothing_fits_it_says_what_would(run, llama_8b):
 def test_bad_input(run, llama_8b):
     assert "inf2.xlarge" in run("plan", llama_8b, "--instance", "p5")["error"]
     assert run("plan", llama_8b, "--instance", "inf2.xlarge", "--lengths", "nowhere")["status"] == 2
+    unused = run("plan", llama_8b, "--instance", "inf2.xlarge", "--multiple-of", 64)
+    assert "need --lengths" in unused["error"]
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

@@ -17,7 +17,7 @@ from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
 from vllm_neuron.frameworks.static import assembly, weights
-from vllm_neuron.frameworks.static.support import objection
+from vllm_neuron.frameworks.static.support import why_unsupported
 from vllm_neuron.frameworks.table import STATIC
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="the table is for transformers 4.57 and 5")
@@ -53,7 +53,7 @@ def test_architecture(models, model_type):
 def test_through_model_builder_on_two_cores(models, model_type):
     model = tiny(models, model_type)
     has_plan = bool(model.hf.config.base_model_tp_plan)
-    assert has_plan or "no tp_plan" in objection(compiled(model, tp=2))
+    assert has_plan or "no tp_plan" in why_unsupported(compiled(model, tp=2))
     cases = generation.staggered_batches, generation.exact_draws, generation.every_position
     conforms(compiled(model, tp=2 if has_plan else 1), model, cases)
 
@@ -116,7 +116,7 @@ def test_each_core_holds_its_share_and_adapters_need_no_compile(llama, adapters)
     ],
 )
 def test_what_cannot_be_static_is_refused(models, model_type, changes, cause):
-    assert cause in objection(make_spec(STATIC, models.get(model_type, **changes)))
+    assert cause in why_unsupported(make_spec(STATIC, models.get(model_type, **changes)))
 
 
 def test_a_model_whose_shapes_follow_its_data_is_refused_before_compiling(llama):

@@ -11,12 +11,12 @@ import pytest
 from tests.support import memory, sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import LLAMA_8B, eagle_pair
+from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Lora, Spec, Speculation
 from vllm_neuron.frameworks.memory import Footprint
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.settings.features import with_quantization
 
 TIED = {"tie_word_embeddings": True}
 UNEVEN = {
@@ -54,7 +54,8 @@ def assert_close(spec):
 )
 def test_weights_and_cache(models, model_type, sizes, settings):
     model = models.get(model_type, **sizes)
-    assert_close(with_quantization(make_spec(sdk.FRAMEWORK, model, **{"max_len": 100} | settings)))
+    spec = make_spec(sdk.FRAMEWORK, model, **{"max_len": 100} | settings)
+    assert_close(frameworks.get(spec.framework).with_own_settings(spec))
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,9 @@ def plan(
         typer.Option(min=1, help="How many. The default is as many as the default buckets."),
     ] = None,
     multiple_of: Annotated[
-        int, typer.Option(min=1, help="What each bucket is a multiple of.")
-    ] = 128,
+        int | None,
+        typer.Option(min=1, help="What each bucket is a multiple of. The default is 128."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show what fits on an instance, and the command to serve it. Reads only config.json."""
@@ -72,9 +73,10 @@ def plan(
             "revision": revision,
             "trust_remote_code": trust_remote_code or None,
         }
+        if not lengths and (column or buckets or multiple_of):
+            raise ValueError("--column, --buckets and --multiple-of need --lengths.")
+        multiple_of = multiple_of or 128
         traffic = planning.Traffic(lengths, column, buckets, multiple_of) if lengths else None
-        if not traffic and (column or buckets):
-            raise ValueError("--column and --buckets need --lengths.")
         show(planning.plan(model, instance, {k: v for k, v in flags.items() if v}, traffic))
 
 

@@ -10,6 +10,11 @@ from vllm_neuron.errors import UnsupportedError
 
 DEV = Path("/dev")
 SYSFS = Path("/sys/devices/virtual/neuron_device")
+# A container's memory limit, under version 2 and version 1 of Linux's control groups.
+MEMORY_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
 CORE_BYTES = 16 << 30  # The device memory of one core, on both Inferentia2 and Trainium1.
 CORES_PER_CHIP = 2
 # This variable repeats the value that we gave NEURON_RT_NUM_CORES, so that we do not later mistake
@@ -148,6 +153,5 @@ def memory_in_use() -> dict[str, dict[str, int]]:
 def host_bytes() -> int:
     """Returns the host memory that this process may use, which a container may limit."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.is_file() else ""
-    return min(total, int(text)) if text.isdecimal() else total
+    limits = (file.read_text().strip() for file in MEMORY_LIMITS if file.is_file())
+    return min([total, *(int(text) for text in limits if text.isdecimal())])
