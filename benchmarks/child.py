@@ -1,4 +1,4 @@
-"""What the child process adds to a step, on the paced test bed."""
+"""What the child process adds to a step, on the paced stand-in."""
 
 from __future__ import annotations
 

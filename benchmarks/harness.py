@@ -1,4 +1,4 @@
-"""What the benchmarks share: a process for each engine, and timing on the paced test bed."""
+"""What the benchmarks share: a process for each engine, and timing on the paced stand-in."""
 
 from __future__ import annotations
 

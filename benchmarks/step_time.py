@@ -1,4 +1,4 @@
-"""Step time over device time for each kind of request, on the paced test bed.
+"""Step time over device time for each kind of request, on the paced stand-in.
 
 On vLLM 0.9.2 the in-tree backend runs beside ours. With an argument, plots to that file.
 """

@@ -23,7 +23,7 @@ from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 
 ONE_CASE = [generation.greedy_beside_sampled]
-needs_the_test_bed = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the test bed's compiler")
+needs_the_stand_in = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's compiler")
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_nothing_else_is(llama, monkeypatch):
     assert digest(replace(spec, **same)) == before
 
 
-@needs_the_test_bed
+@needs_the_stand_in
 @pytest.mark.parametrize("status", [70, -9])
 def test_a_compilers_failure_names_the_graph_and_its_log(spec, tmp_path, monkeypatch, status):
     graph = "token_generation_model/_tp0_bk0" if sdk.FRAMEWORK == NXDI else "seqlen128"
@@ -122,7 +122,7 @@ def test_a_compilers_failure_names_the_graph_and_its_log(spec, tmp_path, monkeyp
     assert Opener(Places(tmp_path)).store.entries() == {}
 
 
-@needs_the_test_bed
+@needs_the_stand_in
 def test_a_long_compile_on_a_small_host_says_so(spec, tmp_path, monkeypatch, log):
     monkeypatch.setenv("SDK_ON_CPU_COMPILE_SECONDS", "0.5")
     monkeypatch.setattr(compiling, "PROGRESS_SECONDS", 0.1)

@@ -27,7 +27,7 @@ from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.machine import hardware
 
-pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the test bed's compiler")
+pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's compiler")
 FAILS = "SDK_ON_CPU_COMPILE_FAILS"
 IS_NXDI = sdk.FRAMEWORK == NXDI
 # Parts of the names of graphs' folders, in a build whose buckets are 128 and 256.

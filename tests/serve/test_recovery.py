@@ -18,7 +18,7 @@ HAS_LORA = sdk.FRAMEWORK == NXDI
 MOMENTS = (
     ["adapter", "context_encoding", "any", "token_generation"] if HAS_LORA else ["graph", "any"]
 )
-pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the test bed's faults")
+pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 
 
 @pytest.fixture(scope="module")

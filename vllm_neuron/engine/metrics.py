@@ -18,7 +18,7 @@ COUNTERS = {
     "neuron:positions": (("graph", "bucket", "kind"), "Positions computed: real, or padding."),
     "neuron:sampled_rows": (("where",), "Rows sampled on the device, and on the host."),
     "neuron:builds": (("source",), "Builds that were local or shared cache hits, or compiled."),
-    "neuron:device_restarts": ((), "Times that the device's process was lost and restarted."),
+    "neuron:device_restarts": ((), "Times that the device was lost and its requests replayed."),
 }
 _COMMON = "model_name", "engine"
 
