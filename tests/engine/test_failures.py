@@ -11,6 +11,7 @@ from tests.support.engines import PAGED, SLOT_CACHE, Request, engine, params
 from tests.support.failing import IMPOSSIBLE, NO_TOKEN_LEFT, OVERFLOWING_TOKEN
 from tests.support.features import NGRAM
 from tests.support.models import prompt
+from vllm_neuron.link.watchdog import WatchedDevice
 
 KINDS = {"paged": PAGED, "speculating": SLOT_CACHE | {"speculative_config": NGRAM}}
 only_v0 = pytest.mark.skipif(not sdk.IS_V0, reason="0.9.2's engine")
@@ -27,6 +28,12 @@ def generate(running, *settings):
     return running.llm.generate(prompts, list(settings), use_tqdm=False)
 
 
+def impossible(running, **options):
+    if running.spec.speculation and failing.SPECULATION_REFUSES_IT:
+        return params(**grammar(regex=failing.FAILS_AT_ONCE), **failing.ONLY_DIGITS, **options)
+    return params(**IMPOSSIBLE, **options)
+
+
 def assert_failed(output):
     assert {each.finish_reason for each in output.outputs} == {"error"}
     assert all(NO_TOKEN_LEFT in each.stop_reason for each in output.outputs)
@@ -34,7 +41,7 @@ def assert_failed(output):
 
 @pytest.mark.parametrize("count", [1, 2, 7])
 def test_a_whole_batch_fails_and_the_next_is_served(running, count):
-    outputs = generate(running, *(params(**IMPOSSIBLE) for _ in range(count)))
+    outputs = generate(running, *(impossible(running) for _ in range(count)))
     assert len(outputs) == count
     for output in outputs:
         assert_failed(output)
@@ -43,12 +50,12 @@ def test_a_whole_batch_fails_and_the_next_is_served(running, count):
 
 def test_neighbours_finish_before_with_and_after_the_failures(running):
     def late(**options):
-        constraint = grammar(regex=failing.SHORT_REGEX) | failing.TOO_MANY_TOKENS
+        constraint = grammar(regex=failing.FAILS_LATER) | failing.ONLY_DIGITS
         return params(**constraint, **options)
 
     sampled = {"n": 2, "temperature": 1.0}
     for length in 2, 3, 4, 9:
-        settings = params(length), late(), late(**sampled), params(**IMPOSSIBLE, **sampled)
+        settings = params(length), late(), late(**sampled), impossible(running, **sampled)
         plain, *failed, last = generate(running, *settings, params(length))
         for output in plain, last:
             expected = running.model.greedy(output.prompt_token_ids, length)
@@ -72,6 +79,14 @@ def test_embeddings_fail_alone(llama):
                 expected = (state / state.norm()).tolist()
                 assert output.outputs.embedding == pytest.approx(expected, abs=1e-4)
                 assert output.error is None
+
+
+@pytest.mark.parametrize("seconds", ["", "600"])
+def test_cpu_mode_limits_a_step_only_if_asked(llama, seconds):
+    with engine(llama, env={"VLLM_NEURON_STEP_TIMEOUT": seconds}) as running:
+        device = running.worker.model_runner.stepper.device
+        assert isinstance(device, WatchedDevice) == bool(seconds)
+        running.assert_greedy(*running.run(Request(prompt(5))))
 
 
 def drain(core):

@@ -29,7 +29,7 @@ def test_every_pair_is_covered_or_refused():
 @pytest.mark.skipif(not REFUSED, reason="this release takes every pair")
 def test_the_others_are_refused_at_start(llama):
     for features in REFUSED:
-        with pytest.raises(ValueError, match=r"vLLM 0\.9\.2"):
+        with pytest.raises(ValueError, match=r"[Uu]pgrade vLLM"):
             configure(llama, **engine_arguments(features))
 
 

@@ -1,5 +1,6 @@
-"""A device in this process whose call never returns ends the process, with the cause."""
+"""A device call that never returns ends the process that made it, with the cause."""
 
+import math
 import signal
 import subprocess
 import sys
@@ -8,8 +9,9 @@ import time
 import psutil
 import pytest
 
-from vllm_neuron.device.interface import Caps, Tally
+from vllm_neuron.device.interface import Caps, DeviceLostError, Tally
 from vllm_neuron.link import watcher
+from vllm_neuron.link.process import Child
 from vllm_neuron.link.watchdog import WatchedDevice
 
 HANGING = """
@@ -78,3 +80,19 @@ def test_neither_idling_nor_many_calls_in_a_row_count_as_a_hang():
     assert pending() == [39] and process.status() != psutil.STATUS_ZOMBIE
     device.close()
     assert not process.is_running()
+
+
+def stopped_child():
+    before = set(psutil.Process().children())
+    child = Child(sys.executable)
+    (process,) = set(psutil.Process().children()) - before
+    process.suspend()
+    return child
+
+
+def test_a_hung_child_blocks_neither_sending_nor_closing():
+    with pytest.raises(DeviceLostError, match="no answer in 1 s"):
+        stopped_child().tell(1, "submit", "more than a socket holds" * 100_000)
+    child = stopped_child()
+    child.tell(math.inf, "clear_cache")  # This is the limit in CPU mode.
+    assert child.end(0.1) == -signal.SIGKILL

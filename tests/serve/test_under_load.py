@@ -35,7 +35,8 @@ def server(llama, adapters, tmp_path_factory):
     flags += ["--lora-modules", *(f"a{index}={adapters[index].path}" for index in (0, 1))]
     if "replicas" in SERVER:
         flags += ["--api-server-count", "1"]  # Each one more would import vLLM again.
-    env = {"VLLM_NEURON_PYTHON": sys.executable}
+    # Forked engines need not import vLLM again.
+    env = {"VLLM_NEURON_PYTHON": sys.executable, "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     with serve(llama.path, "cpu", tmp_path_factory.mktemp("server"), *flags, env=env) as running:
         yield running
 
@@ -81,11 +82,13 @@ def test_every_feature_on_each_replica(server, llama, adapters):
 
 
 def test_failed_requests_learn_why_and_their_neighbours_finish(server, llama):
-    late = grammar(failing.SHORT_REGEX) | failing.TOO_MANY_TOKENS
+    regexes = failing.FAILS_AT_ONCE, failing.FAILS_LATER
+    ways = [grammar(regex) | failing.ONLY_DIGITS for regex in regexes]
+    ways += [] if failing.SPECULATION_REFUSES_IT else [IMPOSSIBLE]
     bodies = [
         (route, {"model": "m", "max_tokens": 9, "n": n, "stream": stream} | given | options)
         for route, given in ROUTES.items()
-        for options in (IMPOSSIBLE, late)
+        for options in ways
         for n in (1, 2)
         for stream in (False, True)
     ]

@@ -17,5 +17,10 @@ def install() -> None:
         engine = getattr(getattr(server.config.app, "state", None), "engine_client", None)
         await original(server, *args, **kwargs)
         # A signal to the whole process group ends the engine too, and is no failure.
-        if engine and engine.errored and not getattr(server, "_captured_signals", None):
+        # 0.35 takes the signal itself, and then stops its engine before its server.
+        resources = getattr(getattr(engine, "engine_core", None), "resources", None)
+        was_asked_to_stop = getattr(server, "_captured_signals", None) or getattr(
+            resources, "stop_requested", False
+        )
+        if engine and engine.errored and not was_asked_to_stop:
             raise RuntimeError("The server stops because its engine has died. The cause is above.")

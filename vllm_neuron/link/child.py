@@ -72,7 +72,7 @@ def main(end: str, memory: str, parent: str) -> None:
     logging.captureWarnings(True)
     try:
         _serve(wire.Channel(socket.socket(fileno=int(end))), _Commands(wire.Arena(int(memory))))
-    except EOFError:
+    except (EOFError, BrokenPipeError, ConnectionResetError):  # The parent has closed the link.
         return
     except Exception:
         logger.exception("The device failed.")
