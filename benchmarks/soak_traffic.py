@@ -62,7 +62,8 @@ class Request:
             if self.params.output_kind != RequestOutputKind.DELTA:
                 self.tokens[each.index], self.logprobs = [], []
             self.tokens[each.index] += each.token_ids
-            self.logprobs += each.logprobs or []
+            # With a delta of no tokens, vLLM 0.9.2 gives its own list, to which it then appends.
+            self.logprobs += (each.logprobs or [])[: len(each.token_ids)]
             if each.finish_reason:
                 self.reasons[each.index] = each.finish_reason
             if each.finish_reason == "error":
@@ -99,7 +100,10 @@ class Request:
         logits = self.model.logits(self.prompt + tokens[:-1])[-len(tokens) :]
         places = range(len(tokens))
         if self.params.logprobs is not None:
-            given = [each[token].logprob for each, token in zip(self.logprobs, tokens, strict=True)]
+            pairs = zip(self.logprobs, tokens, strict=False)
+            given = [each[token].logprob for each, token in pairs if token in each]
+            if len(given) != len(tokens):
+                return f"the logprobs {self.logprobs} are not those of {tokens}"
             error = (torch.tensor(given) - logits.log_softmax(-1)[places, tokens]).abs().max()
             return None if error < 1e-3 else f"a logprob is off by {error:.3g}"
         if (logits[places, tokens] < logits.topk(_TOP_K).values[:, -1] - 1e-3).any():
