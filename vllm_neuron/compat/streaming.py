@@ -34,7 +34,12 @@ def install() -> None:
 
 
 async def _refuse_before_streaming(original: Any, handler: Any, *args: Any, **kwargs: Any) -> Any:
-    events = await original(handler, *args, **kwargs)
+    try:
+        events = await original(handler, *args, **kwargs)
+    except Exception as failure:
+        if (0, 14) <= versions.RELEASE < (0, 17):  # Its routes would send this with "200 OK".
+            return handler.create_error_response(failure)
+        raise
     if not isinstance(events, AsyncGenerator):
         return events
     first = asyncio.ensure_future(anext(events))

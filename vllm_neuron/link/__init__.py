@@ -1,1 +1,1 @@
-"""Runs the frameworks in a child process, under another interpreter, or watches them in this one."""
+"""Runs the frameworks in a child process under another interpreter, or watches them here."""
