@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from tests.support import sdk
-from tests.support.devices import make_spec
+from tests.support.devices import make_spec, opened
 from vllm_neuron.builds import failures
 from vllm_neuron.builds.compiler_errors import identify
 from vllm_neuron.builds.opening import Opener, Places
+from vllm_neuron.device import start_check
 from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.spec import (
@@ -152,6 +153,8 @@ def test_a_fused_graph_that_does_not_compile_is_given_up_first(machine, llama):
             {},
             "--enable-prefix-caching",
         ),
+        ({"COMPILE_FAILS": "paged"}, {"block_size": 16}, {}, "--block-size"),
+        ({"COMPILE_FAILS": "paged"}, {"max_num_batched_tokens": 64}, {}, "--max-num-batched"),
         ({"COMPILE_FAILS": "sampler"}, {}, {"sampling": "device"}, "VLLM_NEURON_SAMPLING=device"),
         ({"WRONG": "tokens"}, {}, {"sampling": "device"}, "VLLM_NEURON_SAMPLING=device"),
         (
@@ -224,3 +227,22 @@ def test_a_sound_model_passes_the_check(machine, models, framework, changes):
 )
 def test_errors_are_told_apart(output, code):
     assert identify(output) == code
+
+
+def test_an_unknown_error_stays_local_if_nothing_else_compiled(machine, paged, llama):
+    shared = machine.folder / "shared"
+    machine.serve(replace(paged, paging=None), llama)
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", "context_encoding:70")
+    assert machine.serve(paged, llama, shared=shared.as_uri()) == [SLOT_CACHE]
+    assert machine.serve(paged, llama, may_compile=False) == [SLOT_CACHE]
+    with closing(Opener(Places(machine.folder / "elsewhere", shared.as_uri()))) as opener:
+        assert failures.recall(opener.store, opener.failure_key(paged)) is None
+
+
+def test_a_child_that_is_killed_once_during_the_check_costs_no_fallback(machine, llama):
+    spec, switch = make_spec(sdk.FRAMEWORK, llama, max_len=64), machine.folder / "dies"
+    machine.set("SDK_ON_CPU_DIES_AT", str(switch))
+    with opened(spec, python=sdk.child_python()) as device:
+        switch.write_text("graph")
+        assert start_check.check(device, spec).logits_fault is None
+    assert not switch.exists()

@@ -107,13 +107,13 @@ GRAPH_CODE = {
     "nxdi": (
         "compiling config fused kernels kv_heads load paged_buckets taps repaired/gemma3 "
         "repaired/llama4_text",
-        "?",
+        "25e607da850a",
     ),
-    "tnx": ("compiling config load", "?"),
+    "tnx": ("compiling config load", "64a134d14129"),
     "static": (
         "assembly attention caches compiled embedding graph layout llama4 lora parallel signature "
         "traceable ../../sampling/candidates",
-        "?",
+        "36ba799f0b37",
     ),
 }
 

@@ -201,6 +201,8 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
             if not traffic.engine.is_idle:
                 traffic.steps(1, 7)
     assert traffic.engine.is_idle
+    # The core recovers from any exception, so a broken assertion of the fake device shows here.
+    assert traffic.engine.stepper.meter.stats.restarts == traffic.device.losses
     for request, (kind, weights) in traffic.requests.items():
         tokens, logprobs, errors = alone(request, kind, weights)
         if request.is_aborted or errors:  # A failure takes the rest of its step's tokens with it.

@@ -71,7 +71,7 @@ def test_through_model_builder_on_two_cores(models, model_type):
 )
 def test_model_builder_build(models, changes, sizes):
     model = models.get("llama", **sizes)
-    assert conforms(compiled(model, **changes), model).draws
+    assert conforms(compiled(model, **changes), model).has_exact_sampler
 
 
 def test_each_core_holds_its_share_and_adapters_need_no_compile(llama, adapters):

@@ -30,7 +30,9 @@ def test_a_fused_draft_of_another_size(models, llama):
     draft = models.get("llama", hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
     speculation = Speculation("draft_model", 5, draft.checkpoint, fused=True)
     spec = make_spec(sdk.FRAMEWORK, llama, speculation=speculation, tp=2, max_len=128)
-    assert conforms(spec, llama, [generation.fused_runs, generation.drafts_and_rejections]).fuses
+    assert conforms(
+        spec, llama, [generation.fused_runs, generation.drafts_and_rejections]
+    ).has_fused_speculation
 
 
 def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):

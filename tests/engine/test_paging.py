@@ -1,5 +1,8 @@
 """Prefix caching, chunked prefill, preemption and priorities."""
 
+import itertools
+from unittest import mock
+
 import pytest
 
 from tests.support import sdk
@@ -102,3 +105,18 @@ def test_priority_takes_a_slot_of_a_slot_cache(llama, where):
         urgent = Request(prompt(5), params(4), arrives=3, extra={"priority": 1})
         running.assert_greedy(*running.run(*patient, urgent))
         assert urgent.finished_at < patient[0].finished_at
+
+
+@pytest.mark.skipif(sdk.IS_V0, reason="V0 cannot reset the cache under running requests")
+def test_resetting_the_prefix_cache_under_running_requests(shared):
+    core = shared.llm.llm_engine
+    step, counter = core.step, itertools.count()
+
+    def step_and_reset():
+        if next(counter) == 5:
+            core.reset_prefix_cache(reset_running_requests=True)
+        return step()
+
+    with mock.patch.object(core, "step", step_and_reset):
+        requests = shared.run(Request(prompt(20), params(14)), Request(prompt(7), params(12)))
+    shared.assert_greedy(*requests)

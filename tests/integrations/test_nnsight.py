@@ -201,3 +201,19 @@ def test_only_an_engine_that_nnsight_started_unpickles(model, llama, tmp_path):
             configure(llama, worker_cls=worker, additional_config=forged)
     model.generate({"prompt_token_ids": prompt(3)}, max_tokens=1, extra_args=carried)
     assert (tmp_path / "ran").exists()
+
+
+def test_traces_that_share_a_pass_with_nan_never_get_each_others_logits(model, llama):
+    import nnsight
+
+    prompts = [prompt(5), prompt(8)]
+    with model.trace(max_tokens=3, **GREEDY) as tracer:
+        with tracer.invoke(prompts[0]):
+            for step in tracer.iter[:3]:
+                model.model.layers[0].mlp.output[:] *= float("nan") if step == 1 else 1
+        with tracer.invoke(prompts[1]):
+            logits = nnsight.save([])
+            for _ in tracer.iter[:3]:
+                logits.append(model.logits.clone())
+    tokens = prompts[1] + llama.greedy(prompts[1], 2)
+    close(torch.cat(logits), llama.logits(tokens)[7 : 7 + len(logits)])

@@ -32,6 +32,7 @@ class CompileError(RuntimeError):
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.code = code  # A key of KNOWN_ERRORS, or None if the error is not known.
+        self.part: str | None = None  # The name of the Part that failed, which the Opener adds.
 
 
 def compile_graphs(factory: DeviceFactory, spec: Spec, folder: Path, work: Path) -> None:

@@ -26,6 +26,7 @@ class Failure:
     stage: str  # "compile", or "check" for a build that compiled and then proved wrong.
     cause: str  # What went wrong, as a whole sentence.
     code: str | None = None  # The compiler's error code, if we know what it means.
+    part: str | None = None  # The name of the Part that did not compile.
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,15 @@ def key_of(parts: list[Key]) -> Key:
 
 
 def remember(
-    store: Store, key: Key, failure: Failure, steps: list[Fallback], builds: list[str]
+    store: Store, key: Key, failure: Failure, steps: list[Fallback], builds: list[str], share: bool
 ) -> None:
     """Stores a failure in the compile cache.
 
     ``builds`` are the ids of the builds that worked instead, and ``steps`` are the fallbacks that
-    led to them from the first choice.
+    led to them from the first choice. Without ``share``, only the local cache gets the entry.
     """
     record = {"failure": asdict(failure), "steps": list(map(asdict, steps)), "led_to": builds}
-    store.keep(key, lambda folder: (folder / _FILE).write_text(json.dumps(record, indent=1)))
+    store.keep(key, lambda folder: (folder / _FILE).write_text(json.dumps(record, indent=1)), share)
 
 
 def recall(store: Store, key: Key) -> Failure | None:

@@ -84,10 +84,14 @@ class Opener:
         if spec.cpu:
             return spec.parts()
         compiling.warn_of_host_memory(spec)
-        return {
-            name: self._with_graphs(self._with_weights(part), name.value)
-            for name, part in spec.parts().items()
-        }
+        prepared = {}
+        for name, part in spec.parts().items():
+            try:
+                prepared[name] = self._with_graphs(self._with_weights(part), name.value)
+            except compiling.CompileError as error:
+                error.part = name.name
+                raise
+        return prepared
 
     def export(self, parts: dict[Part, Spec], steps: list[failures.Fallback]) -> dict[Part, Spec]:
         """Copies the builds to NEURON_COMPILED_ARTIFACTS, if that is set and lacks them."""

@@ -91,12 +91,12 @@ class Store:
         ))  # fmt: skip
         return scratch
 
-    def keep(self, key: Key, fill: Callable[[Path], object]) -> None:
-        """Adds a small entry to each cache that can take it. ``fill`` writes its files."""
+    def keep(self, key: Key, fill: Callable[[Path], object], share: bool) -> None:
+        """Adds a small entry, whose files ``fill`` writes. ``share`` uploads it too."""
         with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as scratch:
             fill(Path(scratch))
             Manifest.seal(Path(scratch), key.kind, key.model, key.fields)
-            if self.shared:
+            if self.shared and share:
                 self.shared.upload(key, Path(scratch))
             if self.is_writable():
                 folder = self._builds / key.digest

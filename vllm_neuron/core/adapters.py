@@ -60,6 +60,10 @@ class Adapters:
         self._pinned[adapter_id] = hold(self._known[adapter_id][0])
         return self._pinned[adapter_id]
 
+    def have_room_for(self, adapters: Collection[Adapter | None]) -> bool:
+        """Whether the table can hold all of these at once, beside the pinned ones."""
+        return len({*adapters, *self._pinned.values()} - {None}) <= self._lora.table_size
+
     def ids(self) -> set[int]:
         return set(self._known)
 

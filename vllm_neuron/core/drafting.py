@@ -13,7 +13,7 @@ class Drafter:
     def __init__(self, device: Device, spec: Spec, recovery: Recovery) -> None:
         self._device, self._spec, self._recovery = device, spec, recovery
         self._lookups: dict[Sequence, NgramLookup] = {}
-        # These sequences get no more drafts, because one of them makes the draft model fail.
+        # These sequences get no more drafts, because those of one of them have caused a fault.
         self._undrafted: set[Sequence] = set()
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
@@ -36,6 +36,11 @@ class Drafter:
         if rest and self._device.capabilities.has_draft_model:
             drafts |= self._ask_draft_model(rest)
         return [drafts.get(sequence, [])[: rooms[sequence]] for sequence in sequences]
+
+    def stop_drafting(self, sequences: list[Sequence]) -> None:
+        """Blames the faults so far on these sequences' drafts, and gives them no more."""
+        self._undrafted.update(each for each in sequences if not each.ended)
+        self._recovery.forgive_crashes()
 
     def release(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
@@ -73,7 +78,7 @@ class Drafter:
             results = self._device.submit(list(rows.values()))()
         except FAULTS as fault:
             if self._recovery.recover(fault):  # Drafts only add speed, so no request has to fail.
-                self._undrafted.update(sequences)
+                self.stop_drafting(sequences)
             return {}
         for sequence, result in zip(rows, results, strict=True):
             sequence.draft_cached_length = len(sequence.tokens) + max(len(result.tokens) - 1, 0)

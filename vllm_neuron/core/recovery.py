@@ -16,7 +16,7 @@ import numpy as np
 
 from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.errors import DeviceLostError
+from vllm_neuron.errors import AdapterError, DeviceLostError
 
 logger = logging.getLogger(__name__)
 
@@ -77,9 +77,9 @@ def _call_device(call: Callable[[], T]) -> T:
     """
     try:
         return call()
-    except DeviceLostError:
+    except (AdapterError, DeviceLostError):
         raise
-    except (IndexError, RuntimeError) as error:
+    except Exception as error:  # AWS's libraries raise many types, and assert too.
         logger.exception("A call of the device failed.")
         raise DeviceLostError(f"A call of the device failed ({error!r}).") from error
 
@@ -110,6 +110,10 @@ class Recovery:
     def keeps_crashing(self) -> bool:
         """Whether the device has crashed several times in a row, so a request may be the cause."""
         return self._losses > 1
+
+    def forgive_crashes(self) -> None:
+        """Stops counting the crashes so far against the device, because their cause is gone."""
+        self._losses = 0
 
     def note_step(self) -> None:
         self._steps_since_loss += 1
@@ -150,7 +154,7 @@ class Recovery:
                 crashes += 1
                 self._reset(fault)
                 if crashes > 1 and self._works_without(tokens):
-                    self._losses = 0
+                    self.forgive_crashes()
                     raise RequestError(
                         f"This request crashes the device every time that it runs. {fault}"
                     ) from None

@@ -42,9 +42,17 @@ class SlotTable:
             self._slots[sequence.slot] = None
         sequence.slot, sequence.cached_length, sequence.draft_cached_length = None, 0, 0
 
-    def have_conflicting_blocks(self, sequences: list[Sequence]) -> bool:
-        """Whether two of them need different contents in one block, and so cannot run together."""
-        return any(self._rivals(each, sequences) for each in sequences if each.slot is None)
+    def can_run_together(self, sequences: list[Sequence]) -> bool:
+        """Whether these sequences can share a call of the device.
+
+        The scheduler counts the versions of a replaced adapter as one adapter. So they may need
+        different contents in one block, or more rows than the adapter table has.
+        """
+        if not self.adapters:
+            return True
+        return self.adapters.have_room_for([each.adapter for each in sequences]) and not any(
+            self._rivals(each, sequences) for each in sequences if each.slot is None
+        )
 
     def _rivals(self, sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
         """Returns those of ``others`` that share a block with the sequence but not its adapter.

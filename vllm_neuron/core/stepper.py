@@ -118,9 +118,7 @@ class Stepper:
         if self._in_flight and not self._can_follow(self._in_flight[0], works):
             self._finish_oldest()
         self._in_flight.append(step)
-        step.runs_one_by_one = self._slots.have_conflicting_blocks(
-            [work.sequence for work in works]
-        )
+        step.runs_one_by_one = not self._slots.can_run_together([work.sequence for work in works])
         if not step.runs_one_by_one:
             try:
                 self._submit(step)
@@ -250,6 +248,8 @@ class Stepper:
         if not step.done:
             for work, outcome in zip(step.works, step.outcomes, strict=True):
                 self._complete_alone(work, outcome, step.crashes)
+            if step.crashes and (drafted := [work.sequence for work in step.works if work.drafts]):
+                self.drafter.stop_drafting(drafted)
         step.pending, step.done = None, True
         self._in_flight.popleft()
         self._recovery.note_step()

@@ -16,6 +16,7 @@ import numpy as np
 
 from vllm_neuron.device.interface import LAST_SAMPLED, Device, Mode, Outputs, Result, Row
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, Logits
 
@@ -54,7 +55,13 @@ def check(device: Device, spec: Spec) -> CheckReport:
     started = time.monotonic()
     checker = _Checker(device, spec)
     try:
-        checker.run()
+        try:
+            checker.run()
+        except DeviceLostError:
+            # The child may have been killed from outside, and a failed check is remembered for
+            # every machine. So it gets one more try, in a new process.
+            checker = _Checker(device, spec)
+            checker.run()
     except _WrongLogitsError as fault:
         checker.report.logits_fault = str(fault)
     except (IndexError, RuntimeError) as error:

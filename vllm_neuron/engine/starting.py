@@ -101,7 +101,7 @@ class Starter:
                     parts = self._opener.prepare(self.spec)
                 except CompileError as error:
                     self._opener.restart()
-                    self._fall_back(Failure("compile", str(error), error.code))
+                    self._fall_back(Failure("compile", str(error), error.code, error.part))
                     continue
                 except UnsupportedError as error:
                     if not self.report.fallbacks:
@@ -184,9 +184,12 @@ class Starter:
     def _remember(self, stage: str, parts: dict[Part, Spec]) -> None:
         """Stores the earlier failures at ``stage``, now that ``parts`` have got past it."""
         builds = [Path(str(part.build)).name for part in parts.values()]
+        store = self._opener.store
         for key, failure in self._unconfirmed:
             if failure.stage == stage:
-                failures.remember(self._opener.store, key, failure, self._steps_built(), builds)
+                # If nothing has compiled here, an unknown error may be this machine's alone.
+                share = bool(stage == "check" or failure.code or store.sources.get("compiled"))
+                failures.remember(store, key, failure, self._steps_built(), builds, share)
 
     def _export(self, parts: dict[Part, Spec]) -> None:
         exported = self._opener.export(parts, self._steps_built())

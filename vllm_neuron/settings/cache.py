@@ -41,12 +41,12 @@ def size(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
     try:
         sized = fit(spec, given, is_paged)
     except UnsupportedError:
-        if not (earlier and earlier_sizes.is_kept(earlier, None)):
+        if not (earlier and earlier_sizes.is_kept(earlier, None, given.get("download_dir"))):
             raise
         earlier_sizes.explain(earlier, None)
         sized = earlier
     else:
-        if earlier and earlier_sizes.is_kept(earlier, sized):
+        if earlier and earlier_sizes.is_kept(earlier, sized, given.get("download_dir")):
             earlier_sizes.explain(earlier, sized)
             sized = earlier
     _log_size_limits(sized, given)

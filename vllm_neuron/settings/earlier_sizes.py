@@ -16,6 +16,7 @@ from vllm_neuron.builds.opening import is_built
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.frameworks.memory import Estimator
 from vllm_neuron.settings import fitting, places
+from vllm_neuron.settings.checkpoint import already_downloaded
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def size(spec: Spec, given: Mapping[str, Any], is_paged: bool, budget: int) -> S
     return replace(spec, paging=Paging(block, blocks, chunk)) if is_valid else None
 
 
-def is_kept(earlier: Spec, today: Spec | None) -> bool:
+def is_kept(earlier: Spec, today: Spec | None, download_dir: str | None) -> bool:
     """Whether to keep the earlier sizes, because they are built and the current ones are not.
 
     ``today`` has the current sizes, and is None if the current estimate refuses the model.
@@ -55,7 +56,10 @@ def is_kept(earlier: Spec, today: Spec | None) -> bool:
     if earlier == today:
         return False
     caches = places.read()
-    return is_built(earlier, caches) and not (today and is_built(today, caches))
+    model = already_downloaded(earlier.model, download_dir)  # A key can cover the model's files.
+    if not is_built(replace(earlier, model=model), caches):
+        return False
+    return not (today and is_built(replace(today, model=model), caches))
 
 
 def explain(earlier: Spec, today: Spec | None) -> None:

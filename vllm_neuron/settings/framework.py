@@ -70,7 +70,7 @@ def choose(spec: Spec, names: list[str]) -> Spec:
     objections: list[str] = []
     for name in names:
         candidate = replace(spec, framework=name)
-        objection = _objection(candidate)
+        objection = why_unsupported(candidate)
         if objection is None:
             if objections:
                 logger.warning("Falling back to %s. %s", name, " ".join(objections))
@@ -81,7 +81,7 @@ def choose(spec: Spec, names: list[str]) -> Spec:
     raise UnsupportedError(" ".join(objections))
 
 
-def _objection(spec: Spec) -> str | None:
+def why_unsupported(spec: Spec) -> str | None:
     """Returns why the Spec's framework cannot run the model or its draft, or None if it can."""
     framework = frameworks.get(spec.framework)
     objection = framework.why_unsupported(spec)

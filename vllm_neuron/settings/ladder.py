@@ -19,6 +19,7 @@ from vllm_neuron.device.spec import (
     OTHER_FRAMEWORK,
     SEPARATE_DRAFT,
     SLOT_CACHE,
+    Part,
     Spec,
 )
 from vllm_neuron.errors import UnsupportedError
@@ -39,6 +40,7 @@ _PAGING_FLAGS = (
     "enable_chunked_prefill",
     "long_prefill_token_threshold",
     "num_gpu_blocks_override",
+    "block_size",
 )
 
 
@@ -74,6 +76,8 @@ class Ladder:
         steps, known = self._steps_for(spec), KNOWN_ERRORS.get(failure.code or "")
         if known and known.step in steps:  # The other steps would fail in the same way.
             steps = [str(known.step)]
+        elif failure.part == Part.FUSED.name and SEPARATE_DRAFT in steps:
+            steps.sort(key=lambda step: step != SEPARATE_DRAFT)  # The other parts have compiled.
         obstacles = []
         for step in steps:
             try:
@@ -92,7 +96,7 @@ class Ladder:
         names = [fallback.step for fallback in taken]
         # Steps before a change of framework applied only to the framework that was given up.
         while OTHER_FRAMEWORK in names:
-            names = names[names.index(OTHER_FRAMEWORK) + 1 :]
+            names, spec = names[names.index(OTHER_FRAMEWORK) + 1 :], _unfused(spec)
         for step in names:
             if step in self._steps_for(spec):
                 spec = self._steps[step](spec)
@@ -104,7 +108,9 @@ class Ladder:
                 "Sampling on the host is ruled out by VLLM_NEURON_SAMPLING=device or the "
                 "on_device_generation override. Remove that setting."
             )
-        self._require_no_override("Sampling on the host", "on_device_sampling_config", "async_mode")
+        self._require_no_override("Sampling on the host", "on_device_sampling_config")
+        if self._overrides.get("async_mode"):  # Host sampling switches it off.
+            self._require_no_override("Sampling on the host", "async_mode")
         if spec.is_fused:
             self._require_unfusing_allowed(spec)
 
@@ -114,11 +120,7 @@ class Ladder:
         return [step for step in COSTS if step in useful]
 
     def _slot_cache(self, spec: Spec) -> Spec:
-        for name in _PAGING_FLAGS:
-            if self._given.get(name):
-                flag = "--" + name.replace("_", "-")
-                raise UnsupportedError(f"A slot cache is ruled out by {flag}. Remove that flag.")
-        self._require_no_override("A slot cache", "prefix_buckets")
+        self._require_slot_cache_allowed()
         return cache.size(replace(spec, paging=None), self._given, paged_by_default=False)
 
     def _no_attention_kernel(self, spec: Spec) -> Spec:
@@ -156,10 +158,39 @@ class Ladder:
             if self._given.get("model_impl", "auto") != "auto":
                 raise UnsupportedError(f"{ruled_out} --model-impl. Remove that flag.")
             raise UnsupportedError("No further framework is installed.")
-        other = framework.choose(replace(_unfused(self._first), paging=None), later)
-        if frameworks.returns_logits(self._first) and not frameworks.returns_logits(other):
+        obstacles = []
+        for name in later:
+            try:
+                return self._moved_to(name)
+            except UnsupportedError as obstacle:
+                obstacles.append(str(obstacle))
+        raise UnsupportedError(" ".join(obstacles))
+
+    def _moved_to(self, name: str) -> Spec:
+        """Returns the first Spec on this framework, if that can honour what the user chose."""
+        ruled_out = f"{name} is ruled out by"
+        other = replace(_unfused(self._first), paging=None, framework=name)
+        if objection := framework.why_unsupported(other):
+            raise UnsupportedError(f"{name} cannot run the model: {objection}.")
+        before, after = frameworks.describe(self._first), frameworks.describe(other)
+        if before.returns_logits and not after.returns_logits:
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
-        return cache.size(other, self._given, paged_by_default=bool(self._first.paging))
+        if before.own_code and before.own_code != after.own_code:
+            raise UnsupportedError(f"{ruled_out} your own model class in {before.own_code[0]}.")
+        other = cache.size(other, self._given, paged_by_default=bool(self._first.paging))
+        if self._first.paging and not other.paging:
+            self._require_slot_cache_allowed()
+        return other
+
+    def _require_slot_cache_allowed(self) -> None:
+        in_the_way = [name for name in _PAGING_FLAGS if self._given.get(name)]
+        # Without chunked prefill, one step must have room for the longest prompt.
+        if self._given.get("max_num_batched_tokens", self._first.max_len) < self._first.max_len:
+            in_the_way.append("max_num_batched_tokens")
+        if in_the_way:
+            flag = "--" + in_the_way[0].replace("_", "-")
+            raise UnsupportedError(f"A slot cache is ruled out by {flag}. Remove that flag.")
+        self._require_no_override("A slot cache", "prefix_buckets")
 
     def _require_unfusing_allowed(self, spec: Spec) -> None:
         if spec.speculation and spec.speculation.method == "eagle":

@@ -37,7 +37,9 @@ class NeuronModelRunner(RunnerBase):
     def execute_model(self, scheduled: Any) -> Any:
         if not self.spec.task.generates:
             return self._embed(scheduled.scheduled_new_reqs)
-        if scheduled.preempted_req_ids:
+        # reset_prefix_cache preempts without saying so, and those requests come back as resumed.
+        resumed = getattr(scheduled.scheduled_cached_reqs, "resumed_req_ids", ())
+        if scheduled.preempted_req_ids or any(each in self._sequences for each in resumed):
             self.stepper.drain()  # The scheduler still takes their tokens from the last step.
         for request_id in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
             self._release(request_id)

@@ -47,7 +47,14 @@ class PagedDevice(Loaded):
             if row.is_prefill:
                 is_scored = row.outputs == Outputs.ALL_LOGITS
                 results[row.slot] = self._score(row) if is_scored else self._prefill(row)
-        return lambda: [results[row.slot] for row in rows]
+
+        def collect() -> list[Result]:
+            # Nothing is read from a chunk in the middle of a prompt. Without this wait, its failure
+            # would show in the next call, and another request would be blamed.
+            self._calls.wait()
+            return [results[row.slot] for row in rows]
+
+        return collect
 
     def _prefill(self, row: Row) -> Result:
         start = at_or_below(self._prefixes, row.start)

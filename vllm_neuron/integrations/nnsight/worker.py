@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vllm_neuron import frameworks, integrations
+from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.sequence import Outcome, SampledBy, Sequence, Work
 from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.device.interface import Result
@@ -27,6 +28,7 @@ class _TracingStepper(Stepper):
     blocks: Blocks
     request_ids: dict[Sequence, str]
     vocabulary: int
+    _is_pass_shared = False
 
     def admit(self, *arguments: Any) -> Sequence:
         sequence = super().admit(*arguments)
@@ -49,6 +51,7 @@ class _TracingStepper(Stepper):
 
     def _call(self, works: list[Work]) -> list[Outcome]:
         """Runs one pass of the model with its traces, which may replace the sampled tokens."""
+        self._is_pass_shared = len(works) > 1
         with self.blocks.call(
             [(self.request_ids[each.sequence], each.end - each.start) for each in works]
         ):
@@ -60,6 +63,19 @@ class _TracingStepper(Stepper):
                 if outcome.tokens:
                     outcome.tokens[-1] = work.sequence.tokens[-1] = token
         return outcomes
+
+    def _complete_alone(self, work: Work, outcome: Outcome, crashes: int) -> None:
+        """Fails the requests of a shared pass that met a fault, instead of replaying each alone.
+
+        Their traces have already run in part, and each would see the others' replays as its own.
+        """
+        if not self._is_pass_shared:
+            super()._complete_alone(work, outcome, crashes)
+            return
+        cause = (
+            "A trace in this batch gave NaN or crashed the device. Run the traces one at a time."
+        )
+        self._fail(work, outcome, RequestError(cause))
 
     def review(self, step: Step, results: list[Result]) -> None:
         """Shows the tapped outputs and logits to the traces, which may edit the logits."""

@@ -1,0 +1,60 @@
+"""Faults that random traffic is unlikely to meet."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.core.fake_device import CRASH, FakeDevice
+from tests.core.test_random_traffic import CACHES, DRAFTS, MAX_LEN, SLOTS, Traffic, alone
+from vllm_neuron.device.interface import Capabilities, Result
+from vllm_neuron.device.spec import Lora, Spec
+from vllm_neuron.model.checkpoint import Checkpoint
+
+SPEC = Spec("fake", Checkpoint("m", {}), "float32", MAX_LEN, SLOTS, lora=Lora(1, 8))
+
+
+def assert_all_finish_rightly(traffic):
+    traffic.steps(60, 32)
+    assert traffic.engine.is_idle
+    for request, (kind, weights) in traffic.requests.items():
+        assert (request.output, request.error) == (alone(request, kind, weights)[0], None)
+
+
+@pytest.mark.parametrize("cache", ["slots", "paged"])
+def test_more_versions_of_one_adapter_run_than_the_table_has_rows(cache, tmp_path):
+    traffic = Traffic(replace(SPEC, paging=CACHES[cache][0]), Capabilities(0), False, tmp_path)
+    for version in 1, 2, 3:
+        traffic.save("a", str(version))
+        traffic.arrive([], [version, 5], None, "greedy", 9, "a")
+        traffic.steps(1, 32)
+    assert_all_finish_rightly(traffic)
+
+
+@pytest.mark.parametrize("dies_in", ["the target", "the draft model"])
+def test_drafts_that_crash_the_device_fail_nothing(dies_in, tmp_path, monkeypatch):
+    def draft(device, row):
+        return Result([CRASH] * 3) if dies_in == "the target" else device._die()
+
+    monkeypatch.setattr(FakeDevice, "_draft", draft)
+    speculation, capabilities = DRAFTS["draft"]
+    spec = replace(SPEC, speculation=speculation)
+    traffic = Traffic(spec, Capabilities(0, **capabilities), False, tmp_path)
+    for first in range(5):
+        traffic.arrive([], [first, 5], None, "greedy", 6, None)
+        traffic.steps(6, 32)
+    assert_all_finish_rightly(traffic)
+    assert traffic.device.losses > 4
+
+
+def test_any_exception_of_a_library_fails_one_request(tmp_path, monkeypatch):
+    def refuse(device):
+        raise ValueError("The library refuses this input.")
+
+    monkeypatch.setattr(FakeDevice, "_die", refuse)
+    traffic = Traffic(SPEC, Capabilities(0), False, tmp_path)
+    traffic.arrive([], [1, 5], CRASH, "greedy", 6, None)
+    (bad,) = traffic.requests
+    traffic.requests.clear()
+    traffic.arrive([], [2, 5], None, "greedy", 6, None)
+    assert_all_finish_rightly(traffic)
+    assert "The library refuses" in str(bad.error)
