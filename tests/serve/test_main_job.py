@@ -9,7 +9,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.parametrize("where", ["cpu", "neuron"])
 def test_smollm2(where, tmp_path):
-    with serve(MODEL, where, tmp_path) as server:
+    # The check at start takes minutes on the stand-in. The slow test of `make demo` runs it.
+    env = {"VLLM_NEURON_START_CHECK": "0"} if where == "neuron" else {}
+    with serve(MODEL, where, tmp_path, env=env) as server:
         completion = server.client.completions.create(
             model=MODEL, prompt="The capital of France is", max_tokens=3, temperature=0
         )

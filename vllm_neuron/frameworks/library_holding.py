@@ -9,7 +9,7 @@ from typing import Any
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.holdings import Holding
-from vllm_neuron.model.architecture import Shape, itemsize, skeleton
+from vllm_neuron.model.architecture import Shape, itemsize, shared_skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 
@@ -52,7 +52,7 @@ class LibraryHolding(Holding):
         self.shape = Shape.of(checkpoint)
         self.hidden: int = config.hidden_size
         self.vocabulary: int = config.vocab_size
-        self.weights = self._count_weights(skeleton(checkpoint), part)
+        self.weights = self._count_weights(shared_skeleton(checkpoint), part)
         dtype = "int8" if part.overrides.get("kv_cache_quant") else part.dtype
         self.per_token = self.shape.cache_bytes_per_token(dtype, self.attention_degrees(part)[0])
 

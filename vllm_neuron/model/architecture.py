@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -18,6 +20,19 @@ def skeleton(checkpoint: Checkpoint) -> Any:
     """Returns the Hugging Face model on the meta device, where it has shapes but no weights."""
     with torch.device("meta"):
         return instantiate(checkpoint)
+
+
+def shared_skeleton(checkpoint: Checkpoint) -> Any:
+    """Like ``skeleton``, for callers that only read it.
+
+    Making one takes a second for a large model, and sizing asks for it many times.
+    """
+    return _cached_skeleton(json.dumps(asdict(checkpoint), default=str))
+
+
+@functools.lru_cache(maxsize=2)  # A target and its draft.
+def _cached_skeleton(fields: str) -> Any:
+    return skeleton(Checkpoint(**json.loads(fields)))
 
 
 def auto_class(checkpoint: Checkpoint) -> Any:
@@ -79,7 +94,7 @@ class Shape:
         if hasattr(config, "qk_nope_head_dim"):
             cached_width = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
         return cls(
-            parameters=sum(each.numel() for each in skeleton(checkpoint).parameters()),
+            parameters=sum(each.numel() for each in shared_skeleton(checkpoint).parameters()),
             layers=config.num_hidden_layers,
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,

@@ -91,7 +91,7 @@ class Runtime:
             this_rank.index, this_rank.exchange = 0, LoneRank(len(self._ranks))
             this_rank.rng, this_rank.launched = None, set()
             module, aliases = self._ranks[0][tag].get(bucket)
-            with torch.no_grad(), XlaTypes(), ShapesOnly():
+            with torch.no_grad(), XlaTypes(), ShapesOnly(), _autocast_anywhere():
                 outputs = module(*(each.to("meta") for each in example))
             _check_aliases(outputs, aliases)
             return this_rank.launched
@@ -192,3 +192,13 @@ def _check_aliases(outputs: Sequence[Tensor], aliases: dict[Tensor, int]) -> Non
     for state, index in aliases.items():
         if outputs[index].shape != state.shape:
             raise ValueError(f"Output {index} does not fit the state that it aliases")
+
+
+def _autocast_anywhere() -> Any:
+    """Rotary embeddings switch autocast off for their input's device, which "meta" refuses."""
+    real = torch.autocast
+
+    def autocast(device_type: str, *args: Any, **kwargs: Any) -> Any:
+        return real("cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+    return mock.patch.object(torch, "autocast", autocast)
