@@ -91,7 +91,7 @@ class Store:
         ))  # fmt: skip
         return scratch
 
-    def keep(self, key: Key, fill: Callable[[Path], object], share: bool) -> None:
+    def keep(self, key: Key, fill: Callable[[Path], object], share: bool = True) -> None:
         """Adds a small entry, whose files ``fill`` writes. ``share`` uploads it too."""
         with tempfile.TemporaryDirectory(prefix="vllm-neuron-") as scratch:
             fill(Path(scratch))

@@ -52,7 +52,7 @@ def _has_room(separate: Spec, fused: Spec, given: Mapping[str, Any]) -> bool:
     # If the current choice is separate graphs, we do not look for them in the cache. A fused build
     # includes them, so finding them would be no reason to give up the fused graph.
     today = wanted if has_room else None
-    if not (earlier and earlier_sizes.is_kept(earlier, today)):
+    if not (earlier and earlier_sizes.is_kept(earlier, today, given.get("download_dir"))):
         return has_room
     if has_room and given["override_neuron_config"].get("enable_fused_speculation"):
         return True
