@@ -24,7 +24,9 @@ class Server:
         self.process = process
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        self.http = httpx.Client(base_url=self.url, timeout=900)
+        # By default both sides drop an idle connection after 5 s, and a request can fall between.
+        limits = httpx.Limits(keepalive_expiry=1)
+        self.http = httpx.Client(base_url=self.url, timeout=900, limits=limits)
         self._log = log
 
     @property
