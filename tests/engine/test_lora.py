@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -145,6 +146,21 @@ def test_a_request_keeps_the_weights_that_it_was_admitted_with(adapted, adapters
     adapted.assert_greedy(new, model=adapters[1])
 
 
+@contextmanager
+def failures_as_outputs():
+    """V0's ``step`` raises for a failed request, unless it runs for ``LLM.generate``."""
+    if not sdk.IS_V0:
+        yield
+        return
+    from vllm_neuron.patches.v0_failures import _is_offline_batch
+
+    token = _is_offline_batch.set(True)
+    try:
+        yield
+    finally:
+        _is_offline_batch.reset(token)
+
+
 def test_an_adapter_that_overflows_fails_alone_and_the_replay_needs_no_files(
     adapted, adapters, tmp_path
 ):
@@ -153,7 +169,8 @@ def test_an_adapter_that_overflows_fails_alone_and_the_replay_needs_no_files(
     save_file({name: each * 1e20 for name, each in load_file(huge).items()}, huge)
     plain, running = Request(prompt(7), params(12)), using(lora(deleted), prompt(9), 12)
     bad, later = using(lora(huge.parent), prompt(20), arrives=4), Request(prompt(21), arrives=9)
-    run_with_change(adapted, lambda: shutil.rmtree(deleted), 2, plain, running, bad, later)
+    with failures_as_outputs():
+        run_with_change(adapted, lambda: shutil.rmtree(deleted), 2, plain, running, bad, later)
     adapted.assert_greedy(plain, later)
     adapted.assert_greedy(running, model=adapters[0])
     assert not bad.tokens and "not finite" in str(bad.completion.stop_reason)
