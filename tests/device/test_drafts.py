@@ -59,7 +59,7 @@ def test_a_fused_draft_crosses_the_edge_of_a_bucket(llama):
         runs(device, llama, 9)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_eagle(models, tp):
     target, draft = eagle_pair(models)
     speculation = Speculation("eagle", 3, draft.checkpoint, fused=True)

@@ -76,4 +76,6 @@ def _adapters(shape: Shape, part: Spec) -> tuple[int, int]:
         in_table += split + share(whole, pieces)
         in_copy += split + whole
     per_feature = part.lora.max_rank * itemsize(part.dtype)
-    return (part.lora.table_size + 1) * in_table * per_feature, 2 * in_copy * per_feature
+    # One row stays empty for requests without an adapter. NxDI 0.5 adds another of its own.
+    rows = part.lora.table_size + (2 if support.release() < (0, 8) else 1)
+    return rows * in_table * per_feature, 2 * in_copy * per_feature
