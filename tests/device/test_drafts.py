@@ -11,6 +11,9 @@ from vllm_neuron.device.interface import Mode, Outputs, Row
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.frameworks.table import NXDI
 
+# The stand-in takes minutes to compile a large fused graph of TNX.
+slow_on_tnx = pytest.mark.slow if sdk.NAME == "tnx" else lambda test: test
+
 
 def runs(device, model, length, steps=6):
     """Each fused call's tokens, checked against Hugging Face."""
@@ -26,6 +29,7 @@ def runs(device, model, length, steps=6):
     return counts
 
 
+@slow_on_tnx
 def test_a_fused_draft_of_another_size(models, llama):
     draft = models.get("llama", hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
     speculation = Speculation("draft_model", 5, draft.checkpoint, fused=True)
@@ -47,6 +51,7 @@ def test_a_perfect_draft_is_accepted_whole_with_its_zeros(models):
         assert guess.tokens == model.greedy(prompt(9), 3)
 
 
+@slow_on_tnx
 def test_a_fused_draft_crosses_the_edge_of_a_bucket(llama):
     draft = llama.perturbed("close", 0.005)
     speculation = Speculation("draft_model", 3, draft.checkpoint, fused=True)
