@@ -35,6 +35,7 @@ class Output:
         self._vocabulary = vocabulary
         self._tokens: list[list[int]] | None = None
         self._logits: Logits | None = None
+        self._first_logits: list[list[float]] | None = None
 
     def wait(self) -> list[list[int]]:
         """Waits for the tokens that the graph sampled, and returns them for each batch row."""
@@ -56,14 +57,17 @@ class Output:
         return row
 
     def is_finite(self, index: int, position: int, token: int) -> bool:
-        """Checks the token's own logit, since the sampler picks a token even from NaN logits."""
+        """Checks one of the logits, since the sampler picks a token even from NaN logits."""
         if not 0 <= token < self._vocabulary:
             return False
         if self._logits is not None:
             return math.isfinite(self._logits[index, position, token])
         if not self._has_logits:
             return True
-        return math.isfinite(self._tensors[-1][index, position, token : token + 1].cpu())
+        if self._first_logits is None:
+            # A NaN in the cache reaches every logit, so one small copy serves the whole batch.
+            self._first_logits = self._tensors[-1][:, :, 0].cpu().tolist()
+        return math.isfinite(self._first_logits[index][position])
 
     def tapped(self, index: int) -> list[Logits]:
         return [each.cpu()[index].float().numpy() for each in self._taps]
