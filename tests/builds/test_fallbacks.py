@@ -104,12 +104,12 @@ def test_a_start_falls_back_and_the_next_compiles_nothing(
     assert (machine.compiled, machine.spec) == (0, first)
 
 
-def test_static_graphs_fall_back_to_their_earlier_sampler(machine, llama):
+def test_static_graphs_fall_back_to_sampling_on_the_host(machine, llama):
     sdk.require_model_builder()
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "exact")
     spec = make_spec(STATIC, llama, max_len=64, cpu=False, speculation=NGRAM)
     assert machine.serve(spec, llama) == [PLAIN_GRAPHS]
-    assert machine.capabilities.has_exact_sampler and not machine.capabilities.keeps_last_tokens
+    assert not (machine.capabilities.has_exact_sampler or machine.capabilities.keeps_last_tokens)
 
 
 def test_a_doubted_sampler_is_switched_off_where_nothing_may_be_compiled(machine, paged, llama):

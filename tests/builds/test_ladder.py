@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.builds.released_specs import MODEL, SPECS
+from tests.builds.specs import SPECS
 from tests.support import sdk
 from vllm_neuron.builds.failures import Failure, Fallback
 from vllm_neuron.device.spec import HOST_SAMPLING, OTHER_FRAMEWORK, SEPARATE_DRAFT, Part
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.settings import framework
-from vllm_neuron.settings.checkpoint import already_downloaded
 from vllm_neuron.settings.ladder import Ladder, NoFallbackError
 
 UNKNOWN = Failure("compile", "It failed.")
@@ -69,12 +68,3 @@ def test_a_users_model_class_is_never_replaced(monkeypatch):
     monkeypatch.setitem(table, "llama", {"causal-lm": house})
     with pytest.raises(NoFallbackError, match="your own model class"):
         last_step(SPECS["nxdi"], {})
-
-
-def test_a_hub_model_is_found_without_the_hub(tmp_path):
-    model, repository = replace(MODEL, path="some/model"), tmp_path / "models--some--model"
-    assert already_downloaded(model, str(tmp_path)) == model
-    for name, text in ("refs/main", "1234"), ("snapshots/1234/config.json", "{}"):
-        (repository / name).parent.mkdir(parents=True)
-        (repository / name).write_text(text)
-    assert already_downloaded(model, str(tmp_path)).path == str(repository / "snapshots/1234")

@@ -1,7 +1,6 @@
 """Classifiers as static graphs, and how a step's prompts are batched."""
 
 import random
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,14 +10,11 @@ from benchmarks import pooling as benchmark
 from tests.support import sdk
 from tests.support.classifiers import classifier
 from tests.support.devices import conforms, make_spec, opened
-from vllm_neuron.builds import key
-from vllm_neuron.builds.store import Store
 from vllm_neuron.cli import checking
 from vllm_neuron.device.conformance import embeddings
 from vllm_neuron.device.conformance.checker import Checker, MismatchError
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.frameworks.audit import audit
-from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.static import assembly, weights
 from vllm_neuron.frameworks.static.pooling_layout import PoolingLayout
 from vllm_neuron.frameworks.table import STATIC
@@ -105,25 +101,6 @@ def test_a_decoder_is_scored_before_its_trailing_padding_tokens(tmp_path):
         rows = [Row(slot, 0, each, Outputs.POOLED) for slot, each in enumerate(prompts)]
         for tokens, result in zip(prompts, device.submit(rows)(), strict=True):
             assert result.pooled[0] == pytest.approx(model.logits(tokens).numpy(), abs=1e-4)
-
-
-def test_an_embedding_build_of_version_1_serves_with_its_own_sizes(llama, tmp_path, monkeypatch):
-    sdk.require_model_builder(in_process=True)
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    root = cache.earlier_sizes.places.read().cache
-    spec = make_spec(STATIC, llama, cpu=False, max_len=128, slots=cache.DEFAULT_SLOTS)
-    spec = replace(spec, model=replace(spec.model, pooling="last"))
-    assert cache.size(spec, {}, paged_by_default=True).slots == 64
-    old = replace(spec, graph_version=1)
-    with closing(Store(root)) as store:
-        store.obtain(
-            key.of_graphs(old, str),
-            lambda folder: LocalFactory().build(old, str(folder), str(tmp_path / "work")),
-        )
-    assert cache.size(spec, {}, paged_by_default=True) == spec
-    with opened(spec, cache=root, may_compile=False) as device:
-        embeddings.embedded_batches(Checker(device, spec, llama.hf.model))
-        assert set(device.graph_counts) == {"embed 64", "embed 128"}
 
 
 def test_every_prompt_gets_one_row_that_is_wide_enough(llama):

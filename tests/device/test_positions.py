@@ -13,7 +13,6 @@ from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import assembly, llama4, weights
 from vllm_neuron.frameworks.static.sharding import Plan
-from vllm_neuron.frameworks.static.support import graph_version, known_fault
 from vllm_neuron.frameworks.table import STATIC
 
 both_forms = pytest.mark.parametrize("cpu", [True, False], ids=["cpu-mode", "traced"])
@@ -102,15 +101,3 @@ def test_the_probe_does_not_grow_with_the_context(llama):
     )
     assembled(model, spec)
     assert sum(tokens) <= 20
-
-
-def test_old_builds_serve_unless_they_are_wrong(models, llama):
-    spec = make_spec(STATIC, tiny(models, "llama4_text"), cpu=False)
-    assert graph_version(spec) == 3 and not known_fault(spec, 2)
-    assert "from token 12 on" in known_fault(replace(spec, max_len=12), 1)
-    assert not known_fault(replace(spec, max_len=11), 1)
-    for change in {"attn_temperature_tuning": False}, {"no_rope_layers": [1, 1]}:
-        checkpoint = replace(spec.model, config=spec.model.config | change)
-        assert not known_fault(replace(spec, model=checkpoint), 1)
-    assert not known_fault(make_spec(STATIC, llama, cpu=False), 1)
-    assert graph_version(replace(spec, model=replace(spec.model, pooling="mean"))) == 2

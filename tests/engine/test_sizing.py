@@ -10,16 +10,13 @@ import pytest
 
 from tests.support import sdk
 from tests.support.models import LLAMA_8B, SIZES
-from vllm_neuron import frameworks
-from vllm_neuron.builds import key
-from vllm_neuron.builds.store import Store
-from vllm_neuron.device.spec import Lora, Paging, Spec, Speculation
+from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.frameworks.table import NXDI, STATIC
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.settings import cache, chip, fusing, places
+from vllm_neuron.settings import cache, chip
 
 # Llama 3.1 8B with an eighth of its layers, which is quicker to build on the meta device.
 CONFIG = {"model_type": "llama", **LLAMA_8B, "num_hidden_layers": 4, "tie_word_embeddings": True}
@@ -33,19 +30,8 @@ def within(gib, **flags):
 
 
 @pytest.fixture(autouse=True)
-def store(monkeypatch, tmp_path):
-    """Puts builds under a Spec's keys into a cache that starts empty."""
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+def on_a_device(monkeypatch):
     monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "0")
-
-    def add(spec, version=1):
-        builds = Store(places.read().cache, None)
-        for part in spec.parts().values():
-            wanted = key.of_graphs(replace(part, graph_version=version), str)
-            builds.obtain(wanted, lambda folder: (folder / "model.pt").write_text("graphs"))
-        builds.close()
-
-    return add
 
 
 def sizes(spec):
@@ -74,49 +60,6 @@ def test_qwen3_moe_gets_the_batch_that_aws_supports(log):
     assert "batches of 16" not in log.text
     assert cache.size(QWEN, {"max_num_seqs": 8}, True).slots == 8
     assert "batches of 16 or more, and max_num_seqs is 8" in log.text
-
-
-# The sizes under "earlier" are what the first release chose.
-@pytest.mark.parametrize(
-    ("spec", "given", "earlier"),
-    [
-        (QWEN, {}, QWEN),
-        (QWEN, {}, replace(QWEN, paging=Paging(32, 1035, 512))),
-        (LLAMA, within(1.9), LLAMA),
-        (LLAMA, within(1.5), replace(LLAMA, max_len=2048)),
-        (LLAMA, within(1.9, max_model_len=4096, max_num_seqs=8), LLAMA),
-        (
-            LLAMA,
-            within(1.5, max_model_len=4096, max_num_seqs=8),
-            replace(LLAMA, paging=Paging(32, 811, 512)),
-        ),
-    ],
-)
-def test_a_build_of_the_first_release_keeps_its_sizes(store, log, spec, given, earlier):
-    def size():
-        try:
-            return cache.size(spec, given, paged_by_default=bool(earlier.paging))
-        except UnsupportedError:
-            return None
-
-    today = size()
-    assert today != earlier
-    store(earlier)
-    assert size() == earlier and "because a cache has that build" in log.text
-    if today:
-        store(today, frameworks.describe(today).graph_version)
-        assert size() == today
-
-
-def test_a_build_of_the_first_release_stays_fused(store, log):
-    draft = Checkpoint("draft", CONFIG | {"num_hidden_layers": 1})
-    spec = replace(LLAMA, speculation=Speculation("draft_model", 3, draft))
-    fused = replace(spec, speculation=replace(spec.speculation, fused=True))
-    assert fusing.decide(spec, within(5)) == spec
-    store(fused)
-    store(fused.target, frameworks.describe(fused.target).graph_version)
-    assert cache.size(fusing.decide(spec, within(5)), within(5), False) == fused
-    assert "The draft stays fused" in log.text
 
 
 @pytest.fixture

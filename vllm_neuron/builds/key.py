@@ -1,7 +1,7 @@
 """The key of a build, which holds every setting that affects the build and nothing else.
 
 A field is named after the flag or variable with which the user sets it. The field of a feature that
-is off is left out, so that a later release can add fields and still find old builds.
+is off is left out, so that a new feature does not outdate the builds that lack it.
 """
 
 from __future__ import annotations
@@ -22,6 +22,10 @@ from vllm_neuron.frameworks.table import FRAMEWORKS
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 
+# Raise this whenever our own code changes any graph, or the way in which one is called. Builds of
+# another format are then compiled again.
+GRAPH_FORMAT = 4
+
 Fields = dict[str, Any]
 # A function that takes a model's folder and returns the digest of its weights.
 WeightsDigest = Callable[[str], str]
@@ -36,6 +40,7 @@ _IGNORED_CONFIG = frozenset(
 )
 _IGNORED_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_worker_count"
 _IGNORED_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
+_FALLBACK_FIELDS = "plain_graphs", "few_buckets", "high_instruction_limit"
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,7 @@ def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:
         models["draft.weights"] = spec.draft
     if description.build_holds_weights:
         fields |= {name: _weights(model, weights) for name, model in models.items()}
-    version = spec.graph_version or description.graph_version
-    fields["graph_version"] = None if version == 1 else version
+    fields["graph_format"] = GRAPH_FORMAT
     return _key("graphs", spec, fields | {"code": _digest_of(description.own_code)})
 
 
@@ -114,6 +118,7 @@ def _features(spec: Spec) -> Fields:
     }
     fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
     fields |= {"runner": None if spec.task.generates else "pooling", "taps": spec.taps or None}
+    fields |= {name: getattr(spec, name) or None for name in _FALLBACK_FIELDS}
     fields["classifier"] = spec.model.classifier
     fields |= {"enable_prompt_embeds": spec.takes_prompt_embeds or None}
     if spec.takes_images or spec.is_tower:

@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -35,20 +35,7 @@ class Places:
     python: str | None = None  # The child's interpreter. If None, the framework runs in-process.
     step_timeout: float = 300  # How many seconds to wait for the child to answer a step.
     may_compile: bool = True
-    wants_newest: bool = False  # Whether to pass over cached builds of an earlier graph version.
-
-
-def is_built(spec: Spec, places: Places) -> bool:
-    """Whether a cache has the graphs of all of the Spec's parts.
-
-    The model does not have to be downloaded first.
-    """
-    try:
-        with closing(Opener(replace(places, python=None))) as opener:
-            return opener.has(spec)
-    # The key needs a digest of the weights, and they are not downloaded yet.
-    except UnsupportedError:
-        return False
+    wants_newest: bool = False  # Whether to add a current build beside an outdated one.
 
 
 class Opener:
@@ -111,34 +98,18 @@ class Opener:
     def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
         return self._factory.load(spec, parts)
 
-    def has(self, spec: Spec, newest_only: bool = False) -> bool:
+    def has(self, spec: Spec) -> bool:
         """Whether the Spec's graphs exist already, in a cache or in the user's folder."""
         if spec.cpu:
             return False
         if self.artifacts_build(spec):
             return True
-        return all(
-            self._has_version(part, frameworks.describe(part).graph_version)
-            if newest_only
-            else self._cached_version(part)
-            for part in spec.compiled_parts().values()
-        )
+        parts = spec.compiled_parts().values()
+        return all(self.store.has(key.of_graphs(part, self._weights)) for part in parts)
 
     def can_provide(self, spec: Spec) -> bool:
         """Whether this Spec's builds could be found or compiled, in place of the current ones."""
         return not self.artifacts_build(spec) and (self._places.may_compile or self.has(spec))
-
-    def pass_over_earlier_builds(self, parts: dict[Part, Spec]) -> bool:
-        """Uses only the newest graph version from now on. Returns whether ``parts`` had others."""
-        places = self._places
-        if places.wants_newest or places.artifacts or not places.may_compile:
-            return False
-        is_earlier = any(
-            not part.cpu and part.graph_version != frameworks.describe(part).graph_version
-            for part in parts.values()
-        )
-        self._places = replace(places, wants_newest=is_earlier)
-        return is_earlier
 
     def artifacts_build(self, spec: Spec) -> Path | None:
         """Returns the folder that NEURON_COMPILED_ARTIFACTS names, if it holds a build."""
@@ -181,13 +152,6 @@ class Opener:
             if artifacts.is_ours(named / subfolder):
                 return self._with_named_graphs(part, named / subfolder)
             artifacts.require_writable(named / subfolder)
-        description = frameworks.describe(part)
-        if not (version := self._cached_version(part)):
-            for wrong_version, fault in description.wrong_versions.items():
-                if self._has_version(part, wrong_version):
-                    logger.warning("An earlier release's build is made again, because %s.", fault)
-        part = replace(part, graph_version=version or description.graph_version)
-        _mention_newest(part, "run `vllm-neuron compile --newest` with the same model and flags")
         build_key = key.of_graphs(part, self._weights)
 
         def make(folder: Path) -> None:
@@ -202,33 +166,9 @@ class Opener:
 
     def _with_named_graphs(self, part: Spec, folder: Path) -> Spec:
         """Returns the part with the build in the user's folder, which must match its settings."""
-        description = frameworks.describe(part)
-        version = artifacts.read(folder).fields.get("graph_version", 1)
-        part = replace(part, graph_version=min(version, description.graph_version))
+        part = replace(part, plain_graphs="plain_graphs" in artifacts.read(folder).fields)
         artifacts.require_match(folder, key.of_graphs(part, self._weights))
-        if fault := description.wrong_versions.get(version):
-            raise UnsupportedError(
-                f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by an earlier release, and "
-                f"{fault}. Name an empty folder to compile into."
-            )
-        _mention_newest(
-            part,
-            "point NEURON_COMPILED_ARTIFACTS at an empty folder, and run `vllm-neuron compile "
-            "--newest` with the same model and flags",
-        )
         return replace(part, build=str(folder))
-
-    def _cached_version(self, part: Spec) -> int | None:
-        """Returns the newest cached ``graph_version`` that is not known to be wrong, or None."""
-        description = frameworks.describe(part)
-        oldest = description.graph_version if self._places.wants_newest else 1
-        for version in range(description.graph_version, oldest - 1, -1):
-            if version not in description.wrong_versions and self._has_version(part, version):
-                return version
-        return None
-
-    def _has_version(self, part: Spec, version: int) -> bool:
-        return self.store.has(key.of_graphs(replace(part, graph_version=version), self._weights))
 
     def _work(self) -> Path:
         """Returns the folder for the compiler's logs and temporary files."""
@@ -261,16 +201,6 @@ class Opener:
                 named.parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=named.parent) as beside:
                     shutil.copytree(folder, Path(beside, "weights")).replace(named)
-
-
-def _mention_newest(part: Spec, remedy: str) -> None:
-    description = frameworks.describe(part)
-    if description.gain_of_newest and part.graph_version != description.graph_version:
-        logger.warning(
-            "This build is from an earlier release, and serves as it did. A new one is faster: it "
-            "%s. To get it, %s.",
-            description.gain_of_newest, remedy,
-        )  # fmt: skip
 
 
 def _has_content(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """Times a decode with our exact sampler, and one with the sampler of the plain graphs.
 
 A graph does the same work whatever its rows ask for. On NxDI the graphs differ only in their
-samplers and in whether they gather the logits. The plain static graphs also have other buckets and
+samplers and in whether they gather the logits. The plain static graphs have no sampler and other
 compiler flags, so there the two times compare whole graphs.
 """
 

@@ -123,14 +123,17 @@ class Spec:
     # attention kernel whenever its target does.
     plain_draft: bool = False
     # The fallback ladder sets this too. The graphs then do without the exact sampler of
-    # sampling/in_graph.py, and without our other additions of graph version 3.
+    # sampling/in_graph.py and our other additions. On NxDI, they are the library's own.
     plain_graphs: bool = False
+    # The fallback ladder sets this to load as few graphs as can serve every length. Buckets that
+    # the user chose stay as they are.
+    few_buckets: bool = False
+    # The fallback ladder sets this to let the compiler make graphs with more instructions.
+    high_instruction_limit: bool = False
     host_tower: bool = False  # The fallback ladder sets this to run the vision tower on the host.
     # Whether the child uses the transformers 5 that is installed beside the SDK's transformers 4.
     newer_transformers: bool = False
     build: str | None = None  # The folder of a part's compiled graphs, once there is one.
-    # The version of our graph code that made that build. None means the newest.
-    graph_version: int | None = None
     # In a pipeline, the number of layers in each stage. Every stage has ``tp`` cores of its own.
     stages: list[int] = field(default_factory=list)
     stage: int | None = None  # Which stage this Spec is for. None means the whole model.

@@ -78,12 +78,8 @@ class Starter:
                 except GraphError as error:
                     self._opener.restart()
                     cause = f"The check at start failed: {error}."
-                    if isinstance(error, _WrongTowerError):
-                        self._fall_back(Failure("check", cause, part=Part.VISION.name))
-                    elif self._opener.pass_over_earlier_builds(parts):
-                        logger.warning("%s An earlier release's build is made again.", cause)
-                    else:
-                        self._fall_back(Failure("check", cause))
+                    part = Part.VISION.name if isinstance(error, _WrongTowerError) else None
+                    self._fall_back(Failure("check", cause, part=part))
                     continue
                 self.parts = parts
                 self._remember("check", parts)
@@ -137,11 +133,8 @@ class Starter:
                 plainer, step = self._ladder.step_down(self.spec, failure)
             except NoFallbackError:
                 return  # The user's settings ask for this very build, so it gets another try.
-            # It has compiled since, unless what the cache has is the plain graphs themselves.
-            if failure.stage == "compile" and self._opener.has(
-                self.spec, step.step == PLAIN_GRAPHS
-            ):
-                return
+            if failure.stage == "compile" and self._opener.has(self.spec):
+                return  # It has compiled since.
             self.spec = plainer
             self.report.fallbacks.append(step)
             logger.warning("Falling back, as cache entry %s remembers. %s", key.digest, step)
@@ -174,7 +167,7 @@ class Starter:
         if environment.START_CHECK.get() is False or not self.spec.is_last_stage:
             return device
         self.report.check = check = start_check.check(device, self.spec)
-        needs_build = not device.capabilities.returns_logits or self._may_replace_sampler(parts)
+        needs_build = not device.capabilities.returns_logits or self._may_replace_sampler()
         if check.logits_fault or (check.sampler_fault and needs_build):
             # Closing waits for the failed call, which may raise again.
             with suppress(RuntimeError):
@@ -196,13 +189,10 @@ class Starter:
                 device.close()
             raise _WrongTowerError(report.tower_fault)
 
-    def _may_replace_sampler(self, parts: dict[Part, Spec]) -> bool:
+    def _may_replace_sampler(self) -> bool:
         """Whether these builds have our exact sampler, and plain graphs could take their place."""
         plain = replace(self.spec, plain_graphs=True)
-        has_sampler = any(
-            (part.graph_version or 0) > frameworks.describe(plain.parts()[name]).graph_version
-            for name, part in parts.items()
-        )
+        has_sampler = PLAIN_GRAPHS in frameworks.describe(self.spec).fallbacks
         return has_sampler and self._may_fall_back and self._opener.can_provide(plain)
 
     def _sample_on_host(self, device: Device, cause: str) -> None:

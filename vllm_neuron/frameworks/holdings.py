@@ -33,14 +33,6 @@ class Holding(ABC):
         """Returns the bytes of the other tensors that stay on a core between calls."""
         return 0
 
-    @abstractmethod
-    def first_release_estimate(self, spec: Spec) -> tuple[int, int]:
-        """Returns two sizes in bytes, as this package's first release estimated them.
-
-        They are the weights on all cores together, and one position of the cache on one core. That
-        estimate chose the sizes of the builds which that release stored, so it must never change.
-        """
-
 
 def sampler_state_bytes(part: Spec, width: int) -> int:
     """Returns the bytes of the exact sampler's state, on a core that has ``width`` tokens."""

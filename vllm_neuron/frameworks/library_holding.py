@@ -59,14 +59,6 @@ class LibraryHolding(Holding):
     def slot_cache_positions(self, part: Spec) -> int:
         return part.slots * slot_length(part)
 
-    def first_release_estimate(self, spec: Spec) -> tuple[int, int]:
-        shape, float_bytes = self.shape, itemsize(spec.dtype)
-        weight_bytes = 1 if spec.quantization or spec.overrides.get("quantized") else float_bytes
-        per_token = (
-            2 * shape.layers * shape.kv_heads_per_core(spec.tp) * shape.head_dim * float_bytes
-        )
-        return shape.parameters * weight_bytes, per_token
-
     def attention_degrees(self, part: Spec) -> list[int]:
         """Returns, for each copy of the attention weights, how many cores it is split over.
 

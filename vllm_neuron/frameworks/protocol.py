@@ -40,13 +40,6 @@ class Description:
     build_holds_weights: bool = False
     # The model's source files, if the user supplies them.
     own_code: list[Path] = field(default_factory=list)
-    # Increase this whenever our own code changes the graphs. Builds of earlier versions are still
-    # used, so ``load`` must go on calling them as they were compiled.
-    graph_version: int = 1
-    # What a build of this version does better than earlier ones, if that is worth a compile.
-    gain_of_newest: str | None = None
-    # The graph versions that must not be used, each with the reason.
-    wrong_versions: Mapping[int, str] = field(default_factory=dict)
 
 
 class Framework(Protocol):

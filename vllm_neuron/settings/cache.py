@@ -11,7 +11,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import hardware
-from vllm_neuron.settings import earlier_sizes, fitting
+from vllm_neuron.settings import fitting
 from vllm_neuron.settings.wording import flag_of
 
 logger = logging.getLogger(__name__)
@@ -36,29 +36,15 @@ def size(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
     """Returns the Spec with its kind of cache and its sizes chosen.
 
     Sizes that the user did not set are reduced until they fit, and UnsupportedError is raised if
-    the model still does not fit. If the compile cache has a build only for the sizes that our first
-    release chose, those sizes are used instead.
+    the model still does not fit.
     """
-    is_paged = _is_paged(spec, given, paged_by_default)
-    is_new = spec.cpu or spec.stages  # The first release can have stored no such build.
-    earlier = None if is_new else earlier_sizes.size(spec, given, is_paged, budget(spec, given))
-    try:
-        sized = fit(spec, given, is_paged)
-    except UnsupportedError:
-        if not (earlier and earlier_sizes.is_kept(earlier, None, given.get("download_dir"))):
-            raise
-        earlier_sizes.explain(earlier, None)
-        sized = earlier
-    else:
-        if earlier and earlier_sizes.is_kept(earlier, sized, given.get("download_dir")):
-            earlier_sizes.explain(earlier, sized)
-            sized = earlier
+    sized = _fit(spec, given, _is_paged(spec, given, paged_by_default))
     _log_size_limits(sized, given)
     return sized
 
 
-def fit(spec: Spec, given: Mapping[str, Any], is_paged: bool) -> Spec:
-    """Returns the Spec sized by the current memory estimate, whichever builds exist."""
+def _fit(spec: Spec, given: Mapping[str, Any], is_paged: bool) -> Spec:
+    """Returns the Spec with the largest sizes that fit, for this kind of cache."""
     spec = with_default_slots(spec, given)
     room = fitting.Room(spec, budget(spec, given), given.get("kv_cache_memory_bytes"))
     if not (is_paged and "num_gpu_blocks_override" in given):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import logging
@@ -154,19 +153,6 @@ def download(checkpoint: Checkpoint, folder: str | None = None, token: Any = Non
         if checkpoint.is_random or any(Path(local).glob(weights)):
             return replace(checkpoint, path=local)
     raise UnsupportedError(f"{checkpoint.path} has no safetensors or PyTorch weights.")
-
-
-def already_downloaded(checkpoint: Checkpoint, folder: str | None = None) -> Checkpoint:
-    """Returns the Checkpoint with its local path if it has one, and never asks the hub."""
-    if Path(checkpoint.path).exists():
-        return checkpoint
-    with contextlib.suppress(ValueError):  # The path is no hub id either.
-        config = huggingface_hub.try_to_load_from_cache(
-            checkpoint.path, "config.json", cache_dir=folder, revision=checkpoint.revision
-        )
-        if isinstance(config, str):
-            return replace(checkpoint, path=str(Path(config).parent))
-    return checkpoint
 
 
 def adapter_folder(name: str, path: str, lora: Lora) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import exact_sampler
-from vllm_neuron.frameworks.nxdi import versions
+from vllm_neuron.frameworks.nxdi import features
 from vllm_neuron.frameworks.nxdi.paged_buckets import prefill_pairs
 from vllm_neuron.sampling import in_graph
 from vllm_neuron.sampling.graph_format import Sizes
@@ -27,7 +27,7 @@ _IDS, _SETTINGS = 0, 4  # Places among a graph's inputs. NxDI calls the second s
 
 def sampler_sizes(spec: Spec) -> Sizes | None:
     """Returns the sizes of this part's exact sampler, or None if it has none."""
-    if not versions.has_exact_sampler(spec):
+    if not features.has_exact_sampler(spec):
         return None
     return exact_sampler.sizes(spec, max(spec.verify_width, 1))
 

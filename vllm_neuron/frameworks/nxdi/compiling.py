@@ -15,10 +15,12 @@ from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.trace import model_builder
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_cache, nxd_pool
+from vllm_neuron.frameworks import compiler_cache, compiler_flags, nxd_pool
 
 
 def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
+    for graph in model.models:
+        graph.compiler_args = compiler_flags.with_instruction_limit(graph.compiler_args, spec)
     trace = model_builder.ModelBuilder.trace
 
     def trace_in_private(*args: Any, **kwargs: Any) -> Any:

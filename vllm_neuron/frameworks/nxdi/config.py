@@ -17,12 +17,12 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError, require_known
 from vllm_neuron.frameworks import cache_format, compilers
 from vllm_neuron.frameworks.nxdi import (
+    features,
     kernels,
     kv_heads,
     narrow_cache,
     overrides,
     support,
-    versions,
 )
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
@@ -140,6 +140,8 @@ def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
     prefill = settings.get("context_encoding_buckets") or spec.prefill_buckets
     decode = settings.get("token_generation_buckets") or spec.decode_buckets
     if not spec.paging:
+        if spec.few_buckets:
+            prefill, decode = prefill or [longest], decode or [slot_length]
         buckets = {
             "context_encoding_buckets": covering(prefill or ladder(TILE, longest), longest),
             "token_generation_buckets": covering(decode or ladder(TILE, slot_length), slot_length),
@@ -171,13 +173,13 @@ def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
         # The vocabulary is padded. With no sampler in the graph, NxDI would mask the last real
         # token in place of the padding, so the graph gets a greedy sampler anyway.
         chosen = {"dynamic": False}
-    if not spec.overrides.get("output_logits", True) and versions.returns_logits(spec):
+    if not spec.overrides.get("output_logits", True) and features.returns_logits(spec):
         raise UnsupportedError(
             "override_neuron_config cannot turn output_logits off: grammars and some others need "
             "them. Remove that key, or give up such requests with VLLM_NEURON_SAMPLING=device."
         )
     is_async = spec.overrides.get("async_mode", True)
-    if versions.has_exact_sampler(spec):
+    if features.has_exact_sampler(spec):
         # NxDI's sampler is replaced, but its config keeps the logits split among the cores. Only an
         # asynchronous call returns every core's outputs, so any other has to gather them. The
         # scoring graph takes a single row, which cannot be called asynchronously.
@@ -193,7 +195,7 @@ def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
         "on_device_sampling_config": OnDeviceSamplingConfig(
             **(defaults | chosen | {"do_sample": False})
         ),
-        "output_logits": versions.returns_logits(spec),
+        "output_logits": features.returns_logits(spec),
         "async_mode": is_async,
     }
 

@@ -22,7 +22,7 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed, speculative
 from vllm_neuron.frameworks.holdings import Holding
-from vllm_neuron.frameworks.nxdi import audit, eight_bit, foreign, narrow_cache, support, versions
+from vllm_neuron.frameworks.nxdi import audit, eight_bit, features, foreign, narrow_cache, support
 from vllm_neuron.frameworks.nxdi.holding import NxdiHolding
 from vllm_neuron.frameworks.protocol import Description, Framework, QuantizedCheckpoint
 from vllm_neuron.frameworks.table import NXDI
@@ -32,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 # By model_type, the smallest batch for which AWS lists NxDI's class as supported.
 _FEWEST_SLOTS = {"qwen3_moe": 16}
-_NEWEST_GAIN = "samples ordinary requests on the device, and makes full use of prefix hits"
 _QUANTIZING = "quantization_type", "quantization_dtype", "modules_to_not_convert"
 
 
@@ -61,9 +60,9 @@ class Nxdi(Framework):
 
     def describe(self, spec: Spec) -> Description:
         model_type = spec.model.config["model_type"]
-        own_class, fault = support.registered_class(model_type), versions.fault_of_version_1(spec)
+        own_class = support.registered_class(model_type)
         return Description(
-            returns_logits=versions.returns_logits(spec),
+            returns_logits=features.returns_logits(spec),
             why_no_paging=support.why_no_paging(spec),
             why_not_fused=speculative.why_not_fused(spec, support.is_quantized(spec)),
             fewest_slots=_FEWEST_SLOTS.get(model_type, 1),
@@ -75,9 +74,6 @@ class Nxdi(Framework):
             },
             build_holds_weights=bool(spec.overrides.get("save_sharded_checkpoint")),
             own_code=[Path(inspect.getfile(own_class))] if own_class else [],
-            gain_of_newest=_NEWEST_GAIN if versions.graph_version(spec) >= 3 else None,
-            graph_version=versions.graph_version(spec),
-            wrong_versions={1: fault} if fault else {},
         )
 
     def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
@@ -122,7 +118,7 @@ def _quantized_checkpoint(spec: Spec) -> QuantizedCheckpoint | None:
 def _fallbacks(spec: Spec) -> list[str]:
     """Returns the steps of the fallback ladder that would change these graphs."""
     applies = {
-        PLAIN_GRAPHS: any(versions.graph_version(part) >= 3 for part in spec.parts().values()),
+        PLAIN_GRAPHS: any(map(features.has_additions, spec.parts().values())),
         SLOT_CACHE: spec.paging is not None,
         NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
         SEPARATE_DRAFT: spec.is_fused,

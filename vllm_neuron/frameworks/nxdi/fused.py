@@ -25,16 +25,14 @@ def fused_config(spec: Spec, cls: Any) -> Any:
     """Returns the InferenceConfig of the fused graph, with the draft model's config inside it.
 
     Without the exact sampler, the graph samples greedily. It also returns logits, which reveal a
-    NaN and serve the positions that the host has to sample. Only version 1 with a draft model
-    returns none.
+    NaN and serve the positions that the host has to sample.
     """
-    has_logits = spec.is_eagle or spec.graph_version != 1
 
     def shared() -> dict[str, Any]:
         return {
             "on_device_sampling_config": OnDeviceSamplingConfig(),
-            "output_logits": has_logits,
-            "async_mode": has_logits and spec.overrides.get("async_mode", True),
+            "output_logits": True,
+            "async_mode": spec.overrides.get("async_mode", True),
         }
 
     fusing = {"enable_fused_speculation": True, "enable_eagle_speculation": spec.is_eagle}

@@ -11,7 +11,7 @@ from vllm_neuron.frameworks.library_holding import (
     share,
     slot_length,
 )
-from vllm_neuron.frameworks.nxdi import narrow_cache, support, versions
+from vllm_neuron.frameworks.nxdi import features, narrow_cache, support
 from vllm_neuron.model.architecture import Shape, itemsize
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.peft import adaptable
@@ -41,7 +41,7 @@ class NxdiHolding(LibraryHolding):
     def buffers(self, part: Spec) -> int:
         """EAGLE keeps the target's last hidden states, and the exact sampler its counts."""
         states = (part.slots + 1) * part.verify_width * self._states
-        has_sampler = self._is_target and versions.has_exact_sampler(part)
+        has_sampler = self._is_target and features.has_exact_sampler(part)
         counts = sampler_state_bytes(part, share(self.vocabulary, part.tp)) if has_sampler else 0
         return states * self.hidden * itemsize(part.dtype) + counts
 

@@ -3,8 +3,8 @@
 A chunk of a prompt runs as a prefill whose cached prefix is the chunks before it.
 
 Without its attention kernel, which Inf2 and Trn1 use only for 4096 new tokens or more, NxDI does
-not mask the unused part of a prefix bucket, and gives wrong logits. Graphs of version 3 have our
-own mask. In earlier ones the cached prefix of every prefill must fill a bucket exactly, so the
+not mask the unused part of a prefix bucket, and gives wrong logits. Our default graphs add that
+mask. In the plain ones the cached prefix of every prefill must fill a bucket exactly, so the
 tokens from there to the Row's start are computed again.
 """
 
@@ -20,7 +20,7 @@ import torch
 from vllm_neuron.device.buckets import at_or_below, fit
 from vllm_neuron.device.interface import Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.nxdi import versions
+from vllm_neuron.frameworks.nxdi import features
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import Loaded
 from vllm_neuron.frameworks.pieces import Ints, Pieces, take, take_last
@@ -37,7 +37,7 @@ class PagedDevice(Loaded):
         self._lengths, self._prefixes = (
             sorted(set(side)) for side in zip(*self._pairs, strict=True)
         )
-        self._masks_prefix = versions.version(spec) >= 3
+        self._masks_prefix = features.has_additions(spec)
         if self._masks_prefix:
             assert spec.paging
             piece = fit(self._lengths, min(spec.paging.chunk, self._lengths[-1]))

@@ -3,8 +3,8 @@
 NxDI compiles a prefill graph for each pair of a number of new tokens (a length) and a number of
 cached tokens (a prefix). Each graph takes minutes to compile, so both lists are short.
 
-Before graph version 3, a prefill starts exactly at one of the prefixes, so the gap between two of
-them must not exceed the longest length. From version 3 on, a prefix is padded like any other input.
+In the plain graphs, a prefill starts exactly at one of the prefixes, so the gap between two of them
+must not exceed the longest length. With our additions, a prefix is padded like any other input.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vllm_neuron.device.buckets import covering, fit, ladder, round_up
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.nxdi.versions import version
+from vllm_neuron.frameworks.nxdi.features import has_additions
 
 _TILE = 128
 _MOST_PREFIXES = 8
@@ -40,14 +40,14 @@ def paged_buckets(
     """
     assert spec.paging
     slot_length, block = settings["seq_len"], spec.paging.block_size
-    by_version = _version_1_defaults, _version_2_defaults, _version_3_defaults
-    defaults = by_version[version(spec) - 1](spec.paging, slot_length)
-    if not settings.get("enable_bucketing", True):  # The user wants as few graphs as possible.
+    choose = _padded_defaults if has_additions(spec) else _plain_defaults
+    defaults = choose(spec.paging, slot_length)
+    if spec.few_buckets or not settings.get("enable_bucketing", True):
         defaults = _Defaults(defaults.lengths[-1:], slot_length, [], [slot_length])
     longest = settings["max_context_length"]
     lengths = sorted({min(size, longest) for size in lengths or defaults.lengths})
     decode = [round_up(size, block) for size in decode or defaults.decode]
-    if version(spec) >= 3:
+    if has_additions(spec):
         wanted = settings.get("prefix_buckets") or defaults.extra_prefixes
         prefixes = covering([round_up(size, block) for size in wanted], slot_length)
     else:
@@ -60,7 +60,7 @@ def paged_buckets(
 
 
 def prefill_pairs(spec: Spec, pairs: list[list[int]]) -> list[list[int]]:
-    """Returns those of NxDI's pairs of a length and a prefix that get a graph in version 3.
+    """Returns those of NxDI's pairs of a length and a prefix that get a graph with our additions.
 
     After a prefix, three default lengths are enough: a short one for the end of a prefix hit, the
     longest for the chunks of a long prompt, and one between.
@@ -92,16 +92,16 @@ def _exact_prefixes(
     return prefixes[1:-1]
 
 
-def _version_3_defaults(paging: Paging, slot_length: int) -> _Defaults:
-    """Returns the default buckets of graph version 3, which make no more graphs than version 2."""
-    earlier = _version_2_defaults(paging, slot_length)
-    longest = earlier.lengths[-1]
+def _padded_defaults(paging: Paging, slot_length: int) -> _Defaults:
+    """Returns the default buckets for padded prefixes. They make no more graphs than the plain."""
+    plain = _plain_defaults(paging, slot_length)
+    longest = plain.lengths[-1]
     prefixes = ladder(min(2 * longest, _USUAL_FIRST_PREFIX), slot_length)
-    return earlier._replace(lengths=ladder(_TILE, longest), extra_prefixes=prefixes)
+    return plain._replace(lengths=ladder(_TILE, longest), extra_prefixes=prefixes)
 
 
-def _version_2_defaults(paging: Paging, slot_length: int) -> _Defaults:
-    """Returns the default buckets of graph version 2."""
+def _plain_defaults(paging: Paging, slot_length: int) -> _Defaults:
+    """Returns the default buckets of the plain graphs."""
     unit = max(_TILE, paging.block_size)
     step = round_up(
         max(slot_length // _MOST_PREFIXES, min(slot_length // 4, _USUAL_PREFIX_STEP)), unit
@@ -113,13 +113,3 @@ def _version_2_defaults(paging: Paging, slot_length: int) -> _Defaults:
     halves = [round_up(step // 2, unit)] if step <= _USUAL_PREFIX_STEP else []
     shortest_decode = min(_SHORTEST_DECODE, round_up(slot_length // 4, _TILE))
     return _Defaults(lengths, step, halves, ladder(shortest_decode, slot_length))
-
-
-def _version_1_defaults(paging: Paging, slot_length: int) -> _Defaults:
-    """Returns the default buckets of graph version 1.
-
-    Stored builds of that version have these graphs and no others, so the result must not change.
-    """
-    step = round_up(slot_length // _MOST_PREFIXES, max(_TILE, paging.block_size))
-    lengths = ladder(_TILE, max(round_up(paging.chunk, _TILE), step), 4)
-    return _Defaults(lengths, step, [], ladder(_TILE, slot_length))

@@ -12,9 +12,9 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import additions, eagle, kv_heads
 from vllm_neuron.frameworks.nxdi.config import model_class
 from vllm_neuron.frameworks.nxdi.eagle import EMBEDDING, HEAD
+from vllm_neuron.frameworks.nxdi.features import has_additions, has_exact_sampler
 from vllm_neuron.frameworks.nxdi.support import is_eagle3
 from vllm_neuron.frameworks.nxdi.unused import Lineage, Origins, Watched
-from vllm_neuron.frameworks.nxdi.versions import has_exact_sampler, version
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.comparison import Comparison
 from vllm_neuron.model.config import load_config
@@ -75,7 +75,7 @@ def private_class(spec: Spec) -> Any:
         "convert_hf_to_neuron_state_dict": staticmethod(convert),
         "checkpoint_loader_fn": load_checkpoint,
     }
-    if version(spec) >= 3:
+    if has_additions(spec):
         members["get_model_wrapper_cls"] = lambda _: additions.wrapper_class(spec)
     return type(base.__name__, (base,), members)
 

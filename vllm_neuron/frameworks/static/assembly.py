@@ -118,7 +118,7 @@ def for_tracing(model: Any, spec: Spec, cores: Cores | None = None) -> Any:
     module.cache = TracedCache(measuring.needed)
     if layout.sizes:
         module.exact_sampler = Sampler(layout.sizes, cores if splits_logits else None)
-    module.returns_candidates, module.attends_in_tiles = not layout.sizes, layout.is_newest
+    module.attends_in_tiles = not spec.cpu
     module.tap(spec.taps)
     if spec.lora:
         AdapterTable(spec, plan).attach(module)

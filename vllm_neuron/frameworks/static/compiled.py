@@ -53,7 +53,7 @@ _DECODE_FLAGS = (
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
-    cores, is_newest = Cores(spec.tp), support.is_newest(spec)
+    cores, is_tuned = Cores(spec.tp), support.is_tuned(spec)
     if spec.is_tower:
         module = assembly.without_buffers(loading.filled(spec))
     else:
@@ -70,11 +70,9 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
         with torch.no_grad():
             for tag, inputs in examples.items():
                 builder.trace(args=inputs, tag=tag)
-        flags = {
-            tag: _flags(is_newest and tag.startswith(("decode", "verify"))) for tag in examples
-        }
+        flags = {tag: _flags(is_tuned and tag.startswith(("decode", "verify"))) for tag in examples}
         # The first graph, which is a decode, chooses the layout of the weights for all of them.
-        priority = next(iter(examples)) if is_newest else None
+        priority = next(iter(examples)) if is_tuned else None
         if priority:
             _exempt_adapters(builder.trace_artifacts_collection[priority])
 
@@ -100,7 +98,7 @@ def _exempt_adapters(traced: Any) -> None:
 
 
 def load(spec: Spec) -> Device:
-    is_async = support.is_newest(spec)
+    is_async = support.is_tuned(spec)
     if is_async:  # NxDI sets the same for its asynchronous mode.
         os.environ["NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS"] = str(ASYNC_CALLS)
         os.environ["NEURON_RT_IO_RING_CACHE_SIZE"] = str(ASYNC_CALLS)

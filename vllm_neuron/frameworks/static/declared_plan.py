@@ -1,7 +1,4 @@
-"""Splits the layers that a model's own ``tp_plan`` names.
-
-The stored builds of graph version 1 take their weights in these shares, so they must not change.
-"""
+"""Splits the layers that a model's own ``tp_plan`` names."""
 
 from __future__ import annotations
 
@@ -122,11 +119,3 @@ def _by_heads(
     if tp % shape.kv_heads or not regroups or not set(_KEY_OR_VALUE) <= set(splits):
         return {}
     return splits | dict.fromkeys(_KEY_OR_VALUE, Split("column", shape.kv_heads))
-
-
-def key_pieces(splits: dict[str, Split]) -> int:
-    """Returns the fewest pieces that any attention module's key/value heads are split into."""
-    counts = (
-        each.pieces for name, each in splits.items() if each.kind == "column" and is_attention(name)
-    )
-    return min(counts, default=1)

@@ -22,6 +22,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import exact_sampler
 from vllm_neuron.frameworks.call_queue import ASYNC_CALLS, CallQueue
 from vllm_neuron.frameworks.pieces import Pieces, split
+from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.holding import StaticHolding
 from vllm_neuron.frameworks.static.layout import Graph, Layout
 from vllm_neuron.frameworks.static.lora import AdapterTable
@@ -57,7 +58,7 @@ class StaticDevice:
         self._adapters = adapters
         # The position that each slot's recurrent state has reached.
         self._ends: dict[int, int] = {}
-        is_async, self._has_head = layout.is_newest, spec.is_last_stage
+        is_async, self._has_head = support.is_tuned(spec), spec.is_last_stage
         self._queue = CallQueue(ASYNC_CALLS if is_async else 1)
         self.capabilities = Capabilities(
             cache_bytes=StaticHolding(spec).cache(spec) * spec.tp,
@@ -66,9 +67,9 @@ class StaticDevice:
             max_top_k=1,
             feeds_back_tokens=is_async,
             keeps_last_tokens=is_async,
-            has_exact_sampler=not spec.cpu,
+            has_exact_sampler=is_async,
             prefill_piece=min(layout.widths[-1], spec.paging.chunk)
-            if is_async and spec.paging
+            if spec.paging and not spec.cpu
             else 0,
         )
 

@@ -29,20 +29,13 @@ class StaticGraphs(Framework):
         return replace(spec, newer_transformers=releases.wants_newer(spec))
 
     def describe(self, spec: Spec) -> Description:
-        fault = support.known_fault(spec, 1)
-        is_newest = not spec.cpu and support.graph_version(spec) >= 3
         return Description(
             why_no_paging=None if spec.task.generates else "a pooling model keeps no cache",
             why_not_fused=speculative.NOTHING_TO_FUSE,
             # There are no others, since these graphs use no kernel and serve both kinds of cache.
-            fallbacks=[PLAIN_GRAPHS] if is_newest else [],
-            gain_of_newest="applies penalties on the device, and overlaps steps"
-            if is_newest
-            else None,
+            fallbacks=[PLAIN_GRAPHS] if support.is_tuned(spec) else [],
             key_fields={"quantization": spec.quantization},
             own_code=spec.model.own_code(),
-            graph_version=support.graph_version(spec),
-            wrong_versions={1: fault} if fault else {},
         )
 
     def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:

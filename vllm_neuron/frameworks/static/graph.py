@@ -16,7 +16,6 @@ from vllm_neuron.frameworks.static.call import Cache, Call, current
 from vllm_neuron.frameworks.static.sampler import Sampler
 from vllm_neuron.frameworks.static.traceable import KnownOperators
 from vllm_neuron.model.architecture import has_attention_registry, has_recurrent_layers
-from vllm_neuron.sampling import candidates
 
 
 class Decoder(torch.nn.Module):
@@ -30,9 +29,7 @@ class Decoder(torch.nn.Module):
         self.cache: Cache
         self.block_size = block_size
         self.is_traced = self.has_mutual_tokens = False
-        # A traced graph ends in the exact sampler, or before version 3 in the top candidates.
         self.exact_sampler: Sampler | None = None
-        self.returns_candidates = False
         self.attends_itself = not (has_attention_registry(model) or has_recurrent_layers(model))
         if not self.attends_itself:
             _use_our_attention(model)
@@ -42,7 +39,7 @@ class Decoder(torch.nn.Module):
             self.watch_head()
 
     def tap(self, names: list[str]) -> None:
-        """Makes the traced graphs return these modules' outputs too, after the top candidates."""
+        """Makes the traced graphs return these modules' outputs too, after the logits."""
         self._taps = names
         for name in names:
             self.model.get_submodule(name).register_forward_hook(partial(_keep, name))
@@ -70,7 +67,7 @@ class Decoder(torch.nn.Module):
         embeddings: Tensor | None = None,
         places: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """Returns logits [B, picks, vocabulary], and if traced, the sampler's output and taps."""
+        """Returns logits [B, picks, vocabulary], and the sampler's summary or the taps, if any."""
         call = Call(self.cache, positions, writes, table, picks, adapters, self.is_traced, rows)
         call.embeddings, call.places = embeddings, places
         call.has_mutual_tokens = self.has_mutual_tokens
@@ -93,13 +90,7 @@ class Decoder(torch.nn.Module):
         logits = output.float()
         if self.exact_sampler:
             return logits, self.exact_sampler(logits, ids, noise)
-        if not self.returns_candidates:
-            return (logits,)
-        return (
-            logits,
-            candidates.top_candidates(logits, noise),
-            *(call.tapped[name] for name in self._taps),
-        )
+        return logits, *(call.tapped[name] for name in self._taps)
 
 
 def _use_our_attention(model: Any) -> None:

@@ -25,7 +25,7 @@ from vllm_neuron.frameworks.static.pooling_layout import PoolingLayout
 from vllm_neuron.frameworks.static.preparing import prepared_skeleton
 from vllm_neuron.frameworks.static.sharding import Plan
 from vllm_neuron.machine import interpreter
-from vllm_neuron.model.architecture import Shape, itemsize, shared_skeleton
+from vllm_neuron.model.architecture import Shape, itemsize
 from vllm_neuron.model.peft import adaptable
 
 
@@ -64,17 +64,6 @@ class StaticHolding(Holding):
         if not part.task.generates:
             return max(each.rows * each.width for each in PoolingLayout(part).batches)
         return part.slots * round_up(part.max_len, SLOT_BLOCK) + SLOT_BLOCK
-
-    def first_release_estimate(self, spec: Spec) -> tuple[int, int]:
-        shape, float_bytes, parameters = self._shape, itemsize(spec.dtype), 0
-        model = shared_skeleton(spec.model)
-        splits = declared_plan.plan(model, shape, spec.tp)
-        for name, parameter in model.named_parameters(remove_duplicate=not splits):
-            split = splits.get(name.removesuffix(".weight"))
-            parameters += parameter.numel() // (split.pieces if split else 1)
-        per_token = 2 * shape.layers * shape.kv_heads * shape.head_dim * float_bytes
-        divisor = declared_plan.key_pieces(splits) * (1 if spec.task.generates else shape.layers)
-        return parameters * float_bytes * spec.tp, per_token // divisor
 
 
 def _weights(model: Any, plan: Plan, part: Spec) -> Iterator[tuple[str, int]]:

@@ -18,7 +18,6 @@ from vllm_neuron.frameworks.static.preparing import prepared_skeleton
 from vllm_neuron.frameworks.static.signature import DecoderInputs
 from vllm_neuron.model.architecture import has_recurrent_layers
 from vllm_neuron.model.vision import Vision
-from vllm_neuron.sampling.types import ExactSampling
 
 # A slot cache is stored in blocks too, of this many positions.
 SLOT_BLOCK = 16
@@ -76,7 +75,7 @@ class Layout:
             width = table.shape[1] * (1 + self.vision.deep_layers)
             self._vector = torch.zeros(width, dtype=table.dtype)
         # The exact sampler's sizes. They are None if the graphs have no such sampler.
-        self.sizes, self.is_newest = None, support.is_newest(spec)
+        self.sizes = None
         if support.has_exact_sampler(spec):
             self.sizes = exact_sampler.sizes(spec, self.verify_width)
 
@@ -103,9 +102,9 @@ class Layout:
         self.scoring_widths = (
             self.widths if spec.cpu else [spec.scoring_width or min(_TILE, slot_length)]
         )
-        if self.is_newest and slot_length > _TILE:
-            # Version 3 has fewer graphs for short decodes and for scoring. In their place come
-            # graphs for a small batch, and one for several short prompts.
+        if not spec.cpu and slot_length > _TILE:
+            # Short decodes and scoring get few graphs, which leaves room for the graphs of a small
+            # batch, and for one that takes several short prompts.
             full = spans(spec.decode_buckets or ladder(_SHORTEST_DECODE, slot_length))
             small = max(spec.slots // 4, 1)
             self._decode_spans = {small: full[::-2][:2][::-1], spec.slots: full}
@@ -188,7 +187,7 @@ class Layout:
         adapters, picks = np.zeros(batch, np.int32), np.zeros((batch, graph.picks), np.int32)
         writes = np.full((batch, width), self.scratch * self.block, np.int32)
         table = np.full((batch, span // self.block), self.scratch, np.int32)
-        noise = np.tile(np.array([1, 0], np.float32), (batch, 1))
+        noise = np.zeros((batch, 1), np.float32)
         for index, row in enumerate(rows):
             count, used = len(row.tokens), -(-row.end // self.block)
             places = np.arange(row.start, row.end)
@@ -198,8 +197,6 @@ class Layout:
             writes[index, :count] = table[index, blocks] * self.block + offsets
             adapters[index] = 0 if row.adapter is None else row.adapter + 1
             picks[index] = count - 1
-            if isinstance(row.sampling, ExactSampling) and not self.sizes:
-                noise[index] = row.sampling.temperature or 1, row.sampling.uniforms[0]
         arrays = ids, positions, writes, table, adapters, picks, noise
         inputs = DecoderInputs(*map(torch.from_numpy, arrays))
         if self._vector is not None:

@@ -11,17 +11,16 @@ from torch import Tensor
 from vllm_neuron.device.interface import Result, Row
 from vllm_neuron.frameworks import exact_sampler
 from vllm_neuron.frameworks.static.signature import DecoderOutputs
-from vllm_neuron.sampling.candidates import TopCandidates
 from vllm_neuron.sampling.graph_format import Sizes, summary_of
-from vllm_neuron.sampling.types import ExactSampling, Logits
+from vllm_neuron.sampling.types import Logits
 
 
 class Output:
     """The outputs of one call of a graph. Each is copied from the device only when it is read."""
 
     def __init__(self, tensors: Sequence[Sequence[Tensor]], sizes: Sizes | None) -> None:
-        """``sizes`` are those of the graph's exact sampler, if it is of version 3 or later."""
-        self._outputs = DecoderOutputs.of(tensors)
+        """``sizes`` are those of the graph's exact sampler, if it has one."""
+        self._outputs = DecoderOutputs.of(tensors, has_summary=bool(sizes))
         self._sizes = sizes
 
     @cached_property
@@ -38,12 +37,10 @@ class Output:
         if row.outputs.tokens:
             if summary is None or last > summary.shape[1]:
                 _take_greedy(result, self._logits(index)[wanted])
-            elif self._sizes:
+            else:
                 summaries = summary[index, wanted].tolist()
                 result.tokens = [int(summary_of(each).token) for each in summaries]
                 exact_sampler.complete(result, row, summaries)
-            else:
-                _take_from_candidates(result, row, summary[index, wanted])
         if row.outputs.logits or result.undecided_from is not None:
             result.logits = self._logits(index)[wanted]
         result.tapped = [
@@ -75,18 +72,3 @@ def _take_greedy(result: Result, logits: Logits) -> None:
     result.tokens = logits.argmax(-1).tolist()
     # NumPy's argmax picks a NaN if there is one, so this check finds it.
     result.is_finite = all(map(math.isfinite, logits[range(len(logits)), result.tokens]))
-
-
-def _take_from_candidates(result: Result, row: Row, packed: Logits) -> None:
-    """Graphs before version 3 draw for one position only, and apply no penalties."""
-    candidates, sampling = [TopCandidates(each) for each in packed], row.sampling
-    if not isinstance(sampling, ExactSampling) or not (
-        sampling.temperature or sampling.penalties or sampling.logprobs is not None
-    ):
-        result.tokens = [each.greedy for each in candidates]
-        result.is_finite = all(each.is_finite for each in candidates)
-    elif len(candidates) == 1 and (sampled := candidates[0].sample(sampling)):
-        result.tokens = [sampled.token]
-        result.logprobs = [sampled.logprobs] if sampled.logprobs else []
-    else:
-        result.undecided_from = 0

@@ -1,6 +1,6 @@
 """Wraps a Hugging Face model that embeds or classifies as a function of tensors.
 
-Stored builds take the inputs in the order of ``forward``, so a change needs a new graph version.
+Stored builds take the inputs in the order of ``forward``, so a change needs a new GRAPH_FORMAT.
 Every input is [batch, width], and a ``mask`` has 1 for a token and 0 for the padding after it.
 """
 

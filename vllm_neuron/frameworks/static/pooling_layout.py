@@ -17,7 +17,6 @@ from vllm_neuron.model.config import load_config
 
 # A call is kept small, so that the prompts that fill it are of nearly one length.
 _POSITIONS_PER_CALL = 512
-_POSITIONS_IN_VERSION_1 = 2048
 # Most texts are short, so the widths lie closer together there.
 _SHORT_WIDTHS = 32, 64, 96, 128, 192, 256, 384
 # These widths also have a graph of one row, for a lone prompt or the last of a step.
@@ -111,13 +110,8 @@ def _types(shape: tuple[int, int], rows: Sequence[Row]) -> NDArray[Any]:
 
 def _batches(spec: Spec) -> list[Batch]:
     longest = spec.max_len
-    if spec.graph_version == 1:
-        default, positions = ladder(64, longest), _POSITIONS_IN_VERSION_1
-    else:
-        short = [width for width in _SHORT_WIDTHS if width * 5 <= longest * 4]
-        default, positions = [*short, *ladder(512, longest)], _POSITIONS_PER_CALL
-    widths = covering(spec.prefill_buckets or default, longest)
-    batches = [Batch(max(min(spec.slots, positions // width), 1), width) for width in widths]
-    if spec.graph_version != 1:
-        batches += [Batch(1, fit(widths, width)) for width in _LONE_WIDTHS if width < longest]
+    short = [width for width in _SHORT_WIDTHS if width * 5 <= longest * 4]
+    widths = covering(spec.prefill_buckets or [*short, *ladder(512, longest)], longest)
+    batches = [Batch(max(min(spec.slots, _POSITIONS_PER_CALL // each), 1), each) for each in widths]
+    batches += [Batch(1, fit(widths, width)) for width in _LONE_WIDTHS if width < longest]
     return list(dict.fromkeys(batches))

@@ -27,11 +27,8 @@ def prepared_skeleton(spec: Spec) -> Any:
 
 
 def _replaces_experts(spec: Spec) -> bool:
-    """On the host, the model's own code already computes only the experts that are picked.
-
-    The builds of graph version 1 take the experts' weights as the model holds them.
-    """
-    return bool(spec.quantization) if spec.cpu else spec.graph_version != 1
+    """On the host, the model's own code already computes only the experts that are picked."""
+    return bool(spec.quantization) or not spec.cpu
 
 
 def _prepare(model: Any, generates: bool, replaces_experts: bool) -> Any:

@@ -70,7 +70,7 @@ class Plan:
         )
 
 
-_last_whole_plan: dict[tuple[Any, int, int | None], Plan] = {}
+_last_whole_plan: dict[tuple[Any, int], Plan] = {}
 
 
 def plan(model: Any, spec: Spec) -> Plan:
@@ -80,11 +80,9 @@ def plan(model: Any, spec: Spec) -> Plan:
         return made
     if spec.stage is not None:
         return _of_all_stages(spec).only(stage.holds(spec))
-    # The builds of graph version 1 were split by the tp_plan alone.
-    known = set() if spec.graph_version == 1 else _known_blocks(made, model, spec)
-    splits = declared_plan.plan(model, shape, spec.tp, skipped=known)
-    if spec.graph_version != 1:
-        splits = _other_large_layers(model, known, spec.tp) | splits
+    known = _known_blocks(made, model, spec)
+    declared = declared_plan.plan(model, shape, spec.tp, skipped=known)
+    splits = _other_large_layers(model, known, spec.tp) | declared
     for name, split in splits.items():
         whole = model.get_submodule(name).weight.shape[split.dim]
         share = evenly(whole, spec.tp, split.pieces)
@@ -102,7 +100,7 @@ def plan(model: Any, spec: Spec) -> Plan:
 def _of_all_stages(spec: Spec) -> Plan:
     """Returns the whole model's Plan. The last one is kept, since every stage asks for it."""
     model = prepared_skeleton(spec)
-    key = model, spec.tp, spec.graph_version
+    key = model, spec.tp
     if key not in _last_whole_plan:
         _last_whole_plan.clear()
         _last_whole_plan[key] = plan(model, replace(spec, stage=None))

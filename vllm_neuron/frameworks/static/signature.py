@@ -1,7 +1,7 @@
 """The inputs and outputs of the static graphs, by name.
 
 Stored builds take the inputs in this order, and tell their graphs apart by the inputs' shapes. So
-a change here needs a new graph version.
+a change here needs a new GRAPH_FORMAT in builds/key.py.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ class DecoderInputs(NamedTuple):
     table: Tensor  # [batch, blocks]: the blocks that each row attends to.
     adapters: Tensor  # [batch]: each row's LoRA adapter, or 0 for none.
     picks: Tensor  # [batch, 1 or width]: the positions whose logits are wanted.
-    # The exact sampler's settings, which sampling/graph_format.py describes. Before version 3 this
-    # is [batch, 2]: the temperature, and a random number in [0, 1).
+    # The exact sampler's settings, which sampling/graph_format.py describes. Graphs without that
+    # sampler ignore it.
     noise: Tensor
     # [batch, 2]: each row's slot and its number of real tokens. Only recurrent models use this.
     rows: Tensor | None = None
@@ -34,14 +34,14 @@ class DecoderInputs(NamedTuple):
 
 
 class DecoderOutputs(NamedTuple):
-    # [batch, picks, vocabulary] for each core. From version 3 on, a core may have only its share.
+    # [batch, picks, vocabulary] for each core. With the exact sampler, it may have only its share.
     logits: Sequence[Tensor]
-    # The exact sampler's summary, or before version 3 its candidates. CPU mode has neither.
-    summary: Tensor | None
+    summary: Tensor | None  # The exact sampler's summary, if the graph has that sampler.
     taps: Sequence[Tensor]  # [batch, width, features] for each of the Spec's taps.
 
     @classmethod
-    def of(cls, by_output: Sequence[Sequence[Tensor]]) -> DecoderOutputs:
+    def of(cls, by_output: Sequence[Sequence[Tensor]], has_summary: bool) -> DecoderOutputs:
         """Names the outputs of a graph, which come as a list with each core's tensor."""
         logits, *others = by_output
-        return cls(logits, others[0][0] if others else None, [each[0] for each in others[1:]])
+        summary = others.pop(0)[0] if has_summary else None
+        return cls(logits, summary, [each[0] for each in others])

@@ -12,7 +12,6 @@ from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.static import eight_bit, recurrent, releases, rope, sharding, stacking
 from vllm_neuron.frameworks.static.preparing import prepared_skeleton
 from vllm_neuron.model.architecture import has_recurrent_layers
-from vllm_neuron.model.config import load_config
 from vllm_neuron.model.vision import Vision
 
 # The values of ``layer_types`` that we know.
@@ -93,39 +92,15 @@ def _unknown_layers(model: Any, spec: Spec) -> Iterator[str]:
         yield "it has state-space or other recurrent layers, whose state no static cache holds"
 
 
-def graph_version(spec: Spec) -> int:
-    """Returns the version of the graphs that we build today for this part.
+def is_tuned(spec: Spec) -> bool:
+    """Whether this part has the default graphs of a decoder, and not the plain ones.
 
-    Version 3 ends in the exact sampler of sampling/in_graph.py, has other default buckets, attends
-    to long spans in tiles, and lets the compiler choose the weights' layout.
-
-    Version 2 masks attention with minus infinity, includes the changes in llama4.py, computes only
-    the picked experts, and splits more kinds of layer. It has the same inputs and outputs as
-    version 1. A pooling model's graphs have smaller batches and more widths in it.
+    The default graphs end in the exact sampler, are called asynchronously, have tuned compiler
+    flags, and let the compiler choose the weights' layout. The plain ones return only logits.
     """
-    if spec.is_tower or not spec.task.generates:
-        return 2
-    return 2 if spec.plain_graphs or spec.taps else 3
-
-
-def is_newest(spec: Spec) -> bool:
-    """Whether this part has compiled graphs of version 3 or later."""
-    return not spec.cpu and (spec.graph_version or graph_version(spec)) >= 3
+    is_compiled_decoder = spec.task.generates and not (spec.cpu or spec.is_tower)
+    return is_compiled_decoder and not (spec.plain_graphs or spec.taps)
 
 
 def has_exact_sampler(spec: Spec) -> bool:
-    return is_newest(spec) and spec.is_last_stage
-
-
-def known_fault(spec: Spec, version: int) -> str | None:
-    """Says why this part's graphs of that version must not be used, or returns None if they may."""
-    if version > 1 or not spec.task.generates:
-        return None
-    if spec.model.config.get("model_type") not in ("llama4", "llama4_text"):
-        return None
-    config = load_config(spec.model).get_text_config()
-    has_layer_without_rope = not all(config.no_rope_layers[: config.num_hidden_layers])
-    is_scaled = config.attn_temperature_tuning and has_layer_without_rope
-    if is_scaled and spec.max_len >= config.floor_scale:
-        return f"its layers without RoPE give wrong results from token {config.floor_scale} on"
-    return None
+    return is_tuned(spec) and spec.is_last_stage

@@ -14,7 +14,7 @@ from transformers_neuronx import compiler
 from transformers_neuronx.base import hash_hlo
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_cache, compilers
+from vllm_neuron.frameworks import compiler_cache, compiler_flags, compilers
 from vllm_neuron.frameworks.tnx import support
 
 # It finds the bucket in a tag such as context-seqlen128-batch1.
@@ -44,7 +44,8 @@ def compile_into(folder: Path, graphs: Sequence[Graph], spec: Spec, work: Path) 
 
     Each graph's log goes into a subfolder of ``work``.
     """
-    flags, this_thread = compiler.get_compiler_flags(), threading.local()
+    flags = compiler_flags.with_instruction_limit(compiler.get_compiler_flags(), spec)
+    this_thread = threading.local()
     if support.cached_type(spec) == "f8e4m3fn" and _ACCEPT_E4M3 not in flags:
         flags += f" --internal-hlo2tensorizer-options={_ACCEPT_E4M3}"
 

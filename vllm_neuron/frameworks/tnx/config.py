@@ -49,14 +49,15 @@ def create(spec: Spec) -> Any:
     # A slot needs spare positions: near the end of a sequence, the verify graph and the fused graph
     # write past max_len, and TNX does not check.
     slot_length = round_up(spec.max_len + spec.verify_width, _TILE)
-    prefill = covering(spec.prefill_buckets or ladder(_TILE, slot_length), slot_length)
+    default = [] if spec.few_buckets else ladder(_TILE, slot_length)
+    prefill = covering(spec.prefill_buckets or default, slot_length)
     try:
         model = getattr(transformers_neuronx, CLASSES[config.model_type])(
             config,
             tp_degree=spec.tp,
             amp=_AMP[spec.dtype],
             batch_size=spec.slots,
-            n_positions=covering(spec.decode_buckets or ladder(_TILE, slot_length), slot_length),
+            n_positions=covering(spec.decode_buckets or default, slot_length),
             # TNX would mistake a prefill graph of one token for a decode graph.
             context_length_estimate=sorted({max(size, 2) for size in prefill}),
             neuron_config=NeuronConfig(**_settings(spec, config)),

@@ -17,7 +17,8 @@ class TnxHolding(LibraryHolding):
         state = self.hidden * itemsize(part.dtype) + 8 * FLOAT32
         logits = share(self.vocabulary, part.tp) * FLOAT32
         length = slot_length(part)
-        prefills = covering(part.prefill_buckets or ladder(TILE, length), length)
+        default = [] if part.few_buckets else ladder(TILE, length)
+        prefills = covering(part.prefill_buckets or default, length)
         decoded = part.slots * (1 + part.verify_width)
         return (sum(prefills) + decoded) * state + (len(prefills) + decoded + 1) * logits
 

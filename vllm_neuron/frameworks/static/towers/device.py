@@ -56,6 +56,3 @@ class TowerHolding(Holding):
 
     def slot_cache_positions(self, part: Spec) -> int:
         return 0
-
-    def first_release_estimate(self, spec: Spec) -> tuple[int, int]:
-        return 0, 0
