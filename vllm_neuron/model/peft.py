@@ -28,18 +28,21 @@ _OF_DECODER = re.compile(r"(?:model\.)?(?:language_model|text_model|llm)\.(?:mod
 _OF_ENCODER = re.compile(
     r"(model\.)?(vision_\w+|visual|audio_\w+|embed_(vision|audio)|multi_modal_projector|connector)\."
 )
-# With any of these settings, an adapter does more than turn W into W + scale * B @ A.
-_NOT_APPLIED = (
-    "use_dora",
-    "modules_to_save",
-    "lora_bias",
-    "layer_replication",
-    "trainable_token_indices",
-    "target_parameters",
-    "alora_invocation_tokens",
-    "use_qalora",
-    "arrow_config",
-)
+# With any other setting turned on, an adapter may do more than turn W into W + scale * B @ A. The
+# settings of an initialisation have no effect unless init_lora_weights names it.
+_APPLIED_OR_HARMLESS = """
+    r lora_alpha rank_pattern alpha_pattern use_rslora fan_in_fan_out
+    target_modules exclude_modules layers_to_transform layers_pattern ensure_weight_tying
+    peft_type peft_version task_type auto_mapping base_model_name_or_path revision
+    inference_mode lora_dropout merge_weights runtime_config megatron_config megatron_core
+    qalora_group_size loftq_config eva_config corda_config astra_config lora_ga_config
+""".split()
+# These settings are harmless only with these values, in lower case. Every other initialisation of
+# PEFT 0.22 changes the base weights, which the adapter does not carry.
+_HARMLESS_VALUES = {
+    "bias": ("none",),
+    "init_lora_weights": ("true", "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
 
 
 class Factors(NamedTuple):
@@ -131,12 +134,13 @@ def _read_config(folder: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(config, dict) or config.get("peft_type", "LORA") != "LORA":
         raise AdapterError("its peft_type is not LORA. Merge it into the model instead.")
-    used = [key for key in _NOT_APPLIED if config.get(key)]
-    if config.get("bias", "none") != "none":
-        used.append("bias")
-    # These initialisations change the base weights, which the adapter does not carry.
-    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
-        used.append(f"init_lora_weights={config['init_lora_weights']}")
+    used = [
+        f"{key}={value}" if key in _HARMLESS_VALUES else key
+        for key, value in config.items()
+        if value
+        and key not in _APPLIED_OR_HARMLESS
+        and str(value).lower() not in _HARMLESS_VALUES.get(key, ())
+    ]
     if used:
         raise AdapterError(
             f"it uses {', '.join(used)}, which this backend does not apply. "
