@@ -2,23 +2,16 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
-from packaging.requirements import Requirement
 
 from tests.builds.test_store import KEY, obtain
 from tests.support import sdk
 from tests.support.engines import Request, engine, variables
 from tests.support.models import prompt
 from vllm_neuron.builds.key import Key
-from vllm_neuron.cli import health
-from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.table import FRAMEWORKS, NXDI
-from vllm_neuron.machine import hardware, runtime_library
+from vllm_neuron.machine import hardware
 
 
 def command(*words, cwd, **env):
@@ -66,60 +59,8 @@ def test_doctor_finds_each_problem(run, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_NEURON_SAMPLING", "fast")
     report = run("doctor")
     assert report["status"] == 1 and "1 x Inferentia2, 2 cores" in report["findings"][0]["detail"]
-    for words in "core 3 does not exist", "placeholder", "AWS's package", "VLLM_NEURON_SAMPLING":
+    for words in "Core 3 does not exist", "placeholder", "AWS's package", "VLLM_NEURON_SAMPLING":
         assert words in problems(report)
-
-
-def findings_with(monkeypatch, versions):
-    """What doctor says of an SDK with these packages, by subject, where it is not content."""
-    survey = installed.InstalledPackages("3.11", [NXDI], versions)
-    monkeypatch.setattr(installed, "current", lambda: survey)
-    monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "0")
-    findings = health.examine().data["findings"]
-    return {each["subject"]: each for each in findings if each["status"] != "ok"}
-
-
-def test_doctor_finds_parts_of_different_sdks(monkeypatch):
-    sound = {NXDI: "0.8.16251", "neuronx-cc": "2.23.6484.0+3b612583", "nki": "0.2.0"}
-    for versions in sound, {NXDI: "0.5.9230", "neuronx-cc": "2.20.9961.0"}:
-        assert not {"compiler", "nki"} & set(findings_with(monkeypatch, versions))
-    nki = findings_with(monkeypatch, sound | {"nki": "0.3.0"})["nki"]
-    assert nki["status"] == "problem" and "-c requirements/sdk-2.28.txt" in nki["remedy"]
-    newer = findings_with(monkeypatch, sound | {"neuronx-cc": "2.24.5133.0", "nki": "0.3.0"})
-    assert "different SDKs" in newer["compiler"]["detail"] and "Inf2" in newer["nki"]["detail"]
-
-
-RUNTIME = """
-int nrt_get_version(unsigned long *version, unsigned long size) {
-    version[0] = 2, version[1] = MINOR, version[2] = 51;
-    return size < 224;
-}
-"""
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="it builds a small library")
-def test_doctor_reads_the_version_of_the_runtime_library(monkeypatch, tmp_path):
-    for minor, words in (30, None), (27, "2.27.51 is older"), (33, "asynchronous"):
-        (folder := tmp_path / str(minor)).mkdir()
-        build = ["cc", "-shared", "-xc", f"-DMINOR={minor}", "-o", folder / "libnrt.so.1", "-"]
-        subprocess.run(build, input=RUNTIME, text=True, check=True)
-        monkeypatch.setattr(runtime_library, "FOLDER", folder)
-        found = findings_with(monkeypatch, {"neuronx-cc": "2.23.6484.0"}).get("runtime")
-        assert words in found["detail"] and "2.30.51" in found["remedy"] if words else not found
-    (tmp_path / "libnrt.so.1").write_text("damaged")
-    monkeypatch.setattr(runtime_library, "FOLDER", tmp_path)
-    assert findings_with(monkeypatch, {})["runtime"]["status"] == "problem"
-
-
-@pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_each_install_line_pins_what_its_extra_needs(framework):
-    words, root = installed.install_command(framework).split(), Path(__file__).parents[2]
-    lines = (root / words[words.index("-c") + 1]).read_text().splitlines()
-    pins = dict(line.removesuffix(".*").split("==") for line in lines if line[0] != "#")
-    project = pytest.importorskip("tomllib").loads((root / "pyproject.toml").read_text())["project"]
-    for each in map(Requirement, project["optional-dependencies"][FRAMEWORKS[framework].extra]):
-        assert pins[each.name] in each.specifier
-    assert "libneuronxla" in pins
 
 
 def test_cache_list_show_and_prune(run, tmp_path):

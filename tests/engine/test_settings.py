@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from tests.support import sdk
 from tests.support.engines import configure, only_on
 from tests.support.models import LLAMA_8B
-from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks import installed, remedies
 from vllm_neuron.frameworks.table import NXDI, TNX
 from vllm_neuron.settings.resolve import spec_of
 
@@ -179,7 +179,7 @@ def test_a_placeholder_counts_as_uninstalled(llama, tmp_path, monkeypatch):
     (tmp_path / package / "__init__.py").write_text("raise ImportError('a placeholder')")
     monkeypatch.syspath_prepend(tmp_path)
     env = {"VLLM_NEURON_CPU_MODE": "0", "VLLM_NEURON_FRAMEWORK": other}
-    with pytest.raises(ValueError, match=f"(?s){other} is not installed.*{installed.INDEX}"):
+    with pytest.raises(ValueError, match=f"(?s){other} is not installed.*{remedies.INDEX}"):
         configure(llama, env=env)
 
 

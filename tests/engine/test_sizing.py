@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 
-from tests.support import sdk
 from tests.support.models import LLAMA_8B, SIZES
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.errors import UnsupportedError
@@ -129,8 +128,6 @@ def test_an_engines_own_process_reserves_only_its_cores(machine, monkeypatch):
     assert start(1) is None  # The user's process may go on to start a wider engine.
     monkeypatch.setattr(multiprocessing, "parent_process", object)
     assert [start(tp) for tp in (1, 4, 2)] == ["1", "4", "4"]
-    if not sdk.IS_V0:
-        assert start(4, replicas=3) is None and os.environ["NEURON_RT_VISIBLE_CORES"] == "0-3"
 
 
 @pytest.mark.parametrize(

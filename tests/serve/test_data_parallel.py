@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="0.9.2 has no data parallelism
 
 @pytest.mark.parametrize(
     ("cores", "shares"),
-    [("4-7", ["4-5", "6-7"]), ("0,1,6,7,9", ["0-1", "6-7"]), ("1,3-4,8", ["1,3", "4,8"])],
+    [("4-7", ["4-5", "6-7"]), ("0,1,6,7,9", ["0-1", "6-7"]), ("1-6", ["2-3", "4-5"])],
 )
 def test_cores_are_shared_out(llama, cores, shares):
     sizes = {"tensor_parallel_size": 2, "data_parallel_size": 2}

@@ -68,7 +68,7 @@ def test_four_stages_of_two_cores_stop_together(models, tmp_path):
     model = models.get("llama", num_hidden_layers=5)
     with two_servers(model, "static", tmp_path, *flags) as (server, follower, _):
         for log in server.log, follower.log:
-            assert all(f"This stage has NeuronCores {each}." in log for each in ("0-1", "2-3"))
+            assert log.count("This stage has 2 of the free NeuronCores.") == 2
         server.process.terminate()
         assert server.process.wait(30) == follower.process.wait(30) == 0
 

@@ -19,7 +19,7 @@ from tests.support.ray_head import HTTP_PORT
 from tests.support.server import assert_gone, wait_for
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.machine.hardware import parse_cores
+from vllm_neuron.machine.cores import parse as parse_cores
 
 if versions.RELEASE < (0, 16):
     pytest.skip("a pipeline needs vLLM 0.16", allow_module_level=True)

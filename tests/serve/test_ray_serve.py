@@ -12,7 +12,7 @@ from tests.support.engines import variables
 from tests.support.models import prompt
 from tests.support.server import assert_gone, wait_for
 from vllm_neuron.compat import versions
-from vllm_neuron.machine.hardware import parse_cores
+from vllm_neuron.machine.cores import parse as parse_cores
 
 pytestmark = pytest.mark.skipif(versions.RELEASE < (0, 16), reason="the example needs vLLM 0.16")
 EXAMPLE = Path(__file__).parents[2] / "examples/ray_serve.py"

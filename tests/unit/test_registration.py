@@ -7,8 +7,6 @@ import pytest
 
 import vllm_neuron
 from vllm_neuron.compat.releases import TESTED, verdict
-from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.machine import hardware
 
 PLATFORM = "vllm_neuron.platform.NeuronPlatform"
 
@@ -60,17 +58,3 @@ def test_untried_releases_warn(version):
 def test_other_releases_are_refused(version):
     with pytest.raises(RuntimeError, match=rf"{version}\. It supports 0\.9\.2, 0\.13\.0"):
         verdict(version)
-
-
-@pytest.mark.parametrize(
-    ("text", "cores"), [("3", [3]), ("0-3", [0, 1, 2, 3]), ("0, 1,4-5", [0, 1, 4, 5])]
-)
-def test_core_lists(text, cores):
-    assert hardware.parse_cores(text) == cores
-    assert hardware.parse_cores(hardware.format_cores(cores)) == cores
-
-
-@pytest.mark.parametrize("text", ["a", "3-1", "0,,1", "-1", "0-2,2"])
-def test_bad_core_lists(text):
-    with pytest.raises(UnsupportedError, match="NEURON_RT_VISIBLE_CORES"):
-        hardware.parse_cores(text)

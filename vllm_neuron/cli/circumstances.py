@@ -13,10 +13,9 @@ from typing import Any
 
 import vllm_neuron
 from vllm_neuron.builds.manifest import DamagedError, Manifest
-from vllm_neuron.cli import health
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
-from vllm_neuron.machine import hardware, instances, runtime_library
+from vllm_neuron.machine import hardware, instances, runtime_library, sdks
 
 HIDDEN = "<hidden>"
 _PREFIXES = "NEURON_", "VLLM_NEURON_", "NXD_", "XLA_"
@@ -43,7 +42,7 @@ def machine() -> dict[str, Any]:
         "host_bytes": hardware.host_bytes(),
         "system": platform.platform(),
         "python": platform.python_version(),
-        "driver": health.DRIVER.read_text().strip() if health.DRIVER.is_file() else None,
+        "driver": sdks.dotted(hardware.driver_version() or ()) or None,
         "runtime_library": _runtime_library(),
         "vllm": installed.version("vllm"),
         "vllm-neuron": vllm_neuron.__version__,
@@ -55,7 +54,7 @@ def machine() -> dict[str, Any]:
 
 def _runtime_library() -> str | None:
     try:
-        return ".".join(map(str, runtime_library.version()))
+        return sdks.dotted(runtime_library.version())
     except OSError:  # A machine without a device usually has no runtime library.
         return None
 

@@ -12,31 +12,14 @@ import vllm_neuron
 from vllm_neuron.builds.store import Store, default_root
 from vllm_neuron.cli.output import Report, table
 from vllm_neuron.compat import releases
-from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.table import FRAMEWORKS, NXDI
-from vllm_neuron.machine import hardware, runtime_library
-from vllm_neuron.settings import environment, flags
+from vllm_neuron.frameworks import installed, remedies
+from vllm_neuron.frameworks.table import FRAMEWORKS, NXD, NXDI, STATIC
+from vllm_neuron.machine import cores, hardware, runtime_library, sdks
+from vllm_neuron.machine.sdks import dotted
+from vllm_neuron.settings import chip, environment, flags
 
-DRIVER = Path("/sys/module/neuron/version")
-# Maps each release of NxDI to the Neuron SDK that it belongs to.
-_SDKS = {(0, 5): "2.25", (0, 6): "2.26", (0, 7): "2.27", (0, 8): "2.28", (0, 9): "2.29"}
-_TESTED_NXDI = (0, 5), (0, 8), (0, 9)
-_INSTALL = installed.install_command(NXDI)
-# Maps each release of NxDI to the compiler of the same SDK.
-_COMPILERS = {(0, 5): (2, 20), (0, 6): (2, 21), (0, 7): (2, 22), (0, 8): (2, 23), (0, 9): (2, 24)}
-# These two map each release of the compiler to the runtime library and to the nki package of the
-# same SDK.
-_RUNTIMES = {
-    (2, 20): (2, 27, 23),
-    (2, 21): (2, 28, 23),
-    (2, 22): (2, 29, 40),
-    (2, 23): (2, 30, 51),
-    (2, 24): (2, 31, 24),
-}
-_NKI = {(2, 22): (0, 1), (2, 23): (0, 2), (2, 24): (0, 3)}
-_MAIN_COMPILER = 2, 23
-_FIRST_SYNCHRONOUS_RUNTIME = 2, 33  # This is the runtime library of SDK 2.31.
-_USE_228 = "Install SDK 2.28 (NxDI 0.8), the last for Inf2 and Trn1."
+_TESTED_SDKS = "2.25", "2.28", "2.29"
+_FIRST_SYNCHRONOUS_RUNTIME = 2, 33
 
 
 class Finding(NamedTuple):
@@ -50,6 +33,7 @@ def examine() -> Report:
     findings: list[Finding] = []
     for subject, check in {
         "devices": _devices,
+        "cores": _cores,
         "SDK": _sdk,
         "compiler": _compiler,
         "runtime": _runtime,
@@ -86,26 +70,30 @@ def _devices() -> Iterator[Finding]:
             remedy + "Elsewhere, set VLLM_NEURON_CPU_MODE=1.",
         )
         return
-    cores, visible = hardware.installed_cores(), hardware.visible_cores() or []
     name = hardware.chip_name() or "Neuron"
-    yield Finding("devices", "ok", f"{len(chips)} x {name}, {cores} cores, {len(visible)} visible")
-    if visible and max(visible) >= cores:
-        remedy = f"Keep NEURON_RT_VISIBLE_CORES within 0-{cores - 1}."
-        yield Finding("cores", "problem", f"core {max(visible)} does not exist", remedy)
+    yield Finding("devices", "ok", f"{len(chips)} x {name}, {hardware.installed_cores()} cores")
     if hardware.target() != "trn1":
         remedy = "For Trn2 and later, use AWS's own plugin."
         yield Finding("devices", "warning", f"the target is {hardware.target()}", remedy)
     if inaccessible := [
-        chip for chip in chips if not os.access(hardware.DEV / chip, os.R_OK | os.W_OK)
+        each for each in chips if not os.access(hardware.DEV / each, os.R_OK | os.W_OK)
     ]:
         remedy = "Add this user to the group that owns the device files."
         yield Finding("devices", "problem", f"no access to {', '.join(inaccessible)}", remedy)
-    if DRIVER.is_file():
-        yield Finding("driver", "ok", DRIVER.read_text().strip())
+    if not (driver := hardware.driver_version()):
+        remedy = "Run `modinfo neuron` on the host. From 2.29 on, it needs runtime 2.33 or later."
+        yield Finding("driver", "warning", "its version cannot be read", remedy)
+    elif conflict := sdks.conflict(driver, sdks.MAIN.runtime):
+        detail = f"{conflict}, and so that of the tested SDK"
+        yield Finding("driver", "warning", detail, remedies.CHANGE_DRIVER)
     else:
-        yield Finding(
-            "driver", "warning", "its version cannot be read", "Check `modinfo neuron` on the host."
-        )
+        yield Finding("driver", "ok", dotted(driver))
+
+
+def _cores() -> Iterator[Finding]:
+    if hardware.chips() and not environment.CPU_MODE.get():
+        cores.refuse_absent()
+        yield Finding("cores", "ok", f"{cores.available()} visible")
 
 
 def _sdk() -> Iterator[Finding]:
@@ -113,6 +101,10 @@ def _sdk() -> Iterator[Finding]:
     yield Finding("packages", "ok", str(survey))
     if environment.CPU_MODE.get():
         return
+    if newer := survey.newer_stack():
+        yield Finding("SDK", "problem", newer, remedies.install_sdk(in_new_environment=True))
+        return
+    install = remedies.install_sdk()
     libraries = {entry.distribution: name for name, entry in FRAMEWORKS.items()}
     placeholders = [
         name
@@ -125,53 +117,76 @@ def _sdk() -> Iterator[Finding]:
         if (survey.release(name) or (2, 0)) < (1, 13)
     ]
     for name in placeholders:
-        yield Finding(
-            name, "problem", "it is PyPI's placeholder", f"pip uninstall {name}; {_INSTALL}"
-        )
+        remedy = f"Run `pip uninstall {name}`. {install}"
+        yield Finding(name, "problem", "it is PyPI's placeholder", remedy)
     if not survey.frameworks:
-        yield Finding(
-            "SDK", "problem", "no framework is installed", f"{_INSTALL}, or set VLLM_NEURON_PYTHON."
-        )
+        remedy = f"If the SDK has an environment of its own, set VLLM_NEURON_PYTHON. {install}"
+        yield Finding("SDK", "problem", "no framework is installed", remedy)
         return
     yield Finding("frameworks", "ok", ", ".join(survey.frameworks))
     if "neuronx-cc" not in survey.versions:
-        yield Finding("neuronx-cc", "problem", "the compiler is not installed", _INSTALL)
+        yield Finding("neuronx-cc", "problem", "the compiler is not installed", install)
     if conflict := survey.conflict():
         yield Finding("SDK", "problem", conflict, installed.SEPARATE_ENVIRONMENT_HINT)
-    if NXDI in survey.frameworks and (release := survey.release(NXDI)):
-        name = f"SDK {_SDKS.get(release, 'unknown')}"
-        if release not in _TESTED_NXDI:
-            yield Finding("SDK", "warning", f"{name} has not been tested", _USE_228)
-        elif release > (0, 8):
-            yield Finding("SDK", "warning", f"AWS supports {name} on Trn2 and later", _USE_228)
-        else:
-            yield Finding("SDK", "ok", name)
+    if library := _library_of(survey):
+        yield _verdict_on_sdk(library, _sdks_with(survey, library))
+
+
+def _library_of(survey: installed.InstalledPackages) -> str | None:
+    """Returns the library whose release tells which SDK is installed."""
+    if NXDI in survey.frameworks:
+        return NXDI
+    return NXD if STATIC in survey.frameworks else None
+
+
+def _sdks_with(survey: installed.InstalledPackages, library: str) -> list[sdks.Sdk]:
+    """Returns the SDKs that have the installed release of NxDI or NxD. Two SDKs may share one."""
+    release = survey.release(library) or ()
+    return [each for each in sdks.SDKS if (each.nxdi if library == NXDI else each.nxd) == release]
+
+
+def _verdict_on_sdk(library: str, candidates: list[sdks.Sdk]) -> Finding:
+    name = " or ".join(each.name for each in candidates) or "of an unknown release"
+    if library == NXD and sdks.LAST_WITH_NXD in candidates:
+        remedy = "Run `vllm-neuron verify MODEL` before you rely on it."
+        return Finding("SDK", "warning", f"SDK {name} has not been tested", remedy)
+    if name not in _TESTED_SDKS:
+        detail = f"SDK {name} has not been tested"
+    elif library == NXDI and candidates[0].runtime > sdks.MAIN.runtime:
+        detail = f"AWS supports the NxDI of SDK {name} only on Trn2 and later"
+    else:
+        return Finding("SDK", "ok", f"SDK {name}")
+    return Finding("SDK", "warning", detail, remedies.install_sdk(in_new_environment=True))
+
+
+def _compilers_sdk(survey: installed.InstalledPackages) -> sdks.Sdk | None:
+    compiler = survey.release("neuronx-cc")
+    return next((each for each in sdks.SDKS if each.compiler == compiler), None)
 
 
 def _compiler() -> Iterator[Finding]:
-    """Checks that the compiler, NxDI and nki come from the same SDK, which pip does not ensure."""
+    """Checks that the compiler, the library and nki are from one SDK, which pip does not ensure."""
     if environment.CPU_MODE.get():
         return
     survey = installed.current()
     compiler, nki = survey.release("neuronx-cc"), survey.release("nki")
-    # _sdk has already reported a missing compiler or PyPI's placeholder.
-    if not compiler or compiler < (2, 0):
+    # _sdk has already reported a missing compiler, PyPI's placeholder and AWS's newer stack.
+    if not compiler or compiler < (2, 0) or survey.newer_stack():
         return
-    name = f"neuronx-cc {_dotted(compiler)}"
-    nxdi = survey.release(NXDI) if NXDI in survey.frameworks else None
-    if compiler not in _RUNTIMES:
-        yield Finding("compiler", "warning", f"{name} is from an SDK that is not tested", _INSTALL)
-    elif nxdi and compiler != _COMPILERS.get(nxdi, compiler):
-        detail = f"{name} and NxDI {_dotted(nxdi)} are from different SDKs"
-        yield Finding("compiler", "warning", detail, _INSTALL)
-    wanted = _NKI.get(compiler)
-    if wanted and nki != wanted:
-        found = f"{_dotted(nki)} is installed" if nki else "it is not installed"
-        detail = f"{name} goes with nki {_dotted(wanted)}, and {found}"
-        yield Finding("nki", "problem" if nki else "warning", detail, _INSTALL)
-    elif nki and nki >= (0, 3):
-        detail = f"the kernels of nki {_dotted(nki)} do not run on Inf2 or Trn1"
-        yield Finding("nki", "warning", detail, _INSTALL)
+    name, install = f"neuronx-cc {dotted(compiler)}", remedies.install_sdk()
+    sdk, library = _compilers_sdk(survey), _library_of(survey)
+    if not sdk:
+        yield Finding("compiler", "warning", f"{name} is from an SDK that is not tested", install)
+    elif library and sdk not in (_sdks_with(survey, library) or [sdk]):
+        detail = f"{name} and {library} {survey.versions[library]} are from different SDKs"
+        yield Finding("compiler", "warning", detail, install)
+    if sdk and sdk.nki and nki != sdk.nki:
+        found = f"{dotted(nki)} is installed" if nki else "it is not installed"
+        detail = f"{name} goes with nki {dotted(sdk.nki)}, and {found}"
+        yield Finding("nki", "problem" if nki else "warning", detail, install)
+    elif nki and nki >= (0, 3) and library == NXDI:  # Static graphs use no kernels.
+        detail = f"NxDI's kernels for nki {dotted(nki)} do not run on Inf2 or Trn1"
+        yield Finding("nki", "warning", detail, remedies.install_sdk(in_new_environment=True))
     elif nki:
         yield Finding("nki", "ok", survey.versions["nki"])
 
@@ -179,27 +194,31 @@ def _compiler() -> Iterator[Finding]:
 def _runtime() -> Iterator[Finding]:
     if environment.CPU_MODE.get():
         return
-    compiler = installed.current().release("neuronx-cc") or _MAIN_COMPILER
-    wanted = _RUNTIMES.get(compiler, _RUNTIMES[_MAIN_COMPILER])
-    remedy = f"Install aws-neuronx-runtime-lib {_dotted(wanted)} with apt or dnf."
+    survey, driver = installed.current(), hardware.driver_version()
+    # Where the packages have to be replaced, the runtime must suit their replacement.
+    advised = sdks.LAST_WITH_NXD if remedies.driver_is_too_new() else sdks.MAIN
+    sdk = (None if survey.newer_stack() else _compilers_sdk(survey)) or advised
+    remedy = remedies.install_runtime(sdk)
     try:
         release = runtime_library.version()
     except OSError as error:
         yield Finding("runtime", "problem", f"its library cannot be loaded ({error})", remedy)
         return
-    name = f"libnrt {_dotted(release)}"
-    if release >= _FIRST_SYNCHRONOUS_RUNTIME:
-        detail = f"{name} ignores NxDI's asynchronous mode, so steps cannot overlap"
+    name = f"libnrt {dotted(release)}"
+    if conflict := sdks.conflict(driver, release):
+        yield Finding("runtime", "problem", f"{name} cannot start, because {conflict}", remedy)
+    elif release >= _FIRST_SYNCHRONOUS_RUNTIME:
+        if remedies.driver_is_too_new():
+            remedy = remedies.CHANGE_DRIVER
+        elif sdk.runtime >= _FIRST_SYNCHRONOUS_RUNTIME:
+            remedy = f"{remedies.install_runtime(sdks.MAIN)} {remedies.install_sdk()}"
+        detail = f"{name} has no implicit asynchronous mode, so steps cannot overlap"
         yield Finding("runtime", "warning", detail, remedy)
-    elif release[:2] != wanted[:2]:
-        age = "older" if release < wanted else "newer"
+    elif release[:2] != sdk.runtime[:2]:
+        age = "older" if release < sdk.runtime else "newer"
         yield Finding("runtime", "warning", f"{name} is {age} than the compiler's SDK", remedy)
     else:
         yield Finding("runtime", "ok", name)
-
-
-def _dotted(release: tuple[int, ...]) -> str:
-    return ".".join(map(str, release))
 
 
 def _vllm() -> Iterator[Finding]:
@@ -244,6 +263,7 @@ def _settings() -> Iterator[Finding]:
     for variable in environment.VARIABLES:
         variable.get()
     flags.refuse_variables()
+    chip.refuse_unsafe_variables()
     root = default_root()
     if Store(root).is_writable():
         yield Finding("cache", "ok", str(root))

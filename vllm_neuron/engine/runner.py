@@ -78,9 +78,6 @@ class RunnerBase(Upkeep):
         if (server := multiprocessing.parent_process()) and server.sentinel is not None:
             exit_with_parent.die_when_closed(server.sentinel, os.getpid())
         chip.take_cores(self.vllm_config, self.spec, self.local_rank)
-        if self.vllm_config.additional_config[chip.CORES_KEY]:
-            kind = "stage" if self.spec.stages else "replica"
-            logger.info("This %s has NeuronCores %s.", kind, os.environ["NEURON_RT_VISIBLE_CORES"])
         self._load(replace(downloaded(self.vllm_config), stage=self.spec.stage))
         self.load_seconds = time.monotonic() - started
         stepper = getattr(self, "stepper", None)  # A pipeline's earlier stages have none.

@@ -18,11 +18,11 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.table import FRAMEWORKS
 from vllm_neuron.machine import interpreter
 
-INDEX = "https://pip.repos.neuron.amazonaws.com"
 SEPARATE_ENVIRONMENT_HINT = (
     "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
 )
 
+_LITE = "libtorch-neuronx-lite"
 _OTHERS = "torch", "transformers", "torch-neuronx", "torch-xla", "neuronx-cc", "libneuronxla", "nki"
 _HANDSHAKE_SECONDS = 120
 
@@ -52,6 +52,20 @@ class InstalledPackages:
         found = re.match(r"(\d+)\.(\d+)", self.versions.get(distribution, ""))
         return (int(found[1]), int(found[2])) if found else None
 
+    def newer_stack(self) -> str | None:
+        """Says so if this environment has AWS's successor to the stack that the frameworks need."""
+        # After 2.9, torch-neuronx is another backend under the same name, with no tracer.
+        if (self.release("torch-neuronx") or (0, 0)) >= (2, 10):
+            name = "torch-neuronx"
+        elif not self.frameworks and (self.release(_LITE) or (0, 0)) >= (2, 0):
+            name = _LITE
+        else:
+            return None
+        return (
+            f"{name} {self.versions[name]} is part of AWS's stack for Trn2 and Trn3, which this "
+            "backend does not run on"
+        )
+
     def conflict(self) -> str | None:
         """Says why the installed packages cannot work together, or returns None if they can."""
         # torch-neuronx is built for one release of torch, and its version starts with that release.
@@ -75,19 +89,6 @@ class InstalledPackages:
         return listed + (f", and transformers {newer} for the models that need it" if newer else "")
 
 
-def install_command(framework: str) -> str:
-    """Returns the pip command that installs a framework.
-
-    Without the constraints file, pip would take a newer SDK, which no longer supports Inf2 and
-    Trn1.
-    """
-    entry = FRAMEWORKS[framework]
-    return (
-        f"pip install '.[{entry.extra}]' -c requirements/sdk-{entry.sdk}.txt "
-        f"--extra-index-url {INDEX}"
-    )
-
-
 def current() -> InstalledPackages:
     """Surveys the interpreter that runs the framework: VLLM_NEURON_PYTHON, or else this one."""
     python = interpreter.chosen()
@@ -96,7 +97,7 @@ def current() -> InstalledPackages:
 
 def here() -> InstalledPackages:
     """Surveys the interpreter of this process."""
-    versions = {name: version(name) for name in _OTHERS}
+    versions = {name: version(name) for name in (*_OTHERS, _LITE)}
     libraries = [entry.distribution for entry in FRAMEWORKS.values()]
     versions |= {name: version(name) or _source_version(name) for name in libraries}
     return InstalledPackages(

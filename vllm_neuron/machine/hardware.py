@@ -1,15 +1,16 @@
-"""Finds this machine's NeuronCores, from the driver's files and the runtime's variables."""
+"""Finds this machine's chips and memory, from the files of the driver and the kernel."""
 
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
+import re
 from pathlib import Path
-
-from vllm_neuron.errors import UnsupportedError
 
 DEV = Path("/dev")
 SYSFS = Path("/sys/devices/virtual/neuron_device")
+DRIVER = Path("/sys/module/neuron/version")
 # A container's memory limit, under version 2 and version 1 of Linux's control groups.
 MEMORY_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -17,9 +18,6 @@ MEMORY_LIMITS = (
 )
 CORE_BYTES = 16 << 30  # The device memory of one core, on both Inferentia2 and Trainium1.
 CORES_PER_CHIP = 2
-# This variable repeats the value that we gave NEURON_RT_NUM_CORES, so that we do not later mistake
-# that value for the user's.
-_OUR_COUNT = "_VLLM_NEURON_NUM_CORES"
 
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"
 # The environment variables that change what the tracer or the compiler produces.
@@ -37,19 +35,38 @@ COMPILER_VARIABLES = (
 )
 
 
+def _read(file: Path) -> str:
+    """Returns a file's text, or "" if the file is missing or closed to this user."""
+    try:
+        return file.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _glob(folder: Path, pattern: str) -> list[Path]:
+    """Path.glob would raise PermissionError below a folder that is closed to this user."""
+    return sorted(folder / name for name in glob.glob(pattern, root_dir=folder))
+
+
+def driver_version() -> tuple[int, ...] | None:
+    """Returns the version of the host's driver, if one is loaded. A container sees it too."""
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", _read(DRIVER))
+    return tuple(map(int, found.groups())) if found else None
+
+
 def chips() -> list[str]:
     """Returns the names of the chips that this process can use, such as "neuron0".
 
     They come from /dev, because a container sees all of the machine's chips in sysfs but has only
     its own device files.
     """
-    return sorted(path.name for path in DEV.glob("neuron[0-9]*"))
+    return [path.name for path in _glob(DEV, "neuron[0-9]*")]
 
 
 def chip_name() -> str | None:
     """Returns the driver's name for the kind of chip, such as "Inferentia2", if there is a chip."""
     files = (SYSFS / chip / "info/architecture/device_name" for chip in chips())
-    return next((file.read_text().strip() for file in files if file.is_file()), None)
+    return next(filter(None, map(_read, files)), None)
 
 
 def target() -> str:
@@ -69,68 +86,13 @@ def installed_cores() -> int:
 
 def instance_cores() -> int:
     """Returns the number of cores in the whole instance. A container may have only some."""
-    listed = [path.name for path in SYSFS.glob("neuron[0-9]*")]
+    listed = [path.name for path in _glob(SYSFS, "neuron[0-9]*")]
     return sum(map(_core_count, listed or chips()))
 
 
 def _core_count(chip: str) -> int:
-    file = SYSFS / chip / "core_count"
-    return int(file.read_text()) if file.is_file() else CORES_PER_CHIP
-
-
-def parse_cores(text: str) -> list[int]:
-    """Parses a value of NEURON_RT_VISIBLE_CORES, such as ``3``, ``0-7`` or ``0,1,4-5``."""
-    cores: list[int] = []
-    for part in text.split(","):
-        first, dash, last = (each.strip() for each in part.partition("-"))
-        if not first.isdecimal() or (dash and not (last.isdecimal() and int(last) >= int(first))):
-            raise UnsupportedError(
-                f"NEURON_RT_VISIBLE_CORES is {text!r}. Give numbers or ranges, as in 0,1,4-7."
-            )
-        cores += range(int(first), int(last or first) + 1)
-    if len(set(cores)) < len(cores):
-        raise UnsupportedError(f"NEURON_RT_VISIBLE_CORES ({text}) names a core twice.")
-    return cores
-
-
-def format_cores(cores: list[int]) -> str:
-    """Writes cores as a value for NEURON_RT_VISIBLE_CORES."""
-    if len(cores) > 1 and cores == list(range(cores[0], cores[-1] + 1)):
-        return f"{cores[0]}-{cores[-1]}"
-    return ",".join(map(str, cores))
-
-
-def visible_cores() -> list[int] | None:
-    """Returns the ids of the cores that the runtime may use.
-
-    It returns None if there is no chip and no variable names any cores, as on a machine that only
-    compiles.
-    """
-    if text := os.environ.get("NEURON_RT_VISIBLE_CORES"):
-        return parse_cores(text)
-    if text := _users_core_count():
-        if not text.isdecimal():
-            raise UnsupportedError(f"NEURON_RT_NUM_CORES is {text!r}. Give a number of cores.")
-        return list(range(int(text)))
-    return list(range(installed_cores())) or None
-
-
-def _users_core_count() -> str | None:
-    text = os.environ.get("NEURON_RT_NUM_CORES")
-    return None if text == os.environ.get(_OUR_COUNT) else text
-
-
-def reserve_cores(count: int) -> None:
-    """Has the runtime take only ``count`` cores instead of all, unless the user has chosen cores.
-
-    The number is never lowered, because an earlier engine's child process may have to start again.
-    """
-    if os.environ.get("NEURON_RT_VISIBLE_CORES") or _users_core_count():
-        return
-    if count > 1:  # Cores that work together are reserved as whole chips.
-        count += -count % CORES_PER_CHIP
-    count = max(count, int(os.environ.get("NEURON_RT_NUM_CORES") or 0))
-    os.environ["NEURON_RT_NUM_CORES"] = os.environ[_OUR_COUNT] = str(count)
+    # Before SDK 2.30's driver, only root can read this file.
+    return int(_read(SYSFS / chip / "core_count") or CORES_PER_CHIP)
 
 
 def memory_in_use() -> dict[str, dict[str, int]]:
@@ -141,11 +103,11 @@ def memory_in_use() -> dict[str, dict[str, int]]:
     """
     cores = {}
     for chip in chips():
-        for folder in sorted((SYSFS / chip).glob("neuron_core*/stats/memory_usage/device_mem")):
+        for folder in _glob(SYSFS / chip, "neuron_core*/stats/memory_usage/device_mem"):
             files = {"total": folder / "total"}
-            files |= {file.parent.name: file for file in sorted(folder.glob("*/total"))}
-            with contextlib.suppress(OSError, ValueError):
-                counts = {kind: int(file.read_text()) for kind, file in files.items()}
+            files |= {file.parent.name: file for file in _glob(folder, "*/total")}
+            with contextlib.suppress(ValueError):
+                counts = {kind: int(_read(file)) for kind, file in files.items()}
                 cores[f"{chip}/{folder.parents[2].name}"] = counts
     return cores
 
@@ -153,5 +115,5 @@ def memory_in_use() -> dict[str, dict[str, int]]:
 def host_bytes() -> int:
     """Returns the host memory that this process may use, which a container may limit."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limits = (file.read_text().strip() for file in MEMORY_LIMITS if file.is_file())
+    limits = map(_read, MEMORY_LIMITS)
     return min([total, *(int(text) for text in limits if text.isdecimal())])

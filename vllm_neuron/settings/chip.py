@@ -1,4 +1,4 @@
-"""Refuses settings that need Trn2 or later, and divides the NeuronCores among the workers."""
+"""Refuses what this machine cannot run, and divides the NeuronCores among the workers."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.machine import hardware, instances, interpreter
-from vllm_neuron.settings import environment
+from vllm_neuron.frameworks import remedies
+from vllm_neuron.machine import cores, hardware, instances, interpreter, runtime_library, sdks
 
 logger = logging.getLogger(__name__)
 
-# This key of additional_config holds each local worker's NEURON_RT_VISIBLE_CORES.
+# This key of additional_config holds each local worker's share of the cores.
 CORES_KEY = "neuron_cores"
 
 _LOGICAL_CORES = "logical_nc_config", "logical_neuron_cores"
@@ -47,8 +47,32 @@ def refuse_later_chips(overrides: Mapping[str, Any]) -> None:
         )
 
 
-def cores_by_replica(spec: Spec, parallel: Any) -> list[str]:
-    """Checks that there are enough cores, and returns those of each worker on this host.
+def refuse_unsafe_variables() -> None:
+    # AWS's newer plugin sets this one, so a script that was written for it may too.
+    name = "NEURON_RT_DISABLE_EXECUTION_BARRIER"
+    if os.environ.get(name, "").strip().lower() not in ("", "0", "false"):
+        raise UnsupportedError(
+            f"{name} is set. Without that barrier, cores that are in different graphs can exchange "
+            "values, which hangs or gives wrong tokens with no error. Unset it."
+        )
+
+
+def _refuse_runtime_that_cannot_start() -> None:
+    if not (driver := hardware.driver_version()):
+        return
+    try:
+        runtime = runtime_library.version()
+    except OSError:  # The SDK's interpreter may still find the library.
+        return
+    if conflict := sdks.conflict(driver, runtime):
+        raise UnsupportedError(
+            f"The Neuron runtime is {sdks.dotted(runtime)}, and {conflict}. "
+            + remedies.install_runtime(sdks.MAIN)
+        )
+
+
+def cores_by_replica(spec: Spec, parallel: Any) -> list[cores.Share]:
+    """Checks that the cores suit the workers, and returns those of each worker on this host.
 
     A worker is a replica, or a stage of one. The list is empty if there is only one worker, if Ray
     hands out the cores, and in CPU mode.
@@ -89,45 +113,51 @@ def _warn_of_unlisted_degree(tp: int) -> None:
 
 
 def _mention_idle_cores(tp: int, replicas: int) -> None:
-    cores = min(len(hardware.visible_cores() or ()), hardware.installed_cores())
-    if tp == 1 and cores > replicas:
-        more = "" if versions.IS_V0 else f", or --data-parallel-size {cores} for more replicas"
+    count = min(cores.available(), hardware.installed_cores())
+    if tp == 1 and count > replicas:
+        more = "" if versions.IS_V0 else f", or --data-parallel-size {count} for more replicas"
         logger.info(
             "With a tensor_parallel_size of 1, %d of the %d NeuronCores stay idle, and one core "
             "has half of its chip's memory and bandwidth. Pass --tensor-parallel-size 2 for faster "
             "tokens%s.",
-            cores - replicas, cores, more,
+            count - replicas, count, more,
         )  # fmt: skip
 
 
-def divide_cores(tp: int, replicas: int, stages: int = 1) -> list[str]:
-    """Returns a value of NEURON_RT_VISIBLE_CORES for each worker, with ``tp`` cores in each."""
-    needed = tp * replicas * stages
-    cores = hardware.visible_cores() or list(range(needed))
-    if len(cores) < needed:
+def divide_cores(tp: int, replicas: int, stages: int = 1) -> list[cores.Share]:
+    """Returns a share of ``tp`` cores for each worker."""
+    needed, available = tp * replicas * stages, cores.available()
+    if 0 < available < needed:
         each = f" x {stages} stages on this host" * (stages > 1)
         raise UnsupportedError(
             f"tensor_parallel_size {tp} x data_parallel_size {replicas}{each} needs "
-            f"{needed} NeuronCores, and {len(cores)} are visible. Lower either flag, "
-            "or widen NEURON_RT_VISIBLE_CORES."
+            f"{needed} NeuronCores, and {available} are visible. Lower either flag, "
+            f"or allow more cores in {cores.VISIBLE} or {cores.COUNT}."
         )
-    return [hardware.format_cores(cores[at : at + tp]) for at in range(0, needed, tp)]
+    return cores.divide(tp, replicas * stages)
 
 
 def take_cores(config: Any, spec: Spec, local_rank: int = 0) -> None:
-    """Limits the worker's process to its own cores. Call it before the Neuron runtime starts."""
+    """Limits the worker's process to its own cores. Call it before anything compiles or loads.
+
+    It also refuses what the runtime would refuse only after the compile. Under Ray, the worker's
+    host and variables are not those that the server has checked.
+    """
+    if spec.cpu:
+        return
+    refuse_unsafe_variables()
+    cores.refuse_absent()
     parallel = config.parallel_config
     if shares := config.additional_config.get(CORES_KEY):
         stages = parallel.local_world_size if spec.stages else 1
-        index = (parallel.data_parallel_rank_local or 0) * stages + local_rank
-        os.environ["NEURON_RT_VISIBLE_CORES"] = shares[index]
-        os.environ.pop("NEURON_RT_NUM_CORES", None)
-        return
-    # The runtime reserves its cores once for a whole process. If that is the user's own process, we
-    # let it take all of them. Otherwise a later engine with a larger tensor-parallel degree could
-    # not start there.
-    has_own_process = (
-        multiprocessing.parent_process() is not None or interpreter.chosen() is not None
-    )
-    if has_own_process and hardware.chips() and not environment.CPU_MODE.get():
-        hardware.reserve_cores(spec.tp)
+        taken = cores.take(shares[(parallel.data_parallel_rank_local or 0) * stages + local_rank])
+        logger.info("This %s has %s.", "stage" if spec.stages else "replica", taken)
+    else:
+        cores.settle(spec.tp)
+        # The runtime reserves its cores once for a whole process. If that is the user's own
+        # process, we let it take all of them. Otherwise a later engine with a larger
+        # tensor-parallel degree could not start there.
+        has_own_process = multiprocessing.parent_process() or interpreter.chosen()
+        if has_own_process and hardware.chips():
+            cores.reserve(spec.tp)
+    _refuse_runtime_that_cannot_start()

@@ -1,7 +1,7 @@
 """The environment variables with which users configure this package.
 
 Those of the Neuron runtime and compiler, and those of vLLM, are read where they matter: mostly in
-``machine/hardware.py`` and ``builds/``.
+``machine/`` and ``builds/``.
 """
 
 from __future__ import annotations

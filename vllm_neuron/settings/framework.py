@@ -8,27 +8,35 @@ from dataclasses import replace
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks import installed, remedies
 from vllm_neuron.frameworks.table import FRAMEWORKS, STATIC
 from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import environment, prebuilt
 
 logger = logging.getLogger(__name__)
 
-_HOW_TO_INSTALL = (
-    "The frameworks, and how to install each from this project's folder:\n"
-    + "".join(f"  {name}: {installed.install_command(name)}\n" for name in FRAMEWORKS)
-    + "The packages of these names on PyPI are placeholders. "
-    "If the SDK has an environment of its own, name its python in VLLM_NEURON_PYTHON. "
-    "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
-)
+
+def _how_to_install() -> str:
+    if remedies.driver_is_too_new():
+        commands = f"{remedies.install_sdk()}\n"
+    else:
+        commands = "The frameworks, and how to install each from this project's folder:\n"
+        commands += "".join(f"  {name}: {remedies.install_command(name)}\n" for name in FRAMEWORKS)
+    return (
+        f"{commands}The packages of these names on PyPI are placeholders. "
+        "If the SDK has an environment of its own, name its python in VLLM_NEURON_PYTHON. "
+        "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
+    )
 
 
 def candidates(model_impl: str | None = None) -> list[str]:
     """Returns the installed frameworks that the user's settings allow, best first."""
     named = environment.FRAMEWORK.get()
     if named and named not in FRAMEWORKS:
-        raise UnsupportedError(f"VLLM_NEURON_FRAMEWORK={named} is unknown. {_HOW_TO_INSTALL}")
+        raise UnsupportedError(
+            f"VLLM_NEURON_FRAMEWORK={named} is unknown. It takes {', '.join(FRAMEWORKS)}. "
+            + _how_to_install()
+        )
     cpu_mode = environment.CPU_MODE.get()
     if cpu_mode or model_impl == "transformers":
         if named not in (None, STATIC):
@@ -49,6 +57,9 @@ def candidates(model_impl: str | None = None) -> list[str]:
     named = named or built_by
     survey = installed.current()
     where = f" under {python} ({survey})" if (python := interpreter.chosen()) else ""
+    if newer := survey.newer_stack():
+        remedy = remedies.install_sdk(in_new_environment=True)
+        raise UnsupportedError(f"No Neuron framework is installed{where}: {newer}. {remedy}")
     if missing := [name for name in ("torch", "transformers") if name not in survey.versions]:
         raise UnsupportedError(
             f"{missing[0]} is not installed{where}. Install the Neuron SDK there."
@@ -59,7 +70,7 @@ def candidates(model_impl: str | None = None) -> list[str]:
         usable = [name for name in usable if name != STATIC]
     if not usable:
         what = f"The framework {named} is not" if named else "No Neuron framework is"
-        raise UnsupportedError(f"{what} installed{where}. {_HOW_TO_INSTALL}")
+        raise UnsupportedError(f"{what} installed{where}. {_how_to_install()}")
     if conflict := survey.conflict():
         raise UnsupportedError(f"{conflict}{where}. {installed.SEPARATE_ENVIRONMENT_HINT}")
     if not (

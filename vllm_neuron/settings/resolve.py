@@ -77,6 +77,7 @@ def prepare(given: dict[str, Any]) -> dict[str, Any]:
     with Refusals() as refusals:
         refusals.add(*flags.unsupported(given).values())
         refusals.attempt(flags.refuse_variables)
+        refusals.attempt(chip.refuse_unsafe_variables)
         refusals.attempt(pipeline.refuse_flags, given)
         refusals.attempt(places.read)
         refusals.attempt(framework.candidates, given.get("model_impl"))
@@ -111,7 +112,7 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         spec = refusals.attempt(features.with_speculation, spec, config, given) or spec
         wanted = tracing.apply(recurrence.without_speculation(spec, config), config, given)
 
-        def share_cores(spec: Spec) -> list[str]:
+        def share_cores(spec: Spec) -> list[str | int]:
             return chip.cores_by_replica(spec, config.parallel_config)
 
         spec = precision.fitted(

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
+from vllm_neuron.machine import cores
 from vllm_neuron.settings import cache, chip, environment
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
@@ -78,12 +79,12 @@ class Engine:
     def _start_replicas(self, count: int, arguments: dict[str, Any]) -> int:
         """Starts a process for each replica, and returns the smallest of their maximum lengths."""
         tp = arguments["tensor_parallel_size"]
-        shares = [""] * count if environment.CPU_MODE.get() else chip.divide_cores(tp, count)
+        shares = [0] * count if environment.CPU_MODE.get() else chip.divide_cores(tp, count)
         context = multiprocessing.get_context("spawn")
         self._pools = [ProcessPoolExecutor(1, context) for _ in shares]
         starts = [
-            pool.submit(_start, cores, count, arguments)
-            for pool, cores in zip(self._pools, shares, strict=True)
+            pool.submit(_start, share, count, arguments)
+            for pool, share in zip(self._pools, shares, strict=True)
         ]
         return min(each.result() for each in starts)
 
@@ -98,16 +99,14 @@ def _length(llm: Any) -> int:
     return int(llm.llm_engine.model_config.max_model_len)
 
 
-def _start(cores: str, replicas: int, arguments: dict[str, Any]) -> int:
+def _start(share: cores.Share, replicas: int, arguments: dict[str, Any]) -> int:
     """Starts the engine in a replica's process, and returns its maximum length."""
     global _replica
     import torch
 
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    if cores:
-        os.environ["NEURON_RT_VISIBLE_CORES"] = cores
-        os.environ.pop("NEURON_RT_NUM_CORES", None)
-        print(f"A replica has NeuronCores {cores}.", flush=True)
+    if share:
+        print(f"A replica has {cores.take(share)}.", flush=True)
     torch.set_num_threads(max(torch.get_num_threads() // replicas, 1))
     _replica = _open(arguments)
     return _length(_replica)
