@@ -2,6 +2,7 @@
 #   neuron  SDK 2.28 and vLLM 0.35.0, for Inf2 and Trn1
 #   tnx     SDK 2.25's transformers-neuronx and vLLM 0.9.2
 #   cpu     CPU mode and vLLM 0.35.0
+# The first two need a host whose Neuron driver is older than 2.29.
 # For SageMaker, which expects root, add --build-arg RUN_AS=0.
 ARG IMAGE=neuron
 
@@ -22,7 +23,8 @@ RUN docker/install.sh "${RELEASE}" /opt/vllm "${SDK_FOLDER:-}" \
     && useradd --uid 10001 --create-home server \
     && install -d -o server /cache
 
-ENV PATH=/opt/vllm/bin:${PATH} VLLM_CACHE_ROOT=/cache/vllm HF_HOME=/cache/huggingface
+# AWS's images point TEMP at a folder that only their own user can write.
+ENV PATH=/opt/vllm/bin:${PATH} VLLM_CACHE_ROOT=/cache/vllm HF_HOME=/cache/huggingface TEMP=/tmp
 ARG RUN_AS=10001
 USER ${RUN_AS}
 WORKDIR /home/server

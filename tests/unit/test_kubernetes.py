@@ -20,11 +20,14 @@ from tests.support.chart import (
     the,
     variables_of,
 )
+from tests.support.kubernetes_api import cluster_with
 from vllm_neuron.compat import versions
 from vllm_neuron.machine.instances import INSTANCES
 
 EXAMPLES = {path.stem: path for path in (CHART.parent / "examples").glob("*.yaml")}
 PIPELINE = {"stages": 4, "hosts": 2}
+SCHEDULER = {"schedulerName": "default-scheduler"}
+SALT = {"secretSalt": "0123456789abcdef"}
 EVERYTHING = {
     "image": {"repository": "registry.invalid/a", "tag": "1.10", "pullSecrets": ["pull"]},
     "env": {"A": 1},
@@ -37,6 +40,8 @@ EVERYTHING = {
         {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
     ],
     "priorityClassName": "high",
+    "mediaDomains": ["images.example"],
+    **SCHEDULER,
     "rollout": {"maxUnavailable": "25%"},
     "probes": {"readinessPath": "/health_generate"},
     "autoscaling": {"enabled": True, "target": 0.5},
@@ -242,6 +247,10 @@ def secret_behind(objects, role, variable):
     return secret["metadata"], base64.b64decode(secret["data"][reference["key"]]).decode()
 
 
+def checksum(objects, role):
+    return pods(objects)[role]["metadata"]["annotations"]["checksum/secrets"]
+
+
 def test_secrets():
     assert not {"HF_TOKEN", "VLLM_API_KEY"} & set(sources(pods(render())["server"]))
     mine = render(hubToken={"existingSecret": "mine", "key": "k"})
@@ -249,11 +258,30 @@ def test_secrets():
         "secretKeyRef": {"name": "mine", "key": "k"}
     }
     assert not of_kind(mine, "Secret")
-    first, second = (render(apiKey={"value": each}) for each in ("first-key", "second-key"))
+    first, second = (render(apiKey={"value": each}, **SALT) for each in ("first-key", "second-key"))
     assert secret_behind(first, "server", "VLLM_API_KEY")[1] == "first-key"
     assert "first-key" not in str(first)
     assert pods(first)["server"] != pods(second)["server"]  # So the servers restart.
     assert the(first, "Job") == the(second, "Job")
+
+
+def test_only_the_secret_holds_what_a_guess_could_be_tested_against():
+    """Two installs with the same secrets have no hash in common, not even in the Job's name."""
+    first, second = (render(apiKey={"value": "k"}, hubToken={"value": "t"}) for _ in range(2))
+    for role in "server", "compile":
+        assert len({checksum(first, role), checksum(second, role)}) == 2
+    assert the(first, "Job")["metadata"]["name"] != the(second, "Job")["metadata"]["name"]
+    stored = the(first, "Secret")["data"]["salt"]
+    rest = str([each for each in first if each["kind"] != "Secret"])
+    assert stored not in rest and base64.b64decode(stored).decode() not in rest
+
+
+def test_an_upgrade_restarts_the_servers_only_for_a_new_secret(tmp_path):
+    installed = render(apiKey={"value": "old"})
+    with cluster_with(installed, tmp_path) as options:
+        same, changed = (render(*options, apiKey={"value": each}) for each in ("old", "new"))
+    assert all(the(same, kind) == the(installed, kind) for kind in ("Deployment", "Secret"))
+    assert checksum(changed, "server") != checksum(installed, "server")
 
 
 def test_an_upgrade_compiles_before_it_touches_the_servers():
@@ -333,8 +361,9 @@ def test_text_stays_text(text):
         podAnnotations=notes,
         service={"annotations": notes},
         pipeline=PIPELINE,
+        **SCHEDULER,
     )
-    assert len(objects) == len(render(hubToken={"value": "a"}, pipeline=PIPELINE))
+    assert len(objects) == len(render(hubToken={"value": "a"}, pipeline=PIPELINE, **SCHEDULER))
     assert the(objects, "Service")["metadata"]["annotations"] == notes
     for role, pod in pods(objects).items():
         words = [f"/{text}", f"--chat-template={text}", "--served-model-name", "a", f"a{text}"]
@@ -357,18 +386,37 @@ def test_text_stays_text(text):
     ],
 )
 def test_the_chips_of_a_pod(values, wanted):
-    assert {chips(pod) for pod in serving(render(**values)).values()} == {wanted}
+    assert {chips(pod) for pod in serving(render(**values, **SCHEDULER)).values()} == {wanted}
+
+
+@pytest.mark.parametrize("name", INSTANCES)
+def test_a_pod_can_have_a_whole_node_under_any_scheduler_and_no_more(name):
+    whole = INSTANCES[name].cores // 2
+    assert chips(pods(render(instanceTypes=[name], chips=whole))["server"]) == whole
+    with pytest.raises(RefusedError, match=f"on {name} a pod can have only"):
+        render(instanceTypes=[name], flags={"data-parallel-size": whole + 1}, **SCHEDULER)
+
+
+@pytest.mark.skipif(versions.IS_V0, reason="vLLM 0.9.2 has no such flag, and takes no images")
+@pytest.mark.parametrize(
+    ("domains", "allowed"),
+    [(["*"], None), ([], ["none.invalid"]), (["a.example", "b.example"],) * 2],
+)
+def test_media_domains(domains, allowed):
+    server = pods(render(mediaDomains=domains))["server"]
+    assert parse(arguments_of(server)).allowed_media_domains == allowed
+    assert variables_of(server).get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == (allowed and "0")
 
 
 def test_a_pipeline_on_one_host_is_a_deployment():
-    objects = render(pipeline={"stages": 2})
+    objects = render(pipeline={"stages": 2}, **SCHEDULER)
     parsed = parse(arguments_of(pods(objects)["server"]))
     assert workload(objects)["kind"] == "Deployment"
     assert (parsed.pipeline_parallel_size, parsed.nnodes) == (2, 1)
 
 
 def test_a_pipeline_across_hosts():
-    objects = render(pipeline=PIPELINE, replicas=3)
+    objects = render(pipeline=PIPELINE, replicas=3, **SCHEDULER)
     group, roles = the(objects, "LeaderWorkerSet"), pods(objects)
     assert (group["spec"]["replicas"], group["spec"]["leaderWorkerTemplate"]["size"]) == (3, 2)
     assert group["metadata"]["name"] != the(objects, "Service")["metadata"]["name"]
@@ -416,6 +464,13 @@ def test_a_probe_that_runs_a_step_has_time_for_it():
         ({"pipeline": {"stages": 3, "hosts": 2}}, "multiple of pipeline.hosts"),
         ({"pipeline": PIPELINE, "flags": {"data-parallel-size": 2}}, "set replicas"),
         ({"chips": 1, "flags": {"tensor-parallel-size": 8}}, "8 cores, which is 4 chips"),
+        ({"chips": 2}, "Set schedulerName"),
+        ({"chips": 2, "instanceTypes": ["trn1.32xlarge"], **SCHEDULER}, "only 1, 4, 8, 16"),
+        ({"chips": 13, **SCHEDULER}, "asks for 13 chips"),
+        ({"secretSalt": "short"}, "secretSalt"),
+        ({"mediaDomains": ["*", "a.example"]}, "allows every domain"),
+        ({"mediaDomains": ["*.example"]}, "mediaDomains"),
+        ({"mediaDomains": [], "flags": {"allowed-media-domains": "a"}}, "Remove those"),
         ({"cache": {"persistent": False}}, "No build could reach the servers"),
         ({"cache": {"persistent": False, "existingClaim": "a"}}, "needs cache.persistent"),
         ({"rollout": {"maxUnavailable": 0}}, "cannot both be 0"),

@@ -21,6 +21,12 @@ envFrom: []
 # For each, name a Secret of yours and its key, or give the value and the chart makes a Secret.
 hubToken: {existingSecret: "", key: token, value: ""}
 apiKey: {existingSecret: "", key: key, value: ""}
+# Salts the checksum of those values. Helm makes one and keeps it. `helm template` cannot keep it,
+# so there give 16 or more random characters, and guard them like the secrets.
+secretSalt: ""
+
+# The hosts from which a request's image may be fetched. * is any, and [] leaves only data: URLs.
+mediaDomains: ["*"]
 
 # The weights and the builds.
 cache:
@@ -66,7 +72,9 @@ nodeSelector: {}
 tolerations:
   - {key: aws.amazon.com/neuron, operator: Exists, effect: NoSchedule}
 topologySpreadConstraints: []
-schedulerName: ""  # AWS requires its scheduler extension for a pod with more than one chip.
+# A pod with several of a node's chips needs the scheduler that has AWS's extension. That may be
+# default-scheduler.
+schedulerName: ""
 priorityClassName: ""
 
 drain:

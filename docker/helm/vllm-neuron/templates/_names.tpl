@@ -45,3 +45,16 @@ matchExpressions:
 {{- end }}
 {{- .Values.chips | default $needed | int }}
 {{- end }}
+
+{{/*
+The salt of the secrets' checksum. It is made at the first install and kept in the chart's Secret,
+so that an upgrade with the same secrets restarts nothing. It goes into .Values, so that every
+template gets the same one.
+*/}}
+{{- define "neuron.salt" -}}
+{{- if not .Values.secretSalt }}
+{{- $kept := lookup "v1" "Secret" .Release.Namespace .Release.Name | dig "data" "salt" "" | b64dec }}
+{{- $_ := set .Values "secretSalt" ($kept | default (randAlphaNum 32)) }}
+{{- end }}
+{{- .Values.secretSalt }}
+{{- end }}

@@ -12,8 +12,12 @@ labels:
 {{- $annotations := deepCopy $values.podAnnotations }}
 {{- $secrets := list $values.hubToken.value (ternary "" $values.apiKey.value (eq .role "compile")) }}
 {{- if compact $secrets }}
-{{- /* A pod reads its variables once, so a new secret needs new pods. */}}
-{{- $_ := set $annotations "checksum/secrets" (toJson $secrets | sha256sum) }}
+{{- /*
+A pod reads its variables once, so a new secret needs new pods. Without the salt, whoever may list
+pods could test guesses against this hash.
+*/}}
+{{- $salted := prepend $secrets (include "neuron.salt" .root) }}
+{{- $_ := set $annotations "checksum/secrets" (toJson $salted | sha256sum) }}
 {{- end }}
 {{- with $annotations }}
 {{ include "neuron.annotations" . }}
@@ -98,6 +102,10 @@ env:
   {{- if eq .role "server" }}
   {{- include "neuron.secretVariable" (list "VLLM_API_KEY" $values.apiKey $own) }}
   {{- end }}
+  {{- if and (not $isJob) (not (has "*" $values.mediaDomains)) }}
+  {{- /* vLLM checks only the first address, so an allowed site could send it anywhere. */}}
+  - {name: VLLM_MEDIA_URL_ALLOW_REDIRECTS, value: "0"}
+  {{- end }}
   {{- range $name, $value := $values.env }}
   - name: {{ quote $name }}
     value: {{ include "neuron.literal" $value }}
@@ -146,6 +154,13 @@ spec:
       {{- include "neuron.container" . | nindent 6 }}
       args:
         {{- include "neuron.flags" .root | nindent 8 }}
+        {{- if not (has "*" $values.mediaDomains) }}
+        {{- /* To vLLM, an empty list allows every domain. No name ending in .invalid resolves. */}}
+        - "--allowed-media-domains"
+        {{- range $values.mediaDomains | default (list "none.invalid") }}
+        - {{ quote . }}
+        {{- end }}
+        {{- end }}
         {{- with $values.drain.finishSeconds }}
         - "--shutdown-timeout={{ int . }}"
         {{- end }}

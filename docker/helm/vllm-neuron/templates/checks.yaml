@@ -42,6 +42,39 @@
 {{- fail "For several pipelines across hosts, set replicas and not flags.data-parallel-size." }}
 {{- end }}
 
+{{- /* The numbers of chips that AWS's scheduler extension gives a pod. The last is the whole node. */}}
+{{- $torus := list 1 4 8 16 }}
+{{- $offers := dict
+  "inf2.xlarge" (list 1) "inf2.8xlarge" (list 1) "trn1.2xlarge" (list 1)
+  "inf2.24xlarge" (untilStep 1 7 1) "inf2.48xlarge" (untilStep 1 13 1)
+  "trn1.32xlarge" $torus "trn1n.32xlarge" $torus }}
+{{- $chips := include "neuron.chips" . | int }}
+{{- $fits := false }}
+{{- $sharesNode := false }}
+{{- $offered := list }}
+{{- range .Values.instanceTypes }}
+{{- $counts := index $offers . | default list }}
+{{- $offered = concat $offered $counts }}
+{{- if has $chips $counts }}
+{{- $fits = true }}
+{{- $sharesNode = or $sharesNode (lt $chips (last $counts)) }}
+{{- end }}
+{{- end }}
+{{- if not $fits }}
+{{- fail (printf "Each pod asks for %d chips, and on %s a pod can have only %s. Raise chips to one of those, or change instanceTypes or the flags." $chips (join " or " .Values.instanceTypes) (uniq $offered | join ", ")) }}
+{{- end }}
+{{- if and (gt $chips 1) $sharesNode (not .Values.schedulerName) }}
+{{- fail (printf "Each pod asks for %d of a node's chips, and only AWS's scheduler extension makes sure that they are neighbours. Set schedulerName to the scheduler that has it, which may be default-scheduler." $chips) }}
+{{- end }}
+
+{{- if not (has "*" .Values.mediaDomains) }}
+{{- if or (hasKey .Values.flags "allowed-media-domains") (hasKey .Values.env "VLLM_MEDIA_URL_ALLOW_REDIRECTS") }}
+{{- fail "mediaDomains decides on flags.allowed-media-domains and env.VLLM_MEDIA_URL_ALLOW_REDIRECTS. Remove those." }}
+{{- end }}
+{{- else if gt (len .Values.mediaDomains) 1 }}
+{{- fail "A * in mediaDomains allows every domain. Remove it, or the others." }}
+{{- end }}
+
 {{- if and .Values.cache.existingClaim (not .Values.cache.persistent) }}
 {{- fail "cache.existingClaim needs cache.persistent." }}
 {{- end }}

@@ -4,6 +4,7 @@ kind: Secret
 metadata:
   {{- include "neuron.metadata" . | nindent 2 }}
 data:
+  salt: {{ include "neuron.salt" . | b64enc | quote }}
   {{- with .Values.hubToken.value }}
   HF_TOKEN: {{ b64enc . | quote }}
   {{- end }}
