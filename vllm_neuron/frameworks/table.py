@@ -13,7 +13,7 @@ TNX = "transformers-neuronx"
 STATIC = "torch-neuronx"
 
 NXD = "neuronx-distributed"
-MAIN_SDK = "2.28"  # This is the last SDK that supports Inf2 and Trn1.
+MAIN_SDK = "2.28"  # This is the last SDK whose NxDI supports Inf2 and Trn1.
 _COMPILER = "torch-neuronx", "neuronx-cc", "libneuronxla"
 _TRACER = "torch", "torch-xla", "transformers", NXD
 
