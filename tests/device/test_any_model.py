@@ -16,6 +16,7 @@ from vllm_neuron.device.conformance import exact, generation
 from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
+from vllm_neuron.frameworks import bucket_choice
 from vllm_neuron.frameworks.static import assembly, attention, weights
 from vllm_neuron.frameworks.static.sharding import Plan
 from vllm_neuron.frameworks.static.support import why_unsupported
@@ -153,7 +154,8 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(llama, tmp_path):
         pass
 
 
-def test_a_small_batch_and_several_short_prompts_get_graphs_of_their_own(llama):
+def test_a_small_batch_and_several_short_prompts_get_graphs_of_their_own(llama, monkeypatch):
+    monkeypatch.setattr(bucket_choice, "SECONDS", 0)  # No graph is timed, so none is replaced.
     with opened(spec := compiled(llama, max_len=256, slots=8)) as device:
         checker = Checker(device, spec, llama.hf)
         checker.run(*(checker.row(slot, 5 + 20 * slot, start=0) for slot in range(5)))

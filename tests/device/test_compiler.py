@@ -309,9 +309,9 @@ def test_adapter_tables_keep_their_layout(llama, builder, adapters):
 def test_a_graph_that_fails_in_the_warm_up_is_an_error(llama, builder, monkeypatch):
     spec = make_spec(NXDI, llama, max_len=64)
     builder.build(spec)
-    monkeypatch.setattr("vllm_neuron.frameworks.nxdi.warm_up.SECONDS", 0)
+    monkeypatch.setattr("vllm_neuron.frameworks.bucket_choice.SECONDS", 0)
     monkeypatch.setenv("SDK_ON_CPU_WRONG", "raises")
-    with pytest.raises(GraphError, match=r"token_generation_model .* status=1004"):
+    with pytest.raises(GraphError, match=r"graph decode .* status=1004"):
         builder.load(spec)
     monkeypatch.delenv("SDK_ON_CPU_WRONG")
     builder.check(spec, llama)

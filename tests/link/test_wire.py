@@ -48,7 +48,7 @@ def test_a_spec():
 def test_a_row(sampling):
     outputs = Outputs(True, True, True, True)
     row = Row(1, 2, [3, 4], outputs, sampling, 5, [6, 7], [8, 9], Mode.DRAFT_AND_VERIFY)
-    row.second_text = [1, 2]
+    row.second_text, row.in_largest_graph = [1, 2], True
     vectors = np.arange(6, dtype=np.float32).reshape(2, 3)
     row.embedded = Embedded(-3, text_places(2, 4), vectors.T)
     row.hidden = vectors + 1

@@ -122,6 +122,8 @@ class Row:
     # If a pooled prompt is a pair of texts, the start and the end of the tokens of type 1.
     second_text: Sequence[int] = ()
     hidden: Logits | None = None  # In a pipeline, what the stage before made of these tokens.
+    # The check at start sets this, to run a few tokens in the largest graph of their kind.
+    in_largest_graph: bool = False
 
     @property
     def end(self) -> int:
@@ -185,6 +187,8 @@ class Capabilities:
     prefill_piece: int = 0
     # Whether it keeps a recurrent state, so that a Row must start at 0 or where the last one ended.
     is_recurrent: bool = False
+    # Whether it has graphs of several sizes, and heeds a Row's ``in_largest_graph``.
+    can_choose_graphs: bool = False
     has_8_bit_weights: bool = False
     has_8_bit_cache: bool = False
     # How many steps it can work on at once, if the host knows all of their tokens.

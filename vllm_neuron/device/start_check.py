@@ -1,17 +1,19 @@
 """The check at start, which compares a loaded device with itself before it serves.
 
-The same tokens must give the same logits in every slot and through every kind of graph, and the
-device's sampler must pick a token that agrees with those logits. This needs no reference model. It
-finds a graph that was miscompiled, but not a fault that all graphs share; `vllm-neuron verify`
-compares with Hugging Face for that.
+The same tokens must give the same logits in every slot, through every kind of graph, and in the
+smallest and the largest graph of a kind. The device's sampler must pick a token that agrees with
+those logits. This needs no reference model. It finds a graph that was miscompiled, but not a fault
+that all graphs share; `vllm-neuron verify` compares with Hugging Face for that.
 """
 
 from __future__ import annotations
 
 import random
 import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -34,6 +36,8 @@ _COMMON_TOKENS = 2000  # Tokenizers give low ids to frequent tokens, which every
 _LONGEST_PREFIX = 1024  # A longer prefill would take too long to run at every start.
 _TIE = 0.02  # Rounding may swap two tokens whose logits are within this many standard deviations.
 _TOP_K = 4
+_RESUMED = "a prefill after a prefix"
+_TRIES = 4  # The largest graphs are wrong only if they disagree on this many sequences.
 
 
 @dataclass
@@ -102,12 +106,14 @@ class _Checker:
         tokens = self._tokens(length)
         decoded = self._check_slots(tokens)
         if not self._capabilities.returns_logits:
+            self._check_largest_graphs()
             return
         ends = range(length - _DECODES + 1, length + 1)
         prefilled = [self._send([self._row(0, tokens, 0, end)])[0] for end in ends]
         self._compare("prefill and decode", prefilled, decoded)
         self._check_several_positions(tokens, decoded)
         self._check_cached_prefix()
+        self._check_largest_graphs()
         self._check_exact_sampler(tokens, prefilled[-1])
         if self.report.sampler_fault:  # The other checks depend on the sampler's tokens.
             return
@@ -116,6 +122,8 @@ class _Checker:
         if self._capabilities.keeps_last_tokens:
             self._check_fed_back_token(tokens[:-1], 0)
         self._check_fused_graph(tokens[:-1])
+        if self._capabilities.can_choose_graphs:
+            self._check_fused_graph(tokens[:-1], in_largest_graph=True)
 
     def _check_slots(self, tokens: list[int]) -> list[Result]:
         """Runs two sequences side by side, then with their slots swapped.
@@ -146,8 +154,7 @@ class _Checker:
 
     def _check_cached_prefix(self) -> None:
         """Compares decodes with prefills that resume after a prefix in the paged cache."""
-        start = next((each for each in self._capabilities.resume_positions if each), _PROMPT_TOKENS)
-        if not self._spec.paging or start > min(_LONGEST_PREFIX, self._spec.max_len - _DECODES):
+        if not (start := self._shortest_prefix()):
             return
         tokens = self._tokens(start + _DECODES)
         decoded, resumed = self._decode_ends({0: tokens})[0], []
@@ -157,6 +164,64 @@ class _Checker:
             row.prefix = tokens[:start]
             resumed += self._send([row])
         self._compare("prefill after a cached prefix and decode", resumed, decoded)
+
+    def _shortest_prefix(self) -> int:
+        """Returns a length after which a prefill can resume, or 0 if there is no short one."""
+        start = next((each for each in self._capabilities.resume_positions if each), _PROMPT_TOKENS)
+        is_short = start <= min(_LONGEST_PREFIX, self._spec.max_len - _DECODES)
+        return start if self._spec.paging and is_short else 0
+
+    def _check_largest_graphs(self) -> None:
+        """Runs a short sequence through the largest graph of each kind, a step in each.
+
+        So a large graph runs once, on little but padding. Each step must give the logits of a small
+        prefill that ends where it does.
+        """
+        prefix = self._shortest_prefix()
+        counts = {"a prefill": prefix or _PROMPT_TOKENS}
+        if prefix:
+            counts[_RESUMED] = 2
+        counts["a decode"] = 1
+        if self._capabilities.verifies_drafts and self._capabilities.returns_logits:
+            # The graph for drafts takes the first, and that for scoring takes what it cannot hold.
+            counts |= {f"{each} tokens": each for each in (2, self._spec.lookahead + 2)}
+        counts["writing the cache"] = 1  # A small graph reads what the large ones wrote.
+        if sum(counts.values()) >= self._spec.max_len:
+            return
+        ends, slot = list(accumulate(counts.values())), self._spec.slots - 1
+
+        def differences(tokens: list[int]) -> Iterator[tuple[str, float]]:
+            prefilled = [self._send([self._row(0, tokens, 0, end)])[0] for end in ends]
+            for (step, count), end, expected in zip(counts.items(), ends, prefilled, strict=True):
+                row = self._row(slot, tokens, end - count, end)
+                row.in_largest_graph = end < len(tokens)
+                if step == _RESUMED:
+                    row.prefix = tokens[: row.start]
+                elif row.start and count > 1:
+                    row.outputs = Outputs.ALL_LOGITS
+                (result,) = self._send([row])
+                result.logits = None if result.logits is None else result.logits[-1:]
+                yield step, _difference(result, expected)
+
+        self._compare_sizes(ends[-1], differences)
+
+    def _compare_sizes(
+        self, length: int, differences: Callable[[list[int]], Iterable[tuple[str, float]]]
+    ) -> None:
+        """Judges each step that ``differences`` runs, by the best of several sequences if need be.
+
+        Rounding can send a token to another expert, but a wrong graph is wrong for every sequence.
+        """
+        if not self._capabilities.can_choose_graphs:
+            return
+        least: dict[str, float] = {}
+        for _ in range(_TRIES):
+            for step, difference in differences(self._tokens(length)):
+                least[step] = min(difference, least.get(step, difference))
+            if max(least.values()) <= self.report.tolerance:
+                break
+        for step, difference in least.items():
+            self._judge(f"the largest graph for {step} and a small one", difference)
 
     def _check_exact_sampler(self, tokens: list[int], prefilled: Result) -> None:
         """Tries the exact sampler in a prefill and in a decode, which are different graphs."""
@@ -190,14 +255,14 @@ class _Checker:
         if not _difference(fed_back, sent) <= self.report.tolerance:
             self.report.sampler_fault = "the next decode does not get the token that it sampled"
 
-    def _check_fused_graph(self, tokens: list[int]) -> None:
+    def _check_fused_graph(self, tokens: list[int], in_largest_graph: bool = False) -> None:
         """The fused graph returns only tokens, which must be the target's likeliest."""
         if not self._capabilities.has_fused_speculation:
             return
         length = len(tokens)
         for start in 0, length:  # The first call is a prefill, and the second drafts and verifies.
             row = self._row(0, tokens, start, len(tokens), Outputs.TOKEN)
-            row.mode = Mode.DRAFT_AND_VERIFY
+            row.mode, row.in_largest_graph = Mode.DRAFT_AND_VERIFY, in_largest_graph
             tokens = tokens + self._send([row])[0].tokens[:1]
         if self.report.sampler_fault:
             return
@@ -210,13 +275,21 @@ class _Checker:
             self.report.sampler_fault = "the fused graph's tokens are not the target's likeliest"
 
     def _check_embeddings(self) -> None:
-        """A prompt's output must not depend on its row, nor on the prompts beside it."""
+        """A prompt's output must not depend on its row, the prompts beside it or its graph."""
         length = min(_PROMPT_TOKENS, self._spec.max_len)
         # Fewer prompts would each take a call of their own.
         prompts = [self._tokens(max(length - row, 1)) for row in range(min(self._spec.slots, 8))]
         rows = [Row(slot, 0, each, Outputs.POOLED) for slot, each in enumerate(prompts)]
         alone = self._send([Row(0, 0, prompts[-1], Outputs.POOLED)])
         self._compare("two rows", self._send(rows)[-1:], alone)
+
+        def differences(tokens: list[int]) -> Iterator[tuple[str, float]]:
+            row = Row(0, 0, tokens, Outputs.POOLED)
+            (usual,) = self._send([row])
+            (largest,) = self._send([replace(row, in_largest_graph=True)])
+            yield "a prompt", _difference(largest, usual)
+
+        self._compare_sizes(length, differences)
 
     def _rewind(self, tokens: list[int], position: int, slot: int = 0) -> None:
         """Lets a slot go on from an earlier position. A recurrent state must start over."""
@@ -269,7 +342,9 @@ class _Checker:
         another expert in a mixture-of-experts model.
         """
         pairs = zip(ours, theirs, strict=True)
-        difference = float(np.median([_difference(*pair) for pair in pairs]))
+        self._judge(what, float(np.median([_difference(*pair) for pair in pairs])))
+
+    def _judge(self, what: str, difference: float) -> None:
         self.report.differences[what] = difference
         if not difference <= self.report.tolerance:
             raise _WrongLogitsError(

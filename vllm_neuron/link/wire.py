@@ -167,6 +167,7 @@ def pack(row: Row) -> tuple[Any, ...]:
         row.image,
         row.second_text,
         row.hidden,
+        row.in_largest_graph,
     )
 
 

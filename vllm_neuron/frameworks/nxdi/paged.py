@@ -20,7 +20,7 @@ import torch
 from vllm_neuron.device.buckets import at_or_below, fit
 from vllm_neuron.device.interface import Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.nxdi import features
+from vllm_neuron.frameworks.nxdi import features, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import Loaded
 from vllm_neuron.frameworks.pieces import Ints, Pieces, take, take_last
@@ -38,6 +38,11 @@ class PagedDevice(Loaded):
             sorted(set(side)) for side in zip(*self._pairs, strict=True)
         )
         self._masks_prefix = features.has_additions(spec)
+        self._decodes = warm_up.buckets_of(model.token_generation_model)
+        self._choice = warm_up.bucket_choice(model)
+        self.capabilities = replace(
+            self.capabilities, can_choose_graphs=self._choice.has_several_sizes
+        )
         if self._masks_prefix:
             assert spec.paging
             piece = fit(self._lengths, min(spec.paging.chunk, self._lengths[-1]))
@@ -78,6 +83,10 @@ class PagedDevice(Loaded):
         """
         prefix = fit(self._prefixes, start)
         length = fit([each for each, its in sorted(self._pairs) if its == prefix], end - start)
+        smallest = warm_up.paged_prefill(length, prefix, self._masks_prefix)
+        _, _, length, prefix = self._choice.choose(
+            smallest, 1, end - start, start, row.in_largest_graph
+        )
         self.graph_counts.count("prefill", length, max(end - max(start, row.start), 0), length)
         table = np.array(row.blocks[: -(-end // self._block)], np.int32)
         blocks, offsets = np.divmod(np.arange(start, end), self._block)
@@ -122,6 +131,13 @@ class PagedDevice(Loaded):
             table[row.slot, : last + 1] = row.blocks[: last + 1]
             if writes:
                 mapping[row.slot, 0] = row.blocks[last] * self._block + offset
+        # NxDI chooses the bucket by these lengths. The graph itself does not read them.
+        lengths = starts[:, None]
+        smallest = next(each for each in self._decodes if each.span > span)
+        chosen = self._choice.choose(smallest, 1, 1, span + 1, rows[0].in_largest_graph)
+        if chosen != smallest:
+            span = chosen.span - 1
+            lengths = np.full_like(lengths, span)
         return self._calls.decode(
             self._model.token_generation_model,
             rows,
@@ -130,8 +146,8 @@ class PagedDevice(Loaded):
             span,
             slot_mapping=torch.from_numpy(mapping),
             block_table=torch.from_numpy(table),
-            full_context_lens=torch.from_numpy(starts[:, None] + 1),
-            computed_context_lens=torch.from_numpy(starts[:, None]),
+            full_context_lens=torch.from_numpy(lengths + 1),
+            computed_context_lens=torch.from_numpy(lengths),
         )
 
     def _score(self, row: Row, pieces: Pieces) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -20,6 +20,7 @@ from vllm_neuron.device.interface import (
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import exact_sampler
+from vllm_neuron.frameworks.bucket_choice import Bucket, BucketChoice
 from vllm_neuron.frameworks.call_queue import ASYNC_CALLS, CallQueue
 from vllm_neuron.frameworks.pieces import Pieces, split
 from vllm_neuron.frameworks.static import support
@@ -60,9 +61,13 @@ class StaticDevice:
         self._ends: dict[int, int] = {}
         is_async, self._has_head = support.is_tuned(spec), spec.is_last_stage
         self._queue = CallQueue(ASYNC_CALLS if is_async else 1)
+        # In CPU mode nothing is compiled, and the smallest shape is the fastest.
+        self._choice = BucketChoice([] if spec.cpu else map(Bucket._make, layout.graphs()))
+        self._choice.measure(self._padding_call)
         self.capabilities = Capabilities(
             cache_bytes=StaticHolding(spec).cache(spec) * spec.tp,
             is_recurrent=layout.is_recurrent,
+            can_choose_graphs=self._choice.has_several_sizes,
             has_8_bit_weights=bool(spec.quantization),
             max_top_k=1,
             feeds_back_tokens=is_async,
@@ -142,18 +147,24 @@ class StaticDevice:
             head, rest = split(rest, count)
             self._run(layout.prefill(len(head.tokens), head.end, scores), [head], pieces)
 
-    def _run(self, graph: Graph, rows: list[Row], pieces: Pieces) -> None:
+    def _run(self, smallest: Graph, rows: list[Row], pieces: Pieces) -> None:
+        sizes = len(rows), max(len(row.tokens) for row in rows), max(row.end for row in rows)
+        graph = Graph(*self._choice.choose(Bucket(*smallest), *sizes, rows[0].in_largest_graph))
         bucket = graph.width if graph.kind in ("prefill", "score") else graph.span
         real = sum(len(row.tokens) for row in rows)
         self.graph_counts.count(graph.kind, bucket, real, graph.batch * graph.width)
-        inputs = self._layout.inputs(graph, rows).tensors()
+        launch = partial(self._launch, self._layout.inputs(graph, rows).tensors())
         places = {row.slot: index for index, row in enumerate(rows)}
-
-        def launch() -> Output | HiddenOutput:
-            tensors = self.runtime.run(inputs)
-            return Output(tensors, self._layout.sizes) if self._has_head else HiddenOutput(tensors)
-
         pieces.start(rows, launch, lambda output, row: output.take(places[row.slot], row))
+
+    def _launch(self, inputs: Sequence[Tensor]) -> Output | HiddenOutput:
+        tensors = self.runtime.run(inputs)
+        return Output(tensors, self._layout.sizes) if self._has_head else HiddenOutput(tensors)
+
+    def _padding_call(self, bucket: Bucket) -> Callable[[], object]:
+        inputs = self._layout.inputs(Graph(*bucket), []).tensors()
+        # Taking a result waits for the call.
+        return lambda: self._launch(inputs).take(0, Row(0, 0, [0], Outputs.NOTHING))
 
 
 def _scores(row: Row) -> bool:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.bucket_choice import Bucket, BucketChoice
 from vllm_neuron.frameworks.static.device import Runtime
-from vllm_neuron.frameworks.static.pooling_layout import PoolingLayout
+from vllm_neuron.frameworks.static.pooling_layout import Batch, PoolingLayout
 
 
 class PoolingDevice:
     def __init__(self, runtime: Runtime, spec: Spec) -> None:
-        self.capabilities = Capabilities(cache_bytes=0, returns_logits=False)
         self.graph_counts = GraphCounts()
         self.runtime = runtime
         self._layout = PoolingLayout(spec)
+        self._choice = BucketChoice([] if spec.cpu else map(_bucket, self._layout.batches))
+        self._choice.measure(self._padding_call)
+        self.capabilities = Capabilities(
+            cache_bytes=0, returns_logits=False, can_choose_graphs=self._choice.has_several_sizes
+        )
 
     def submit(self, rows: list[Row]) -> Pending:
         results: dict[int, Result] = {}
-        for batch, group in self._layout.calls(rows):
+        for smallest, group in self._layout.calls(rows):
+            longest, largest = max(len(row.tokens) for row in group), group[0].in_largest_graph
+            chosen = self._choice.choose(_bucket(smallest), len(group), longest, largest=largest)
+            batch = Batch(chosen.batch, chosen.width)
             inputs = self._layout.inputs(batch, group)
             real = sum(len(row.tokens) for row in group)
             self.graph_counts.count("embed", batch.width, real, inputs[0].numel())
@@ -37,3 +47,11 @@ class PoolingDevice:
 
     def close(self) -> None:
         self.runtime.close()
+
+    def _padding_call(self, bucket: Bucket) -> Callable[[], object]:
+        inputs = self._layout.inputs(Batch(bucket.batch, bucket.width), [])
+        return lambda: self.runtime.run(inputs)[0][0].cpu()
+
+
+def _bucket(batch: Batch) -> Bucket:
+    return Bucket("embed", batch.rows, batch.width)
