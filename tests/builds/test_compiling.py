@@ -18,6 +18,7 @@ from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.memory import Footprint
 from vllm_neuron.frameworks.table import NXDI
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -79,6 +80,9 @@ def test_all_that_shapes_a_build_is_in_its_key(llama, monkeypatch):
         "speculation": NGRAM,
         "lora": Lora(1, 8),
         "overrides": {"fused_qkv": True},
+        "plain_graphs": True,
+        "few_buckets": True,
+        "high_instruction_limit": True,
         "model": replace(spec.model, config=spec.model.config | {"rms_norm_eps": 0.1}),
     }
     digests = [digest(spec), *(digest(replace(spec, **{k: v})) for k, v in changes.items())]
@@ -130,6 +134,15 @@ def test_a_long_compile_on_a_small_host_says_so(spec, tmp_path, monkeypatch, log
     sources(spec, cache=tmp_path)
     assert "graphs done, 1 running" in log.text or "graphs done, 2 running" in log.text
     assert "If the process is killed, add swap" in log.text
+
+
+def test_the_warning_of_host_memory_counts_the_cache_twice_when_tracing(spec, monkeypatch, log):
+    held = Footprint.of(spec)
+    monkeypatch.setattr(hardware, "host_bytes", lambda: (2 * held.weights + 1.5 * held.cache) / 0.9)
+    compiling.warn_of_host_memory(spec, will_trace=False)
+    assert not log.text
+    compiling.warn_of_host_memory(spec, will_trace=True)
+    assert "twice a core's cache" in log.text
 
 
 def test_a_named_folder_is_filled_checked_and_never_emptied(spec, llama, tmp_path):

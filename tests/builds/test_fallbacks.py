@@ -214,16 +214,29 @@ def test_wrong_logits_never_serve(machine, llama, fault, cause):
         machine.serve(make_spec(NXDI, llama, max_len=64), llama)
 
 
-def test_a_remembered_failure_can_be_tried_again(machine, paged, llama):
-    machine.set("SDK_ON_CPU_COMPILE_FAILS", "paged")
-    assert machine.serve(paged, llama) == [SLOT_CACHE]
+@pytest.mark.parametrize(("fault", "step"), [("paged", SLOT_CACHE), ("exact", PLAIN_GRAPHS)])
+def test_a_remembered_failure_can_be_tried_again(machine, paged, llama, fault, step):
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", fault)
+    assert machine.serve(paged, llama) == [step]
     machine.set("VLLM_NEURON_FALLBACKS", "0")
     with pytest.raises(StartError, match="VLLM_NEURON_FALLBACKS=0"):
         machine.serve(paged, llama)
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "")
     assert machine.serve(paged, llama) == []
     machine.set("VLLM_NEURON_FALLBACKS", "1")
-    assert machine.serve(paged, llama) == []
+    assert machine.serve(paged, llama) == [] and machine.capabilities.has_exact_sampler
+
+
+def test_deleting_a_failure_brings_the_default_graphs_back(machine, llama):
+    spec = make_spec(NXDI, llama, max_len=64)
+    machine.set("SDK_ON_CPU_WRONG", "exact")
+    assert machine.serve(spec, llama) == [PLAIN_GRAPHS]
+    machine.set("SDK_ON_CPU_WRONG", "")
+    store = Opener(Places(machine.folder / "cache")).store
+    for folder, entry in store.entries().items():
+        if "plain_graphs" not in entry.fields:  # Only the fallback's build stays.
+            assert store.remove(folder)
+    assert machine.serve(spec, llama) == [] and machine.capabilities.has_exact_sampler
 
 
 @pytest.mark.parametrize("framework", [sdk.FRAMEWORK, STATIC])

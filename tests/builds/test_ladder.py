@@ -58,7 +58,7 @@ def test_the_next_framework_is_one_that_honours_the_flags(given, chosen):
 
 def test_a_named_build_on_another_framework_stays_unfused():
     spec = SPECS["tnx fused"]
-    assert not Ladder(spec, {}).repeat(spec, [Fallback(OTHER_FRAMEWORK, "", "")]).is_fused
+    assert not Ladder(spec, {}).repeat(spec, [Fallback(OTHER_FRAMEWORK, "", "")], {}).is_fused
 
 
 def test_a_users_model_class_is_never_replaced(monkeypatch):

@@ -1,5 +1,7 @@
 """The sizes that a user leaves open, and the cores that an engine takes. No model is loaded."""
 
+import copy
+import json
 import multiprocessing
 import os
 from dataclasses import replace
@@ -7,15 +9,19 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import transformers
 
+from tests.support import sdk
+from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES
 from tests.support.models import LLAMA_8B, SIZES
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.memory import Footprint
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.frameworks.table import NXDI, STATIC
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.settings import cache, chip
+from vllm_neuron.settings import cache, chip, sizing
 
 # Llama 3.1 8B with an eighth of its layers, which is quicker to build on the meta device.
 CONFIG = {"model_type": "llama", **LLAMA_8B, "num_hidden_layers": 4, "tie_word_embeddings": True}
@@ -59,6 +65,20 @@ def test_qwen3_moe_gets_the_batch_that_aws_supports(log):
     assert "batches of 16" not in log.text
     assert cache.size(QWEN, {"max_num_seqs": 8}, True).slots == 8
     assert "batches of 16 or more, and max_num_seqs is 8" in log.text
+
+
+@pytest.mark.parametrize("model_type", NEWER_ARCHITECTURES if sdk.IN_CHILD else ARCHITECTURES)
+def test_every_listed_architecture_can_be_sized_for_a_device(model_type):
+    """A token of Mamba-2 takes no cache at all."""
+    changes, _ = (ARCHITECTURES | NEWER_ARCHITECTURES)[model_type]
+    settings = {name: value for name, value in (SIZES | changes).items() if value is not ...}
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    model = Checkpoint(model_type, json.loads(config.to_json_string()))
+    spec = Spec(STATIC, model, "bfloat16", 1024, 8)
+    for is_paged in False, True:
+        sized = sizing.sized(spec, within(14), [STATIC], is_paged)
+        assert sizes(sized) == (1024, 8) and bool(sized.paging) == is_paged
+        assert Footprint.of(sized).cache > 0
 
 
 @pytest.fixture

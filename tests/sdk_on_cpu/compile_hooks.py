@@ -30,6 +30,11 @@ def started() -> None:
             print(os.getpid(), file=file)
 
 
+def size_error(folder: Path) -> str | None:
+    """The error for a graph that is too large. size_limits.py replaces this."""
+    return None
+
+
 def compile_graph(folder: Path, traits: Collection[str] = ()) -> None:
     """Leaves the files that neuronx-cc does, or fails as it does."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -47,6 +52,8 @@ def compile_graph(folder: Path, traits: Collection[str] = ()) -> None:
 
 def _failure(folder: Path, traits: Collection[str], running: int) -> tuple[int, str]:
     """The compiler's exit status, and the error in its log."""
+    if error := size_error(folder):
+        return _INTERNAL_ERROR, error
     for rule in filter(None, os.environ.get("SDK_ON_CPU_COMPILE_FAILS", "").split(",")):
         name, colon, status = rule.rpartition(":")
         if colon:

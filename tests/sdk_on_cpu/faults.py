@@ -1,4 +1,4 @@
-"""Kills the device's process at a chosen moment. README.md has the variable."""
+"""Kills the device's process at a chosen moment, or fails a load. README.md has the variables."""
 
 from __future__ import annotations
 
@@ -9,9 +9,23 @@ from pathlib import Path
 from typing import Any
 
 _FILE = os.environ.get("SDK_ON_CPU_DIES_AT")
+# The runtime's statuses, as torch-neuronx words them in public reports.
+_LOAD_ERRORS = {
+    1: "Could not load the model status=1 message=Unknown Failure",
+    4: "Could not load the model status=4 message=Allocation Failure",
+    9: "The PyTorch Neuron Runtime could not be initialized.",
+}
+
+
+def load_error(status: int) -> RuntimeError:
+    return RuntimeError(_LOAD_ERRORS[status])
 
 
 def reached(moment: str) -> None:
+    listing = os.environ.get("SDK_ON_CPU_LOAD_FAILS")
+    if moment == "load" and listing and (statuses := Path(listing).read_text().split()):
+        Path(listing).write_text(" ".join(statuses[1:]))
+        raise load_error(int(statuses[0]))
     if _FILE and os.path.exists(_FILE):
         wanted, _, how = Path(_FILE).read_text().partition(" ")
         if wanted and wanted in moment:

@@ -11,6 +11,7 @@ from pathlib import Path
 from tests.support import published, sdk
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES
 from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
+from vllm_neuron.builds.runtime_errors import LOAD_ERRORS
 from vllm_neuron.engine import metrics
 from vllm_neuron.frameworks.nxdi.overrides import FIXED
 from vllm_neuron.settings import chip, environment, flags, no_effect, overrides, recipes
@@ -46,6 +47,20 @@ def by_remedy(remedies, spell=str):
     for name, remedy in remedies.items():
         groups.setdefault(remedy, []).append(spell(name))
     return [(code(names), remedy) for remedy, names in groups.items()]
+
+
+def errors(known):
+    def action(error):
+        steps = ", ".join(error.steps) or "the next step"
+        return "Stops" if error.is_machine_fault else f"Goes to: {steps}"
+
+    return table(
+        ("Error", "Meaning", "What a start does", "What you can do"),
+        [
+            (code(name.split(", ")), each.meaning, action(each), each.remedy)
+            for name, each in known.items()
+        ],
+    )
 
 
 def blocks():
@@ -92,20 +107,8 @@ def blocks():
                 if key != recipes.CHUNKING  # It is translated before NxDI's keys are checked.
             ],
         ),
-        "compiler-errors": table(
-            ("Error", "Meaning", "What a start does", "What you can do"),
-            [
-                (
-                    code(name.split(", ")),
-                    each.meaning,
-                    "Stops"
-                    if each.is_machine_fault
-                    else f"Goes to: {each.step or 'the next step'}",
-                    each.remedy,
-                )
-                for name, each in KNOWN_ERRORS.items()
-            ],
-        ),
+        "compiler-errors": errors(KNOWN_ERRORS),
+        "load-errors": errors(LOAD_ERRORS),
         "later-chips": code(chip.LATER_CHIPS_ONLY),
         "metrics": table(("Series", "Labels", "Meaning"), series),
         "architectures": table(

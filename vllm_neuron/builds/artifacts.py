@@ -1,6 +1,7 @@
 """Reads and fills the folder that NEURON_COMPILED_ARTIFACTS names.
 
-The folder belongs to the user, so we add files to it and never delete any of theirs.
+The folder belongs to the user, so we add files to it and never delete any of theirs. If its
+build is outdated, a current one goes into a subfolder, which is then used in its place.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_neuron.builds import failures, manifest
-from vllm_neuron.builds.key import Key
+from vllm_neuron.builds.key import GRAPH_FORMAT, Key, is_outdated
 from vllm_neuron.builds.manifest import DamagedError, Manifest
 from vllm_neuron.builds.store import locked
 from vllm_neuron.errors import UnsupportedError, build_mismatch, differences
@@ -31,6 +32,20 @@ _TOLERATED_FIELDS = ("NEURON_CC_FLAGS", *(f"version.{name}" for name in (
 def is_ours(folder: Path) -> bool:
     """Whether the folder holds a complete build that this package made."""
     return (folder / manifest.NAME).exists() and not is_unfinished(folder)
+
+
+def holds_outdated(folder: Path) -> bool:
+    return is_ours(folder) and is_outdated(read(folder).fields)
+
+
+def successor(folder: Path) -> Path:
+    """Returns the subfolder for a current build, in a folder whose own build is outdated."""
+    return folder / f"graph-format-{GRAPH_FORMAT}"
+
+
+def newest(folder: Path) -> Path:
+    """Returns the folder's successor if that has a build, and otherwise the folder."""
+    return successor(folder) if is_ours(successor(folder)) and holds_outdated(folder) else folder
 
 
 def is_unfinished(folder: Path) -> bool:

@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from vllm_neuron.device.spec import HOST_SAMPLING, NO_ATTENTION_KERNEL, SLOT_CACHE
+from vllm_neuron.device.spec import (
+    FEWER_BLOCKS,
+    FEWER_SEQUENCES,
+    HIGH_INSTRUCTION_LIMIT,
+    HOST_SAMPLING,
+    NO_ATTENTION_KERNEL,
+    OTHER_FRAMEWORK,
+    PLAIN_GRAPHS,
+    SHORTER_PREFILL,
+    SLOT_CACHE,
+)
 
 
 class KnownError(NamedTuple):
-    pattern: str  # A regular expression that finds the error in the compiler's output.
+    pattern: str  # A regular expression that finds the error in the tool's output.
     meaning: str
     remedy: str
-    # The step of the fallback ladder that avoids the error. If None, each step is tried in turn.
-    step: str | None = None
+    # The steps of the fallback ladder that avoid the error, best first. If none of them would
+    # change the graphs, the ladder's usual steps are tried in turn.
+    steps: tuple[str, ...] = ()
+    # True if the build is too large. The usual steps are then never tried, as some enlarge a graph.
+    is_too_large: bool = False
     # True if the fault lies with the machine. No simpler build would help then, so none is tried.
     is_machine_fault: bool = False
 
 
 HOST_MEMORY = "F137"
+_LAST_STEPS = FEWER_SEQUENCES, PLAIN_GRAPHS, OTHER_FRAMEWORK
+_TOO_MANY_INSTRUCTIONS = KnownError(
+    r"NCC_EVRF007|NCC_EXTP004",
+    "A graph has more instructions than the compiler allows.",
+    "Raise --tensor-parallel-size, or choose shorter prefill buckets.",
+    (SHORTER_PREFILL, *_LAST_STEPS),
+    is_too_large=True,
+)
 
 # If several patterns match, the first entry wins.
 KNOWN_ERRORS = {
@@ -42,32 +64,33 @@ KNOWN_ERRORS = {
     ),
     "NCC_ITEN404": KnownError(
         r"NCC_ITEN404",
-        "Compiler 2.23 crashes in this way on graphs that read a paged cache.",
-        "Pass --no-enable-prefix-caching, or install SDK 2.25.",
-        SLOT_CACHE,
+        "Compiler 2.23 crashes in this way on NxDI's graphs that read a paged cache.",
+        "On NxDI, pass --no-enable-prefix-caching. On any framework, try SDK 2.25.",
+        (SLOT_CACHE,),
     ),
     "NCC_IXCG856": KnownError(
         r"NCC_IXCG856|MATCH_REPLACE8",
         "The compiler rejects an instruction that serves top-k, probably the device sampler's.",
         "Set VLLM_NEURON_SAMPLING=host.",
-        HOST_SAMPLING,
+        (HOST_SAMPLING,),
     ),
     "InlineNativeKernels": KnownError(
         r"(?i:inlin\w*\W+(?:\w+\W+){0,4}kernel|InlineNativeKernels)",
         "The compiler crashes while it inlines the flash attention kernel.",
         "Set attn_kernel_enabled to false in override_neuron_config.",
-        NO_ATTENTION_KERNEL,
+        (NO_ATTENTION_KERNEL,),
     ),
-    "NCC_EOOM001, NCC_EOOM002": KnownError(
-        r"NCC_EOOM00[12]",
-        "A graph's activations do not fit in a core's memory.",
+    "NCC_EOOM001, NCC_EOOM002, NCC_EVRF009, NCC_EXSP001": KnownError(
+        r"NCC_EOOM00[12]|NCC_EVRF009|NCC_EXSP001",
+        "A graph's tensors do not fit in a core's memory.",
         "Lower --max-model-len or --max-num-seqs, or raise --tensor-parallel-size.",
+        (SHORTER_PREFILL, FEWER_BLOCKS, *_LAST_STEPS),  # The cache is one of a graph's inputs.
+        is_too_large=True,
     ),
-    "NCC_EBVF030, NCC_EVRF007": KnownError(
-        r"NCC_EBVF030|NCC_EVRF007",
-        "A graph has more instructions than the compiler allows.",
-        "Raise --tensor-parallel-size, or choose shorter prefill buckets.",
+    "NCC_EBVF030": _TOO_MANY_INSTRUCTIONS._replace(
+        pattern="NCC_EBVF030", steps=(SHORTER_PREFILL, HIGH_INSTRUCTION_LIMIT, *_LAST_STEPS)
     ),
+    "NCC_EVRF007, NCC_EXTP004": _TOO_MANY_INSTRUCTIONS,
     "NCC_EARG001": KnownError(
         r"NCC_EARG001",
         "The chip has no logical cores of the size that was asked for.",
@@ -81,7 +104,6 @@ KNOWN_ERRORS = {
 }
 
 
-def identify(output: str) -> str | None:
-    """Returns the key in KNOWN_ERRORS that matches a failed compile's output, or None."""
-    matches = (code for code, error in KNOWN_ERRORS.items() if re.search(error.pattern, output))
-    return next(matches, None)
+def identify(output: str, known: Mapping[str, KnownError] = KNOWN_ERRORS) -> str | None:
+    """Returns the key in ``known`` that matches a failure's output, or None."""
+    return next((code for code, error in known.items() if re.search(error.pattern, output)), None)

@@ -26,12 +26,17 @@ _LOG_END_BYTES = 8000
 _ERROR_LINE = re.compile(r"^.*(?:\[NCC_\w+\]|\[F\d+\]|ERROR).*$", re.MULTILINE)
 # Tracing holds the checkpoint and a sharded copy of it at once.
 HOST_COPIES_OF_WEIGHTS = 2
+# torch-xla copies a core's cache when it moves the module, and again when the tracer maps it.
+_HOST_COPIES_OF_CACHE = 2
+# These find a graph's kind in the name of its folder, on any framework.
+_KINDS = {"prefill": "context|prefill", "decode": "token.gen|decode|verify|speculat"}
 
 
 class CompileError(RuntimeError):
-    def __init__(self, message: str, code: str | None = None) -> None:
+    def __init__(self, message: str, code: str | None = None, graph: str | None = None) -> None:
         super().__init__(message)
         self.code = code  # A key of KNOWN_ERRORS, or None if the error is not known.
+        self.graph = graph  # A key of _KINDS, if only graphs of that kind failed.
         self.part: str | None = None  # The name of the Part that failed, which the Opener adds.
 
 
@@ -58,14 +63,20 @@ def compile_graphs(factory: DeviceFactory, spec: Spec, folder: Path, work: Path)
     shutil.rmtree(work, ignore_errors=True)
 
 
-def warn_of_host_memory(spec: Spec) -> None:
-    weights, available = Footprint.of(spec).weights * spec.tp, hardware.host_bytes()
-    if weights * HOST_COPIES_OF_WEIGHTS > available * 0.9:
-        logger.warning(
-            "The weights take %s, loading them needs about twice that, and this host has %s. "
-            "If the process is killed, add swap or use an instance with more host memory.",
-            gib(weights), gib(available),
-        )  # fmt: skip
+def warn_of_host_memory(spec: Spec, will_trace: bool) -> None:
+    footprint, available = Footprint.of(spec), hardware.host_bytes()
+    weights, cache = footprint.weights * spec.tp, footprint.cache * will_trace
+    if weights * HOST_COPIES_OF_WEIGHTS + cache * _HOST_COPIES_OF_CACHE <= available * 0.9:
+        return
+    needs, remedy = "", ""
+    if will_trace:
+        needs = f" Tracing also needs twice a core's cache of {gib(cache)}."
+        remedy = ", shrink the cache with --max-num-seqs or --max-model-len,"
+    logger.warning(
+        "The weights take %s, and loading them needs about twice that.%s This host has %s. "
+        "If the process is killed, add swap%s or use an instance with more host memory.",
+        gib(weights), needs, gib(available), remedy,
+    )  # fmt: skip
 
 
 def _show_progress(work: Path, done: threading.Event) -> None:
@@ -115,7 +126,12 @@ def _as_compile_error(error: BaseException, work: Path) -> CompileError:
         message += f" {KNOWN_ERRORS[code].meaning}"
         if code == HOST_MEMORY:
             message += f" This host has {gib(hardware.host_bytes())}."
-        # If a fallback step avoids the error, the fallback ladder applies the remedy itself.
-        if not KNOWN_ERRORS[code].step:
+        # If one step of the fallback ladder avoids the error, that step is the remedy.
+        if KNOWN_ERRORS[code].is_too_large or not KNOWN_ERRORS[code].steps:
             message += f" {KNOWN_ERRORS[code].remedy}"
-    return CompileError(message, code)
+    kinds = {_kind(_graph(log, work)) for log in failed}
+    return CompileError(message, code, kinds.pop() if len(kinds) == 1 else None)
+
+
+def _kind(graph: str) -> str | None:
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, graph)), None)

@@ -10,8 +10,10 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS, KnownError
 from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.manifest import Manifest
+from vllm_neuron.builds.runtime_errors import LOAD_ERRORS
 from vllm_neuron.builds.store import Store
 
 KIND = "failure"
@@ -23,10 +25,15 @@ _STEPS_FILE = "vllm-neuron-fallbacks.json"
 
 @dataclass(frozen=True)
 class Failure:
-    stage: str  # "compile", or "check" for a build that compiled and then proved wrong.
+    stage: str  # "compile", "load", or "check" for a build that loaded and then proved wrong.
     cause: str  # What went wrong, as a whole sentence.
-    code: str | None = None  # The compiler's error code, if we know what it means.
+    code: str | None = None  # The compiler's or the runtime's error code, if we know what it means.
     part: str | None = None  # The name of the Part that is to blame, if that is known.
+    graph: str | None = None  # "prefill" or "decode", if only graphs of that kind failed.
+
+    @property
+    def known(self) -> KnownError | None:
+        return (KNOWN_ERRORS | LOAD_ERRORS).get(self.code or "")
 
 
 @dataclass(frozen=True)

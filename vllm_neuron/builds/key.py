@@ -40,7 +40,8 @@ _IGNORED_CONFIG = frozenset(
 )
 _IGNORED_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_worker_count"
 _IGNORED_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
-_FALLBACK_FIELDS = "plain_graphs", "few_buckets", "high_instruction_limit"
+# The switches of a Spec that only the fallback ladder sets.
+FALLBACK_FIELDS = "plain_graphs", "few_buckets", "high_instruction_limit"
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:
         fields |= {name: _weights(model, weights) for name, model in models.items()}
     fields["graph_format"] = GRAPH_FORMAT
     return _key("graphs", spec, fields | {"code": _digest_of(description.own_code)})
+
+
+def is_outdated(fields: Fields) -> bool:
+    """Whether these are the fields of graphs, or of their failure, from an earlier release."""
+    return "framework" in fields and fields.get("graph_format", 0) < GRAPH_FORMAT
 
 
 def of_quantized_weights(spec: Spec, weights: WeightsDigest) -> Key:
@@ -118,7 +124,7 @@ def _features(spec: Spec) -> Fields:
     }
     fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
     fields |= {"runner": None if spec.task.generates else "pooling", "taps": spec.taps or None}
-    fields |= {name: getattr(spec, name) or None for name in _FALLBACK_FIELDS}
+    fields |= {name: getattr(spec, name) or None for name in FALLBACK_FIELDS}
     fields["classifier"] = spec.model.classifier
     fields |= {"enable_prompt_embeds": spec.takes_prompt_embeds or None}
     if spec.takes_images or spec.is_tower:

@@ -24,6 +24,11 @@ from vllm_neuron.link.remote import RemoteFactory
 
 logger = logging.getLogger(__name__)
 
+UPGRADE = (
+    "To add a current build to that folder, run `vllm-neuron compile --newest` with the same "
+    "model, flags and variables."
+)
+
 
 @dataclass(frozen=True)
 class Places:
@@ -47,7 +52,15 @@ class Opener:
 
     def __init__(self, places: Places) -> None:
         self.store = Store(places.cache, SharedCache(places.shared) if places.shared else None)
-        self._places = places
+        # The folder that NEURON_COMPILED_ARTIFACTS names, if all that it has is an outdated build.
+        self.outdated: Path | None = None
+        named = places.artifacts and artifacts.newest(places.artifacts)
+        if named and artifacts.holds_outdated(named):
+            if places.wants_newest:
+                named = artifacts.successor(named)
+            else:
+                self.outdated, named = named, None
+        self._places = replace(places, artifacts=named)
         self._weights = functools.partial(weights.digest, places.cache / "checksums")
         if places.python:
             logger.info("The framework runs under %s: %s.", places.python, installed.current())
@@ -71,7 +84,13 @@ class Opener:
         """
         if spec.cpu:
             return spec.parts()
-        compiling.warn_of_host_memory(spec)
+        compiling.warn_of_host_memory(spec, will_trace=not self.has(spec))
+        if self.outdated:
+            logger.warning(
+                "NEURON_COMPILED_ARTIFACTS (%s) holds an outdated build, which gives only its "
+                "sizes. The graphs come from the compile cache, or are compiled into it. %s",
+                self.outdated, UPGRADE,
+            )  # fmt: skip
         prepared = spec.parts()
         for name, part in spec.compiled_parts().items():
             try:
@@ -150,25 +169,29 @@ class Opener:
             if part.adopted:
                 return replace(part, build=str(named))
             if artifacts.is_ours(named / subfolder):
-                return self._with_named_graphs(part, named / subfolder)
+                artifacts.require_match(named / subfolder, key.of_graphs(part, self._weights))
+                return replace(part, build=str(named / subfolder))
             artifacts.require_writable(named / subfolder)
         build_key = key.of_graphs(part, self._weights)
 
         def make(folder: Path) -> None:
             if not self._places.may_compile:
-                raise UnsupportedError(
-                    "No cache has this build (the line above says why), and "
-                    "VLLM_NEURON_DISABLE_WARMUP_COMPILE is set. Run `vllm-neuron compile` first."
-                )
+                raise self._may_not_compile()
             compiling.compile_graphs(self._factory, part, folder, self._work() / build_key.digest)
 
         return replace(part, build=str(self.store.obtain(build_key, make)))
 
-    def _with_named_graphs(self, part: Spec, folder: Path) -> Spec:
-        """Returns the part with the build in the user's folder, which must match its settings."""
-        part = replace(part, plain_graphs="plain_graphs" in artifacts.read(folder).fields)
-        artifacts.require_match(folder, key.of_graphs(part, self._weights))
-        return replace(part, build=str(folder))
+    def _may_not_compile(self) -> UnsupportedError:
+        forbidden = "VLLM_NEURON_DISABLE_WARMUP_COMPILE is set"
+        if self.outdated:
+            return UnsupportedError(
+                f"NEURON_COMPILED_ARTIFACTS ({self.outdated}) holds only an outdated build, no "
+                f"cache has a current one, and {forbidden}. {UPGRADE}"
+            )
+        return UnsupportedError(
+            f"No cache has this build (the line above says why), and {forbidden}. "
+            "Run `vllm-neuron compile` first."
+        )
 
     def _work(self) -> Path:
         """Returns the folder for the compiler's logs and temporary files."""

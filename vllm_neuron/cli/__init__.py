@@ -97,7 +97,7 @@ def plan(
 def compile_(
     context: typer.Context,
     newest: Annotated[
-        bool, typer.Option("--newest", help="Even if an earlier release's build would serve.")
+        bool, typer.Option("--newest", help="Add it beside an outdated NEURON_COMPILED_ARTIFACTS.")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -8,12 +8,13 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from vllm_neuron.builds import failures
+from vllm_neuron.builds import failures, key
 from vllm_neuron.builds.manifest import DamagedError, Manifest, NewerFormatError
 from vllm_neuron.builds.store import Store, default_root
 from vllm_neuron.cli.output import Report, table
 
 _LISTED_FIELDS = "framework", "tensor_parallel_size", "max_num_seqs", "max_model_len"
+_OUTDATED = "it is outdated"
 
 
 def listing() -> Report:
@@ -24,7 +25,7 @@ def listing() -> Report:
             build["id"][:8],
             build.get("model", ""),
             build.get("problem")
-            or " ".join(str(build[key]) for key in _LISTED_FIELDS if key in build)
+            or " ".join(str(build[name]) for name in _LISTED_FIELDS if name in build)
             or build["kind"],
             f"{build['bytes'] / 2**20:,.0f}",
             build["last_used"][:10],
@@ -65,7 +66,7 @@ def describe(id_prefix: str) -> Report:
 
 
 def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Report:
-    """Removes leftovers and damaged builds, and then good builds as the two limits require.
+    """Removes leftovers and damaged or outdated builds, and then good ones as the limits require.
 
     A build in a later release's format does not count as damaged.
     """
@@ -108,6 +109,8 @@ def _problem(folder: Path, manifest: Manifest | DamagedError) -> str | None:
     """Returns why the build cannot be used, or None if it is intact."""
     if isinstance(manifest, DamagedError):
         return str(manifest)
+    if key.is_outdated(manifest.fields):
+        return _OUTDATED
     try:
         manifest.verify(folder)
     except DamagedError as error:
@@ -129,5 +132,6 @@ def _listing_entry(folder: Path, manifest: Manifest | DamagedError) -> dict[str,
     if isinstance(manifest, DamagedError):
         return summary | {"problem": str(manifest)}
     shown = () if manifest.kind == failures.KIND else _LISTED_FIELDS
-    known = {key: manifest.fields[key] for key in shown if key in manifest.fields}
+    known = {name: manifest.fields[name] for name in shown if name in manifest.fields}
+    known |= {"problem": _OUTDATED} if key.is_outdated(manifest.fields) else {}
     return summary | {"kind": manifest.kind, "model": manifest.model} | known

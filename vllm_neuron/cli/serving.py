@@ -44,7 +44,7 @@ def resolved(words: list[str]) -> Any:
 def compile_only(words: list[str], wants_newest: bool = False) -> Report:
     """Compiles the builds that `vllm serve` would need with these flags, and loads nothing."""
     config = resolved(words)
-    from vllm_neuron.builds.opening import Opener
+    from vllm_neuron.builds.opening import UPGRADE, Opener
     from vllm_neuron.engine.runner import downloaded
     from vllm_neuron.engine.starting import Starter
     from vllm_neuron.settings import environment, places
@@ -55,16 +55,18 @@ def compile_only(words: list[str], wants_newest: bool = False) -> Report:
     folders: list[str] = []
     lines: list[str] = []
     steps, failures, sources = [], [], Counter[str]()
-    is_plain = False
+    is_plain = is_outdated = False
     # A pipeline's last stage comes first, because the others follow it if it falls back.
     for spec in reversed(downloaded(config, will_load=False).by_stage()):
         chosen = replace(places.read(spec.stage), may_compile=True, wants_newest=wants_newest)
         with closing(Opener(chosen)) as opener:
-            if not (chosen.artifacts or chosen.shared or opener.store.is_writable()):
+            has_folder = chosen.artifacts and not opener.outdated
+            if not (has_folder or chosen.shared or opener.store.is_writable()):
                 raise ValueError(f"{chosen.cache} is read-only. Set VLLM_CACHE_ROOT.")
             starter = Starter(opener, replace(spec, plain_graphs=is_plain), given_of(config))
             starter.compile()
         is_plain |= spec.is_last_stage and starter.spec.plain_graphs
+        is_outdated |= bool(opener.outdated)
         verb = "Compiled" if "compiled" in opener.store.sources else "Already built"
         folders[:0] = starter.report.builds
         lines[:0] = [f"{verb}: {each}" for each in starter.report.builds]
@@ -74,4 +76,5 @@ def compile_only(words: list[str], wants_newest: bool = False) -> Report:
     data: dict[str, Any] = {"builds": folders, "sources": sources, "upload_failures": failures}
     data["fallbacks"] = list(map(asdict, steps))
     lines += [f"Fallback: {step}" for step in steps]
+    lines += [f"NEURON_COMPILED_ARTIFACTS has only an outdated build. {UPGRADE}"] * is_outdated
     return Report(data, [*lines, *failures], ok=not failures)

@@ -16,6 +16,11 @@ SEPARATE_DRAFT = "separate draft"
 HOST_SAMPLING = "host sampling"
 OTHER_FRAMEWORK = "other framework"
 HOST_TOWER = "host tower"
+SHORTER_PREFILL = "shorter prefill"
+HIGH_INSTRUCTION_LIMIT = "high instruction limit"
+FEWER_BLOCKS = "fewer blocks"
+FEW_BUCKETS = "few buckets"
+FEWER_SEQUENCES = "fewer sequences"
 
 # The draft model inherits only these overrides, which suit any model. The user tuned the others for
 # the target model.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -10,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.builds import failures
-from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
+from vllm_neuron.builds import artifacts, failures, loading
 from vllm_neuron.builds.compiling import CompileError
 from vllm_neuron.builds.failures import Failure, Fallback
 from vllm_neuron.builds.key import Key
@@ -19,7 +19,7 @@ from vllm_neuron.builds.opening import Opener
 from vllm_neuron.device import start_check, tower_check
 from vllm_neuron.device.interface import Capabilities, Device
 from vllm_neuron.device.spec import HOST_SAMPLING, HOST_TOWER, PLAIN_GRAPHS, Part, Spec
-from vllm_neuron.errors import GraphError, StartError, UnsupportedError
+from vllm_neuron.errors import DeviceLostError, GraphError, StartError, UnsupportedError
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.ladder import COSTS, Ladder, NoFallbackError
 
@@ -75,19 +75,34 @@ class Starter:
                 parts = self._build()
                 try:
                     device = self._load_and_check(parts)
-                except GraphError as error:
-                    self._opener.restart()
-                    cause = f"The check at start failed: {error}."
-                    part = Part.VISION.name if isinstance(error, _WrongTowerError) else None
-                    self._fall_back(Failure("check", cause, part=part))
-                    continue
-                self.parts = parts
-                self._remember("check", parts)
-                self._export(parts)
-                return device
+                except RuntimeError as error:
+                    if not (failure := self._failure_of(error)):
+                        raise
+                else:
+                    break
+                # The error is gone by now, and with it the last hold on a model that half loaded.
+                gc.collect()
+                self._opener.restart()
+                self._fall_back(failure)
+            self.parts = parts
+            self._remember("load", parts)
+            self._remember("check", parts)
+            self._export(parts)
+            return device
         except BaseException:
             self._opener.close()
             raise
+
+    def _failure_of(self, error: RuntimeError) -> Failure | None:
+        """Returns what an error in loading or checking says of the build, if anything."""
+        if isinstance(error, StartError | DeviceLostError):  # They may quote another's failure.
+            return None
+        if failure := loading.failure_of(error, self.spec):
+            return failure
+        if not isinstance(error, GraphError):
+            return None
+        part = Part.VISION.name if isinstance(error, _WrongTowerError) else None
+        return Failure("check", f"The check at start failed: {error}.", part=part)
 
     def _build(self) -> dict[Part, Spec]:
         """Returns the parts with their builds, and falls back for as long as compiles fail."""
@@ -104,7 +119,9 @@ class Starter:
                     parts = self._opener.prepare(self.spec)
                 except CompileError as error:
                     self._opener.restart()
-                    self._fall_back(Failure("compile", str(error), error.code, error.part))
+                    self._fall_back(
+                        Failure("compile", str(error), error.code, error.part, error.graph)
+                    )
                     continue
                 except UnsupportedError as error:
                     if not self.report.fallbacks:
@@ -116,7 +133,8 @@ class Starter:
     def _repeat_steps_of(self, folder: Path) -> None:
         """Takes the steps that led to the folder's build, and keeps one that needs no build."""
         steps = failures.read_steps(folder)
-        self.spec = self._ladder.repeat(self.spec, steps)
+        built = {} if self.spec.adopted else artifacts.read(folder).fields
+        self.spec = self._ladder.repeat(self.spec, steps, built)
         for step in steps:
             logger.warning("The build in %s is a fallback. %s", folder, step)
         kept = [step for step in self.report.fallbacks if step.step == HOST_TOWER]
@@ -141,8 +159,7 @@ class Starter:
 
     def _fall_back(self, failure: Failure) -> None:
         """Moves ``spec`` one step down the fallback ladder, or raises StartError."""
-        known = KNOWN_ERRORS.get(failure.code or "")
-        if known and known.is_machine_fault:
+        if failure.known and failure.known.is_machine_fault:
             raise self._giving_up(failure.cause)
         if not self._may_fall_back:
             raise self._giving_up(failure.cause, "VLLM_NEURON_FALLBACKS=0 rules out other builds.")
@@ -153,7 +170,7 @@ class Starter:
         try:
             plainer, step = self._ladder.step_down(self.spec, failure)
         except NoFallbackError as obstacles:
-            advice = "" if self.spec.cpu else _LAST_RESORT
+            advice = "" if self.spec.cpu or failure.stage == "load" else _LAST_RESORT
             raise self._giving_up(failure.cause, str(obstacles), advice) from None
         self._unconfirmed.append((self._opener.failure_key(self.spec), failure))
         self.spec = plainer

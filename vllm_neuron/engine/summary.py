@@ -8,7 +8,15 @@ from typing import Any
 
 from vllm_neuron.builds.failures import Fallback
 from vllm_neuron.device.interface import Capabilities
-from vllm_neuron.device.spec import HOST_SAMPLING, OTHER_FRAMEWORK, PLAIN_GRAPHS, SLOT_CACHE, Spec
+from vllm_neuron.device.spec import (
+    FEWER_BLOCKS,
+    FEWER_SEQUENCES,
+    HOST_SAMPLING,
+    OTHER_FRAMEWORK,
+    PLAIN_GRAPHS,
+    SLOT_CACHE,
+    Spec,
+)
 from vllm_neuron.frameworks.memory import gib
 from vllm_neuron.settings import precision, reasons
 
@@ -16,6 +24,8 @@ from vllm_neuron.settings import precision, reasons
 _CHANGED_BY = {
     OTHER_FRAMEWORK: "framework",
     SLOT_CACHE: "cache",
+    FEWER_BLOCKS: "cache",
+    FEWER_SEQUENCES: "sequences",
     PLAIN_GRAPHS: "sampler",
     HOST_SAMPLING: "sampler",
 }

@@ -30,7 +30,12 @@ class Description:
     why_no_paging: str | None = None
     why_not_fused: str | None = None  # Why its draft model cannot be fused with the target.
     fewest_slots: int = 1  # The smallest batch that AWS supports for this model.
-    # The steps of the fallback ladder that would change the graphs.
+    # The longest prefill bucket, unless the Spec has buckets of its own. A longer prompt takes
+    # several calls. It is 0 if one call must take the whole prompt.
+    longest_prefill: int = 512
+    shortest_prefill: int = 128  # The fallback ladder shortens that bucket down to this.
+    plain_graphs_may_grow: bool = False  # Whether they may be larger or more than the default ones.
+    # The steps of the fallback ladder that would change the graphs, apart from those for sizes.
     fallbacks: Collection[str] = ()
     quantized_checkpoint: QuantizedCheckpoint | None = None
 

@@ -108,7 +108,7 @@ def _log_size_limits(spec: Spec, given: Mapping[str, Any]) -> None:
             spec.model.config["model_type"], fewest, spec.slots, fewest,
         )  # fmt: skip
     we_chose_blocks = spec.paging and "num_gpu_blocks_override" not in given
-    if we_chose_blocks and spec.num_blocks < _blocks_for(spec.slots, spec, spec.block_size):
+    if we_chose_blocks and spec.num_blocks < blocks_for(spec.slots, spec, spec.block_size):
         logger.info(
             "Only %d cache blocks fit, so long sequences may be preempted.", spec.num_blocks
         )
@@ -143,7 +143,7 @@ def _is_paged(spec: Spec, given: Mapping[str, Any], by_default: bool) -> bool:
     return not objection
 
 
-def _blocks_for(sequences: int, spec: Spec, block: int) -> int:
+def blocks_for(sequences: int, spec: Spec, block: int) -> int:
     """Returns how many blocks are needed for this many sequences of full length."""
     return with_reserve(sequences * -(-(spec.max_len + spec.lookahead) // block))
 
@@ -162,7 +162,7 @@ def _with_paging(spec: Spec, given: Mapping[str, Any], room: fitting.Room) -> Sp
     def paged(blocks: int) -> Spec:
         return replace(spec, paging=Paging(block, blocks, min(chunk, spec.max_len)))
 
-    min_blocks, max_useful = (_blocks_for(sequences, spec, block) for sequences in (1, spec.slots))
+    min_blocks, max_useful = (blocks_for(sequences, spec, block) for sequences in (1, spec.slots))
     most_that_fit = fitting.largest(max_useful, lambda blocks: room.fits(paged(blocks)))
     blocks = given.get("num_gpu_blocks_override", max(most_that_fit, min_blocks))
     if blocks < min_blocks:

@@ -19,12 +19,16 @@ from vllm_neuron.frameworks.table import FRAMEWORKS
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.overrides import AS_FLAGS
 
+# This key of the user's arguments lists those that an outdated build has filled in. The graphs are
+# compiled again, so these need not hold if they no longer fit, or if a fallback has to change them.
+INHERITED = "inherited_from_build"
+
 
 def _folder() -> Path | None:
     folder = environment.ARTIFACTS.get()
     if folder and environment.CPU_MODE.get():
         raise UnsupportedError("CPU mode compiles nothing. Unset NEURON_COMPILED_ARTIFACTS.")
-    return None if folder is None or artifacts.is_unfinished(folder) else folder
+    return None if folder is None or artifacts.is_unfinished(folder) else artifacts.newest(folder)
 
 
 def fill_flags(given: dict[str, Any]) -> None:
@@ -38,7 +42,8 @@ def fill_flags(given: dict[str, Any]) -> None:
     if not is_whole and artifacts.is_ours(first := folder / "stage-0"):
         if (count := artifacts.read(first).fields["pipeline_parallel_size"]) != stages:
             raise build_mismatch(folder, [f"the build needs --pipeline-parallel-size {count}"])
-        folder = first
+        folder = artifacts.newest(first)
+    chosen = set(given)
     built: dict[str, Any]
     _, saved = _foreign_build(folder)
     if saved:
@@ -63,6 +68,13 @@ def fill_flags(given: dict[str, Any]) -> None:
     if gaps := differences(built, built | {flag: given[flag] for flag in built if flag in given}):
         raise build_mismatch(folder, list(gaps.values()))
     given |= built
+    if artifacts.holds_outdated(folder):
+        given[INHERITED] = sorted(given.keys() - chosen)
+
+
+def as_chosen(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments without those that an outdated build has filled in."""
+    return {name: value for name, value in given.items() if name not in given.get(INHERITED, ())}
 
 
 def _dtype(value: Any) -> str:

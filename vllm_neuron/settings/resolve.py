@@ -120,7 +120,9 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         )
         ours = {
             SPEC_KEY: spec.to_dict(),
-            _GIVEN_KEY: {name: given[name] for name in _SENT_TO_WORKER if name in given},
+            _GIVEN_KEY: {
+                k: v for k, v in prebuilt.as_chosen(given).items() if k in _SENT_TO_WORKER
+            },
             chip.CORES_KEY: share_cores(spec),
             tracing.KEY: tracing.is_starting.get(),
             reasons.KEY: reasons.explain(wanted, spec, given, names, longest),

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import DoesNotFitError
 from vllm_neuron.settings import cache, framework, fusing, prebuilt
+from vllm_neuron.settings.wording import flag_of
+
+logger = logging.getLogger(__name__)
+
+_MAY_SHRINK = "num_gpu_blocks_override", "max_num_seqs"  # In this order.
 
 
 def sized(
@@ -27,4 +34,20 @@ def sized(
     spec = prebuilt.adopt(fusing.decide(spec, given))
     if check_cores:
         check_cores(spec)
-    return cache.size(spec, given, paged_by_default)
+    return _with_cache(spec, given, paged_by_default)
+
+
+def _with_cache(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
+    """Sizes the cache, and gives up the sizes of an outdated build if they no longer fit.
+
+    An earlier release estimated memory in another way, and may have filled all that it saw.
+    """
+    try:
+        return cache.size(spec, given, paged_by_default)
+    except DoesNotFitError:
+        inherited = given.get(prebuilt.INHERITED, ())
+        size = next((name for name in _MAY_SHRINK if name in given and name in inherited), None)
+        if not size:
+            raise
+    logger.warning("The outdated build's %s no longer fits, and is lowered.", flag_of(size))
+    return _with_cache(spec, {k: v for k, v in given.items() if k != size}, paged_by_default)

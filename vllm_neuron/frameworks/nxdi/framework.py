@@ -22,7 +22,15 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed, speculative
 from vllm_neuron.frameworks.holdings import Holding
-from vllm_neuron.frameworks.nxdi import audit, eight_bit, features, foreign, narrow_cache, support
+from vllm_neuron.frameworks.nxdi import (
+    audit,
+    eight_bit,
+    features,
+    foreign,
+    narrow_cache,
+    paged_buckets,
+    support,
+)
 from vllm_neuron.frameworks.nxdi.holding import NxdiHolding
 from vllm_neuron.frameworks.protocol import Description, Framework, QuantizedCheckpoint
 from vllm_neuron.frameworks.table import NXDI
@@ -66,6 +74,9 @@ class Nxdi(Framework):
             why_no_paging=support.why_no_paging(spec),
             why_not_fused=speculative.why_not_fused(spec, support.is_quantized(spec)),
             fewest_slots=_FEWEST_SLOTS.get(model_type, 1),
+            longest_prefill=paged_buckets.longest_default(spec) if spec.paging else 0,
+            shortest_prefill=paged_buckets.shortest_useful(spec),
+            plain_graphs_may_grow=True,
             fallbacks=_fallbacks(spec),
             quantized_checkpoint=_quantized_checkpoint(spec),
             key_fields={

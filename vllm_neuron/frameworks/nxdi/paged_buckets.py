@@ -59,6 +59,23 @@ def paged_buckets(
     }
 
 
+def longest_default(spec: Spec) -> int:
+    """Returns the longest of the default prefill buckets."""
+    assert spec.paging
+    slot_length = round_up(spec.max_len + spec.verify_width, max(_TILE, spec.paging.block_size))
+    return _plain_defaults(spec.paging, slot_length).lengths[-1]
+
+
+def shortest_useful(spec: Spec) -> int:
+    """Returns the least that the longest prefill bucket should be cut to.
+
+    The plain graphs need a prefix, and so more graphs, for every multiple of that bucket.
+    """
+    if has_additions(spec) or not spec.paging:
+        return _TILE
+    return max(_TILE, spec.paging.block_size, spec.max_len // (4 * _MOST_PREFIXES))
+
+
 def prefill_pairs(spec: Spec, pairs: list[list[int]]) -> list[list[int]]:
     """Returns those of NxDI's pairs of a length and a prefix that get a graph with our additions.
 

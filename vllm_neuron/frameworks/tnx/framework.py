@@ -39,6 +39,7 @@ class Tnx(Framework):
             takes_adapters=False,
             why_no_paging="transformers-neuronx has no paged cache",
             why_not_fused=speculative.why_not_fused(spec, bool(spec.quantization)),
+            longest_prefill=0,
             fallbacks=[SEPARATE_DRAFT] * spec.is_fused + [HOST_SAMPLING] * has_sampler,
             key_fields={
                 "VLLM_NEURON_SAMPLING": "exact or host" if has_logits else "device",

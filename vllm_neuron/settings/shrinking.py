@@ -1,0 +1,175 @@
+"""The steps of the fallback ladder for a build that is too large to compile or to load.
+
+None of them makes a graph larger. Each returns a smaller Spec, or raises UnsupportedError if the
+user's settings rule it out.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron import frameworks
+from vllm_neuron.device.buckets import round_up
+from vllm_neuron.device.spec import (
+    FEW_BUCKETS,
+    FEWER_BLOCKS,
+    FEWER_SEQUENCES,
+    HIGH_INSTRUCTION_LIMIT,
+    SHORTER_PREFILL,
+    Spec,
+)
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.settings import cache, framework
+from vllm_neuron.settings.wording import flag_of
+
+_SHORTEST_PREFILL = 128
+_SETS_LIMIT_OR_LEVEL = re.compile(r"(?<!\S)-O ?\d|--optlevel|--internal-max-instruction-limit")
+
+
+def longest_prefill(spec: Spec) -> int:
+    """Returns the most tokens of one prompt that a graph takes."""
+    default = frameworks.describe(spec).longest_prefill
+    if not (default and spec.task.generates):
+        return spec.max_len
+    chosen = spec.overrides.get("context_encoding_buckets") or spec.prefill_buckets
+    return min(max(chosen or [default]), round_up(spec.max_len, _SHORTEST_PREFILL))
+
+
+class Shrinker:
+    def __init__(self, first: Spec, given: Mapping[str, Any]) -> None:
+        """``given`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
+        self._given = given
+        self._prefill_setting = _setting_of(
+            first,
+            first.prefill_buckets,
+            "NEURON_CONTEXT_LENGTH_BUCKETS",
+            "context_encoding_buckets",
+        )
+        self._decode_setting = _setting_of(
+            first, first.decode_buckets, "NEURON_TOKEN_GEN_BUCKETS", "token_generation_buckets"
+        )
+        self.steps: dict[str, Callable[[Spec], Spec]] = {
+            SHORTER_PREFILL: self._shorter_prefill,
+            HIGH_INSTRUCTION_LIMIT: self._high_instruction_limit,
+            FEWER_BLOCKS: self._fewer_blocks,
+            FEW_BUCKETS: self._few_buckets,
+            FEWER_SEQUENCES: self._fewer_sequences,
+        }
+
+    def useful_steps(self, spec: Spec) -> list[str]:
+        """Returns those of the steps that would change the graphs."""
+        description = frameworks.describe(spec)
+        can_split = spec.task.generates and description.longest_prefill
+        applies = {
+            SHORTER_PREFILL: can_split and _halved_prefill(spec) >= description.shortest_prefill,
+            HIGH_INSTRUCTION_LIMIT: not spec.high_instruction_limit,
+            FEWER_BLOCKS: spec.paging
+            and spec.num_blocks > cache.blocks_for(1, spec, spec.block_size),
+            FEW_BUCKETS: not spec.few_buckets and spec.overrides.get("enable_bucketing", True),
+            # A pooling model's graphs take a fixed number of tokens, whatever its slots.
+            FEWER_SEQUENCES: spec.task.generates and spec.slots // 2 >= description.fewest_slots,
+        }
+        return [step for step, is_useful in applies.items() if is_useful]
+
+    def repeat(self, spec: Spec, steps: list[str], built: Mapping[str, Any]) -> Spec:
+        """Returns the Spec with the sizes that ``steps`` led to. ``built`` is their build's key.
+
+        The steps themselves are not taken again, since the Spec may have those sizes already.
+        """
+        if SHORTER_PREFILL in steps and not self._prefill_setting:
+            spec = replace(spec, prefill_buckets=built.get("NEURON_CONTEXT_LENGTH_BUCKETS"))
+        if FEWER_SEQUENCES in steps and "max_num_seqs" not in self._given:
+            spec = replace(spec, slots=built["max_num_seqs"])
+        is_open = spec.paging and "num_gpu_blocks_override" not in self._given
+        if is_open and {FEWER_BLOCKS, FEWER_SEQUENCES} & set(steps):
+            spec = _with_blocks(spec, built.get("num_gpu_blocks_override", spec.num_blocks))
+        return spec
+
+    def _shorter_prefill(self, spec: Spec) -> Spec:
+        if self._prefill_setting:
+            raise UnsupportedError(
+                f"A shorter prefill is ruled out by {self._prefill_setting}. Shorten or remove it."
+            )
+        longest = _halved_prefill(spec)
+        buckets = [longest] if spec.few_buckets else sorted({_SHORTEST_PREFILL, longest})
+        return _supported(replace(spec, prefill_buckets=buckets), "A shorter prefill")
+
+    def _high_instruction_limit(self, spec: Spec) -> Spec:
+        if flag := _SETS_LIMIT_OR_LEVEL.search(os.environ.get("NEURON_CC_FLAGS", "")):
+            raise UnsupportedError(
+                f"A higher limit on instructions is ruled out by {flag[0]} in NEURON_CC_FLAGS. "
+                "Remove that flag."
+            )
+        return replace(spec, high_instruction_limit=True)
+
+    def _fewer_blocks(self, spec: Spec) -> Spec:
+        blocks = max(spec.num_blocks // 2, cache.blocks_for(1, spec, spec.block_size))
+        self._require_resizable("A smaller cache", "num_gpu_blocks_override", blocks, spec)
+        if "kv_cache_memory_bytes" in self._given:
+            raise UnsupportedError(
+                "A smaller cache is ruled out by --kv-cache-memory-bytes. Lower or remove it."
+            )
+        return _with_blocks(spec, blocks)
+
+    def _few_buckets(self, spec: Spec) -> Spec:
+        if self._prefill_setting and self._decode_setting:
+            raise UnsupportedError(
+                f"Loading fewer graphs is ruled out by {self._prefill_setting} and "
+                f"{self._decode_setting}. Give them fewer buckets, or remove them."
+            )
+        if spec.prefill_buckets and not self._prefill_setting:  # An earlier step chose them.
+            spec = replace(spec, prefill_buckets=spec.prefill_buckets[-1:])
+        return replace(spec, few_buckets=True)
+
+    def _fewer_sequences(self, spec: Spec) -> Spec:
+        change, smaller = "A smaller batch", replace(spec, slots=spec.slots // 2)
+        self._require_resizable(change, "max_num_seqs", smaller.slots, spec)
+        if not spec.paging and "num_gpu_blocks_override" in self._given:
+            raise UnsupportedError(
+                f"{change} is ruled out by --num-gpu-blocks-override. Remove it."
+            )
+        if spec.paging and not {"num_gpu_blocks_override", "kv_cache_memory_bytes"} & {
+            *self._given
+        }:
+            useful = cache.blocks_for(smaller.slots, spec, spec.block_size)
+            smaller = _with_blocks(smaller, min(spec.num_blocks, useful))
+        return _supported(smaller, change)
+
+    def _require_resizable(self, change: str, name: str, wanted: int, spec: Spec) -> None:
+        """Raises UnsupportedError unless we may change the size that the argument ``name`` sets."""
+        flag = flag_of(name)
+        if name in self._given:
+            raise UnsupportedError(f"{change} is ruled out by {flag}. Lower or remove that flag.")
+        if spec.stages:  # The scheduler and the other stages have their sizes, in other processes.
+            raise UnsupportedError(
+                f"{change} must be chosen before a pipeline starts. Pass {flag} {wanted}."
+            )
+
+
+def _setting_of(first: Spec, buckets: list[int] | None, variable: str, key: str) -> str | None:
+    """Returns the name of the setting with which the user chose some buckets, if any."""
+    if first.overrides.get(key):
+        return f"{key} in override_neuron_config"
+    return variable if buckets else None
+
+
+def _halved_prefill(spec: Spec) -> int:
+    """Returns about half the longest prefill, or 0 if that is as short as it gets."""
+    longest = longest_prefill(spec)
+    halved = round_up(longest // 2, _SHORTEST_PREFILL)
+    return halved if halved < longest else 0
+
+
+def _with_blocks(spec: Spec, blocks: int) -> Spec:
+    assert spec.paging
+    return replace(spec, paging=replace(spec.paging, num_blocks=blocks))
+
+
+def _supported(spec: Spec, change: str) -> Spec:
+    if objection := framework.why_unsupported(spec):
+        raise UnsupportedError(f"{change} is not possible: {objection}.")
+    return spec
