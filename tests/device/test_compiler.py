@@ -19,7 +19,7 @@ import torch
 from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.device.conformance.checker import Checker, MismatchError
 from vllm_neuron.device.spec import Lora, Part
 from vllm_neuron.errors import GraphError, UnsupportedError
 from vllm_neuron.frameworks import compiler_cache, compilers
@@ -53,9 +53,10 @@ class Builder:
             LocalFactory().load(spec, {Part.TARGET: replace(spec, build=str(self.folder))})
         )
 
-    def check(self, spec, model):
+    def check(self, spec, model, cases=(generation.greedy_beside_sampled,)):
         with self.load(spec) as device:
-            generation.greedy_beside_sampled(Checker(device, spec, model.hf))
+            for case in cases:
+                case(Checker(device, spec, model.hf))
 
     def graphs(self):
         """Those that the last build started, in order."""
@@ -90,19 +91,9 @@ def with_workers(spec, count):
     return replace(spec, overrides={compilers.WORKER_COUNT: count})
 
 
-@pytest.mark.parametrize(
-    ("gib", "cpus", "expected"), [(1, 4, 1), (16, 4, 2), (128, 32, 21), (768, 8, 8)]
-)
-def test_the_limit_follows_memory_and_cpus(spec, monkeypatch, gib, cpus, expected):
-    monkeypatch.setattr(hardware, "host_bytes", lambda: gib << 30)
-    monkeypatch.setattr(compilers, "resident_bytes", lambda: 1 << 30)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cpus))
-    assert compilers.limit(spec) == expected
-
-
 def test_a_small_host_runs_one_compiler_unless_told_otherwise(any_spec, builder, monkeypatch):
     monkeypatch.setenv("SDK_ON_CPU_COMPILE_SECONDS", "0.2")
-    monkeypatch.setattr(hardware, "host_bytes", lambda: compilers.COMPILER_BYTES)
+    monkeypatch.setattr(hardware, "host_bytes", lambda: 3 << 30)
     builder.build(any_spec)
     assert builder.peak() == 1 and len(builder.graphs()) > 2
     builder.build(with_workers(any_spec, 2))
@@ -150,7 +141,25 @@ def test_a_compiler_killed_among_others_runs_again_alone(any_spec, builder, llam
     logs = list(builder.work.rglob(compilers.LOG))
     assert len(builder.graphs()) - len(logs) in (1, 2)  # Those that were killed together.
     assert all(log.with_name("graph.neff").exists() for log in logs)
-    builder.check(any_spec, llama)
+    # NxD rewrites a static graph for the weights' new layout in the very job that was run again.
+    builder.check(any_spec, llama, generation.CASES)
+
+
+@pytest.mark.parametrize("times", [0, 2])
+def test_a_graph_must_be_rewritten_once_for_the_new_layout(llama, builder, monkeypatch, times):
+    """Otherwise the test above could not see a second rewrite."""
+    sdk.require_model_builder()
+    from vllm_neuron.frameworks.static import nxd
+
+    library = sys.modules[nxd.ModelBuilder.__module__].hlo_utils
+    rewrite = library.apply_layout_transformation
+    monkeypatch.setattr(
+        library, "apply_layout_transformation", lambda **job: [rewrite(**job) for _ in range(times)]
+    )
+    spec = replace(make_spec(STATIC, llama, max_len=64, slots=1), cpu=False)
+    builder.build(spec)
+    with pytest.raises(MismatchError):
+        builder.check(spec, llama)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import re
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -20,8 +20,6 @@ logger = logging.getLogger(__name__)
 
 LOG = "log-neuron-cc.txt"
 WORKER_COUNT = "compilation_worker_count"
-# An estimate, since AWS gives no figure. If it is too low, a killed compiler is run again alone.
-COMPILER_BYTES = 6 << 30
 # F137 is how the compiler reports that one of its own subprocesses was killed.
 _KILLED = re.compile(r"SIGKILL|F137|(?:with|status|code) (?:-9|137)\b")
 
@@ -34,6 +32,26 @@ class Job:
     size: int  # It ranks the graphs of one kind from the smallest to the largest.
     folder: Path  # The compiler writes its log in this folder or in a subfolder.
     run: Callable[[], Any]
+    memory: int = 6 << 30  # The host memory that the compiler should take, by compiler_memory.py.
+
+
+@dataclass(frozen=True)
+class Limit:
+    """What the compilers that run at one time may take together. One may always run alone."""
+
+    count: int
+    memory: float
+
+    def admits(self, jobs: Sequence[Job]) -> bool:
+        fits = len(jobs) <= self.count and sum(job.memory for job in jobs) <= self.memory
+        return fits or len(jobs) == 1
+
+    def halved(self) -> Limit:
+        return Limit(max(self.count // 2, 1), self.memory / 2)
+
+    def __str__(self) -> str:
+        within = f" within {self.memory / 2**30:.0f} GiB" if self.memory < math.inf else ""
+        return f"up to {self.count} at once{within}"
 
 
 def chosen_limit(spec: Spec) -> int | None:
@@ -44,12 +62,11 @@ def chosen_limit(spec: Spec) -> int | None:
     return chosen
 
 
-def limit(spec: Spec) -> int:
-    """Returns how many compilers may run at once. Call it after tracing, which takes memory too."""
+def limit(spec: Spec) -> Limit:
+    """Returns the user's limit, or else the host's. Call it after tracing, which takes memory."""
     if chosen := chosen_limit(spec):
-        return chosen
-    by_memory = (hardware.host_bytes() - resident_bytes()) // COMPILER_BYTES
-    return max(min(by_memory, len(os.sched_getaffinity(0))), 1)
+        return Limit(chosen, math.inf)
+    return Limit(len(os.sched_getaffinity(0)), max(hardware.host_bytes() - resident_bytes(), 0))
 
 
 def resident_bytes() -> int:
@@ -57,7 +74,7 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def run(jobs: Sequence[Job], at_once: int) -> dict[Job, Any]:
+def run(jobs: Sequence[Job], limit: Limit) -> dict[Job, Any]:
     """Compiles the largest graph of each kind, and only then the rest. Returns each job's result.
 
     The largest graph is the likeliest to fail, since it takes the most memory and only long buckets
@@ -68,16 +85,19 @@ def run(jobs: Sequence[Job], at_once: int) -> dict[Job, Any]:
         max((job for job in jobs if job.kind == kind), key=lambda job: job.size)
         for kind in dict.fromkeys(job.kind for job in jobs)
     ]
-    logger.info("Compiling %d graphs, up to %d at once.", len(jobs), at_once)
+    logger.info(
+        "Compiling %d graphs, %s. The compiler may take %.0f GiB of host memory for the largest.",
+        len(jobs), limit, max((job.memory for job in jobs), default=0) / 2**30,
+    )  # fmt: skip
     results: dict[Job, Any] = {}
-    for waiting in deque(first), deque(job for job in jobs if job not in first):
-        while killed := _run_together(waiting, at_once, results):
-            at_once = max(at_once // 2, 1)
+    for waiting in list(first), [job for job in jobs if job not in first]:
+        while killed := _run_together(waiting, limit, results):
+            limit = limit.halved()
             for job in killed:
                 logger.warning(
                     "The compiler was killed on %s, probably for lack of host memory. That graph "
-                    "is compiled again alone, and the rest up to %d at once.",
-                    job.folder, at_once,
+                    "is compiled again alone, and the rest %s.",
+                    job.folder, limit,
                 )  # fmt: skip
                 # A later failure must not be blamed on this attempt's log.
                 for log in job.folder.rglob(LOG):
@@ -86,8 +106,8 @@ def run(jobs: Sequence[Job], at_once: int) -> dict[Job, Any]:
     return results
 
 
-def _run_together(waiting: deque[Job], at_once: int, results: dict[Job, Any]) -> list[Job]:
-    """Runs the waiting jobs, ``at_once`` at a time, and adds what they return to ``results``.
+def _run_together(waiting: list[Job], limit: Limit, results: dict[Job, Any]) -> list[Job]:
+    """Runs the waiting jobs within ``limit``, and adds what they return to ``results``.
 
     If a compiler is killed after sharing the host with another, no further job starts. Returns the
     jobs that were killed in this way, so that the caller can retry them.
@@ -95,11 +115,12 @@ def _run_together(waiting: deque[Job], at_once: int, results: dict[Job, Any]) ->
     running: dict[Future[Any], Job] = {}
     ran_concurrently: set[Job] = set()
     killed: list[Job] = []
-    with ThreadPoolExecutor(at_once, "compiler") as pool:
+    with ThreadPoolExecutor(limit.count, "compiler") as pool:
         while running or (waiting and not killed):
-            while waiting and not killed and len(running) < at_once:
-                job = waiting.popleft()
-                running[pool.submit(job.run)] = job
+            for job in list(waiting):
+                if not killed and limit.admits([*running.values(), job]):
+                    waiting.remove(job)
+                    running[pool.submit(job.run)] = job
             if len(running) > 1:
                 ran_concurrently.update(running.values())
             for future in wait(running, return_when=FIRST_COMPLETED).done:

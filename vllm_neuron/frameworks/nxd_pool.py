@@ -8,10 +8,9 @@ and goes on after a failure. Neither takes a pool as an argument, so we replace 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from pathlib import Path
+from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -20,15 +19,38 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import compilers
 
 # A function that takes the arguments which a builder submits for one graph, and returns that
-# graph's kind, size and folder, as compilers.Job defines them.
-Describe = Callable[..., tuple[str, int, Path]]
+# graph's kind, size, folder and memory, as compilers.Job defines them.
+Describe = Callable[..., tuple[Any, ...]]
 
 
-def scheduled(builder: ModuleType, spec: Spec, describe: Describe) -> AbstractContextManager[Any]:
-    """Returns a context in which the module ``builder`` uses our pool in place of its own."""
+@contextmanager
+def scheduled(builder: ModuleType, spec: Spec, describe: Describe) -> Iterator[None]:
+    """A context in which the module ``builder`` uses our pool in place of its own."""
     pool = _Pool(spec, describe)
     futures = SimpleNamespace(ThreadPoolExecutor=lambda **_: pool, as_completed=pool.as_completed)
-    return mock.patch.object(builder, "concurrent", SimpleNamespace(futures=futures))
+    rewrite = _once_for_each_graph(builder.hlo_utils.apply_layout_transformation)
+    with (
+        mock.patch.object(builder, "concurrent", SimpleNamespace(futures=futures)),
+        mock.patch.object(builder.hlo_utils, "apply_layout_transformation", rewrite),
+    ):
+        yield
+
+
+def _once_for_each_graph(rewrite: Callable[..., None]) -> Callable[..., None]:
+    """Makes it safe to run a job again after its compiler was killed.
+
+    The second builder's job starts by rewriting its graph, in place, for the layout of the weights
+    that the priority graph chose. A graph that is rewritten twice keeps its shapes, so it would
+    compile and then read scrambled weights. The first builder rewrites before it submits.
+    """
+    rewritten: set[str] = set()
+
+    def rewrite_once(*, key: str, **artifacts: Any) -> None:
+        if key not in rewritten:
+            rewrite(key=key, **artifacts)
+            rewritten.add(key)
+
+    return rewrite_once
 
 
 class _Pool:
@@ -48,7 +70,8 @@ class _Pool:
     def submit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
         run = functools.partial(function, *args, **kwargs)
-        self._jobs[future] = compilers.Job(*self._describe(*args, **kwargs), run)
+        kind, size, folder, *memory = self._describe(*args, **kwargs)
+        self._jobs[future] = compilers.Job(kind, size, folder, run, *memory)
         return future
 
     def as_completed(self, futures: Iterable[Future[Any]]) -> list[Future[Any]]:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import copy
 import functools
-import json
+import pickle
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import compile_hooks
 import machine
 import neff_cache
 
+from nxdi_on_cpu import layout, protos
 from nxdi_on_cpu.program import Program, shapes_of
 from nxdi_on_cpu.runtime import Runtime
 from nxdi_on_cpu.wrong import PREFILL
-
-_TRAITS = b"traits of an NxDI graph "
 
 
 class _Graph(NamedTuple):
@@ -27,11 +27,11 @@ class _Graph(NamedTuple):
     bucket: int
     is_priority: bool
     folder: Path
-    hlo: bytes
+    traced: Any
 
     def arguments(self) -> dict[str, Any]:
         return {
-            "module_bytes": self.hlo,
+            "module_bytes": self.traced.hlo_module.SerializeToString(),
             "compiler_flags": f"--logfile={self.folder / 'log-neuron-cc.txt'}",
             "work_dir": self.folder,
         }
@@ -47,12 +47,12 @@ def neuron_xla_compile(
     **_: Any,
 ) -> bytes:
     machine.require_program("neuronx-cc")
-    if module_bytes.startswith(_TRAITS):
-        traits = json.loads(module_bytes.removeprefix(_TRAITS))
-    else:
-        traits = ["static", *["exact"] * (b"exact_sampler" in module_bytes)]
+    hlo = pickle.loads(module_bytes)
+    if "changes_layout" in vars(hlo):  # The tests that count graphs or crash them leave this out.
+        return module_bytes
+    if "static" in hlo.traits:
         compile_hooks.started()
-    run = functools.partial(compile_hooks.compile_graph, work_dir, traits)
+    run = functools.partial(compile_hooks.compile_graph, work_dir, hlo.traits)
     if use_cache:
         neff_cache.compile_once(module_bytes, compiler_flags, retry_failed_compilation, run)
     else:
@@ -60,8 +60,10 @@ def neuron_xla_compile(
     return module_bytes
 
 
-def neuron_xla_wlo_compile(*args: Any, **kwargs: Any) -> tuple[bytes, None]:
-    return neuron_xla_compile(*args, **kwargs), None
+def neuron_xla_wlo_compile(*args: Any, **kwargs: Any) -> tuple[bytes, bytes | None]:
+    hlo = pickle.loads(neuron_xla_compile(*args, **kwargs))
+    stub = layout.choose(hlo)
+    return hlo.SerializeToString(), stub and stub.SerializeToString()
 
 
 def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Program:
@@ -80,22 +82,32 @@ def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Pro
         tags = " and ".join(graph.tag for graph in priority)
         raise RuntimeError(f"{tags} would each choose a layout for the weights")
     for graph in priority:
-        model_builder.neuron_xla_wlo_compile(**graph.arguments(), retry_failed_compilation=False)
         program.relaid = _relaid(builder, runtime.parameters(graph.tag), model_builder)
-        for other in rest:  # NxD converts the others through files in the current folder.
-            scratch = Path(f"{other.tag}_{other.bucket}.hlo")
-            scratch.write_bytes(other.hlo)
-            scratch.unlink()
+        builder._mark_weight_in_priority_hlo(
+            graph.traced.weight_name_to_idx.keys() - program.relaid
+        )
+        _, stub = model_builder.neuron_xla_wlo_compile(
+            **graph.arguments(), retry_failed_compilation=False
+        )
+        graph.folder.mkdir(parents=True, exist_ok=True)
+        if stub:
+            (graph.folder / model_builder.WRAPPED_NEFF_FILE).write_bytes(stub)
+        neff = SimpleNamespace(neff_filename=str(graph.folder / model_builder.NEFF_FILE))
+        builder.model_collection[graph.tag].neff_artifact_collection = {graph.bucket: neff}
+    builder._add_layout_optimization_to_remaining_hlo()
 
-    def compile_one(tag: str, bucket: int, **arguments: Any) -> None:
-        model_builder.neuron_xla_compile(**arguments, retry_failed_compilation=False)
+    def compile_one(tag: str, bucket: int, **arguments: Any) -> bytes:
+        return model_builder.neuron_xla_compile(**arguments, retry_failed_compilation=False)
 
     # As in NxD, the pool has no limit of its own and goes on after a failure.
     futures = model_builder.concurrent.futures
     pool = futures.ThreadPoolExecutor()
     jobs = [pool.submit(compile_one, each.tag, each.bucket, **each.arguments()) for each in rest]
     for job in futures.as_completed(jobs):
-        job.result()
+        hlo = pickle.loads(job.result())
+        # NxDI's modules run eagerly, so they could not show this fault in their results.
+        if hlo.rewrites != dict.fromkeys(program.relaid.intersection(hlo.weights), 1):
+            raise RuntimeError("A graph would read the weights in another layout than they have")
     return program
 
 
@@ -124,6 +136,7 @@ def _traced(builder: Any, runtime: Runtime) -> Iterator[_Graph]:
     for tag, entry in builder.model_collection.items():
         config = entry.model_instance.config.neuron_config
         sampler = config.on_device_sampling_config
+        entry.hlo_artifact_collection = []
         for bucket, example in enumerate(entry.example_inputs):
             traits = {
                 "nxdi": True,
@@ -132,9 +145,10 @@ def _traced(builder: Any, runtime: Runtime) -> Iterator[_Graph]:
                 "exact": hasattr(runtime.module(tag), "exact_sampler"),
                 "sampler": tag != PREFILL and sampler and (sampler.dynamic or sampler.do_sample),
             }
-            hlo = _TRAITS + json.dumps([name for name, holds in traits.items() if holds]).encode()
+            traced = protos.graph(runtime.parameters(tag), filter(traits.get, traits))
+            entry.hlo_artifact_collection.append(traced)
             folder = Path(builder.compiler_workdir, tag, f"_tp0_bk{bucket}").absolute()
-            yield _Graph(tag, bucket, bucket == entry.priority_model_idx, folder, hlo)
+            yield _Graph(tag, bucket, bucket == entry.priority_model_idx, folder, traced)
 
 
 def _relaid(builder: Any, parameters: dict[str, Any], library: Any) -> frozenset[str]:

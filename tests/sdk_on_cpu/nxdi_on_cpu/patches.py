@@ -13,7 +13,7 @@ from typing import Any
 import machine
 import torch
 
-from nxdi_on_cpu import kernels, spmd
+from nxdi_on_cpu import kernels, layout, protos, spmd
 from nxdi_on_cpu.compiler import neuron_xla_compile, neuron_xla_wlo_compile, trace
 from nxdi_on_cpu.operators import MARKERS, hlo_call, rms_norm
 from nxdi_on_cpu.placeholders import REPLACED, Finder, Placeholder
@@ -42,7 +42,12 @@ def install() -> None:
             "TopK": SimpleNamespace(apply=torch.topk),
             "xla_hlo_call": hlo_call,
         },
-        "torch_neuronx.xla_impl.trace": {"generate_hlo": spmd.generate_hlo, **target},
+        "torch_neuronx.xla_impl.trace": {
+            "generate_hlo": spmd.generate_hlo,
+            **protos.HELPERS,
+            **target,
+        },
+        **protos.MODULES,
         "libneuronxla": {
             "neuron_xla_compile": neuron_xla_compile,
             "neuron_xla_wlo_compile": neuron_xla_wlo_compile,
@@ -61,9 +66,13 @@ def install() -> None:
     sys.meta_path.insert(0, Finder(members))
     torch.classes.neuron = Placeholder("torch.classes.neuron")  # type: ignore[attr-defined]
 
+    for name in "torch_neuronx.xla_impl.trace", *protos.MODULES:
+        importlib.import_module(name)  # Or its package would hand out a Placeholder for it.
+
+    from neuronx_distributed.trace import hlo_utils
     from neuronx_distributed.trace.model_builder import ModelBuilder
 
-    importlib.import_module("torch_neuronx.xla_impl.trace")
+    hlo_utils.convert_inputs_to_optimal_shape = layout.convert_inputs_to_optimal_shape
     if hasattr(sys.modules["neuronx_distributed"], "ModelBuilder"):
         spmd.install()
     if not importlib.metadata.version("transformers").startswith("4."):

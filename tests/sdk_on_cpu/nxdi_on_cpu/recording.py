@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,7 +31,6 @@ class Recording:
     steps: list[tuple[str, Any, Any, list[Value]]]
     outputs: list[Value]
     new_states: dict[str, Value]
-    relaid: set[str] = field(default_factory=set)  # Weights whose layout on the device is unknown.
 
     def replay(
         self, inputs: Sequence[Tensor], weights: dict[str, Tensor], states: dict[str, Tensor]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nxdi_on_cpu import wrong
+from nxdi_on_cpu.layout import RelaidWeight
 from nxdi_on_cpu.operators import XlaTypes
 from nxdi_on_cpu.program import Program, shapes_of
 from nxdi_on_cpu.ranks import Exchange, this_rank
@@ -61,17 +63,6 @@ class AsyncQueue:
         return on_device
 
 
-class RelaidWeight(Tensor):
-    """A weight that the compiler laid out anew, so that a write in the old layout would be lost."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    def __setitem__(self, *_: Any) -> None:
-        raise RuntimeError("This weight was not exempted from the layout optimisation")
-
-    copy_ = __setitem__
-
-
 class Runtime:
     """A loaded program, found at ``model.traced_model``."""
 
@@ -85,7 +76,7 @@ class Runtime:
         self.last_graph: tuple[str, int] | None = None  # Tag and bucket index, for tests.
         self._program = program
         self._queue = AsyncQueue()
-        self._rng = torch.Generator().manual_seed(0)  # Callers cannot seed a device.
+        self._calls: Counter[int] = Counter()
         self._groups = dict(vars(parallel_state))
         self._ranks = [copy.deepcopy(program.recipes) for _ in range(program.world_size)]
         with self._parallel(), init_on_device(torch.device("meta"), False, True):
@@ -185,7 +176,7 @@ class Runtime:
             raise TypeError(f"{tag} was compiled for {dtypes}, not {[t.dtype for t in ranked[0]]}")
         self.last_graph = tag, bucket
         faults.reached(f"graph {tag}")
-        seed = int(torch.randint(2**62, (), generator=self._rng))
+        seed = self._seed(ranked[0][0])
 
         def run_rank(index: int) -> list[Tensor]:
             this_rank.rng = torch.Generator().manual_seed(seed)
@@ -197,6 +188,16 @@ class Runtime:
 
         with self._parallel():
             return Exchange(len(ranked)).run(run_rank)
+
+    def _seed(self, ids: Tensor) -> int:
+        """Callers cannot seed a device, but a test must draw the same numbers in every run.
+
+        Only calls with the same tokens affect each other, since the number of calls in the warm-up
+        depends on the clock.
+        """
+        tokens = hash(tuple(ids.as_subclass(Tensor).flatten().tolist()))
+        self._calls[tokens] += 1
+        return hash((tokens, self._calls[tokens]))
 
 
 def _execute(module: Any, aliases: dict[Tensor, int], inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import faults
 import torch
 from torch import Tensor
 
-from nxdi_on_cpu import wrong
+from nxdi_on_cpu import layout, protos, wrong
+from nxdi_on_cpu.layout import Ranked
 from nxdi_on_cpu.ranks import Exchange
 from nxdi_on_cpu.recording import record
-from nxdi_on_cpu.runtime import AsyncQueue, DeviceTensor, RelaidWeight
+from nxdi_on_cpu.runtime import AsyncQueue, DeviceTensor
 
-Ranked = list[dict[str, Tensor]]
 _queues: dict[int, AsyncQueue] = {}  # The graphs that share weights share a queue.
-
-
-class Message(SimpleNamespace):
-    """A protobuf."""
-
-    def SerializeToString(self) -> bytes:
-        return vars(self).get("content", b"")
 
 
 class Flat:
@@ -41,34 +32,29 @@ class Flat:
 
 def generate_hlo(module: Any, inputs: dict[str, Tensor], **_: Any) -> Any:
     recording = record(module, inputs)
-    graph = Message(
-        content=pickle.dumps(recording),
-        computations=[Message(id=0, instructions=[])],
-        entry_computation_id=0,
-        frontend_attributes=Message(map={}),
-    )
-    return SimpleNamespace(
-        hlo_module=graph,
-        metaneff=Message(input_tensors=[], output_tensors=[]),
-        flattener=Flat(),
-        packer=Flat(),
-        weight_name_to_idx={name: index for index, name in enumerate(recording.named)},
-    )
+    content = pickle.dumps(recording)
+    traits = {"static": True, "exact": b"exact_sampler" in content}
+    weights = [name for name in recording.named if name not in recording.new_states]
+    traced = protos.graph(weights, filter(traits.get, traits), content)
+    traced.metaneff, traced.flattener, traced.packer = protos.Message(), Flat(), Flat()
+    return traced
 
 
 class SPMDModel:
     def __init__(self, neff: bytes, metaneff: bytes, local_ranks: int, world_size: int) -> None:
-        self._recording = pickle.loads(neff)
+        hlo = pickle.loads(neff)
+        self._recording = pickle.loads(hlo.recording)
+        self._rewrites = {name: hlo.rewrites.get(name, 0) for name in hlo.weights}
 
     def initialize(self, states: Ranked, weights: Ranked, start_rank: int) -> None:
         faults.reached("load")
+        for table in weights:
+            if missing := self._rewrites.keys() - table.keys():
+                raise RuntimeError(f"The graph reads {min(missing)}, which was not supplied")
         self._states, self._weights = states, weights
         self._queue = _queues.setdefault(id(weights), AsyncQueue())
         if not any(states):  # NxD's own initializer puts them on a device. This list is its own.
             states[:] = [{} for _ in weights]
-        for table in weights:
-            for name in self._recording.relaid & table.keys():
-                table[name] = table[name].as_subclass(RelaidWeight)
         for state in states:
             for name in self._recording.new_states.keys() - state.keys():
                 _, shape, dtype = self._recording.named[name]
@@ -83,34 +69,20 @@ class SPMDModel:
     def _run(self, ranked: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
         faults.reached("graph")
         made = Exchange(len(ranked)).run(
-            lambda rank: self._recording.replay(
-                ranked[rank], self._weights[rank], self._states[rank]
-            )
+            lambda rank: self._recording.replay(ranked[rank], self._read(rank), self._states[rank])
         )
         return [wrong.tower_outputs(self._recording.named, each) for each in made]
 
-
-def _mark_weights(
-    marking: Any, hlo: Any, weight_name_to_idx: dict[str, int], **options: Any
-) -> Any:
-    """Notes which weights NxD lets the compiler lay out anew, so that a write to one fails."""
-    marked = marking(hlo=hlo, weight_name_to_idx=weight_name_to_idx, **options)
-    (listed,) = marked.frontend_attributes.map.values()
-    recording = pickle.loads(marked.content)
-    recording.relaid = {
-        name for name, index in weight_name_to_idx.items() if str(index) in listed.split(",")
-    }
-    marked.content = pickle.dumps(recording)
-    return marked
+    def _read(self, rank: int) -> dict[str, Tensor]:
+        table = self._weights[rank]
+        return {name: layout.as_read(table[name], count) for name, count in self._rewrites.items()}
 
 
 def install() -> None:
     """Saving goes through TorchScript and the SDK's C++ classes, so here it is a pickle."""
     from neuronx_distributed import NxDModel
-    from neuronx_distributed.trace import hlo_utils
 
-    marking = hlo_utils.add_weight_idx_attr_to_hlo
-    hlo_utils.add_weight_idx_attr_to_hlo = functools.partial(_mark_weights, marking)
+    torch.classes.neuron.LayoutTransformation = layout.LayoutTransformation
     torch.classes.neuron.SPMDModel = SPMDModel
     torch.ops.neuron._parallel_load = list
     NxDModel.save = lambda self, path: Path(path).write_bytes(pickle.dumps(self))
