@@ -143,6 +143,7 @@ def test_a_load_that_fails_in_the_child_falls_back_too(machine, load_fails, llam
     assert machine.serve(spec, llama, python=python) == [FEW_BUCKETS]
 
 
+@pytest.mark.skipif(sdk.IN_CHILD, reason="it would start three children")
 def test_the_scheduler_gets_the_sizes_that_loaded(load_fails, machine, llama):
     load_fails("4 4")
     env = {"VLLM_CACHE_ROOT": sdk.fresh_cache(machine.folder)}
