@@ -10,7 +10,7 @@ from scipy import stats
 
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
-from vllm_neuron.sampling import graph_format, in_graph, ranking, reference
+from vllm_neuron.sampling import graph_format, graph_ops, in_graph, ranking, reference
 from vllm_neuron.sampling.types import ExactSampling, PenaltyUpdate
 
 PENALTIES = {"repetition_penalty": 1.4, "frequency_penalty": 0.3, "presence_penalty": -0.5}
@@ -142,6 +142,6 @@ def test_top_equals_a_sort_even_with_ties(length, count):
     values = torch.randn(2, 3, length, generator=torch.manual_seed(0)).mul(4).round()
     found, places = ranking.top(values, count)
     assert torch.equal(found, values.topk(count).values)
-    assert torch.equal(ranking.take(values, places), found)
+    assert torch.equal(graph_ops.take(values, places), found)
     assert all(len(set(row)) == count for row in places.flatten(0, 1).tolist())
     assert torch.equal(places[..., 0].long(), values.argmax(-1))

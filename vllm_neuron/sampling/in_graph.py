@@ -12,7 +12,11 @@ on its own share of the vocabulary, and the cores exchange a few numbers four ti
 
 If neither is kept, the position is left undecided, and the host samples it.
 
-Below, B is the batch size, T the number of positions in a row, and W the width of a core's share.
+A core has 128 lanes, and each row of a tensor goes to one of them. A batch has too few rows to fill
+the lanes, so the vocabulary is folded into rows of 128 tokens once, and stays folded.
+
+Below, B is the batch size, T the number of positions in a row, and N is B times T. W is the width
+of a core's share, and G the number of rows that it is folded into.
 """
 
 from __future__ import annotations
@@ -20,6 +24,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,10 +36,20 @@ from vllm_neuron.sampling.graph_format import (
     Columns,
     Sizes,
 )
-from vllm_neuron.sampling.ranking import arange, in_groups, take, take_groups, top
+from vllm_neuron.sampling.graph_ops import (
+    arange,
+    constant,
+    in_groups,
+    split,
+    take,
+    take_groups,
+    with_slots_written,
+)
+from vllm_neuron.sampling.ranking import top, top_of_groups
 from vllm_neuron.sampling.types import CANDIDATES, TRIES
 
-_SPAN = 256  # A draw picks a core, then a span of this many tokens, and then one of those.
+_FOLD = 128
+_NO_ID = 2.0**25  # The places that pad the last row get ids past every vocabulary.
 
 
 class State(NamedTuple):
@@ -57,10 +72,10 @@ class Shard(NamedTuple):
     gather: Callable[[Tensor], Tensor]  # Joins all cores' tensors along the last dimension.
 
     def exchange(self, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Takes [B, T, n] tensors, and returns [B, T, cores, n] for each, in one collective."""
+        """Takes [N, n] tensors, and returns [N, cores, n] for each, in one collective."""
         joined = torch.cat(parts, -1)
-        by_core = self.gather(joined).reshape(*joined.shape[:2], -1, joined.shape[-1])
-        return tuple(by_core.split([part.shape[-1] for part in parts], -1))
+        by_core = self.gather(joined).reshape(len(joined), -1, joined.shape[-1])
+        return split(by_core, [part.shape[-1] for part in parts])
 
 
 class Sampled(NamedTuple):
@@ -84,73 +99,86 @@ def sample(
     from ``graph_format.encode`` for each batch row.
     """
     batch, positions, width = logits.shape
-    named, settled, uniforms = settings.split(
-        [len(SETTINGS), sizes.settled, TRIES * sizes.positions], -1
+    named, settled, uniforms = split(
+        settings, [len(SETTINGS), sizes.settled, TRIES * sizes.positions]
     )
-    row = Columns(named[:, None].split(1, -1))
     slots = named[:, 0].long()
+    by_position = named[:, None].expand(-1, positions, -1).flatten(0, 1)
+    row = Columns(split(by_position, [1] * len(SETTINGS)))
     first_id = shard.rank.float() * width
-    vocabulary = arange(width, logits) + first_id
+    places = np.pad(np.arange(width, dtype=np.float32), (0, -width % _FOLD), constant_values=_NO_ID)
+    vocabulary = constant(places.reshape(-1, _FOLD), logits) + first_id
+    logits = in_groups(logits.flatten(0, 1), _FOLD, LOWEST)
     logits = torch.where(vocabulary < sizes.vocabulary, logits.clamp(min=LOWEST), LOWEST)
 
-    own = row.input_token[:, 0]
+    counts = in_groups(state.counts.index_select(0, slots), _FOLD, 0)
+    for token in settled.unbind(1):
+        counts = torch.where(vocabulary == token[:, None, None], counts + 2, counts)
+    own = row.input_token.reshape(batch, positions)[:, :1]
     own = torch.where(own == NO_TOKEN, own, fed_back(own, settings, state))
-    counts = state.counts.index_select(0, slots)
-    for token in settled.split(1, -1):
-        counts = torch.where(vocabulary == token, counts + 2, counts)
     inputs = torch.cat([own, ids[:, 1:positions].float()], 1) if positions > 1 else own
-    scores = _penalised(logits, counts, inputs[:, :, None] == vocabulary, row)
+    scores = _penalised(logits, _uses(counts, inputs, vocabulary), row)
 
-    reported = torch.where(row.reports_processed > 0, scores, logits)
-    uniforms = uniforms[:, : TRIES * positions].reshape(batch, positions, TRIES)
-    summary = _Draw(scores, reported, first_id, shard, row).summary(uniforms)
+    reported = torch.where(row.reports_processed[..., None] > 0, scores, logits)
+    uniforms = uniforms[:, : TRIES * positions].reshape(-1, TRIES)
+    summary = _Draw(scores, reported, vocabulary, width, shard, row).summary(uniforms)
+    summary = summary.reshape(batch, positions, -1)
     tokens = summary[..., 0].clamp(0, sizes.vocabulary - 1).int()
     state = State(
-        state.counts.index_copy(0, slots, counts),
+        with_slots_written(state.counts, slots, counts.flatten(1)[:, :width]),
         state.last_tokens.index_copy(0, slots, tokens[:, 0]),
     )
     return Sampled(tokens, summary, state)
 
 
-def _penalised(logits: Tensor, counts: Tensor, is_input: Tensor, row: Columns[Tensor]) -> Tensor:
-    """Applies the three penalties. Each position also counts the row's inputs up to its own."""
+def _uses(counts: Tensor, inputs: Tensor, vocabulary: Tensor) -> Tensor:
+    """Returns each position's counts [N, G, 128], with the row's ``inputs`` up to its own."""
     running, by_position = counts.float(), []
-    for is_this in is_input.unbind(1):
-        by_position.append(running := running.add(is_this, alpha=2))
-    used = torch.stack(by_position, 1) if len(by_position) > 1 else running[:, None]
-    repeated = torch.where(logits > 0, logits / row.repetition, logits * row.repetition)
+    for token in inputs.unbind(1):
+        running = torch.where(vocabulary == token[:, None, None], running + 2, running)
+        by_position.append(running)
+    return torch.stack(by_position, 1).flatten(0, 1) if len(by_position) > 1 else running
+
+
+def _penalised(logits: Tensor, used: Tensor, row: Columns[Tensor]) -> Tensor:
+    repetition = row.repetition[..., None]
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
     times = (used * 0.5).floor()
-    subtracted = times * row.frequency + times.clamp(max=1) * row.presence
-    return torch.where(used > 0, repeated - subtracted, logits)
+    subtracted = times * row.frequency[..., None] + times.clamp(max=1) * row.presence[..., None]
+    # An extreme penalty could overflow, and the search for the likeliest needs finite values.
+    return torch.where(used > 0, (repeated - subtracted).clamp(LOWEST, -LOWEST), logits)
 
 
 class _Draw:
-    """Draws a token for each position of ``scores``, which are the penalised logits [B, T, W]."""
+    """Draws a token for each position of ``scores``, which are the penalised logits [N, G, 128]."""
 
     def __init__(
-        self, scores: Tensor, reported: Tensor, first_id: Tensor, shard: Shard, row: Columns[Tensor]
+        self,
+        scores: Tensor,
+        reported: Tensor,
+        ids: Tensor,
+        width: int,
+        shard: Shard,
+        row: Columns[Tensor],
     ) -> None:
-        self._scores, self._reported = (
-            in_groups(each, _SPAN, LOWEST).flatten(-2) for each in (scores, reported)
-        )
-        self._width, self._first_id = scores.shape[-1], first_id
+        self._scores, self._reported, self._ids = scores, reported, ids
+        self._width, self._first_id = width, shard.rank.float() * width
         self._shard, self._row = shard, row
 
     def summary(self, uniforms: Tensor) -> Tensor:
         row = self._row
         best, best_ids, listed, listed_ids, log_total = self._likeliest()
-        peak = best[..., :1]
+        peak = best[:, :1]
         is_listed_k = (row.top_k > 0) & (row.top_k <= CANDIDATES)
         kth = torch.where(arange(CANDIDATES, best) == row.top_k - 1, best, LOWEST).amax(-1, True)
         floor = torch.maximum(kth, peak - row.margin)
-        uncut = ((self._scores - peak) / row.temperature).exp()
-        weights = torch.where(self._scores >= floor, uncut, 0.0)
+        uncut = ((self._scores - peak[..., None]) / row.temperature[..., None]).exp()
+        weights = torch.where(self._scores >= floor[..., None], uncut, 0.0)
         top_p_floor = torch.maximum(kth, peak - row.top_p_margin)
-        spans = in_groups(weights, _SPAN, 0.0)
-        span_totals = spans.sum(-1)
+        by_group = weights.sum(-1)
         totals, top_p_totals = self._shard.exchange(
-            span_totals.sum(-1, keepdim=True),
-            torch.where(self._scores >= top_p_floor, uncut, 0.0).sum(-1, keepdim=True),
+            by_group.sum(-1, keepdim=True),
+            _total(torch.where(self._scores >= top_p_floor[..., None], uncut, 0.0))[:, None],
         )
         total = totals.sum(-2)
         # Top-p keeps a token if those ahead of it weigh less than this.
@@ -161,16 +189,15 @@ class _Draw:
         kept_weights = torch.where(is_kept, best_weights, 0.0)
         lowest = torch.where(is_kept, best, peak).amin(-1, keepdim=True)
         lowest_id = torch.where(is_kept & (best == lowest), best_ids, -LOWEST).amin(-1, True)
-        is_narrow = lowest > best[..., -1:]
+        is_narrow = lowest > best[:, -1:]
         is_greedy = row.is_greedy > 0
-        narrow_id = _draw_in_order_of_ids(kept_weights, best_ids, uniforms[..., :1])
+        narrow_id = _draw_in_order_of_ids(kept_weights, best_ids, uniforms[:, :1])
 
-        core, rest = _invert(totals[..., None, :, 0], uniforms * total)
-        span, rest = _invert(span_totals[..., None, :], rest)
-        tried = span * _SPAN + _invert(take_groups(spans, span), rest)[0] + self._first_id
+        core, rest = _invert(totals[:, None, :, 0], uniforms * total)
+        tried = _invert_groups(weights, by_group, rest)[0] + self._first_id
         tried = torch.where(core == self._shard.rank.float(), tried, -1.0)
         is_direct = is_narrow | is_greedy
-        tried = torch.where(is_direct, torch.where(is_greedy, best_ids[..., :1], narrow_id), tried)
+        tried = torch.where(is_direct, torch.where(is_greedy, best_ids[:, :1], narrow_id), tried)
         tokens, logits, ranks, ahead, likelier = self._examine(tried, weights)
 
         has_wide_k = (row.top_k > 0) & ~is_listed_k
@@ -191,9 +218,9 @@ class _Draw:
 
     def _likeliest(self) -> tuple[Tensor, ...]:
         """Returns the best scores and ids, the best reported logits and ids, and the log-total."""
-        best, best_places = top(self._scores, CANDIDATES)
-        listed, listed_places = top(self._reported, MOST_LOGPROBS)
-        total = (self._reported - listed[..., :1]).exp().sum(-1, keepdim=True)
+        best, best_places = top_of_groups(self._scores, CANDIDATES)
+        listed, listed_places = top_of_groups(self._reported, MOST_LOGPROBS)
+        total = _total((self._reported - listed[:, :1, None]).exp())[:, None]
         best, best_ids, listed, listed_ids, totals = self._shard.exchange(
             best, best_places + self._first_id, listed, listed_places + self._first_id, total
         )
@@ -203,31 +230,38 @@ class _Draw:
         return *_merged(best, best_ids), *_merged(listed, listed_ids), log_total
 
     def _examine(self, tried: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-        """Takes [B, T, TRIES] token ids, of which each core needs only those that it holds.
+        """Takes [N, TRIES] token ids, of which each core needs only those that it holds.
 
         Returns the ids, their reported logits and ranks, the weight that is ahead of each in
         top-p's order, and the number of tokens that are likelier.
         """
         places = tried - self._first_id
         is_held = (places >= 0) & (places < self._width)
-        places = torch.where(is_held, places, 0.0)
-        held = tried, take(self._scores, places), take(self._reported, places)
+        held = tried, _take_folded(self._scores, places), _take_folded(self._reported, places)
         shared = self._shard.exchange(*(torch.where(is_held, each, 0.0) for each in held))
-        tokens, scores, logits = (each.sum(-2) for each in shared)
-        ids = arange(self._scores.shape[-1], tried) + self._first_id
-        all_scores, own = self._scores[..., None, :], scores[..., None]
-        is_likelier = all_scores > own
-        is_ahead = is_likelier | ((all_scores == own) & (ids > tokens[..., None]))
+        tokens, scores, logits = (each.sum(-2)[..., None, None] for each in shared)
+        is_likelier = self._scores[:, None] > scores
+        is_ahead = is_likelier | ((self._scores[:, None] == scores) & (self._ids > tokens))
         sums = self._shard.exchange(
-            (self._reported[..., None, :] >= logits[..., None]).sum(-1, dtype=torch.float32),
-            torch.where(is_ahead, weights[..., None, :], 0.0).sum(-1),
-            is_likelier.sum(-1, dtype=torch.float32),
+            _total(self._reported[:, None] >= logits),
+            _total(torch.where(is_ahead, weights[:, None], 0.0)),
+            _total(is_likelier),
         )
-        return tokens, logits, *(each.sum(-2) for each in sums)
+        return tokens.flatten(1), logits.flatten(1), *(each.sum(-2) for each in sums)
+
+
+def _total(folded: Tensor) -> Tensor:
+    return folded.sum(-1, dtype=torch.float32).sum(-1)
+
+
+def _take_folded(folded: Tensor, places: Tensor) -> Tensor:
+    """Returns the values at ``places`` [N, n] of [N, G, 128]."""
+    group = (places / _FOLD).floor()
+    return take(take_groups(folded, group), (places - group * _FOLD)[..., None])[..., 0]
 
 
 def _merged(values: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Merges the cores' lists [B, T, cores, n] of their largest values into one of length n."""
+    """Merges the cores' lists [N, cores, n] of their largest values into one of length n."""
     if values.shape[-2] == 1:
         return values[..., 0, :], ids[..., 0, :]
     merged, places = top(values.flatten(-2), values.shape[-1])
@@ -250,12 +284,23 @@ def _draw_in_order_of_ids(weights: Tensor, ids: Tensor, uniform: Tensor) -> Tens
 def _invert(weights: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the index at which a running sum passes each point, and what is left of the point.
 
-    ``weights`` is [..., 1 or n, length], and ``points`` is [..., n].
+    ``weights`` is [N, 1 or n, length], and ``points`` is [N, n].
     """
     places = arange(weights.shape[-1], weights)
-    sums = weights @ (places[:, None] <= places).float()
+    sums = weights @ constant(np.tri(len(places), dtype=np.float32).T, weights)
     index = _first_past(weights, sums, points[..., None], places)
     return index[..., 0], points - torch.where(places < index, weights, 0.0).sum(-1)
+
+
+def _invert_groups(groups: Tensor, totals: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Does ``_invert`` for weights of [N, groups, 128]: first by ``totals``, then in one group."""
+    if totals.shape[-1] > _FOLD:
+        folded = in_groups(totals, _FOLD, 0.0)
+        group, rest = _invert_groups(folded, folded.sum(-1), points)
+    else:
+        group, rest = _invert(totals[:, None], points)
+    place, rest = _invert(take_groups(groups, group), rest)
+    return group * _FOLD + place, rest
 
 
 def _first_past(weights: Tensor, sums: Tensor, point: Tensor, ids: Tensor) -> Tensor:

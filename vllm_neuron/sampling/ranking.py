@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_neuron.sampling.graph_ops import BELOW_ALL, arange, constant, in_groups, take, take_groups
+
 _MOST_RANKED = 128  # Ranking compares every pair, so no more values than this are ranked at once.
-_PADDING = -3e38
-
-
-def arange(length: int, beside: Tensor) -> Tensor:
-    """Returns 0 to ``length`` - 1 as floats, on the same device as ``beside``.
-
-    Indices are floats throughout, because that is what the chips compare and add fastest.
-    """
-    return torch.arange(length, device=beside.device, dtype=torch.float32)
 
 
 def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -32,11 +26,10 @@ def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Returns what ``largest`` does, for a ``count`` of up to 64, in one pass over ``values``.
+    """Returns what ``largest`` does, for finite values and a ``count`` of up to 64.
 
-    The largest values all lie in the ``count`` groups that have the largest maxima. So it finds
-    those groups first, and then searches only them. If several values tie for first place, the one
-    with the lowest index comes first. Other ties are in no particular order.
+    If several values tie for first place, the one with the lowest index comes first. Other ties are
+    in no particular order.
     """
     length = values.shape[-1]
     if length <= _MOST_RANKED:
@@ -44,39 +37,30 @@ def top(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     size = factor = _MOST_RANKED // count
     while count * (size * factor) ** 2 <= length:  # This makes the two searches about equal.
         size *= factor
-    groups = in_groups(values, size, _PADDING)
+    return top_of_groups(in_groups(values, size, BELOW_ALL), count)
+
+
+def top_of_groups(groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns ``top`` of the values in [..., groups, size], counted one group after another.
+
+    The largest values all lie in the ``count`` groups that have the largest maxima. So it finds
+    those groups first, and then searches only them.
+    """
+    size = groups.shape[-1]
+    if groups.shape[-2] <= count:
+        return top(groups.flatten(-2), count)
     _, best = top(groups.amax(-1), count)
     found, places = top(take_groups(groups, best).flatten(-2), count)
     group = ((places + 0.5) / size).floor()
-    # Only a NaN can make padding win, and the index must be valid even then.
-    return found, (take(best, group) * size + places - group * size).clamp(max=length - 1)
-
-
-def in_groups(values: Tensor, size: int, padding: float) -> Tensor:
-    """Splits the last dimension into groups of ``size``, and pads the last group."""
-    if missing := -values.shape[-1] % size:
-        values = torch.nn.functional.pad(values, (0, missing), value=padding)
-    return values.reshape(*values.shape[:-1], -1, size)
-
-
-def take(values: Tensor, indices: Tensor) -> Tensor:
-    return values.gather(-1, indices.long())
-
-
-def take_groups(groups: Tensor, indices: Tensor) -> Tensor:
-    """Returns [..., indices, size] from [..., groups, size]. It copies each group as one piece."""
-    count, size = groups.shape[-2:]
-    rows = torch.arange(groups.numel() // (count * size), device=groups.device)
-    flat = (indices.long().reshape(len(rows), -1) + rows[:, None] * count).flatten()
-    return groups.reshape(-1, size).index_select(0, flat).reshape(*indices.shape, size)
+    return found, take(best, group) * size + places - group * size
 
 
 def _top_by_ranking(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """A value's rank is the number of values that are larger, or equal and earlier."""
-    places = arange(values.shape[-1], values)
+    length = values.shape[-1]
     own, other = values[..., :, None], values[..., None, :]
-    is_ahead = (other > own) | ((other == own) & (places < places[:, None]))
-    ranks = is_ahead.sum(-1, dtype=torch.float32)
+    is_earlier = constant(np.tri(length, k=-1, dtype=bool), values)
+    ranks = torch.where(is_earlier, other >= own, other > own).sum(-1, dtype=torch.float32)
     has_rank = ranks[..., None, :] == arange(count, values)[:, None]
-    indices = torch.where(has_rank, places, 0.0).amax(-1)
-    return take(values, indices), indices
+    indices = torch.where(has_rank, arange(length, values), 0.0).amax(-1)
+    return torch.where(has_rank, other, BELOW_ALL).amax(-1), indices

@@ -140,7 +140,7 @@ class _Sampler(torch.nn.Module):
     def _gather(self, values: Tensor) -> Tensor:
         if self._cores == 1:
             return values
-        joined: Tensor = _gather_along_dim(values, 2, process_group=self._group)
+        joined: Tensor = _gather_along_dim(values, 1, process_group=self._group)
         return joined
 
     def _add_outputs(self, _: Any, inputs: Any, outputs: list[Tensor]) -> list[Tensor]:
