@@ -21,6 +21,7 @@ from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
 from vllm_neuron.frameworks.static import assembly, eight_bit, experts, scans, stacking, weights
+from vllm_neuron.frameworks.static.layout import Layout
 from vllm_neuron.frameworks.static.sharding import Plan
 from vllm_neuron.frameworks.static.shares import Heads
 from vllm_neuron.frameworks.static.support import why_unsupported
@@ -35,55 +36,82 @@ def types(*older, newer=NEWER):
     return newer if sdk.IN_CHILD else older
 
 
-def stacked_experts(models):
+def stacked_experts(models, method=experts.Method.FASTEST):
     model = copy.deepcopy(models.get("mixtral", num_local_experts=16, num_experts_per_tok=3).hf)
-    stacking.make_static(model)
+    stacking.make_static(model, method)
     return next(filter(experts.is_stacked, model.modules()))
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 7, 64, 65, 300])
+@pytest.mark.parametrize("tokens", [1, 2, 65])
 @pytest.mark.parametrize("choices", [3, 16], ids=["all-alike", "spread"])
+@pytest.mark.parametrize("method", experts.Method)
+@pytest.mark.parametrize("has_extras", [False, True], ids=["plain", "biases-norm-scales"])
 @torch.no_grad()
-def test_no_token_is_dropped_however_it_is_routed(models, tokens, choices):
-    block = stacked_experts(models)
-    hidden, shares = torch.randn(tokens, 64), torch.rand(tokens, 3)
+def test_no_token_is_dropped_however_it_is_routed(models, tokens, choices, method, has_extras):
+    torch.manual_seed(tokens)
+    block = stacked_experts(models, method)
+    hidden, shares, scales = torch.randn(tokens, 64), *torch.rand(2, tokens, 3)
     picks = 15 - torch.rand(tokens, choices).argsort()[:, :3]
+    block.has_bias = block.has_post_expert_norm = has_extras
+    block.gate_up_proj_bias, block.down_proj_bias = (
+        torch.randn(16, width) * has_extras for width in (192, 64)
+    )
+    block.post_expert_norm = torch.nn.LayerNorm(64) if has_extras else torch.nn.Identity()
     with FlopCounterMode(display=False) as counter:
-        ours = experts.forward(block, hidden, picks, shares)
-    gate, up = torch.einsum("tkoi,ti->tko", block.gate_up_proj[picks], hidden).chunk(2, -1)
+        ours = experts.mixed(block, hidden, picks, shares, scales if has_extras else None)
+    inputs = hidden[:, None] * (scales if has_extras else torch.ones(tokens, 3))[..., None]
+    first = torch.einsum("tkoi,tki->tko", block.gate_up_proj[picks], inputs)
+    gate, up = (first + block.gate_up_proj_bias[picks]).chunk(2, -1)
     outputs = torch.einsum("tkoi,tki->tko", block.down_proj[picks], block.act_fn(gate) * up)
+    outputs = block.post_expert_norm(outputs + block.down_proj_bias[picks])
     torch.testing.assert_close(ours, (outputs * shares[..., None]).sum(1), atol=1e-4, rtol=1e-4)
-    if tokens not in (7, 64):  # A few tokens that pick about every expert run through all of them.
-        assert counter.get_total_flops() / 2 < 2.1 * tokens * 3 * 3 * 64 * 96
+    # One token's 3 picks are under 26% of the 16 experts, and two tokens' are not.
+    is_sparse = method is experts.Method.LOOP or (method is experts.Method.FASTEST and tokens == 1)
+    computed = counter.get_total_flops() / 2 / (tokens * 3 * 64 * 96)
+    assert computed == pytest.approx(3 if is_sparse else 16, rel=0.1)
 
 
 @torch.no_grad()
-def test_a_token_with_nan_leaves_the_others_alone(models):
+def test_nan_in_a_token_or_in_an_expert_reaches_no_other(models):
+    torch.manual_seed(0)
     block, hidden, shares = stacked_experts(models), torch.randn(100, 64), torch.rand(100, 3)
-    picks = torch.rand(100, 16).argsort()[:, :3]
+    picks = torch.rand(100, 15).argsort()[:, :3]
     sound = experts.forward(block, hidden, picks, shares)
     hidden[7], shares[7], picks[7] = torch.nan, torch.nan, 99
+    block.gate_up_proj[15] = torch.inf  # As if it overflowed. No other token picks it.
     others = torch.arange(100) != 7
     torch.testing.assert_close(experts.forward(block, hidden, picks, shares)[others], sound[others])
+
+
+@pytest.mark.parametrize(
+    ("count", "slots", "batches"), [(4, 8, [8, 2]), (64, 8, [8, 2]), (16, 32, [32, 8, 1])]
+)
+def test_a_lone_row_gets_graphs_only_if_it_alone_gathers_its_experts(models, count, slots, batches):
+    spec = compiled(models.get("mixtral", num_local_experts=count), slots=slots, max_len=256)
+    assert [each.batch for each in Layout(spec).graphs() if each.kind == "decode"] == batches
+    few = Layout(replace(spec, max_len=1024, few_buckets=True)).graphs()
+    assert [each.tag for each in few] == [
+        f"decode_{slots}x1_1024", "prefill_1x512_1024", "score_1x128_1024",
+    ]  # fmt: skip
 
 
 @pytest.mark.parametrize("is_delta_rule", [True, False])
 def test_a_scan_in_chunks_equals_single_steps_when_keys_are_alike(is_delta_rule):
     torch.manual_seed(0)
-    query, value = torch.randn(2, 2, 3, 150, 8)
-    key = torch.nn.functional.normalize(1 + 0.01 * torch.randn(2, 3, 150, 8), dim=-1)
-    decay, beta = -0.01 * torch.rand(2, 3, 150, 1), 0.9 + 0.1 * torch.rand(2, 3, 150, 1)
-    inputs, first = [query, key, value, decay, beta], torch.randn(2, 3, 8, 8)
+    query, value = torch.randn(2, 6, 150, 8)
+    key = torch.nn.functional.normalize(1 + 0.01 * torch.randn(6, 150, 8), dim=-1)
+    decay, beta = -0.01 * torch.rand(6, 150, 1), 0.9 + 0.1 * torch.rand(6, 150, 1)
+    inputs, first = [query, key, value, decay, beta], torch.randn(6, 8, 8)
 
     def scan(part, state):
-        *others, beta = (each[:, :, part] for each in inputs)
+        *others, beta = (each[:, part] for each in inputs)
         return scans.scan(*others, beta if is_delta_rule else None, state)
 
     outputs, last = scan(slice(None), first)
     state = first
     for index in range(150):
         output, state = scan(slice(index, index + 1), state)
-        torch.testing.assert_close(outputs[:, :, index : index + 1], output, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(outputs[:, index : index + 1], output, atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(last, state, atol=1e-3, rtol=1e-3)
 
 

@@ -101,6 +101,12 @@ def has_recurrent_layers(model: Any) -> bool:
     return any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
 
 
+def experts_per_token(config: Any) -> int:
+    """Returns how many experts a model's router picks, or 0 if its config does not say."""
+    names = "num_experts_per_tok", "top_k_experts"
+    return next(filter(None, (getattr(config, name, 0) for name in names)), 0)
+
+
 def projections(model: Any) -> dict[str, tuple[int, int]]:
     """Returns each linear layer's input and output width by name, except for the output head."""
     widths = {}

@@ -10,6 +10,8 @@ from dataclasses import replace
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.frameworks.memory import Footprint, gib
+from vllm_neuron.model.architecture import experts_per_token
+from vllm_neuron.model.config import load_config
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +35,22 @@ def fitted(spec: Spec, size: Callable[[Spec], Spec]) -> Spec:
                 "answers slightly. A larger --tensor-parallel-size would avoid that.",
                 spec.dtype, described(sized),
             )  # fmt: skip
+            _warn_of_experts(sized, "Raise --tensor-parallel-size")
             return sized
         raise
     if spec.model.stored_format or spec.quantization:
         logger.info("The weights are held as %s.", described(sized))
+    _warn_of_experts(sized, "If the model fits without --quantization, remove that flag")
     return sized
+
+
+def _warn_of_experts(spec: Spec, remedy: str) -> None:
+    if spec.quantization and not spec.cpu and experts_per_token(load_config(spec.model)):
+        logger.warning(
+            "Experts in 8 bits were many times slower than in 16 on Trn1, and some did not compile "
+            "(docs/graph-rules.md). %s.",
+            remedy,
+        )
 
 
 def weight_type(spec: Spec) -> str:

@@ -12,7 +12,15 @@ from torch import Tensor
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.static import eight_bit, merging, rope, sharding, stage, support
+from vllm_neuron.frameworks.static import (
+    eight_bit,
+    merging,
+    rope,
+    sharding,
+    stage,
+    support,
+    weights,
+)
 from vllm_neuron.frameworks.static.caches import HostCache, MeasuringCache, TracedCache
 from vllm_neuron.frameworks.static.device import Runtime, StaticDevice
 from vllm_neuron.frameworks.static.embedding import PoolingDevice
@@ -90,6 +98,13 @@ def for_cpu(model: Any, spec: Spec) -> Any:
     return module
 
 
+def to_trace(spec: Spec, cores: Cores) -> Any:
+    """Reads the checkpoint, and returns the module from which one core's graphs are traced."""
+    if spec.is_tower:
+        return without_buffers(loading.filled(spec))
+    return for_tracing(weights.fill(weights.hollow(spec), spec), spec, cores)
+
+
 def for_tracing(model: Any, spec: Spec, cores: Cores | None = None) -> Any:
     """Returns the module to trace.
 
@@ -116,6 +131,10 @@ def for_tracing(model: Any, spec: Spec, cores: Cores | None = None) -> Any:
     _require_static(module, spec)
     del module.cache
     module.cache = TracedCache(measuring.needed)
+    if support.reads_rank(spec):
+        module.rank = torch.nn.Parameter(torch.zeros(1, dtype=torch.int32), requires_grad=False)
+    if cores and support.joins_by_sums(spec):
+        cores.rank_for_sums = lambda: module.rank
     if layout.sizes:
         module.exact_sampler = Sampler(layout.sizes, cores if splits_logits else None)
     module.attends_in_tiles = not spec.cpu

@@ -57,14 +57,18 @@ def _mix(
         mixed = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, scale=scale
         )
-    elif call.tile and width >= _SHORTEST_TILED and key.shape[2] > call.tile:
-        sink = None if sinks is None else _sink_column(sinks, batch, group, width)
+        return mixed.reshape(batch, heads, width, -1)
+    # The compiler has crashed on scores of four dimensions (NCC_INLA001), so rows and heads fold.
+    mask = mask.expand(-1, key.shape[1] if batch > 1 else 1, -1, -1)
+    query, key, value, mask = (each.flatten(0, 1) for each in (query, key, value, mask))
+    sink = None if sinks is None else _sink_column(sinks, batch, group, width)
+    if call.tile and width >= _SHORTEST_TILED and key.shape[1] > call.tile:
         mixed = _attend_in_tiles(query, key, value, mask, scale, softcap, sink, call.tile)
     else:
         scores = _scores(query, key, mask, scale, softcap)
-        if sinks is not None:
-            scores = torch.cat([scores, _sink_column(sinks, batch, group, width)], -1)
-        weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]]
+        if sink is not None:
+            scores = torch.cat([scores, sink], -1)
+        weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[1]]
         mixed = weights.to(value.dtype) @ value
     return mixed.reshape(batch, heads, width, -1)
 
@@ -72,7 +76,7 @@ def _mix(
 def _scores(
     query: Tensor, key: Tensor, mask: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    scores = query @ key.transpose(2, 3) * scale
+    scores = query @ key.mT * scale
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     return scores + mask
@@ -81,7 +85,7 @@ def _scores(
 def _sink_column(sinks: Tensor, batch: int, group: int, width: int) -> Tensor:
     """Returns each head's sink as one more score for each query. A sink has no value."""
     column = sinks.reshape(1, -1, group, 1).expand(batch, -1, -1, width)
-    return column.reshape(batch, -1, group * width, 1)
+    return column.reshape(-1, group * width, 1)
 
 
 def _attend_in_tiles(
@@ -100,7 +104,7 @@ def _attend_in_tiles(
     total = mixed = torch.zeros_like(peak)
     if sink is not None:
         peak, total = sink.float(), torch.ones_like(peak)
-    tiles = key.split(tile, 2), value.split(tile, 2), mask.split(tile, 3)
+    tiles = key.split(tile, 1), value.split(tile, 1), mask.split(tile, 2)
     for keys, values, masks in zip(*tiles, strict=True):
         scores = _scores(query, keys, masks, scale, softcap).float()
         new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_neuron.sampling.graph_ops import with_slots_written
+
 Buffer = tuple[tuple[int, ...], torch.dtype]  # A buffer's shape and type.
 
 
@@ -66,7 +68,9 @@ class TracedCache(torch.nn.Module):
         return self.get_buffer(f"kv{index}").index_select(0, slots)
 
     def write(self, index: int, slots: Tensor, states: Tensor) -> None:
-        setattr(self, f"kv{index}", self.get_buffer(f"kv{index}").index_copy(0, slots, states))
+        setattr(
+            self, f"kv{index}", with_slots_written(self.get_buffer(f"kv{index}"), slots, states)
+        )
 
 
 class MeasuringCache:

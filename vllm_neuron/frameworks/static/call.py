@@ -100,7 +100,8 @@ class Call:
             if window:
                 visible = visible & (keys > queries - window)
             if chunk:
-                visible = visible & (keys // chunk == queries // chunk)
+                # The chip divides through a reciprocal, which can leave a whole quotient 1 too low.
+                visible = visible & (keys >= ((queries + 0.5) / chunk).floor() * chunk)
             # In float16, another request's large key could outweigh any finite mask.
             masked = -torch.inf
             self.masks[length, window, chunk] = torch.where(visible, 0.0, masked).to(dtype)

@@ -1,22 +1,35 @@
-"""Computes the experts that the router picks, with static shapes, no sort and no dropped token.
+"""Computes a mixture of experts with static shapes, no sort and no dropped token.
+
+A NeuronCore gathers weights far more slowly than it reads them in a product. So a graph runs every
+token through every expert, unless it has so few tokens that gathering their experts is quicker.
 
 The experts' weights are stacked as [experts, ...], as transformers 5 holds them. stacking.py gives
-other layouts that form. Below, T is the number of tokens, and k the experts that each one picks.
+other layouts that form. Below, T is the number of tokens, k the experts that each one picks, and E
+the number of experts.
 """
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_neuron.frameworks.static import linear
-from vllm_neuron.sampling.ranking import arange
+from vllm_neuron.sampling.graph_ops import one_hot
 
-# Up to this many tokens, reading an expert's weights takes longer than multiplying all the tokens
-# by them. Once the tokens pick about every expert, it is then quickest to compute them all.
-_FEW_TOKENS = 64
+# The rates, in GB/s, at which a Trn1 core gathered bfloat16 experts, and read weights in a chain of
+# products. lowering/rules.py has their source.
+_GATHER_RATE, _READ_RATE = 60, 227
+
+
+class Method(Enum):
+    """How a block reaches the experts that are picked."""
+
+    LOOP = "loop"  # On the host, where shapes may follow the routing.
+    FASTEST = "fastest"  # It gathers them if ``gathering_wins``, and otherwise computes them all.
+    ALL = "all"  # It never gathers.
 
 
 def is_stacked(module: Any) -> bool:
@@ -27,76 +40,94 @@ def first_projection(experts: Any) -> str:
     return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
+def gathering_wins(picks: int, count: int) -> bool:
+    """Whether gathering that many of ``count`` experts takes less time than reading them all."""
+    return picks * _READ_RATE < count * _GATHER_RATE
+
+
 def forward(experts: Any, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
     """Takes [T, width] states, and the [T, k] indices and weights that the router gave."""
     indices, weights = *routing, *named.values()
-    return mixed(experts, hidden[:, None], indices, weights)
+    return mixed(experts, hidden, indices, weights)
 
 
-def mixed(experts: Any, inputs: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-    """Returns the weighted sum of the picked experts' outputs for ``inputs`` [T, 1 or k, width]."""
-    count = experts.num_experts
+def mixed(
+    experts: Any, hidden: Tensor, indices: Tensor, weights: Tensor, scales: Tensor | None = None
+) -> Tensor:
+    """Returns the weighted sum of the picked experts' outputs for ``hidden`` [T, width].
+
+    ``scales`` [T, k] multiply a token before it enters each of its experts.
+    """
+    count, has_norm = experts.num_experts, getattr(experts, "has_post_expert_norm", False)
     indices = indices.clamp(0, count - 1)  # A token that holds NaN must not index out of range.
-    outputs = _outputs(experts, inputs, indices, count)
-    shares = weights[:, :, None].float()
-    bias = _picked(experts.down_proj_bias, indices) if experts.has_bias else None
-    if getattr(experts, "has_post_expert_norm", False):
-        outputs = linear.summed(experts, outputs)
-        outputs = experts.post_expert_norm(outputs if bias is None else outputs + bias)
-        return torch.sum(outputs * shares, 1).to(inputs.dtype)
-    total = linear.summed(experts, (outputs * shares).sum(1))
-    # Every core holds the whole bias, so it is added after their sum.
-    return (total if bias is None else total + (bias * shares).sum(1)).to(inputs.dtype)
+    marks, weights = one_hot(indices, count), weights.float()
+    if experts.method is Method.LOOP or (
+        experts.method is Method.FASTEST and gathering_wins(indices.numel(), count)
+    ):
+        outputs = _of_picked(experts, hidden, indices, scales)
+        if not has_norm:
+            outputs = (outputs * weights[..., None]).sum(1).to(hidden.dtype)
+    else:
+        outputs = _of_all(experts, hidden, marks, None if has_norm else weights, scales)
+    outputs = linear.summed(experts, outputs)
+    if experts.has_bias:  # Every core holds the whole bias, so it is added after their sum.
+        shares = marks if has_norm else _by_expert(marks, weights)
+        outputs = outputs + shares.to(hidden.dtype) @ experts.down_proj_bias
+    if has_norm:
+        outputs = (experts.post_expert_norm(outputs) * weights[..., None]).sum(1)
+    return outputs.to(hidden.dtype)
 
 
-def _outputs(experts: Any, inputs: Tensor, indices: Tensor, count: int) -> Tensor:
-    """Returns [T, k, width]: each picked expert's output, without its last bias."""
-    (tokens, k), pairs = indices.shape, indices.numel()
-    numbers = torch.arange(tokens, device=indices.device)[:, None]
-    if pairs >= count and tokens <= _FEW_TOKENS and inputs.shape[1] == 1:
-        every = _run(experts, inputs[None, :, 0], None)
-        return _picked(every.flatten(0, 1), indices * tokens + numbers)
-    rows = inputs.expand(-1, k, -1).flatten(0, 1)
-    if pairs < 2 * count:
-        return _run(experts, rows[:, None], indices.flatten()).reshape(tokens, k, -1)
-    # Each expert's last block is partly padding. At this size that less than doubles the work.
-    size = 1 << (pairs // count).bit_length() - 1
-    blocks = (pairs + count * (size - 1)) // size
-    places, owners = _into_blocks(indices, count, size, blocks)
-    sources = places.new_zeros(blocks * size).index_copy(
-        0, places.flatten(), torch.arange(pairs, device=places.device)
-    )
-    outputs = _run(experts, _picked(rows, sources.reshape(blocks, size)), owners)
-    return _picked(outputs.flatten(0, 1), places)
-
-
-def _into_blocks(indices: Tensor, count: int, size: int, blocks: int) -> tuple[Tensor, Tensor]:
-    """Groups the picks by expert. Returns each pick's place [T, k], and each block's expert."""
-    ids, tokens = arange(count, indices), arange(len(indices), indices)
-    is_picked = (indices[:, :, None].float() == ids).float()
-    picks = is_picked.amax(1)  # [T, experts]
-    # Products with a triangle of ones give running sums, which the matrix engine is quick at.
-    earlier_picks = (tokens[None] < tokens[:, None]).float() @ picks
-    own_blocks = (picks.sum(0) / size).ceil()
-    ends = torch.where(ids[None] <= ids[:, None], own_blocks, 0.0).sum(1)
-    places = (is_picked * ((ends - own_blocks) * size + earlier_picks)[:, None]).sum(2)
-    owners = (ends <= arange(blocks, indices)[:, None]).float().sum(1)
-    return places.long(), owners.clamp(max=count - 1).long()
-
-
-def _run(experts: Any, blocks: Tensor, owners: Tensor | None) -> Tensor:
-    """Runs each block of rows through its owner, or one block through every expert."""
-
-    def select(tensor: Tensor) -> Tensor:
-        return tensor if owners is None else tensor.index_select(0, owners)
-
-    name = first_projection(experts)
-    states = linear.product(blocks, experts, name, experts.is_transposed, select)
+def _of_all(
+    experts: Any, hidden: Tensor, marks: Tensor, weights: Tensor | None, scales: Tensor | None
+) -> Tensor:
+    """Returns the weighted sum [T, width], or without ``weights`` each pick's [T, k, width]."""
+    name, stack = first_projection(experts), "eio" if experts.is_transposed else "eoi"
+    states = torch.einsum(f"ti,{stack}->teo", hidden, linear.weight_of(experts, name))
+    if scales is not None:
+        states = states * _by_expert(marks, scales)[..., None]
     if experts.has_bias:
-        states = states + select(getattr(experts, f"{name}_bias"))[:, None]
-    states = experts._apply_gate(states) if experts.has_gate else experts.act_fn(states)
-    return linear.product(states, experts, "down_proj", experts.is_transposed, select)
+        states = states + getattr(experts, f"{name}_bias")
+    # An expert that was not picked may overflow, and a product with zero would keep that.
+    states = torch.where(marks.any(1)[..., None], _activated(experts, states), 0)
+    down = linear.weight_of(experts, "down_proj")
+    if weights is None:
+        return marks.to(states.dtype) @ torch.einsum(f"tei,{stack}->teo", states, down)
+    states = (states * _by_expert(marks, weights)[..., None]).to(hidden.dtype)
+    return torch.einsum(f"tei,{stack}->to", states, down)
 
 
-def _picked(rows: Tensor, indices: Tensor) -> Tensor:
-    return rows.index_select(0, indices.flatten()).reshape(*indices.shape, -1)
+def _of_picked(experts: Any, hidden: Tensor, indices: Tensor, scales: Tensor | None) -> Tensor:
+    """Returns each pick's output [T, k, width]."""
+    rows = hidden[:, None].expand(-1, indices.shape[1], -1)
+    rows, owners = (rows if scales is None else rows * scales[..., None]), indices.flatten()
+    if experts.method is not Method.LOOP:
+        return _through(experts, rows.flatten(0, 1)[:, None], owners).reshape(rows.shape)
+    outputs = rows.new_empty(rows.shape)
+    for owner in owners.unique():
+        is_its = indices == owner
+        outputs[is_its] = _through(experts, rows[is_its][None], owner[None])[0]
+    return outputs
+
+
+def _through(experts: Any, blocks: Tensor, owners: Tensor) -> Tensor:
+    """Runs each block of rows through its own expert, without the last bias."""
+
+    def product(states: Tensor, name: str) -> Tensor:
+        weights = linear.weight_of(experts, name, owners)
+        return states @ (weights if experts.is_transposed else weights.mT)
+
+    states = product(blocks, name := first_projection(experts))
+    if experts.has_bias:
+        states = states + getattr(experts, f"{name}_bias").index_select(0, owners)[:, None]
+    return product(_activated(experts, states), "down_proj")
+
+
+def _activated(experts: Any, states: Tensor) -> Tensor:
+    activated: Tensor = experts._apply_gate(states) if experts.has_gate else experts.act_fn(states)
+    return activated
+
+
+def _by_expert(marks: Tensor, values: Tensor) -> Tensor:
+    """Turns a value for each pick [T, k] into one for each expert [T, E]."""
+    return torch.where(marks, values[..., None], 0).sum(1)

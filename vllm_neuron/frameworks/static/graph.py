@@ -16,6 +16,7 @@ from vllm_neuron.frameworks.static.call import Cache, Call, current
 from vllm_neuron.frameworks.static.sampler import Sampler
 from vllm_neuron.frameworks.static.traceable import KnownOperators
 from vllm_neuron.model.architecture import has_attention_registry, has_recurrent_layers
+from vllm_neuron.sampling.graph_ops import take_rows
 
 
 class Decoder(torch.nn.Module):
@@ -30,6 +31,7 @@ class Decoder(torch.nn.Module):
         self.block_size = block_size
         self.is_traced = self.has_mutual_tokens = False
         self.exact_sampler: Sampler | None = None
+        self.rank: Tensor  # The weight that tells each core which one it is, if the graphs ask.
         self.attends_itself = not (has_attention_registry(model) or has_recurrent_layers(model))
         if not self.attends_itself:
             _use_our_attention(model)
@@ -89,7 +91,7 @@ class Decoder(torch.nn.Module):
             return (output,)
         logits = output.float()
         if self.exact_sampler:
-            return logits, self.exact_sampler(logits, ids, noise)
+            return logits, self.exact_sampler(logits, ids, noise, self.rank)
         return logits, *(call.tapped[name] for name in self._taps)
 
 
@@ -111,4 +113,4 @@ def _pick_positions(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Ten
     call, hidden = current.get(None), inputs[0]
     if call is None or call.picks.shape[1] == hidden.shape[1]:
         return None
-    return (hidden.gather(1, call.picks.long()[:, :, None].expand(-1, -1, hidden.shape[2])),)
+    return (take_rows(hidden, call.picks),)

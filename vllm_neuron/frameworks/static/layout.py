@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from vllm_neuron.frameworks import exact_sampler
 from vllm_neuron.frameworks.static import experts, support
 from vllm_neuron.frameworks.static.preparing import prepared_skeleton
 from vllm_neuron.frameworks.static.signature import DecoderInputs
-from vllm_neuron.model.architecture import has_recurrent_layers
+from vllm_neuron.model.architecture import experts_per_token, has_recurrent_layers
 from vllm_neuron.model.vision import Vision
 
 # A slot cache is stored in blocks too, of this many positions.
@@ -83,41 +83,32 @@ class Layout:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
 
         longest = min(_LONGEST_PREFILL, slot_length)
-        widths, self._prefill_spans = (
-            ladder(_TILE, longest, 4),
-            spans(ladder(_TILE, slot_length, 4)),
-        )
-        self._scoring_spans = self._prefill_spans
         # The spans of the decode graphs, by their batch size.
-        self._decode_spans = {spec.slots: spans(spec.decode_buckets or ladder(_TILE, slot_length))}
+        self._decode_spans: dict[int, list[int]]
         self._packed: Graph | None = None
         if spec.cpu:
             widths = covering(range(_CPU_STEP, longest, _CPU_STEP), longest)
-            every = self._prefill_spans = self._scoring_spans = spans(
-                range(1, slot_length, self.block)
-            )
+            self.widths = self.scoring_widths = sorted(spec.prefill_buckets or widths)
+            every = spans(range(1, slot_length, self.block))
+            self._prefill_spans = self._scoring_spans = every
             every = spans(spec.decode_buckets or every)
             self._decode_spans = dict.fromkeys(range(1, spec.slots + 1), every)
-        self.widths = sorted(spec.prefill_buckets or widths)
-        self.scoring_widths = (
-            self.widths if spec.cpu else [spec.scoring_width or min(_TILE, slot_length)]
-        )
-        if not spec.cpu and slot_length > _TILE:
-            # Short decodes and scoring get few graphs, which leaves room for the graphs of a small
-            # batch, and for one that takes several short prompts.
-            full = spans(spec.decode_buckets or ladder(_SHORTEST_DECODE, slot_length))
-            small = max(spec.slots // 4, 1)
-            self._decode_spans = {small: full[::-2][:2][::-1], spec.slots: full}
-            if spec.stages:  # Each stage works on a share of the sequences at a time.
-                self._decode_spans = {spec.slots: full[-1:]} | {
-                    -(-spec.slots // spec.steps_in_flight): full
-                }
-                self._decode_spans = dict(sorted(self._decode_spans.items()))
-            if any(map(experts.is_stacked, model.modules())):  # Each row reads its own experts.
-                self._decode_spans = {1: full[::-2][:2][::-1]} | self._decode_spans
-            self._scoring_spans = self._prefill_spans[::-2][::-1]
-            if spec.slots > 1 and self.widths[0] <= _TILE:
-                width = self.widths[0]
+            return
+
+        def sizes(smallest: int, largest: int, factor: int = 2) -> list[int]:
+            return [largest] if spec.few_buckets else ladder(smallest, largest, factor)
+
+        self.widths = sorted(set(map(_in_tiles, spec.prefill_buckets or sizes(_TILE, longest, 4))))
+        self.scoring_widths = [_in_tiles(spec.scoring_width or min(_TILE, slot_length))]
+        self._prefill_spans = spans(sizes(_TILE, slot_length, 4))
+        # Short decodes and scoring get few graphs, which leaves room for the graphs of a small
+        # batch, and for one that takes several short prompts.
+        self._scoring_spans = self._prefill_spans[::-2][::-1]
+        full = spans(spec.decode_buckets or sizes(_SHORTEST_DECODE, slot_length))
+        self._decode_spans = {spec.slots: full}
+        if slot_length > _TILE and not spec.few_buckets:
+            self._decode_spans = _decode_spans(spec, model, full)
+            if spec.slots > 1 and (width := self.widths[0]) <= _TILE:
                 batch, span = min(spec.slots, _PACKED_PROMPTS), round_up(width, self.block)
                 self._packed = Graph("prefill", batch, width, span)
 
@@ -181,11 +172,15 @@ class Layout:
         return {graph.tag: self.inputs(graph, []).tensors() for graph in self.graphs()}
 
     def inputs(self, graph: Graph, rows: Sequence[Row]) -> DecoderInputs:
-        """Returns the graph's inputs. Padding has position 0 and writes to the scratch block."""
+        """Returns the graph's inputs.
+
+        Padding has position 0, and writes to the last position of the scratch block. If it read a
+        position that several rows write, the real rows' results could vary from run to run.
+        """
         _, batch, width, span = graph
         ids, positions = np.zeros((2, batch, width), np.int32)
         adapters, picks = np.zeros(batch, np.int32), np.zeros((batch, graph.picks), np.int32)
-        writes = np.full((batch, width), self.scratch * self.block, np.int32)
+        writes = np.full((batch, width), (self.scratch + 1) * self.block - 1, np.int32)
         table = np.full((batch, span // self.block), self.scratch, np.int32)
         noise = np.zeros((batch, 1), np.float32)
         for index, row in enumerate(rows):
@@ -213,6 +208,31 @@ class Layout:
     def _blocks(self, row: Row) -> Sequence[int]:
         first = row.slot * self._per_slot
         return range(first, first + self._per_slot) if self._per_slot else row.blocks
+
+
+def _in_tiles(width: int) -> int:
+    """A core works on 128 tokens at a time, and is slow on a last tile that is partly full."""
+    return round_up(width, _TILE) if width > _TILE else width
+
+
+def _decode_spans(spec: Spec, model: Any, full: list[int]) -> dict[int, list[int]]:
+    """Returns the spans of each batch size, in ascending order. The largest batch has ``full``."""
+    fewer = full[::-2][:2][::-1]
+    spans = {max(spec.slots // 4, 1): fewer, spec.slots: full}
+    if spec.stages:  # Each stage works on a share of the sequences at a time.
+        spans = {spec.slots: full[-1:], -(-spec.slots // spec.steps_in_flight): full}
+    picks, block = (
+        experts_per_token(model.config),
+        next(filter(experts.is_stacked, model.modules()), None),
+    )
+    if block and block.method is experts.Method.FASTEST:
+        # A lone row gets graphs of its own if only then it reads just the experts that it picks.
+        count = block.num_experts
+        if experts.gathering_wins(picks, count) and not experts.gathering_wins(
+            min(spans) * picks, count
+        ):
+            spans[1] = fewer
+    return dict(sorted(spans.items()))
 
 
 def _with_hidden_states(inputs: DecoderInputs, rows: Sequence[Row], like: Tensor) -> DecoderInputs:

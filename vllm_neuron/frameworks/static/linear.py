@@ -5,7 +5,6 @@ An 8-bit weight ``name`` is held as the int8 ``name_codes`` and a ``name_scale``
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -19,32 +18,34 @@ def adopt(layer: Any) -> None:
         vars(layer)["forward"] = MethodType(_forward, layer)
 
 
-def product(
-    states: Tensor,
-    module: Any,
-    name: str,
-    is_transposed: bool = False,
-    select: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-) -> Tensor:
-    """Multiplies by a weight of [..., outputs, inputs], or by the experts that ``select`` picks."""
+def weight_of(module: Any, name: str, rows: Tensor | None = None) -> Tensor:
+    """Returns a weight in floats, or only those ``rows`` of its first dimension."""
 
     def get(suffix: str) -> Tensor:
-        tensor = select(getattr(module, name + suffix)).to(states.dtype)
-        return tensor if is_transposed else tensor.transpose(-1, -2)
+        tensor: Tensor = getattr(module, name + suffix)
+        return tensor if rows is None else tensor.index_select(0, rows)
 
     if hasattr(module, name):
-        return states @ get("")
-    if states.dtype == torch.float16:  # A product with the bare codes could overflow.
-        return states @ (get("_codes") * get("_scale"))
-    return states @ get("_codes") * get("_scale")
+        return get("")
+    scale = get("_scale")
+    return get("_codes").to(scale.dtype) * scale
 
 
 def summed(module: Any, part: Tensor) -> Tensor:
-    """Adds up the cores' results, if the module is split by its inputs."""
+    """Adds up the cores' results, if the module is split by its inputs.
+
+    The sum has the type of its parts. In float32 the links would carry twice the bytes, and no work
+    overlaps with them.
+    """
     cores = getattr(module, "cores", None)
-    return cores.sum(part.float()).to(part.dtype) if cores else part
+    return cores.sum(part) if cores else part
 
 
 def _forward(layer: Any, states: Tensor) -> Tensor:
-    output = summed(layer, product(states, layer, "weight"))
+    # In float16, a product with the bare codes could overflow.
+    if hasattr(layer, "weight") or states.dtype == torch.float16:
+        output = states @ weight_of(layer, "weight").to(states.dtype).T
+    else:
+        output = states @ layer.weight_codes.to(states.dtype).T * layer.weight_scale.T
+    output = summed(layer, output)
     return output if layer.bias is None else output + layer.bias

@@ -5,7 +5,7 @@ Each adapted linear layer holds a table of adapters, from which each batch row g
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static import linear, stage
 from vllm_neuron.frameworks.static.call import current
 from vllm_neuron.frameworks.static.sharding import Plan
-from vllm_neuron.model.peft import adaptable, read_adapter
+from vllm_neuron.model.peft import Factors, adaptable, read_adapter
 
 
 class AdapterTable:
@@ -45,7 +45,9 @@ class AdapterTable:
 
     def rows(self, path: str | None) -> Iterator[tuple[str, list[Tensor]]]:
         """Yields each table's name, with each rank's row for the adapter at ``path``."""
-        adapter = read_adapter(path, self._adaptable, self._max_rank) if path else {}
+        return self.rows_of(read_adapter(path, self._adaptable, self._max_rank) if path else {})
+
+    def rows_of(self, adapter: Mapping[str, Factors]) -> Iterator[tuple[str, list[Tensor]]]:
         dtype, tp = getattr(torch, self._spec.dtype), self._spec.tp
         for name, (inputs, outputs) in self._layers.items():
             down = torch.zeros(inputs, self._max_rank, dtype=dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_neuron.frameworks.static import linear
 from vllm_neuron.frameworks.static.sharding import Plan
+from vllm_neuron.sampling.graph_ops import one_hot
 
 
 class Cores:
@@ -18,9 +19,17 @@ class Cores:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        # This joins all cores' tensors along the last dimension.
-        self.join: Callable[[Tensor], Tensor] = lambda share: torch.cat([share] * count, -1)
+        self.gather: Callable[[Tensor], Tensor] = lambda share: torch.cat([share] * count, -1)
         self.sum: Callable[[Tensor], Tensor] = lambda part: part
+        # If this is set, it returns the core's rank, and the cores join by a sum and never gather.
+        self.rank_for_sums: Callable[[], Tensor] | None = None
+
+    def join(self, share: Tensor) -> Tensor:
+        """Joins all cores' tensors along the last dimension."""
+        if not self.rank_for_sums:
+            return self.gather(share)
+        is_own = one_hot(self.rank_for_sums()[0], self.count)[:, None]
+        return self.sum(torch.where(is_own, share[..., None, :], 0).flatten(-2))
 
 
 def split_layers(model: Any, plan: Plan, cores: Cores, joins_head: bool) -> None:

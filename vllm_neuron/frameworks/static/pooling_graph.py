@@ -6,8 +6,9 @@ Every input is [batch, width], and a ``mask`` has 1 for a token and 0 for the pa
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class Embedder(torch.nn.Module):
 
     def forward(self, ids: Tensor, mask: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
         """Returns [B, hidden]: the sum of the positions' hidden states, weighted by ``shares``."""
-        with KnownOperators(), masks_without_values():
+        with KnownOperators(), traceable_masks(mask):
             states = self.model(input_ids=ids.long(), attention_mask=mask)[0]
         return ((shares[:, None] @ states.float())[:, 0],)
 
@@ -48,7 +49,7 @@ class Classifier(torch.nn.Module):
         inputs = {"input_ids": ids.long(), "attention_mask": mask}
         if types is not None:
             inputs["token_type_ids"] = types.long()
-        with KnownOperators(), masks_without_values():
+        with KnownOperators(), traceable_masks(mask):
             if not self._scores_last:
                 return (self.model(**inputs).logits.float(),)
             logits = self.model.score(self.model.base_model(**inputs, use_cache=False)[0])
@@ -73,17 +74,25 @@ def wrapped(model: Any, checkpoint: Checkpoint) -> Embedder | Classifier:
 
 
 @contextmanager
-def masks_without_values() -> Iterator[None]:
-    """Tells transformers 5 that it is being traced, which it cannot detect under torch-xla.
+def traceable_masks(padding: Tensor) -> Iterator[None]:
+    """Changes how transformers makes the attention masks for prompts with this ``padding``.
 
-    It would otherwise read the mask, to drop one that hides nothing.
+    transformers 5 cannot tell that torch-xla traces it, and would read the mask, to drop one that
+    hides nothing. Both releases look each key up in the padding, one value at a time.
     """
     names = vars(masking_utils)
-    if (original := names.get("is_tracing")) is None:
-        yield
-        return
-    names["is_tracing"] = lambda *_, **__: True
+    ours = {"is_tracing": lambda *_, **__: True, "sdpa_mask": partial(_visible, padding)}
+    originals = {name: names[name] for name in ours if name in names}
+    names.update({name: ours[name] for name in originals})
     try:
         yield
     finally:
-        names["is_tracing"] = original
+        names.update(originals)
+
+
+def _visible(padding: Tensor, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
+    """Returns [B, 1, queries, keys]. As in a decoder's graphs, padding has position 0."""
+    rows, keys = (torch.arange(each, device=padding.device) for each in padding.shape)
+    queries = (keys * padding)[:, None, :, None]
+    is_allowed = mask_function(rows[:, None, None, None], rows[:1], queries, keys[None, None, None])
+    return (is_allowed & (padding[:, None, None] > 0)).expand(-1, -1, len(keys), -1)

@@ -11,29 +11,33 @@ import torch
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static import latent, recurrent, stacking
+from vllm_neuron.frameworks.static.experts import Method
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
 
 
 def prepare(model: Any, spec: Spec) -> Any:
     """Changes the model in place, and returns it. It need not have its weights."""
-    return _prepare(model, spec.task.generates, _replaces_experts(spec))
+    return _prepare(model, spec.task.generates, expert_method(spec))
 
 
 def prepared_skeleton(spec: Spec) -> Any:
     """Returns the prepared model on the meta device. It is shared, so callers only read it."""
     fields = json.dumps(asdict(spec.model), default=str)
-    return _cached_skeleton(fields, spec.dtype, _replaces_experts(spec))
+    return _cached_skeleton(fields, spec.dtype, expert_method(spec))
 
 
-def _replaces_experts(spec: Spec) -> bool:
-    """On the host, the model's own code already computes only the experts that are picked."""
-    return bool(spec.quantization) or not spec.cpu
+def expert_method(spec: Spec) -> Method | None:
+    """Returns how experts are computed, or None if the model's own code does it."""
+    if spec.cpu:  # That code already computes only the picked experts, but needs float weights.
+        return Method.LOOP if spec.quantization else None
+    # Gathers of 8-bit experts have taken a hundred times as long as their size explains.
+    return Method.ALL if spec.plain_graphs or spec.quantization else Method.FASTEST
 
 
-def _prepare(model: Any, generates: bool, replaces_experts: bool) -> Any:
-    if replaces_experts:
-        stacking.make_static(model)
+def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
+    if method:
+        stacking.make_static(model, method)
     if generates:
         recurrent.adopt(model)
         latent.adopt(model)
@@ -41,7 +45,7 @@ def _prepare(model: Any, generates: bool, replaces_experts: bool) -> Any:
 
 
 @functools.lru_cache(maxsize=4)
-def _cached_skeleton(fields: str, dtype: str, replaces_experts: bool) -> Any:
+def _cached_skeleton(fields: str, dtype: str, method: Method | None) -> Any:
     checkpoint = Checkpoint(**json.loads(fields))
     model = skeleton(checkpoint, getattr(torch, dtype))
-    return _prepare(model, checkpoint.task.generates, replaces_experts)
+    return _prepare(model, checkpoint.task.generates, method)

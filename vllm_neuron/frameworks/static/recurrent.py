@@ -18,6 +18,7 @@ from torch.nn import functional
 from vllm_neuron.frameworks.static import linear, scans
 from vllm_neuron.frameworks.static.call import current
 from vllm_neuron.frameworks.static.shares import Heads, Share, evenly
+from vllm_neuron.sampling.graph_ops import split, take_rows
 
 # The Share of each tensor that is split by its first dimension, and that of out_proj's inputs.
 Shares = tuple[dict[str, Share], Share]
@@ -56,7 +57,7 @@ def _convolved(convolution: Any, inputs: Tensor) -> Tensor:
     index, earlier = call.read_state((len(taps) - 1, channels), inputs.dtype)
     window = torch.cat([earlier, inputs], 1)
     last = call.counts[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
-    call.write_state(index, window.gather(1, last.long()[:, :, None].expand(-1, -1, channels)))
+    call.write_state(index, take_rows(window, last))
     terms = [window[:, at : at + count].float() * tap for at, tap in enumerate(taps)]
     outputs: Tensor = sum(terms[1:], terms[0])
     return outputs if convolution.bias is None else outputs + convolution.bias
@@ -69,14 +70,14 @@ def _scanned(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta:
 
     def by_head(tensor: Tensor) -> Tensor:
         tensor = torch.where(is_real[:, :, None, None], tensor.float(), 0.0).transpose(1, 2)
-        return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(1, 2)
+        return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(0, 2)
 
     index, state = call.read_state((heads, key.shape[3], value.shape[3]), torch.float32)
     query, key, value, log_decay = map(by_head, (query, key, value, log_decay[..., None]))
     beta = None if beta is None else by_head(beta[..., None])
-    outputs, state = scans.scan(query, key, value, log_decay, beta, state)
-    call.write_state(index, state)
-    return outputs.transpose(1, 2)
+    outputs, last = scans.scan(query, key, value, log_decay, beta, state.flatten(0, 1))
+    call.write_state(index, last.reshape(state.shape))
+    return outputs.reshape(-1, heads, *outputs.shape[1:]).transpose(1, 2)
 
 
 def _delta_net(layer: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -89,12 +90,12 @@ def _delta_net(layer: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         groups = keys // key_size
         values = heads // groups * value_size
         grouped = layer.in_proj_qkvz(hidden_states).unflatten(2, (groups, -1))
-        *parts, gate = grouped.split([key_size, key_size, values, values], 3)
+        *parts, gate = split(grouped, [key_size, key_size, values, values])
         mixed = torch.cat([each.flatten(2) for each in parts], 2)
         pairs = layer.in_proj_ba(hidden_states).unflatten(2, (groups, -1))
         beta, rate = (each.flatten(2) for each in pairs.chunk(2, 3))
     mixed = functional.silu(_convolved(layer.conv1d, mixed))
-    query, key, value = mixed.split([keys, keys, heads * value_size], 2)
+    query, key, value = split(mixed, [keys, keys, heads * value_size])
     query, key = (_of_unit_length(each.unflatten(2, (-1, key_size))) for each in (query, key))
     log_decay = -layer.A_log.float().exp() * functional.softplus(rate.float() + layer.dt_bias)
     value = value.unflatten(2, (heads, value_size))
@@ -127,9 +128,9 @@ def _delta_net_shares(layer: Any, tp: int) -> Shares:
 def _mamba(layer: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
     heads, channels = len(layer.A_log), len(layer.conv1d.weight)
     values = heads * layer.head_dim
-    gate, mixed, step = layer.in_proj(hidden_states).split([values, channels, heads], 2)
+    gate, mixed, step = split(layer.in_proj(hidden_states), [values, channels, heads])
     mixed = layer.act(_convolved(layer.conv1d, mixed))
-    value, *grouped = mixed.split([values, *[(channels - values) // 2] * 2], 2)
+    value, *grouped = split(mixed, [values, *[(channels - values) // 2] * 2])
     key, query = (each.unflatten(2, (-1, layer.ssm_state_size)) for each in grouped)
     value, gate = (each.float().unflatten(2, (heads, -1)) for each in (value, gate))
     shortest, longest = layer.time_step_limit

@@ -11,8 +11,6 @@ from vllm_neuron.frameworks.static.parallel import Cores
 from vllm_neuron.sampling import in_graph
 from vllm_neuron.sampling.graph_format import Sizes
 
-RANK = "exact_sampler.rank"  # The name of the weight that tells each core which one it is.
-
 
 class Sampler(torch.nn.Module):
     """Holds the sampler's state as buffers, which each call assigns anew, as TracedCache does."""
@@ -24,7 +22,6 @@ class Sampler(torch.nn.Module):
         """``cores`` is None if each core gets all of the logits."""
         super().__init__()
         self.sizes, self._cores = sizes, cores or Cores(1)
-        self.rank = torch.nn.Parameter(torch.zeros(1, dtype=torch.int32), requires_grad=False)
         state = in_graph.State.zeros(sizes, -(-sizes.vocabulary // self._cores.count))
         for name, tensor in state._asdict().items():
             self.register_buffer(name, tensor)
@@ -32,11 +29,11 @@ class Sampler(torch.nn.Module):
     def fed_back(self, ids: Tensor, settings: Tensor) -> Tensor:
         return in_graph.fed_back(ids, settings, in_graph.State(self.counts, self.last_tokens))
 
-    def forward(self, logits: Tensor, ids: Tensor, settings: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, ids: Tensor, settings: Tensor, rank: Tensor) -> Tensor:
         """Returns the summary. A graph for scoring has more positions than it samples."""
         logits = logits[:, : self.sizes.positions, : self.counts.shape[1]]
         # The product keeps the rank in every graph, so that all builds take the same weights.
-        shard = in_graph.Shard(self.rank * int(self._cores.count > 1), self._cores.join)
+        shard = in_graph.Shard(rank * int(self._cores.count > 1), self._cores.join)
         state = in_graph.State(self.counts, self.last_tokens)
         _, summary, state = in_graph.sample(logits, ids, settings, state, shard, self.sizes)
         self.counts, self.last_tokens = state

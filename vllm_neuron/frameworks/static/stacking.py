@@ -48,8 +48,8 @@ class Stacked(torch.nn.Module):
         return _gated(self, states)
 
 
-def make_static(model: Any) -> None:
-    """Changes the model in place, so that its experts can be traced."""
+def make_static(model: Any, method: experts.Method) -> None:
+    """Changes the model in place, so that experts.py computes its experts by that method."""
     for module in list(model.modules()):
         name = type(module).__name__
         if _LISTED.fullmatch(name) and isinstance(module.experts, torch.nn.ModuleList):
@@ -63,6 +63,8 @@ def make_static(model: Any) -> None:
         elif experts.is_stacked(module):
             module.num_experts = len(module.down_proj)
             module.forward = MethodType(experts.forward, module)
+    for stacked in filter(experts.is_stacked, model.modules()):
+        stacked.method = method
 
 
 def unknown_experts(model: Any) -> str | None:
@@ -124,6 +126,6 @@ def _llama4_block(block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
     tokens = hidden.flatten(0, -2)
     logits = torch.nn.functional.linear(tokens, block.router.weight)
     scores, indices = logits.topk(block.top_k)
-    inputs = tokens[:, None] * scores.float().sigmoid().to(tokens.dtype)[:, :, None]
-    routed = experts.mixed(block.experts, inputs, indices, torch.ones_like(scores))
+    scales = scores.float().sigmoid().to(tokens.dtype)
+    routed = experts.mixed(block.experts, tokens, indices, torch.ones_like(scores), scales)
     return block.shared_expert(tokens) + routed, logits

@@ -104,3 +104,13 @@ def is_tuned(spec: Spec) -> bool:
 
 def has_exact_sampler(spec: Spec) -> bool:
     return is_tuned(spec) and spec.is_last_stage
+
+
+def joins_by_sums(spec: Spec) -> bool:
+    """Whether the graphs do without all-gathers, which have hung in graphs that were saved."""
+    return spec.plain_graphs and spec.tp > 1 and spec.task.generates
+
+
+def reads_rank(spec: Spec) -> bool:
+    """Whether the graphs have a weight that tells each core which one it is."""
+    return has_exact_sampler(spec) or joins_by_sums(spec)

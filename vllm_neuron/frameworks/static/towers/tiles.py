@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.buckets import fit
+from vllm_neuron.frameworks.static.traceable import KnownOperators
 
 # Tiles share a call only if each has at most this many patches, since attention grows fast.
 _FEW_PATCHES, _SHARED_TILES = 1024, 4
@@ -28,7 +29,10 @@ class TileTower(torch.nn.Module):
 
     def forward(self, pixels: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         """Takes [tiles, 3, side, side], and each patch's position, which is -1 for padding."""
-        pixels = pixels.to(self._dtype)
+        with KnownOperators():
+            return (self._features(pixels.to(self._dtype), positions).float(),)
+
+    def _features(self, pixels: Tensor, positions: Tensor) -> Tensor:
         if self._takes_masks:
             tower, places = self.model.vision_model, positions.clamp(min=0).long()
             states = tower.embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2)
@@ -40,7 +44,7 @@ class TileTower(torch.nn.Module):
         else:
             features = self.model.get_image_features(pixel_values=pixels)
             features = getattr(features, "pooler_output", features)  # As transformers 5 wraps them.
-        return (torch.stack(list(features)).float(),)
+        return torch.stack(list(features))
 
     def examples(self) -> dict[str, tuple[Tensor, ...]]:
         return {f"vision_{batch}": self._blank(batch) for batch in self._batches}
