@@ -1,22 +1,32 @@
 """The graphs through real torch-xla, on the CPU. `make test-slow` takes every architecture."""
 
 import json
+import re
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from tests.support import sdk
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, tiny
+from tests.support.classifiers import classifier
+from tests.support.devices import NGRAM
 from tests.support.pictures import FAMILIES, seeing
 from vllm_neuron.cli import checking
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import Lora, Paging, Part, Spec
+from vllm_neuron.frameworks.static.lowering.rules import RULES
 from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.settings.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.skipif(
     sdk.VLLM not in ("0.16.0", "0.35.0"), reason="one release for each transformers is enough"
 )
-EVERY = list(NEWER_ARCHITECTURES if sdk.IN_CHILD else ARCHITECTURES)
-SOME = ["qwen3_next", "deepseek_v2", "nemotron_h"] if sdk.IN_CHILD else ["gemma2", "mixtral"]
+needs_5 = pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
+# Between them these have full, window and latent attention, a delta net, Mamba-2, a convolution and
+# experts. transformers 4 gets the kinds whose code differs there.
+KINDS = ["gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "granitemoehybrid", "lfm2"]
+KINDS = KINDS if sdk.IN_CHILD else ["gemma2", "llama4_text"]
 
 
 @pytest.fixture(autouse=True)
@@ -28,55 +38,122 @@ def with_torch_xla(monkeypatch):
         monkeypatch.setenv("VLLM_NEURON_PYTHON", str(python))
 
 
-@pytest.mark.parametrize(
-    "names",
-    [SOME, pytest.param(EVERY, marks=pytest.mark.slow)],
-    ids=["some", "all"],
-)
-def test_each_bucket_is_one_graph(models, names):
-    specs = {name: Spec(STATIC, tiny(models, name).checkpoint, "float32", 80, 2) for name in names}
-    specs["8 bits"] = replace(specs[names[0]], quantization="s8")
-    for name in "bert", "qwen3":
-        checkpoint = replace(models.get(name).checkpoint, pooling="mean")
-        specs[f"{name} embeddings"] = Spec(STATIC, checkpoint, "float32", 64, 2)
-    for name in ["qwen3_vl"] if names is SOME else FAMILIES:
-        spec = Spec(STATIC, seeing(models, name).checkpoint, "float32", 32, 1, takes_images=True)
-        specs |= {f"{name} {part.name}": each for part, each in spec.parts().items()}
+def spec_of(checkpoint, config=None, **changes):
+    checkpoint = replace(checkpoint, config=checkpoint.config | (config or {}))
+    return replace(Spec(STATIC, checkpoint, "bfloat16", 48, 3), **changes)
+
+
+def at_both_degrees(specs):
+    return {
+        f"{name} on {tp}": replace(each, tp=tp) for name, each in specs.items() for tp in (1, 2)
+    }
+
+
+def assert_all_pass(specs):
     reports = dict(zip(specs, checking.lower(list(specs.values())), strict=True))
     assert {name: each["problems"] for name, each in reports.items() if each["problems"]} == {}
-    # XLA compiles nothing for a graph that equals an earlier architecture's.
-    assert sum(each["compilations"] for each in reports.values()) > 2 * len(reports)
+    assert max(each["difference"] for each in reports.values()) < 1e-3
     assert all("dot" in each["operators"] for each in reports.values())
+    return reports
 
 
-SORTING = """
-import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+def test_each_kind_of_layer(models):
+    specs = at_both_degrees({name: spec_of(tiny(models, name).checkpoint) for name in KINDS})
+    for name, report in assert_all_pass(specs).items():
+        assert report["compilations"] == len(report["graphs"]) == 3
+        assert ("all-reduce" in report["operators"]) == name.endswith("2")
 
 
-class SortingConfig(LlamaConfig):
-    model_type = "sorting"
+def test_gathered_experts_towers_and_poolers(models, tmp_path):
+    mixture = tiny(models, "qwen3_moe").checkpoint
+    count = {"num_experts": 32, "num_local_experts": 32}  # A decode then gathers its experts.
+    specs = {"experts": spec_of(mixture, count, stages=[1, 1], stage=0)}
+    specs["embedder"] = spec_of(replace(models.get("qwen3").checkpoint, pooling="mean"), max_len=32)
+    for name in "qwen3_vl", "gemma3":
+        seer = spec_of(seeing(models, name).checkpoint, takes_images=True, max_len=32)
+        specs[f"{name} tower"] = seer.parts()[Part.VISION]
+    specs = at_both_degrees(specs)
+    specs["bert"] = spec_of(replace(models.get("bert").checkpoint, pooling="mean"), max_len=32)
+    labeller = classifier(tmp_path, "modernbert", labels=3).checkpoint
+    specs["classifier"] = spec_of(replace(labeller, pooling="own", classifier="sequence"))
+    assert_all_pass(specs)
 
 
-class SortingForCausalLM(LlamaForCausalLM):
-    config_class = SortingConfig
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.model.norm.register_forward_hook(lambda module, inputs, states: states.sort()[0])
-"""
-
-
-def test_the_command_finds_an_unsupported_operator(llama, tmp_path, monkeypatch):
-    classes = {"AutoConfig": "own.SortingConfig", "AutoModelForCausalLM": "own.SortingForCausalLM"}
-    config = llama.checkpoint.config | {
-        "model_type": "sorting",
-        "auto_map": classes,
-        "num_hidden_layers": 30,
+@needs_5
+def test_the_sampler_adapters_stages_and_fallbacks(models):
+    """This Llama is tied. A real vocabulary takes the sampler's long way, on either degree."""
+    llama, mixture = (tiny(models, name).checkpoint for name in ("llama", "qwen3_moe"))
+    seer = seeing(models, "qwen3_vl").checkpoint
+    specs = {
+        "sampler": spec_of(llama, {"vocab_size": 40_003}, slots=8, speculation=NGRAM),
+        "adapters, plain": spec_of(llama, lora=Lora(2, 4), plain_graphs=True, slots=4),
+        "last stage": spec_of(llama, stages=[1, 1], stage=1, plain_graphs=True),
+        "8 bits, paged": spec_of(
+            mixture, quantization="s8", paging=Paging(8, 20, 64), taps=["model.norm"]
+        ),
+        "images, plain": spec_of(seer, takes_images=True, plain_graphs=True),
     }
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "own.py").write_text(SORTING)
+    specs = at_both_degrees(specs)
+    specs["long, plain"] = spec_of(llama, max_len=300, plain_graphs=True, few_buckets=True)
+    reports = assert_all_pass(specs)
+    assert "all-gather" in reports["sampler on 2"]["operators"]
+    assert reports["long, plain"]["graphs"][1] == "prefill_1x384_304"
+
+
+@pytest.mark.slow
+def test_every_architecture(models):
+    names = NEWER_ARCHITECTURES if sdk.IN_CHILD else ARCHITECTURES
+    specs = {name: spec_of(tiny(models, name).checkpoint) for name in names}
+    for name in FAMILIES:
+        spec = spec_of(seeing(models, name).checkpoint, takes_images=True)
+        specs |= {f"{name} {part.name}": each for part, each in spec.parts().items()}
+    assert_all_pass(specs)
+
+
+@pytest.fixture
+def own_code(tmp_path, monkeypatch):
+    """Writes a checkpoint of a class in lowered_models.py."""
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    report = checking.check(str(tmp_path), None, trust=True, embeds=False, max_len=32)
+
+    def write(model, name, **config):
+        classes = {"AutoConfig": f"own.{name}Config"}
+        classes["AutoModelForCausalLM"] = f"own.{name}ForCausalLM"
+        config = (
+            model.checkpoint.config | config | {"model_type": name.lower(), "auto_map": classes}
+        )
+        (folder := tmp_path / config.get("fault", name)).mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        shutil.copy(Path(__file__).with_name("lowered_models.py"), folder / "own.py")
+        return str(folder)
+
+    return write
+
+
+@pytest.mark.skipif(sdk.IN_CHILD, reason="it does not depend on transformers' release")
+def test_the_command_finds_an_unsupported_operator(llama, own_code):
+    folder = own_code(llama, "Faulty", fault="sorts", num_hidden_layers=30)
+    report = checking.check(folder, None, trust=True, embeds=False, max_len=16, degree=1)
     assert not report.ok and report.data["layers"] == 2
-    assert report.parts == ["It uses sort, which the Neuron compiler lacks."]
+    (problem,) = report.parts
+    assert RULES[0].name in problem and "has sort of bf16" in problem
+
+
+@needs_5
+def test_each_fault_and_each_broken_rule_is_found(models, llama, own_code):
+    expected = {
+        "splits": None,
+        "routes": None,
+        "splits_unseen": "A row of .* differs from PyTorch's",
+        "gives_nan_in_a_later_row": "decode_3x1_48 returns values that are not finite",
+        "gains_a_weight": "The graphs read model.gain, which is not loaded",
+    }
+    folders = [own_code(llama, "Faulty", fault=fault) for fault in expected]
+    folders.append(own_code(tiny(models, "qwen3_next"), "Unruly", vocab_size=16384))
+    specs = [spec_of(read_checkpoint(each, None, True), plain_graphs=True) for each in folders]
+    specs[-1] = replace(specs[-1], tp=2, quantization="s8", prefill_buckets=[136])
+    *reports, unruly = checking.lower(specs)
+    for report, problem in zip(reports, expected.values(), strict=True):
+        assert len(report["problems"]) == bool(problem), report
+        assert not problem or re.match(problem, report["problems"][0])
+    found = " ".join(unruly["problems"])
+    assert [rule.name for rule in RULES if rule.find and rule.name not in found] == []

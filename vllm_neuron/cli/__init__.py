@@ -134,13 +134,15 @@ def check(
     trust_remote_code: bool = False,
     embed: Annotated[bool, typer.Option("--embed", help="As an embedding model.")] = False,
     max_model_len: Annotated[int, typer.Option(min=16)] = 256,
+    tensor_parallel_size: Annotated[int, typer.Option(min=1)] = 1,
     as_json: Json = False,
 ) -> None:
     """Check that torch-xla can lower the model to static graphs. Needs no weights."""
     with reporting(as_json) as show:
         from vllm_neuron.cli import checking
 
-        show(checking.check(model, revision, trust_remote_code, embed, max_model_len))
+        sizes = max_model_len, tensor_parallel_size
+        show(checking.check(model, revision, trust_remote_code, embed, *sizes))
 
 
 @app.command(context_settings=_PASS_ON)

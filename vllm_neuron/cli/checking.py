@@ -22,20 +22,25 @@ from vllm_neuron.settings import pooling
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 
-def check(model: str, revision: str | None, trust: bool, embeds: bool, max_len: int) -> Report:
+def check(
+    model: str, revision: str | None, trust: bool, embeds: bool, max_len: int, degree: int
+) -> Report:
     checkpoint = read_checkpoint(model, revision, trust)
     checkpoint = replace(checkpoint, pooling="mean") if embeds else pooling.expected(checkpoint)
     max_len = pooling.longest(checkpoint, max_len)
     max_len = min(max_len, checkpoint.config.get("max_position_embeddings") or max_len)
     takes_images = checkpoint.task.generates and not vision.why_no_images(checkpoint)
-    spec = Spec(STATIC, checkpoint, "float32", max_len, slots=2, takes_images=takes_images)
+    spec = Spec(
+        STATIC, checkpoint, "bfloat16", max_len, slots=3, tp=degree, takes_images=takes_images
+    )
     report, *others = lower(list(spec.parts().values()))
     for tower in others:
         for name in "graphs", "problems":
             report[name] = [*report.get(name, ()), *tower.get(name, ())]
     passed = (
-        f"{model} lowers to {len(report.get('graphs', ()))} graphs, one for each bucket, with no "
-        "fallback and no unsupported operator. The Neuron compiler has not seen them."
+        f"{model} lowers to {len(report.get('graphs', ()))} graphs, one for each bucket. They "
+        "agree with PyTorch in every row, and break none of the rules for graphs. The Neuron "
+        "compiler has not seen them."
     )
     return Report(report, report["problems"] or [passed], ok=not report["problems"])
 
@@ -51,7 +56,7 @@ def lower(specs: list[Spec]) -> list[dict[str, Any]]:
             "and name its python in VLLM_NEURON_PYTHON."
         )
     done = subprocess.run(
-        interpreter.command(python, "vllm_neuron.frameworks.static.lowering"),
+        interpreter.command(python, "vllm_neuron.frameworks.static.lowering.check"),
         env=interpreter.environment(python, is_newer),
         input=json.dumps([spec.to_dict() for spec in specs]),
         stdout=subprocess.PIPE,
