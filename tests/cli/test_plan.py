@@ -73,6 +73,7 @@ def assert_same(config, chosen):
         "weight_type": spec.overrides.get("quantization_dtype", weight_type(spec)),
         "weight_bytes_per_core": footprint.weights,
         "cache_bytes_per_core": footprint.cache,
+        "graph_bytes_per_core": footprint.graphs,
     }
     assert engines == {name: chosen[name] for name in engines}
 
@@ -101,7 +102,7 @@ def test_sizes_and_the_floor(run, llama_8b):
         ({}, "inf2.xlarge", {"host_memory"}),
         ({}, "inf2.24xlarge --goal throughput", set()),
         ({"num_hidden_layers": 56}, "inf2.8xlarge", {"cut", "device_memory"}),
-        ({"num_hidden_layers": 80, **published.FP8}, "inf2.8xlarge", {"8_bits"}),
+        ({"num_hidden_layers": 80, **published.FP8}, "inf2.8xlarge", {"8_bits", "cut"}),
         (
             {},
             "inf2.8xlarge --max-model-len 32768 --max-num-seqs 16",
@@ -184,7 +185,7 @@ def test_stages_share_a_host_if_more_cores_would_only_repeat_the_cache(run, engi
     """Each core of a stage holds the one key/value head, for that stage's layers only."""
     heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 1024}
     folder = llama(tmp_path, num_hidden_layers=12, max_position_embeddings=2**19, **heads)
-    flags = "--instance", "inf2.24xlarge", "--max-model-len", 2**19, "--max-num-seqs", 1
+    flags = "--instance", "inf2.24xlarge", "--max-model-len", 3 << 17, "--max-num-seqs", 1
     plan = run("plan", folder, *flags)
     chosen = plan["chosen"]
     assert plan["status"] == 0 and all(each["lacks_memory"] for each in plan["degrees"][:3])
@@ -253,7 +254,7 @@ def test_long_prompts_make_memory_tight_before_the_cache_does(run, tmp_path):
     flags = "--instance", "inf2.8xlarge", "--max-model-len", 131072, "--max-num-seqs", 1
     plan = run("plan", llama(tmp_path, num_hidden_layers=4), *flags, twice=False)
     one_core = plan["degrees"][0]
-    assert one_core["is_tight"] and one_core["spare_bytes_per_core"] > 8 << 30
+    assert one_core["is_tight"] and one_core["spare_bytes_per_core"] > 4 << 30
 
 
 def test_a_decoder_with_pooling_modules_is_planned_as_an_embedding_model(run, tmp_path):

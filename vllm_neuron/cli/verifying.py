@@ -147,7 +147,7 @@ def _memory(spec: Spec, before: dict[str, dict[str, int]]) -> dict[str, Any]:
     }
     measured = {core: counts for core, counts in added.items() if counts["total"] > 0}
     return {
-        "estimated_per_core": {"total": footprint.total, **asdict(footprint)},
+        "estimated_per_core": {"total": footprint.with_graphs, **asdict(footprint)},
         "measured": measured or None,
     }
 

@@ -1,10 +1,13 @@
-"""What each core holds of one model, in bytes: its weights, its adapters and its cache."""
+"""What each core holds of one model, in bytes: its weights, adapters, cache and graphs."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.bucket_choice import Bucket
+from vllm_neuron.frameworks.graph_memory import Layers
+from vllm_neuron.model.architecture import itemsize
 
 
 class Holding(ABC):
@@ -16,6 +19,7 @@ class Holding(ABC):
 
     weights: int
     per_token: int  # The bytes of one position's keys and values.
+    layers: Layers
 
     def cache(self, part: Spec) -> int:
         if part.paging:  # There is one extra block, to which padding is written.
@@ -32,6 +36,15 @@ class Holding(ABC):
     def buffers(self, part: Spec) -> int:
         """Returns the bytes of the other tensors that stay on a core between calls."""
         return 0
+
+    def graphs(self, part: Spec) -> list[Bucket]:
+        """Returns the graphs that are loaded for this model."""
+        return []
+
+    def scratchpad(self, graph: Bucket, part: Spec) -> int:
+        """Returns the bytes of scratchpad that one of those graphs needs."""
+        tokens = graph.batch * graph.width
+        return self.layers.scratchpad_bytes(graph, itemsize(part.dtype), self.per_token, tokens)
 
 
 def sampler_state_bytes(part: Spec, width: int) -> int:

@@ -6,8 +6,10 @@ import re
 from abc import abstractmethod
 from typing import Any
 
-from vllm_neuron.device.buckets import round_up
+from vllm_neuron.device.buckets import covering, ladder, round_up
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.bucket_choice import Bucket
+from vllm_neuron.frameworks.graph_memory import Layers
 from vllm_neuron.frameworks.holdings import Holding
 from vllm_neuron.model.architecture import Shape, itemsize, shared_skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -15,6 +17,9 @@ from vllm_neuron.model.config import load_config
 
 TILE = 128  # Both libraries round a slot's length up to a multiple of this.
 FLOAT32 = 4
+_EVERY_EXPERT_TOKENS = (
+    512  # From this many tokens on, NxDI computes only the experts that they pick.
+)
 _ATTENTION_OUTPUTS = "o_proj", "out_proj"
 SPLIT_BY_INPUT = (*_ATTENTION_OUTPUTS, "down_proj", "w2")
 _ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
@@ -27,6 +32,11 @@ def share(size: int, pieces: int) -> int:
 
 def slot_length(part: Spec) -> int:
     return round_up(part.max_len + part.verify_width, TILE)
+
+
+def slot_buckets(part: Spec, chosen: list[int] | None, longest: int) -> list[int]:
+    """Returns the lengths of one kind of graph over a slot cache. ``chosen`` are the user's."""
+    return covering(chosen or ([] if part.few_buckets else ladder(TILE, longest)), longest)
 
 
 def layer_widths(name: str, widths: tuple[int, int], shape: Shape, tp: int) -> tuple[int, int]:
@@ -52,12 +62,36 @@ class LibraryHolding(Holding):
         self.shape = Shape.of(checkpoint)
         self.hidden: int = config.hidden_size
         self.vocabulary: int = config.vocab_size
-        self.weights = self._count_weights(shared_skeleton(checkpoint), part)
+        model = shared_skeleton(checkpoint)
+        self.weights = self._count_weights(model, part)
+        self.layers = Layers.of(model.named_parameters(), self.hidden, self.shape.heads, part.tp)
+        self._is_target = checkpoint is part.model
         dtype = self.cache_dtype(checkpoint, part)
         self.per_token = self.shape.cache_bytes_per_token(dtype, self.attention_degrees(part)[0])
 
     def slot_cache_positions(self, part: Spec) -> int:
         return part.slots * slot_length(part)
+
+    def graphs(self, part: Spec) -> list[Bucket]:
+        prefills, spans = self.buckets(part)
+        widths = [1, part.verify_width] if part.verify_width else [1]
+        if part.is_fused:  # One graph holds the target's verify, and each of the draft's decodes.
+            widths = [part.verify_width] if self._is_target else [1] * part.verify_width
+        return prefills + [
+            Bucket("decode", part.slots, width, span) for width in widths for span in spans
+        ]
+
+    def scratchpad(self, graph: Bucket, part: Spec) -> int:
+        gathered = self.per_token if part.paging else 0
+        tokens = min(graph.batch * graph.width, _EVERY_EXPERT_TOKENS)
+        return self.layers.scratchpad_bytes(graph, itemsize(part.dtype), gathered, tokens)
+
+    def buckets(self, part: Spec) -> tuple[list[Bucket], list[int]]:
+        """Returns the prefill graphs, and the spans of the decode graphs."""
+        length = slot_length(part)
+        widths = slot_buckets(part, part.prefill_buckets, length)
+        spans = slot_buckets(part, part.decode_buckets, length)
+        return [Bucket("prefill", 1, width) for width in widths], spans
 
     def attention_degrees(self, part: Spec) -> list[int]:
         """Returns, for each copy of the attention weights, how many cores it is split over.

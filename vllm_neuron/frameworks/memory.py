@@ -1,16 +1,17 @@
 """How much memory a Spec takes on each core.
 
-The estimate covers weights, adapters and the cache. The compiled programs and their activations
-must fit in what ``gpu_memory_utilization`` leaves over.
+The tensors are counted exactly: weights, adapters, the cache and other buffers. What the loaded
+graphs take beside them is estimated in graph_memory.py.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.graph_memory import RUNTIME_BYTES
 from vllm_neuron.frameworks.holdings import Holding
 from vllm_neuron.model.checkpoint import Checkpoint
 
@@ -26,6 +27,7 @@ class Footprint:
     adapters: int
     cache: int
     buffers: int
+    graphs: int  # Their code, their spill rings and their scratchpad, and the runtime's own needs.
 
     @classmethod
     def of(cls, spec: Spec) -> Footprint:
@@ -33,7 +35,12 @@ class Footprint:
 
     @property
     def total(self) -> int:
+        """The bytes of all tensors, which ``gpu_memory_utilization`` limits."""
         return self.weights + self.adapters + self.cache + self.buffers
+
+    @property
+    def with_graphs(self) -> int:
+        return self.total + self.graphs
 
 
 class Estimator:
@@ -46,21 +53,40 @@ class Estimator:
             for stage in spec.by_stage()
         ]
         self.holdings = self._by_stage[0]
+        self._graphs: dict[tuple[object, ...], int] = {}
 
     def footprint(self, spec: Spec) -> Footprint:
+        return max(self.by_stage(spec), key=lambda each: each.with_graphs)
+
+    def by_stage(self, spec: Spec) -> list[Footprint]:
         """``spec`` may differ from the constructor's only in its length, slots and paging."""
-        footprints = map(_footprint, self._by_stage, spec.by_stage())
-        return max(footprints, key=lambda each: each.total)
+        return list(map(self._of_stage, self._by_stage, spec.by_stage()))
+
+    def _of_stage(self, holdings: list[Holding], spec: Spec) -> Footprint:
+        held = list(zip(holdings, (part for _, part in _models(spec)), strict=True))
+        # Listing the graphs is slow, and the number of blocks does not change them.
+        paging = spec.paging and replace(spec.paging, num_blocks=0)
+        key = spec.stage, spec.max_len, spec.slots, paging
+        if key not in self._graphs:
+            # One of AWS's builds has buckets of its own, and costs no compile to try.
+            self._graphs[key] = 0 if spec.cpu or spec.adopted else _graph_bytes(held)
+        return Footprint(
+            weights=sum(holding.weights for holding, _ in held),
+            adapters=sum(holding.adapters(part) for holding, part in held),
+            cache=sum(holding.cache(part) for holding, part in held),
+            buffers=sum(holding.buffers(part) for holding, part in held),
+            graphs=self._graphs[key],
+        )
 
 
-def _footprint(holdings: list[Holding], spec: Spec) -> Footprint:
-    held = list(zip(holdings, (part for _, part in _models(spec)), strict=True))
-    return Footprint(
-        weights=sum(holding.weights for holding, _ in held),
-        adapters=sum(holding.adapters(part) for holding, part in held),
-        cache=sum(holding.cache(part) for holding, part in held),
-        buffers=sum(holding.buffers(part) for holding, part in held),
-    )
+def _graph_bytes(held: list[tuple[Holding, Spec]]) -> int:
+    """All the graphs on a core share one scratchpad, even those of different models."""
+    code = scratchpad = 0
+    for holding, part in held:
+        for graph in holding.graphs(part):
+            code += holding.layers.code_bytes(graph)
+            scratchpad = max(scratchpad, holding.scratchpad(graph, part))
+    return RUNTIME_BYTES + code + scratchpad
 
 
 def _models(spec: Spec) -> Iterator[tuple[Checkpoint, Spec]]:

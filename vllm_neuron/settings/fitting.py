@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError
-from vllm_neuron.frameworks.memory import Estimator, gib
+from vllm_neuron.frameworks.graph_memory import LOAD_LIMIT
+from vllm_neuron.frameworks.memory import Estimator, Footprint, gib
 
 _SHORTEST = 128
 # Once the default length has shrunk to this, the number of slots shrinks before the length does
@@ -40,7 +41,11 @@ def largest(limit: int, fits: Callable[[int], bool]) -> int:
 
 
 class Room:
-    """Tests Specs against one core's memory budget, and against the user's limit for the cache."""
+    """Tests Specs against one core's memory budget, and against the user's limit for the cache.
+
+    The budget is for tensors. The graphs use what it leaves of a core, and take from it only what
+    they need beyond that.
+    """
 
     def __init__(self, spec: Spec, budget: int, cache_limit: int | None = None) -> None:
         self._estimator = Estimator(spec)
@@ -48,19 +53,23 @@ class Room:
         self._cache_limit = cache_limit or budget
 
     def fits(self, spec: Spec) -> bool:
-        footprint = self._estimator.footprint(spec)
-        return footprint.total <= self._budget and footprint.cache <= self._cache_limit
+        return all(
+            each.total <= self._for_tensors(each) and each.cache <= self._cache_limit
+            for each in self._estimator.by_stage(spec)
+        )
 
     def require(self, spec: Spec) -> None:
         """Raises DoesNotFitError, with settings that would help, if the Spec does not fit."""
         if self.fits(spec):
             return
-        needed = self._estimator.footprint(spec)
-        available = min(self._budget, needed.total - needed.cache + self._cache_limit)
+        stages = self._estimator.by_stage(spec)
+        needed = max(stages, key=lambda each: each.total - self._for_tensors(each))
+        budget = self._for_tensors(needed)
+        available = min(budget, needed.total - needed.cache + self._cache_limit)
         remedies = self._smaller_sizes(replace(spec, paging=None))
         if needed.adapters:
             remedies.append("a lower --max-lora-rank or --max-loras")
-        if needed.total <= self._budget:
+        if needed.total <= budget:
             remedies.append("a larger --kv-cache-memory-bytes")
         else:
             remedies.append(
@@ -70,12 +79,18 @@ class Room:
             )
         where = "of host memory" if spec.cpu else f"on each of {spec.tp} NeuronCores"
         adapters = f"{gib(needed.adapters)} of LoRA adapters, " if needed.adapters else ""
+        beside = f" beside about {gib(needed.graphs)} of graphs" if budget < self._budget else ""
         raise DoesNotFitError(
             f"The model needs {gib(needed.total)} {where} ({gib(needed.weights)} of weights, "
             f"{adapters}the rest cache for max_num_seqs={spec.slots} and "
-            f"max_model_len={spec.max_len}), and {gib(available)} is available. "
+            f"max_model_len={spec.max_len}), and {gib(available)} is available{beside}. "
             f"Use {', or '.join(remedies)}."
         )
+
+    def _for_tensors(self, footprint: Footprint) -> int:
+        if not footprint.graphs:
+            return self._budget
+        return max(min(self._budget, LOAD_LIMIT - footprint.graphs), 0)
 
     def _smaller_sizes(self, spec: Spec) -> list[str]:
         """Returns alternative flags, each of which would make the model fit."""

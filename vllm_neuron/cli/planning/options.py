@@ -11,9 +11,9 @@ from vllm_neuron.cli.planning.reading import Wanted
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
+from vllm_neuron.frameworks.graph_memory import LOAD_LIMIT
 from vllm_neuron.frameworks.memory import Footprint
 from vllm_neuron.frameworks.table import FRAMEWORKS, MAIN_SDK, STATIC
-from vllm_neuron.machine.hardware import CORE_BYTES
 from vllm_neuron.machine.instances import Instance
 from vllm_neuron.model.architecture import Shape
 from vllm_neuron.settings import cache, environment, framework, pipeline, precision, sizing
@@ -22,8 +22,8 @@ from vllm_neuron.settings import cache, environment, framework, pipeline, precis
 _IN_MAIN_SDK = [name for name, entry in FRAMEWORKS.items() if entry.sdk == MAIN_SDK]
 # The weights may take this share of a host's memory while they load.
 HOST_SHARE = 0.8
-# Memory is tight if less than this is left on a core for the graphs and their activations.
-_LEAST_SPARE = 2 << 30
+# Memory is tight if the graphs would not fit with this share more than their estimate.
+_GRAPH_MARGIN = 0.5
 
 
 @dataclass
@@ -40,13 +40,14 @@ class Option:
     max_num_seqs: int = 0
     weight_bytes_per_core: int = 0
     cache_bytes_per_core: int = 0
+    graph_bytes_per_core: int = 0
     floor_ms: float = 0  # The time to read a core's share of memory once.
     problem: str | None = None
     lacks_memory: bool = False
     num_blocks: int | None = None  # A slot cache has none.
     cached_tokens: int = 0  # How many of the sequences' tokens the cache holds at once.
     is_cut: bool = False  # Whether a size that the user left open is below its default.
-    spare_bytes_per_core: int = 0
+    spare_bytes_per_core: int = 0  # What the tensors and the graphs leave of a core.
     is_tight: bool = False
     pipeline_parallel_size: int = 1
     layers_by_stage: list[int] = field(default_factory=list)
@@ -125,7 +126,7 @@ class Sizer:
         except UnsupportedError as error:
             return Option(tp, problem=str(error), lacks_memory=isinstance(error, DoesNotFitError))
         footprint = Footprint.of(spec)
-        tokens, spare = spec.slots * spec.max_len, CORE_BYTES - footprint.total
+        tokens, spare = spec.slots * spec.max_len, LOAD_LIMIT - footprint.with_graphs
         token_ms = self._speed.token_ms(spec, footprint) if spec.task.generates else None
         return Option(
             tensor_parallel_size=tp,
@@ -136,13 +137,14 @@ class Sizer:
             max_num_seqs=spec.slots,
             weight_bytes_per_core=footprint.weights,
             cache_bytes_per_core=footprint.cache,
+            graph_bytes_per_core=footprint.graphs,
             floor_ms=round(speed.floor_ms(footprint.total), 2),
             num_blocks=spec.num_blocks if spec.paging else None,
             # vLLM keeps one block for itself.
             cached_tokens=min(tokens, (spec.num_blocks - 1) * spec.block_size),
             is_cut=is_cut,
             spare_bytes_per_core=spare,
-            is_tight=spare < max(_LEAST_SPARE, 2 * _attention_scores(spec)),
+            is_tight=spare < max(_GRAPH_MARGIN * footprint.graphs, 2 * _attention_scores(spec)),
             pipeline_parallel_size=stages,
             layers_by_stage=spec.stages,
             token_ms=token_ms and round(token_ms, 1),

@@ -89,9 +89,10 @@ def warnings(wanted: Wanted, option: Option, machine: Instance) -> dict[str, str
         )
     if option.is_tight:
         found["device_memory"] = (
-            f"Memory is tight: {gib(option.spare_bytes_per_core)} is left on a core for the graphs "
-            f"and their activations at {option.max_model_len} tokens, which are not counted. If "
-            "the model fails to load, use more cores or a lower --max-model-len."
+            f"Memory is tight: {gib(option.spare_bytes_per_core)} is left on a core beside an "
+            f"estimated {gib(option.graph_bytes_per_core)} for the graphs and their activations at "
+            f"{option.max_model_len} tokens. If the model fails to load, use more cores or a lower "
+            "--max-model-len."
         )
     if option.strains_host(machine):
         found["host_memory"] = (

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.bucket_choice import Bucket
 from vllm_neuron.frameworks.holdings import sampler_state_bytes
 from vllm_neuron.frameworks.library_holding import (
     SPLIT_BY_INPUT,
     LibraryHolding,
     layer_widths,
     share,
+    slot_buckets,
     slot_length,
 )
 from vllm_neuron.frameworks.nxdi import features, narrow_cache, support
+from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets, prefill_pairs
 from vllm_neuron.model.architecture import Shape, itemsize
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.peft import adaptable
@@ -20,7 +24,6 @@ from vllm_neuron.model.peft import adaptable
 class NxdiHolding(LibraryHolding):
     def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
         super().__init__(checkpoint, part)
-        self._is_target = checkpoint is part.model
         # This many of the target's hidden states go to an EAGLE draft for each token.
         self._states = 3 if support.is_eagle3(part) else int(part.is_eagle)
         if part.is_eagle and not self._is_target:
@@ -49,6 +52,25 @@ class NxdiHolding(LibraryHolding):
         groups = part.overrides.get("attention_dp_degree", 1)
         spare: int = part.overrides.get("kv_cache_padding_size", 0) or int(groups > 1)
         return (share(part.slots, groups) + spare) * slot_length(part)
+
+    def buckets(self, part: Spec) -> tuple[list[Bucket], list[int]]:
+        """This follows config.py, which cannot be imported without NxDI."""
+        length = round_up(slot_length(part), part.block_size if part.paging else 1)
+        settings = {"seq_len": length, "max_context_length": length, **part.overrides}
+        widths = settings.get("context_encoding_buckets") or part.prefill_buckets
+        spans = settings.get("token_generation_buckets") or part.decode_buckets
+        if not part.paging:
+            longest = settings["max_context_length"]
+            if not settings.get("enable_bucketing", True):
+                widths, spans = [longest], [length]
+            prefills = [Bucket("prefill", 1, each) for each in slot_buckets(part, widths, longest)]
+            return prefills, slot_buckets(part, spans, length)
+        chosen = paged_buckets(part, settings, widths, spans)
+        widths, prefixes = chosen["context_encoding_buckets"], [0, *chosen["prefix_buckets"]]
+        pairs = [[width, prefix] for width in widths for prefix in prefixes]
+        if features.has_additions(part):
+            pairs = prefill_pairs(part, pairs)
+        return [Bucket("prefill", 1, *pair) for pair in pairs], chosen["token_generation_buckets"]
 
     def attention_degrees(self, part: Spec) -> list[int]:
         """Decode and prefill can each divide the cores into groups, each of which has all heads."""

@@ -11,6 +11,8 @@ import torch
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.bucket_choice import Bucket
+from vllm_neuron.frameworks.graph_memory import Layers
 from vllm_neuron.frameworks.holdings import Holding, sampler_state_bytes
 from vllm_neuron.frameworks.static import (
     declared_plan,
@@ -20,7 +22,7 @@ from vllm_neuron.frameworks.static import (
     stage,
     support,
 )
-from vllm_neuron.frameworks.static.layout import SLOT_BLOCK
+from vllm_neuron.frameworks.static.layout import SLOT_BLOCK, Layout
 from vllm_neuron.frameworks.static.pooling_layout import PoolingLayout
 from vllm_neuron.frameworks.static.preparing import prepared_skeleton
 from vllm_neuron.frameworks.static.sharding import Plan
@@ -42,11 +44,15 @@ class StaticHolding(Holding):
         is_older = part.model.config["model_type"] in older_types
         heads = Plan(1) if is_older and not part.newer_transformers else plan
         self.per_token = _cached_values(self._model, heads, self._shape, part) * size
-        # An embedding model has no cache. We count one layer's keys and values as an estimate of
-        # its activations.
-        self.per_token //= 1 if part.task.generates else self._shape.layers
+        if not part.task.generates:
+            # It has no cache. On a core its activations are in the scratchpad, and on the host we
+            # count one layer's keys and values for them.
+            self.per_token = self.per_token // self._shape.layers if part.cpu else 0
         self._per_slot = sum(_states(self._model, plan, size, is_held))
         self._adapters = _adapters(plan, part, is_held)
+        held = (pair for pair in self._model.named_parameters() if is_held(pair[0]))
+        hidden = self._model.config.get_text_config().hidden_size
+        self.layers = Layers.of(held, hidden, self._shape.heads, part.tp)
 
     def cache(self, part: Spec) -> int:
         return super().cache(part) + (part.slots + 1) * self._per_slot
@@ -60,6 +66,11 @@ class StaticHolding(Holding):
             return 0
         return sampler_state_bytes(part, self._model.config.get_text_config().vocab_size) + 4
 
+    def graphs(self, part: Spec) -> list[Bucket]:
+        if not part.task.generates:
+            return [Bucket("embed", *each) for each in PoolingLayout(part).batches]
+        return list(map(Bucket._make, Layout(part).graphs()))
+
     def slot_cache_positions(self, part: Spec) -> int:
         if not part.task.generates:
             return max(each.rows * each.width for each in PoolingLayout(part).batches)
@@ -67,9 +78,9 @@ class StaticHolding(Holding):
 
 
 def _weights(model: Any, plan: Plan, part: Spec) -> Iterator[tuple[str, int]]:
-    """Once the model is split, a tied output head is a tensor of its own."""
+    """The tracer unties parameters, so on a core a tied output head is a tensor of its own."""
     input_dims = eight_bit.input_dims(model) if part.quantization else {}
-    parameters = model.named_parameters(remove_duplicate=not (plan.cuts or part.stages))
+    parameters = model.named_parameters(remove_duplicate=part.cpu and not part.stages)
     for name, tensor in *parameters, *model.named_buffers():
         shape = plan.shape(name, tensor)
         count = math.prod(shape)

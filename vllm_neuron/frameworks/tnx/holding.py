@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from vllm_neuron.device.buckets import covering, ladder
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.library_holding import FLOAT32, TILE, LibraryHolding, share, slot_length
+from vllm_neuron.frameworks.library_holding import FLOAT32, LibraryHolding, share
 from vllm_neuron.frameworks.tnx import support
 from vllm_neuron.model.architecture import itemsize
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -16,9 +15,7 @@ class TnxHolding(LibraryHolding):
         # Each position has a hidden state, and a few numbers such as its token id and its position.
         state = self.hidden * itemsize(part.dtype) + 8 * FLOAT32
         logits = share(self.vocabulary, part.tp) * FLOAT32
-        length = slot_length(part)
-        default = [] if part.few_buckets else ladder(TILE, length)
-        prefills = covering(part.prefill_buckets or default, length)
+        prefills = [each.width for each in self.buckets(part)[0]]
         decoded = part.slots * (1 + part.verify_width)
         return (sum(prefills) + decoded) * state + (len(prefills) + decoded + 1) * logits
 
