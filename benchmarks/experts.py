@@ -23,26 +23,25 @@ from vllm_neuron.frameworks.static.graph import Decoder
 from vllm_neuron.frameworks.static.layout import Graph, Layout
 from vllm_neuron.frameworks.static.preparing import prepare
 from vllm_neuron.frameworks.table import STATIC
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import experts_per_token, skeleton
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
-PROMPT, TARGET = 2048, 2.0
-# The number of experts that a token picks.
-MODELS = {
-    "Qwen/Qwen3-30B-A3B": 8,
-    "mistralai/Mixtral-8x7B-v0.1": 2,
-    "openai/gpt-oss-20b": 4,
-    "deepseek-ai/DeepSeek-V2-Lite": 6,
-    "Qwen/Qwen3.5-35B-A3B": 8,
-}
+PROMPT = 2048
+MODELS = (
+    "Qwen/Qwen3-30B-A3B",
+    "mistralai/Mixtral-8x7B-v0.1",
+    "openai/gpt-oss-20b",
+    "deepseek-ai/DeepSeek-V2-Lite",
+    "Qwen/Qwen3.5-35B-A3B",
+)
 
 
-def active_parameters(model: Any, picked: int) -> int:
+def active_parameters(model: Any) -> int:
     """Counts what one token is multiplied by. An embedding is only looked up."""
     total: int = sum(each.numel() for each in model.parameters())
     for block in filter(experts.is_stacked, model.modules()):
         held = sum(each.numel() for each in block.parameters())
-        total -= held - held * picked // block.num_experts
+        total -= held - held * experts_per_token(model.config) // block.num_experts
     return total - int(model.get_input_embeddings().weight.numel())
 
 
@@ -53,14 +52,14 @@ def multiply_adds(decoder: Decoder, layout: Layout, graph: Graph) -> int:
     return counter.get_total_flops() // 2
 
 
-def measure(name: str, picked: int) -> list[Any]:
+def measure(name: str) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         spec = Spec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
         model, layout = prepare(skeleton(spec.model), spec), Layout(spec)
     decoder = Decoder(model, layout.block)
     decoder.cache, decoder.is_traced = MeasuringCache(1, layout.block, 1), True
-    width, active = layout.widths[-1], active_parameters(model, picked)
+    width, active = layout.widths[-1], active_parameters(model)
     pieces = [layout.prefill(width, end, False) for end in range(width, PROMPT + 1, width)]
     prefill = sum(multiply_adds(decoder, layout, each) * pieces.count(each) for each in set(pieces))
     decode = min(
@@ -68,12 +67,12 @@ def measure(name: str, picked: int) -> list[Any]:
         key=lambda each: (each.batch, each.span),
     )
     ratios = prefill / PROMPT / active, multiply_adds(decoder, layout, decode) / active
-    return [name, active / 1e9, *ratios, TARGET]
+    return [name, active / 1e9, *ratios]
 
 
 def main() -> None:
-    header = "Model", "Active parameters, billions", f"Prefill of {PROMPT}", "Decode", "Target"
-    harness.print_table(header, [measure(*each) for each in MODELS.items()])
+    header = "Model", "Active parameters, billions", f"Prefill of {PROMPT}", "Decode"
+    harness.print_table(header, list(map(measure, MODELS)))
 
 
 if __name__ == "__main__":

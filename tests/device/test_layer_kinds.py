@@ -84,9 +84,10 @@ def test_nan_in_a_token_or_in_an_expert_reaches_no_other(models):
 
 
 @pytest.mark.parametrize(
-    ("count", "slots", "batches"), [(4, 8, [8, 2]), (64, 8, [8, 2]), (16, 32, [32, 8, 1])]
+    ("count", "slots", "batches"),
+    [(4, 8, [8, 2]), (64, 8, [8, 2]), (16, 16, [16, 4, 1]), (64, 32, [32, 8, 1])],
 )
-def test_a_lone_row_gets_graphs_only_if_it_alone_gathers_its_experts(models, count, slots, batches):
+def test_a_lone_row_gets_graphs_if_it_reads_far_fewer_experts(models, count, slots, batches):
     spec = compiled(models.get("mixtral", num_local_experts=count), slots=slots, max_len=256)
     assert [each.batch for each in Layout(spec).graphs() if each.kind == "decode"] == batches
     few = Layout(replace(spec, max_len=1024, few_buckets=True)).graphs()

@@ -14,6 +14,7 @@ from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
 from vllm_neuron.builds.runtime_errors import LOAD_ERRORS
 from vllm_neuron.engine import metrics
 from vllm_neuron.frameworks.nxdi.overrides import FIXED
+from vllm_neuron.frameworks.static.lowering.rules import RULES
 from vllm_neuron.settings import chip, environment, flags, no_effect, overrides, recipes
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -109,6 +110,10 @@ def blocks():
         ),
         "compiler-errors": errors(KNOWN_ERRORS),
         "load-errors": errors(LOAD_ERRORS),
+        "graph-rules": table(
+            ("Rule", "Why", "How the graphs keep it", "Source"),
+            [(each.name, each.reason, each.instead, each.source) for each in RULES],
+        ),
         "later-chips": code(chip.LATER_CHIPS_ONLY),
         "metrics": table(("Series", "Labels", "Meaning"), series),
         "architectures": table(

@@ -27,6 +27,7 @@ _TILE, _CPU_STEP = 128, 4
 # On a CPU, reading the weights for one more call takes as long as computing this many positions.
 _CALL_COST = 24
 _SHORTEST_DECODE = 512  # A shorter span would save too little time to be worth another graph.
+_FEW_ROWS = 4  # On Trn1, fewer rows than this gathered their experts no faster.
 _PACKED_PROMPTS = 4  # A compiled graph takes up to this many short prompts in one call.
 
 
@@ -108,9 +109,11 @@ class Layout:
         self._decode_spans = {spec.slots: full}
         if slot_length > _TILE and not spec.few_buckets:
             self._decode_spans = _decode_spans(spec, model, full)
-            if spec.slots > 1 and (width := self.widths[0]) <= _TILE:
-                batch, span = min(spec.slots, _PACKED_PROMPTS), round_up(width, self.block)
-                self._packed = Graph("prefill", batch, width, span)
+            width, batch = self.widths[0], min(spec.slots, _PACKED_PROMPTS)
+            if spec.prefill_buckets:  # No graph may be larger than the longest that was chosen.
+                batch = min(batch, self.widths[-1] // width)
+            if batch > 1 and width <= _TILE:
+                self._packed = Graph("prefill", batch, width, round_up(width, self.block))
 
     def decode(self, rows: Sequence[Row]) -> Graph:
         """Returns the smallest graph that decodes or verifies all of ``rows`` in one call."""
@@ -221,16 +224,12 @@ def _decode_spans(spec: Spec, model: Any, full: list[int]) -> dict[int, list[int
     spans = {max(spec.slots // 4, 1): fewer, spec.slots: full}
     if spec.stages:  # Each stage works on a share of the sequences at a time.
         spans = {spec.slots: full[-1:], -(-spec.slots // spec.steps_in_flight): full}
-    picks, block = (
-        experts_per_token(model.config),
-        next(filter(experts.is_stacked, model.modules()), None),
-    )
+    block = next(filter(experts.is_stacked, model.modules()), None)
     if block and block.method is experts.Method.FASTEST:
-        # A lone row gets graphs of its own if only then it reads just the experts that it picks.
-        count = block.num_experts
-        if experts.gathering_wins(picks, count) and not experts.gathering_wins(
-            min(spans) * picks, count
-        ):
+        # A lone row gets graphs of its own if it then reads far fewer experts.
+        picks, count, small = experts_per_token(model.config), block.num_experts, min(spans)
+        is_quick = small <= _FEW_ROWS and experts.gathering_wins(small * picks, count)
+        if experts.gathering_wins(picks, count) and not is_quick:
             spans[1] = fewer
     return dict(sorted(spans.items()))
 

@@ -111,7 +111,9 @@ def _types(shape: tuple[int, int], rows: Sequence[Row]) -> NDArray[Any]:
 def _batches(spec: Spec) -> list[Batch]:
     longest = spec.max_len
     short = [width for width in _SHORT_WIDTHS if width * 5 <= longest * 4]
-    widths = covering(spec.prefill_buckets or [*short, *ladder(512, longest)], longest)
+    default = [] if spec.few_buckets else [*short, *ladder(512, longest)]
+    widths = covering(spec.prefill_buckets or default, longest)
     batches = [Batch(max(min(spec.slots, _POSITIONS_PER_CALL // each), 1), each) for each in widths]
-    batches += [Batch(1, fit(widths, width)) for width in _LONE_WIDTHS if width < longest]
+    if not spec.few_buckets:
+        batches += [Batch(1, fit(widths, width)) for width in _LONE_WIDTHS if width < longest]
     return list(dict.fromkeys(batches))
