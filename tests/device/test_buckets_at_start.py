@@ -87,10 +87,10 @@ def test_a_graph_that_fails_is_named():
 
 @pytest.fixture
 def faults(monkeypatch):
-    sdk.require_model_builder()
-    import vllm_neuron.frameworks.static.nxd  # noqa: F401  It must be the first to import NxD.
-
-    # isort: split
+    sdk.require(NXDI)
+    if sdk.NAME != "nxdi-0.5":
+        sdk.require_model_builder()
+        import vllm_neuron.frameworks.static.nxd  # noqa: F401  It must be the first to import NxD.
     import bucket_faults
 
     bucket_faults.install(monkeypatch.setattr)
@@ -99,6 +99,7 @@ def faults(monkeypatch):
 
 def spec_for(name, model, **changes):
     if name == "static":
+        sdk.require_model_builder()
         return make_spec(STATIC, model, cpu=False, **SIZES | changes)
     return make_spec(NXDI, model, paged=name != "slots", **SIZES | changes)
 
@@ -150,6 +151,7 @@ def test_a_pipelines_stages(llama, faults):
 
 
 def test_pooling(tmp_path, faults):
+    sdk.require_model_builder()
     faults(SLOW, r"\d+x32 ")
     model = classifier(tmp_path, "llama", labels=3)
     spec = pooling_spec(model, cpu=False, max_len=128, slots=4, prefill_buckets=[32, 64])

@@ -43,7 +43,7 @@ def test_the_estimate_is_near_what_was_measured_on_trn1(tokens, least, most):
     assert 0.9 * least < total / GIB < 1.1 * most
 
 
-@pytest.mark.parametrize("framework", [NXDI, TNX])
+@pytest.mark.parametrize("framework", [NXDI, TNX, STATIC])
 def test_fewer_layers_or_fewer_buckets_need_less(framework):
     spec = llama_8b(framework, num_hidden_layers=8)
     shallow, few = llama_8b(framework, num_hidden_layers=2), replace(spec, few_buckets=True)
