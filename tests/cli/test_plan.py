@@ -128,6 +128,8 @@ def test_a_line_with_buckets_is_sized_for_its_slot_cache(run, engine, llama_8b):
     assert_same(config, plan["chosen"])
     assert plan["chosen"]["num_blocks"] is None
     assert spec_of(config).prefill_buckets == plan["buckets"]["chosen"]
+    (llama_8b / "sample").write_text("\n".join(map(str, ["prompt_tokens", *range(1, 4096, 64)])))
+    assert "lower --buckets" in run("plan", llama_8b, *flags, "--buckets", 60, twice=False)["error"]
 
 
 @pytest.mark.parametrize(

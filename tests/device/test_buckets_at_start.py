@@ -1,7 +1,6 @@
 """What a start learns of each bucket: whether a larger one is faster, and whether it is right."""
 
 import itertools
-import os
 import time
 from dataclasses import replace
 
@@ -195,14 +194,17 @@ def test_the_largest_graphs_over_nxdis_paged_cache_are_checked(llama, faults):
 @pytest.mark.slow
 def test_the_child_times_its_graphs_again_after_a_restart(llama, tmp_path, monkeypatch):
     sdk.require(NXDI, in_process=True)
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import runpy; runpy.run_path({str(sdk.STAND_IN / 'sitecustomize.py')!r})\n"
-        "import bucket_faults; bucket_faults.install()\n"
+    # This interpreter installs the faults, and then runs the script that follows "-I -u".
+    code = (
+        "import runpy, sys, bucket_faults; bucket_faults.install(); del sys.argv[0]; "
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
     )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nshift 2\nexec {sdk.child_python()} -I -u -c "{code}" "$@"\n')
+    python.chmod(0o755)
     monkeypatch.setenv(SLOW, "4x1 4x128 ")
     spec = spec_for("paged", llama)
-    with opened(spec, python=sdk.child_python()) as device:
+    with opened(spec, python=str(python)) as device:
         assert "decode 256" in graphs_used(device, spec, llama)
         with pytest.raises(DeviceLostError):
             device.submit([Row(99, 0, [1], Outputs.LOGITS)])()

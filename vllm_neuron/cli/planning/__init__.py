@@ -172,10 +172,25 @@ class _Planner:
                 *lines,
             ]
 
+    def _with_own_buckets(self, wanted: Wanted, option: Option) -> Option:
+        """Sizes the option again, since each of the chosen buckets is a graph that takes memory."""
+        sizer = Sizer(wanted.with_sizes(option.max_model_len, option.max_num_seqs))
+        hosts = option.hosts if option.layers_by_stage else 0
+        resized = sizer.option(self._machine, option.tensor_parallel_size, hosts)
+        if resized.problem:
+            raise ValueError(f"Those buckets do not fit, so lower --buckets. {resized.problem}")
+        return replace(resized, is_cut=option.is_cut)
+
     def _explained(self, wanted: Wanted, option: Option) -> tuple[dict[str, Any], list[Any]]:
         """Returns what is said of a recommended option, for programs and for people."""
+        is_narrowed, choice = wanted is not self._as_asked.wanted, None
+        if (traffic := self._traffic) and (sample := self._sample):
+            length = option.max_model_len
+            choice = padding.choose(sample.counts, length, traffic.buckets, traffic.multiple)
+            wanted = replace(wanted, spec=replace(wanted.spec, prefill_buckets=choice.chosen))
+            option = self._with_own_buckets(wanted, option)
         goal, warnings = self._goal, wording.warnings(wanted, option, self._machine)
-        if wanted is not self._as_asked.wanted:
+        if is_narrowed:
             warnings["8_bits"] = (
                 f"Unpacked to {wanted.spec.dtype}, the weights do not fit. Holding them in 8 bits "
                 "changes the answers slightly."
@@ -195,12 +210,9 @@ class _Planner:
                 f"{goal.requests_per_second:g} {noun} a second with {goal.output_tokens} output "
                 f"tokens each {verb} at least {count} x {self._instance}."
             )
-        if (traffic := self._traffic) and (sample := self._sample):
-            length = option.max_model_len
-            choice = padding.choose(sample.counts, length, traffic.buckets, traffic.multiple)
+        if choice and (sample := self._sample):
             data |= {"lengths": sample.as_json(), "buckets": vars(choice)}
             lines += ["", *sample.as_text(), "", *padding.plot(sample.counts, choice)]
-            wanted = replace(wanted, spec=replace(wanted.spec, prefill_buckets=choice.chosen))
         data["compile_command"] = commands.compile_(wanted, option)
         data["commands"] = commands.serve(wanted, option)
         lines += ["", "To compile ahead of time, on one machine:", data["compile_command"], ""]
