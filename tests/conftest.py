@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 import tempfile
 
 import pytest
@@ -15,6 +16,19 @@ os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
 _cache = tempfile.TemporaryDirectory(prefix="vllm-neuron-tests-")
 os.environ["VLLM_CACHE_ROOT"] = sdk.fresh_cache(_cache.name)
 os.environ["VLLM_RPC_BASE_PATH"] = tempfile.gettempdir()
+
+
+@pytest.fixture(autouse=True)
+def repeatable():
+    """A test draws the same numbers in every run, whichever tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+    if engines := sys.modules.get("tests.support.engines"):
+        for each in engines.RUNNING:
+            each.reseed()
+    yield
+    # vLLM 0.9.2 sets this when it chooses V0. Later engines and servers would then have no seed.
+    os.environ.pop("VLLM_USE_V1", None)
 
 
 @pytest.fixture(scope="session")

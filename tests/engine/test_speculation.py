@@ -117,12 +117,11 @@ def test_sampled_requests_keep_their_distribution(speculating):
     observed = expected = variance = 0
     for request in speculating.run(*requests):
         logits = speculating.model.logits(given + request.tokens)[len(given) - 1 : -1]
-        values, best = (logits / 2).topk(2)
-        for shares, (first, second), token in zip(
-            values.softmax(-1).tolist(), best.tolist(), request.tokens, strict=True
-        ):
-            assert token in (first, second)
-            observed += token == first
+        for row, token in zip(logits, request.tokens, strict=True):
+            values, best = row.topk(2)
+            assert row[token] > values[1] - 1e-4  # Rounding may swap the second and the third.
+            shares = (values / 2).softmax(-1).tolist()
+            observed += token == int(best[0])
             expected += shares[0]
             variance += shares[0] * shares[1]
     assert abs(observed - expected) < 4.5 * math.sqrt(variance) < 20 * 16 - expected

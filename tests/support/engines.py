@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
@@ -17,6 +18,7 @@ from vllm_neuron.settings.resolve import spec_of
 SLOT_CACHE = {"enable_prefix_caching": False}
 PAGED = {"enable_prefix_caching": True, "enable_chunked_prefill": True, "block_size": 16}
 _ids = itertools.count()
+RUNNING = []
 
 
 def variables(where):
@@ -46,12 +48,14 @@ def configure(model, where="cpu", env=None, **arguments):
 def engine(model, where="cpu", env=None, **arguments):
     if arguments.get("enable_prefix_caching"):
         only_on(NXDI, where)
-    arguments = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 4} | arguments
+    arguments = {"dtype": "float32", "max_model_len": 256, "max_num_seqs": 4, "seed": 0} | arguments
     with mock.patch.dict(os.environ, variables(where) | (env or {})):
         running = Engine(LLM(model.path, disable_log_stats=False, **arguments), model)
+    RUNNING.append(running)
     try:
         yield running
     finally:
+        RUNNING.remove(running)
         running.worker.model_runner.close()
         del running.llm
         gc.collect()
@@ -108,10 +112,18 @@ class Engine:
     def is_tnx(self):
         return self.spec.framework == TNX
 
+    def reseed(self):
+        """Makes what requests without a seed draw independent of the requests before them."""
+        self.worker.model_runner.stepper._seeds.seed(0)
+
     def run(self, *requests):
         core, by_id = self.llm.llm_engine, {request.id: request for request in requests}
         self.calls.clear()
-        for step in range(5000):
+        # While another thread compiles a grammar, any number of empty steps may pass.
+        deadline = time.monotonic() + 60
+        for step in itertools.count():
+            if step > 5000 and time.monotonic() > deadline:
+                raise TimeoutError("The engine stalled.")
             for request in requests:
                 if request.arrives == step:
                     prompt = {"prompt_token_ids": request.prompt}
@@ -126,7 +138,6 @@ class Engine:
                     request.finished_at = step if output.finished else None
             elif step >= max(request.arrives for request in requests):
                 return requests
-        raise TimeoutError("The engine stalled.")
 
     def assert_greedy(self, *requests, model=None):
         for request in requests:
