@@ -74,8 +74,11 @@ def free_port():
 
 
 @contextmanager
-def launched(model, where, folder, *flags, env=None, host=None):
-    """Starts `vllm serve`, on one of ``two_hosts`` if that is given, and does not wait for it."""
+def launched(model, where, folder, *flags, env=None, host=None, prefix=()):
+    """Starts `vllm serve`, and does not wait for it.
+
+    ``host`` is one of ``two_hosts``, and ``prefix`` is put before the command.
+    """
     port, log, path = free_port(), folder / "server.log", host and str(folder / "http")
     environment = os.environ | variables(where) | (host.variables if host else {}) | (env or {})
     del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
@@ -83,7 +86,7 @@ def launched(model, where, folder, *flags, env=None, host=None):
     address = ["--uds", path] if host else ["--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as output:
         process = subprocess.Popen(
-            [*(host.prefix if host else ()), *command, *address],
+            [*(host.prefix if host else prefix), *command, *address],
             env=environment,
             cwd=folder,
             stdout=output,
@@ -99,9 +102,9 @@ def launched(model, where, folder, *flags, env=None, host=None):
 
 
 @contextmanager
-def serve(model, where, folder, *flags, env=None, host=None):
-    with launched(model, where, folder, *flags, env=env, host=host) as server:
-        deadline = time.monotonic() + START_SECONDS
+def serve(model, where, folder, *flags, seconds=START_SECONDS, **surroundings):
+    with launched(model, where, folder, *flags, **surroundings) as server:
+        deadline = time.monotonic() + seconds
         while not server.is_healthy():
             assert server.process.poll() is None and time.monotonic() < deadline, server.log[-6000:]
             time.sleep(0.3)
