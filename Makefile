@@ -47,8 +47,10 @@ test-core: $(ENV)/.with-test
 test-slow: $(ENV)/.with-test
 	$(ENV)/bin/python -m pytest -m slow $(ARGS)
 
+# The pinned releases that CI leaves out come first, unless RELEASES chooses others.
 test-releases: $(UV)
-	tests/releases.sh $(UV) $(PYTHON) "$(RELEASES)" $(or $(ARGS),$(BASICS))
+	status=0; $(if $(filter file,$(origin RELEASES)),.ci/run releases || status=1;) \
+	tests/releases.sh $(UV) $(PYTHON) "$(RELEASES)" $(or $(ARGS),$(BASICS)) && exit $$status
 
 lint: $(ENV)/.with-lint lint-chart
 	$(ENV)/bin/ruff check .

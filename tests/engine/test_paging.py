@@ -9,6 +9,14 @@ from tests.support import sdk
 from tests.support.engines import PAGED, Request, engine, params
 from tests.support.models import prompt
 
+# Today's models run as static graphs beside the newest vLLM, so only there are those not slow.
+STATIC = pytest.param("static", id="static-paged", marks=[pytest.mark.slow] * (not sdk.IN_CHILD))
+
+
+@pytest.fixture(params=["cpu", "neuron", STATIC], scope="module")
+def where(request):
+    return request.param
+
 
 @pytest.fixture(scope="module")
 def tight(llama, where):

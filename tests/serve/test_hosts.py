@@ -11,7 +11,10 @@ from tests.support.models import prompt
 from tests.support.server import launched, serve, wait_for
 from vllm_neuron.compat.versions import RELEASE
 
-pytestmark = pytest.mark.skipif(RELEASE < (0, 16), reason="several hosts need vLLM 0.16")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(RELEASE < (0, 16), reason="several hosts need vLLM 0.16"),
+]
 FLAGS = "--served-model-name m --dtype float32 --max-model-len 1024 --nnodes 2".split()
 PROMPTS = [prompt(length, length) for length in (1, 5, 12, 30, 44, 9)]
 
@@ -55,14 +58,12 @@ def test_the_last_stage_dies(llama, tmp_path):
         assert_fails_promptly(server, follower, follower.descendants("Worker_PP1")[0].kill, 45)
 
 
-@pytest.mark.slow
 def test_a_host_vanishes(llama, tmp_path):
     flags = "--pipeline-parallel-size", "2"
     with two_servers(llama, "cpu", tmp_path, *flags) as (server, follower, host):
         assert_fails_promptly(server, follower, lambda: host.run(f"ip link set {LINK} down"), 75)
 
 
-@pytest.mark.slow
 def test_four_stages_of_two_cores_stop_together(models, tmp_path):
     flags = "--pipeline-parallel-size", "4", "--tensor-parallel-size", "2", "--max-model-len", "64"
     model = models.get("llama", num_hidden_layers=5)
@@ -77,8 +78,8 @@ def test_four_stages_of_two_cores_stop_together(models, tmp_path):
     ("where", "flags"),
     [
         ("cpu", []),
-        pytest.param("cpu", ["--pipeline-parallel-size", "2"], marks=pytest.mark.slow),
-        pytest.param("neuron", ["-tp", "2", "--max-model-len", "64"], marks=pytest.mark.slow),
+        ("cpu", ["--pipeline-parallel-size", "2"]),
+        ("neuron", ["-tp", "2", "--max-model-len", "64"]),
     ],
     ids=["one-stage", "two-stages", "two-cores"],
 )

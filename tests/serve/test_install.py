@@ -109,6 +109,7 @@ def test_git_installs_what_the_wheel_does(wheel, git):
         assert first.read_text() == second.read_text()
 
 
+@pytest.mark.slow
 def test_the_wheel_serves(wheel, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(wheel.python))  # serve() runs the vllm beside it.
     flags = "--served-model-name", "m", "--dtype", "float32", "--max-model-len", "128"

@@ -7,7 +7,7 @@ from tests.support.server import serve
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize("where", ["cpu", "neuron"])
+@pytest.mark.parametrize("where", [pytest.param("cpu", marks=pytest.mark.slow), "neuron"])
 def test_smollm2(where, tmp_path):
     # The check at start takes minutes on the stand-in. The slow test of `make demo` runs it.
     env = {"VLLM_NEURON_START_CHECK": "0"} if where == "neuron" else {}

@@ -25,7 +25,12 @@ def test_a_plain_install_takes_no_newer_release_than_ci_tests():
         assert release in allowed()
 
 
-def test_each_tested_release_has_its_pins_and_a_row_in_ci():
+def releases_in(table):
+    (rows,) = re.findall(rf"(?ms)^{table}=\(.*?^\)", (ROOT / ".ci/run").read_text())
+    return set(re.findall(r'^  "(\d+\.\d+\.\d+) ', rows, re.MULTILINE))
+
+
+def test_each_tested_release_has_its_pins_and_a_row_and_ci_runs_the_newest():
     pinned = {file.stem.removeprefix("vllm-") for file in ROOT.glob("requirements/vllm-*.txt")}
-    rows = set(re.findall(r'^  "(\d+\.\d+\.\d+) ', (ROOT / ".ci/run").read_text(), re.MULTILINE))
-    assert pinned == rows == set(TESTED)
+    assert pinned == releases_in("RUNS") | releases_in("RELEASE_RUNS") == set(TESTED)
+    assert max(TESTED, key=Version) in releases_in("RUNS")
