@@ -13,7 +13,7 @@ from typing import Any
 import machine
 import torch
 
-from nxdi_on_cpu import kernels, layout, protos, spmd
+from nxdi_on_cpu import kernels, layout, protos, spmd, xla_faults
 from nxdi_on_cpu.compiler import neuron_xla_compile, neuron_xla_wlo_compile, trace
 from nxdi_on_cpu.operators import MARKERS, hlo_call, rms_norm
 from nxdi_on_cpu.placeholders import REPLACED, Finder, Placeholder
@@ -64,6 +64,7 @@ def install() -> None:
         },
     }
     sys.meta_path.insert(0, Finder(members))
+    xla_faults.wrap_topk()
     torch.classes.neuron = Placeholder("torch.classes.neuron")  # type: ignore[attr-defined]
 
     for name in "torch_neuronx.xla_impl.trace", *protos.MODULES:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from nxdi_on_cpu import ranks
+from nxdi_on_cpu import ranks, xla_faults
 
 _NEED_VALUES = "aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal"
 
@@ -109,6 +109,8 @@ class _Recorder(TorchDispatchMode):
             raise RuntimeError(f"{func} needs a tensor's values, which a trace does not have")
         if func._schema.is_mutable and args[0].untyped_storage().data_ptr() in self._protected:
             raise RuntimeError(f"{func} changes a weight or a state in place")
+        xla_faults.refuse_wrong_split(func, args, kwargs or {})
+        xla_faults.refuse_sort(func)
         return self.note(str(func), args, kwargs or {}, func(*args, **kwargs or {}))
 
 

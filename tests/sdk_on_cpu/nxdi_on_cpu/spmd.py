@@ -11,7 +11,7 @@ import faults
 import torch
 from torch import Tensor
 
-from nxdi_on_cpu import layout, protos, wrong
+from nxdi_on_cpu import layout, protos, wrong, xla_faults
 from nxdi_on_cpu.layout import Ranked
 from nxdi_on_cpu.ranks import Exchange
 from nxdi_on_cpu.recording import record
@@ -31,9 +31,14 @@ class Flat:
 
 
 def generate_hlo(module: Any, inputs: dict[str, Tensor], **_: Any) -> Any:
-    recording = record(module, inputs)
+    with xla_faults.untied(module):
+        recording = record(module, inputs)
     content = pickle.dumps(recording)
-    traits = {"static": True, "exact": b"exact_sampler" in content}
+    traits = {
+        "static": True,
+        "exact": b"exact_sampler" in content,
+        "sampler": any(step[0] == xla_faults.SDK_TOP_K for step in recording.steps),
+    }
     weights = [name for name in recording.named if name not in recording.new_states]
     traced = protos.graph(weights, filter(traits.get, traits), content)
     traced.metaneff, traced.flattener, traced.packer = protos.Message(), Flat(), Flat()

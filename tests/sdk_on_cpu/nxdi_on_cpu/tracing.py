@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nxdi_on_cpu import xla_faults
 from nxdi_on_cpu.ranks import this_rank
 
 _META = torch.device("meta")
@@ -23,6 +24,7 @@ class ShapesOnly(TorchDispatchMode):
         key = func, _described((args, *kwargs.items()), operands)
         if not any(each.is_meta for each in operands):
             return func(*args, **kwargs)
+        xla_faults.refuse_wrong_split(func, args, kwargs)
         if func is torch.ops.aten._local_scalar_dense.default:
             return torch.zeros((), dtype=args[0].dtype).item()
         if known := _known.get(key):
