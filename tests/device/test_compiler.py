@@ -22,7 +22,7 @@ from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker, MismatchError
 from vllm_neuron.device.spec import Lora, Part
 from vllm_neuron.errors import GraphError, UnsupportedError
-from vllm_neuron.frameworks import compiler_cache, compilers
+from vllm_neuron.frameworks import compiler_cache, compiler_memory, compilers
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.machine import hardware
@@ -89,6 +89,15 @@ def any_spec(request, spec):
 
 def with_workers(spec, count):
     return replace(spec, overrides={compilers.WORKER_COUNT: count})
+
+
+def test_each_graph_has_an_estimate_of_the_compilers_memory(any_spec, builder, monkeypatch):
+    jobs, run = [], compilers.run
+    monkeypatch.setattr(compilers, "run", lambda *given: jobs.extend(given[0]) or run(*given))
+    builder.build(any_spec)
+    largest = max(jobs, key=lambda job: job.memory)
+    assert largest.kind.startswith(("context", "prefill"))
+    assert largest.memory == compiler_memory.for_text(any_spec, 256, 256)
 
 
 def test_a_small_host_runs_one_compiler_unless_told_otherwise(any_spec, builder, monkeypatch):

@@ -32,7 +32,7 @@ class Job:
     size: int  # It ranks the graphs of one kind from the smallest to the largest.
     folder: Path  # The compiler writes its log in this folder or in a subfolder.
     run: Callable[[], Any]
-    memory: int = 6 << 30  # The host memory that the compiler should take, by compiler_memory.py.
+    memory: int  # The host memory that the compiler should take, by compiler_memory.py.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -20,7 +21,7 @@ from vllm_neuron.frameworks import compilers
 
 # A function that takes the arguments which a builder submits for one graph, and returns that
 # graph's kind, size, folder and memory, as compilers.Job defines them.
-Describe = Callable[..., tuple[Any, ...]]
+Describe = Callable[..., tuple[str, int, Path, int]]
 
 
 @contextmanager
@@ -70,8 +71,8 @@ class _Pool:
     def submit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
         run = functools.partial(function, *args, **kwargs)
-        kind, size, folder, *memory = self._describe(*args, **kwargs)
-        self._jobs[future] = compilers.Job(kind, size, folder, run, *memory)
+        kind, size, folder, memory = self._describe(*args, **kwargs)
+        self._jobs[future] = compilers.Job(kind, size, folder, run, memory)
         return future
 
     def as_completed(self, futures: Iterable[Future[Any]]) -> list[Future[Any]]:

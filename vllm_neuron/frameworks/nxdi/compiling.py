@@ -15,7 +15,7 @@ from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.trace import model_builder
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_cache, compiler_flags, nxd_pool
+from vllm_neuron.frameworks import compiler_cache, compiler_flags, compiler_memory, nxd_pool
 
 
 def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
@@ -29,8 +29,10 @@ def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
         with _private_folder(work.parent):
             return trace(*args, **kwargs)
 
-    def describe(tag: str, bucket: int, work_dir: Path, **_: Any) -> tuple[str, int, Path]:
-        return tag, bucket, work_dir
+    def describe(tag: str, bucket: int, work_dir: Path, **_: Any) -> tuple[str, int, Path, int]:
+        ids, mask, *_others = model.get_builder().model_collection[tag].example_inputs[bucket]
+        memory = compiler_memory.for_text(spec, ids.numel(), max(ids.shape[-1], mask.shape[-1]))
+        return tag, bucket, work_dir, memory
 
     with (
         compiler_cache.prepared(model_builder, work),

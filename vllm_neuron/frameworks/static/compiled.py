@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_flags, nxd_pool
+from vllm_neuron.frameworks import compiler_flags, compiler_memory, nxd_pool
 from vllm_neuron.frameworks.call_queue import ASYNC_CALLS
 from vllm_neuron.frameworks.static import assembly, core_weights, experts, support
 from vllm_neuron.frameworks.static.nxd import (
@@ -61,13 +61,23 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
         if priority:
             _exempt_adapters(builder.trace_artifacts_collection[priority])
 
-        def describe(*submitted: Any) -> tuple[str, int, Path]:
+        def describe(*submitted: Any) -> tuple[str, int, Path, int]:
             tag = submitted[-1]  # A tag starts with the graph's kind, as in prefill_1x128_256.
-            return tag.partition("_")[0], sum(each.numel() for each in examples[tag]), work / tag
+            size = sum(each.numel() for each in examples[tag])
+            memory = _compiler_bytes(spec, module, tag, examples[tag][0])
+            return tag.partition("_")[0], size, work / tag, memory
 
         with nxd_pool.scheduled(sys.modules[ModelBuilder.__module__], spec, describe):
             graphs = builder.compile(priority, compiler_workdir=work, compiler_args=flags)
     graphs.save(str(folder / _FILE))
+
+
+def _compiler_bytes(spec: Spec, module: Any, tag: str, first_input: Tensor) -> int:
+    if spec.is_tower:  # It takes pixels, of which a patch usually has 3 x 16 x 16 or a few less.
+        weights = sum(each.numel() for each in module.parameters())
+        return compiler_memory.for_weights(weights, first_input.numel() // (3 * 16 * 16))
+    span = int(re.split("[_x]", tag)[-1])
+    return compiler_memory.for_text(spec, first_input.numel(), span)
 
 
 def _flags(spec: Spec, tag: str, has_experts: bool) -> str:

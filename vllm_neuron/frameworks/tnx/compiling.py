@@ -14,7 +14,7 @@ from transformers_neuronx import compiler
 from transformers_neuronx.base import hash_hlo
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_cache, compiler_flags, compilers
+from vllm_neuron.frameworks import compiler_cache, compiler_flags, compiler_memory, compilers
 from vllm_neuron.frameworks.tnx import support
 
 # It finds the bucket in a tag such as context-seqlen128-batch1.
@@ -63,7 +63,9 @@ def compile_into(folder: Path, graphs: Sequence[Graph], spec: Spec, work: Path) 
         graph_dir, bucket = work / f"{graph.tag}-{name[:8]}", _BUCKET.search(graph.tag)
         run = functools.partial(compile_one, graph, name, graph_dir)
         kind, size = _BUCKET.sub("", graph.tag), int(bucket[1]) if bucket else 0
-        jobs.append(compilers.Job(kind, size, graph_dir, run))
+        tokens = size if kind.startswith("context") else spec.slots * max(spec.verify_width, 1)
+        memory = compiler_memory.for_text(spec, tokens, size)
+        jobs.append(compilers.Job(kind, size, graph_dir, run, memory))
     folder.mkdir(parents=True, exist_ok=True)
     with (
         compiler_cache.prepared(compiler, work),
