@@ -13,8 +13,10 @@ from tests.support.classifiers import classifier
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import prompt
 from vllm_neuron.device import start_check
+from vllm_neuron.device.conformance import generation
 from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
+from vllm_neuron.device.spec import Speculation
 from vllm_neuron.errors import DeviceLostError, GraphError
 from vllm_neuron.frameworks import bucket_choice
 from vllm_neuron.frameworks.bucket_choice import Bucket, BucketChoice
@@ -209,3 +211,38 @@ def test_the_child_times_its_graphs_again_after_a_restart(llama, tmp_path, monke
         with pytest.raises(DeviceLostError):
             device.submit([Row(99, 0, [1], Outputs.LOGITS)])()
         assert "decode 256" in graphs_used(device, spec, llama)
+
+
+def test_nxdi_with_a_slot_cache(llama, faults):
+    faults(SLOW, r"1x128 |4x\d 4x128 ")
+    with opened(spec := spec_for("slots", llama, max_len=250, speculation=NGRAM)) as device:
+        assert graphs_used(device, spec, llama) == {"prefill 256", "decode 256"}
+        generation.drafts_and_rejections(Checker(device, spec, llama.hf))
+        assert set(device.graph_counts) == {"prefill 256", "decode 256"}
+
+
+def test_the_largest_graphs_over_nxdis_slot_cache_are_checked(llama, faults):
+    with opened(spec := spec_for("slots", llama, max_len=250, speculation=NGRAM)) as device:
+        assert graphs_used(device, spec, llama) == {"prefill 128", "decode 128"}
+        cases = {"1x256 ": "a prefill", "4x1 4x256 ": "a decode", "4x4 4x256 ": "2 tokens"}
+        assert_only_the_largest_is_caught(device, spec, faults, cases)
+
+
+def test_the_largest_fused_graph_is_checked(llama, faults):
+    draft = Speculation("draft_model", 3, llama.perturbed("near", 0.01).checkpoint, fused=True)
+    with opened(spec := spec_for("slots", llama, max_len=250, speculation=draft)) as device:
+        counted = []
+        take = device.graph_counts.take
+        device.graph_counts.take = lambda: counted.extend(take())
+        report = start_check.check(device, spec)
+    assert not (report.logits_fault or report.sampler_fault)
+    assert {"fused-prefill 256", "fused-decode 256"} <= set(counted)
+
+
+@pytest.mark.skipif(sdk.NAME == "nxdi-0.5", reason="this release has no sliding window")
+def test_a_short_prompt_is_right_in_the_largest_graph_of_a_sliding_window(models, faults):
+    model = models.get("mistral", sliding_window=128, max_position_embeddings=512)
+    with opened(spec := make_spec(NXDI, model, max_len=384, slots=2)) as device:
+        report = start_check.check(device, spec)
+    assert report.differences["the largest graph for a prefill and a small one"] < 1e-3
+    assert not report.logits_fault

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from vllm_neuron.device.buckets import fit
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.frameworks.nxdi import support, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import Loaded
 from vllm_neuron.frameworks.pieces import Ints
@@ -36,22 +36,28 @@ class ContiguousGraphs(Loaded):
         self.is_ring = support.ring(spec) is not None
         if self.is_ring:
             self.capabilities = self.capabilities.without_feedback()
-        self._prefill_buckets = model.context_encoding_model.neuron_config.buckets
-        self.longest_prefill: int = self._prefill_buckets[-1]
+        self._buckets = {graph.tag: warm_up.buckets_of(graph) for graph in model.models}
+        self._prefills = self._buckets[model.context_encoding_model.tag]
+        self.longest_prefill = self._prefills[-1].width
+        self._choice = warm_up.bucket_choice(model)
+        self.capabilities = replace(
+            self.capabilities, can_choose_graphs=self._choice.has_several_sizes
+        )
 
     def prefill(self, row: Row) -> Output:
-        bucket = fit(self._prefill_buckets, len(row.tokens))
-        self.graph_counts.count("prefill", bucket, len(row.tokens), bucket)
+        count = len(row.tokens)
+        smallest = next(each for each in self._prefills if each.width >= count)
+        bucket = self._choice.choose(smallest, 1, count, largest=row.in_largest_graph).width
+        self.graph_counts.count("prefill", bucket, count, bucket)
         # NxDI takes the first bucket that is strictly wider than the mask, and a right-padded
-        # prefill does not read the mask's values. So we shorten the mask, which keeps a prompt that
-        # exactly fills a bucket from going to the next one.
-        mask = np.ones((1, min(row.end, bucket - 1)), np.int32)
+        # prefill does not read the mask's values. So the mask is one short of our bucket.
+        mask = (np.arange(bucket - 1) < count).astype(np.int32)[None]
         return self._calls.prefill(row, *padded(row.tokens, bucket), mask)
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Output:
         span = max(row.start for row in rows)
         if ids.shape[1] == 1:
-            return self._calls.decode(self._model.token_generation_model, rows, ids, starts, span)
+            return self._decode(self._model.token_generation_model, rows, ids, starts, span)
         if self.verifies_one_row:
             # NxDI writes zeros to the other slots at the bucket's last position. We choose the
             # largest bucket, whose last position is a spare one.
@@ -61,4 +67,17 @@ class ContiguousGraphs(Loaded):
                 starts[only_row],
                 self.slot_length - self.verify_width,
             )
-        return self._calls.decode(self._model.speculation_model, rows, ids, starts, span)
+        return self._decode(self._model.speculation_model, rows, ids, starts, span)
+
+    def _decode(
+        self, graph: Any, rows: Sequence[Row], ids: Ints, starts: Ints, span: int
+    ) -> Output:
+        """NxDI takes the first bucket that is longer than the mask and any drafts together."""
+        buckets = self._buckets[graph.tag]
+        is_plain = buckets[0].kind == "decode"
+        spare = 1 if is_plain else 1 + graph.neuron_config.speculation_length
+        smallest = next((each for each in buckets if each.span >= span + spare), buckets[-1])
+        chosen = self._choice.choose(smallest, 1, 1, span + spare, rows[0].in_largest_graph)
+        if chosen != smallest:
+            span = chosen.span - spare
+        return self._calls.decode(graph, rows, ids, starts, span)

@@ -133,9 +133,7 @@ class FusedGraphs(ContiguousGraphs):
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Output:
         # Idle rows must fit the bucket too: the graph indexes its mask by every row's position.
-        output = self._calls.decode(
-            self._model.fused_spec_model, rows, ids, starts, int(starts.max())
-        )
+        output = self._decode(self._model.fused_spec_model, rows, ids, starts, int(starts.max()))
         assert isinstance(output, _FusedOutput)
         output.starts = starts
         return output
