@@ -119,3 +119,9 @@ def test_sizes_like_those_that_aws_publishes_fit(framework, is_70b, tp, max_len,
     config = published.CHECKPOINTS["meta-llama/Llama-3.1-70B-Instruct"] if is_70b else {}
     spec = llama_8b(framework, max_len, slots, tp, **config)
     assert cache.size(spec, {"max_model_len": max_len, "max_num_seqs": slots}, False) == spec
+
+
+def test_sizes_that_the_user_chose_cost_graphs_before_they_are_refused(log):
+    spec = llama_8b(NXDI, 8192, 11)
+    sized = cache.size(spec, {"max_model_len": 8192, "max_num_seqs": 11}, False)
+    assert sized == replace(spec, few_buckets=True) and "As few graphs as possible" in log.text

@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Paging, Spec
-from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.machine import hardware
 from vllm_neuron.settings import fitting
 from vllm_neuron.settings.wording import flag_of
@@ -35,10 +35,22 @@ def budget(spec: Spec, given: Mapping[str, Any]) -> int:
 def size(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
     """Returns the Spec with its kind of cache and its sizes chosen.
 
-    Sizes that the user did not set are reduced until they fit, and UnsupportedError is raised if
-    the model still does not fit.
+    Sizes that the user did not set are reduced until they fit, and after them the number of graphs.
+    DoesNotFitError is raised if the model still does not fit.
     """
-    sized = _fit(spec, given, _is_paged(spec, given, paged_by_default))
+    is_paged = _is_paged(spec, given, paged_by_default)
+    try:
+        sized = _fit(spec, given, is_paged)
+    except DoesNotFitError as too_large:
+        try:
+            sized = _fit(replace(spec, few_buckets=True), given, is_paged)
+        except DoesNotFitError:
+            raise too_large from None
+        logger.warning(
+            "As few graphs as possible are loaded, so short sequences are padded much more. With "
+            "the usual graphs it would not fit. %s",
+            too_large,
+        )
     _log_size_limits(sized, given)
     return sized
 
@@ -92,9 +104,8 @@ def _shrink(spec: Spec, given: Mapping[str, Any], is_paged: bool, room: fitting.
     if frameworks.describe(spec).fewest_slots > 1:
         candidates[:0] = fitting.halvings(spec, fixed_len, fixed_slots=True)
     for candidate in candidates:
-        paging = (
-            Paging(block, -(-candidate.slots * candidate.max_len // block), 0) if is_paged else None
-        )
+        blocks = -(-candidate.slots * candidate.max_len // block)
+        paging = Paging(block, blocks, _chunk(candidate, given)) if is_paged else None
         if room.fits(replace(candidate, paging=paging)):
             return candidate
     return candidates[-1]
@@ -154,13 +165,17 @@ def with_reserve(usable: int) -> int:
     return usable + 1 + usable // 99
 
 
+def _chunk(spec: Spec, given: Mapping[str, Any]) -> int:
+    chunk: int = given.get("max_num_batched_tokens", max(DEFAULT_CHUNK, 2 * spec.slots))
+    return min(chunk, spec.max_len)
+
+
 def _with_paging(spec: Spec, given: Mapping[str, Any], room: fitting.Room) -> Spec:
     """Adds a paged cache of the user's size, or else of as many useful blocks as fit."""
     block = given.get("block_size", _DEFAULT_BLOCK)
-    chunk = given.get("max_num_batched_tokens", max(DEFAULT_CHUNK, 2 * spec.slots))
 
     def paged(blocks: int) -> Spec:
-        return replace(spec, paging=Paging(block, blocks, min(chunk, spec.max_len)))
+        return replace(spec, paging=Paging(block, blocks, _chunk(spec, given)))
 
     min_blocks, max_useful = (blocks_for(sequences, spec, block) for sequences in (1, spec.slots))
     most_that_fit = fitting.largest(max_useful, lambda blocks: room.fits(paged(blocks)))

@@ -60,7 +60,7 @@ def best(sizer: Sizer, machine: Instance, options: list[Option], goal: Goal) -> 
     fitting = [each for each in fitting if each.is_whole or each.cached_tokens == most]
     if goal.name == "throughput":
         fitting = [_with_larger_batch(sizer, machine, each, goal) for each in fitting]
-    return min(fitting, key=lambda each: (each.is_tight, goal.cost(each)))
+    return min(fitting, key=lambda each: (each.has_few_buckets, each.is_tight, goal.cost(each)))
 
 
 def _with_larger_batch(sizer: Sizer, machine: Instance, option: Option, goal: Goal) -> Option:

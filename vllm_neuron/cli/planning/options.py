@@ -47,6 +47,7 @@ class Option:
     num_blocks: int | None = None  # A slot cache has none.
     cached_tokens: int = 0  # How many of the sequences' tokens the cache holds at once.
     is_cut: bool = False  # Whether a size that the user left open is below its default.
+    has_few_buckets: bool = False  # Whether it fits only with as few graphs as possible.
     spare_bytes_per_core: int = 0  # What the tensors and the graphs leave of a core.
     is_tight: bool = False
     pipeline_parallel_size: int = 1
@@ -65,8 +66,8 @@ class Option:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it holds all the sequences that were wanted, at their full length."""
-        return not (self.problem or self.is_cut or self.may_preempt)
+        """Whether it holds all the sequences that were wanted, in full and with all graphs."""
+        return not (self.problem or self.is_cut or self.may_preempt or self.has_few_buckets)
 
     def strains_host(self, machine: Instance) -> bool:
         return self.host_weight_bytes > HOST_SHARE * (machine.host_gib << 30)
@@ -143,6 +144,7 @@ class Sizer:
             # vLLM keeps one block for itself.
             cached_tokens=min(tokens, (spec.num_blocks - 1) * spec.block_size),
             is_cut=is_cut,
+            has_few_buckets=spec.few_buckets,
             spare_bytes_per_core=spare,
             is_tight=spare < max(_GRAPH_MARGIN * footprint.graphs, 2 * _attention_scores(spec)),
             pipeline_parallel_size=stages,

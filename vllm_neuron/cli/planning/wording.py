@@ -87,6 +87,10 @@ def warnings(wanted: Wanted, option: Option, machine: Instance) -> dict[str, str
             f"The cache holds {option.cached_tokens} tokens, which is less than {sizes}. Requests "
             "wait or are computed again when it is full."
         )
+    if option.has_few_buckets:
+        found["few_buckets"] = (
+            "It fits only with as few graphs as possible, so short sequences are padded much more."
+        )
     if option.is_tight:
         found["device_memory"] = (
             f"Memory is tight: {gib(option.spare_bytes_per_core)} is left on a core beside an "
