@@ -63,6 +63,7 @@ def test_a_wrong_tower_never_serves(machine, models, model_type, fault, cause):
     assert steps(doubted) == [HOST_TOWER] and cause in doubted.report.fallbacks[0].cause
     assert not machine.compiled  # The decoder keeps its build.
     assert Footprint.of(doubted.spec).weights < Footprint.of(sound.spec).weights
+    assert Footprint.of(doubted.spec).graphs < Footprint.of(sound.spec).graphs
     machine.set("SDK_ON_CPU_WRONG", "")
     assert steps(serve(machine, model)) == [HOST_TOWER]  # The cache remembers.
 

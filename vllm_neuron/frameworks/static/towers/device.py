@@ -10,6 +10,8 @@ import torch
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.bucket_choice import Bucket
+from vllm_neuron.frameworks.graph_memory import Layers
 from vllm_neuron.frameworks.holdings import Holding
 from vllm_neuron.frameworks.static.device import Runtime
 from vllm_neuron.frameworks.static.towers import loading
@@ -53,6 +55,17 @@ class TowerHolding(Holding):
     def __init__(self, part: Spec) -> None:
         tower = loading.hollow(part)
         self.weights = sum(each.nbytes for each in (*tower.parameters(), *tower.buffers()))
+        config = tower.model.config.vision_config
+        heads = getattr(config, "num_attention_heads", None) or config.num_heads
+        self.layers = Layers.of(tower.named_parameters(), config.hidden_size, heads, tp=1)
+        # The second input has a place for each patch: of several tiles, or of one whole image.
+        self._graphs = [
+            Bucket("vision", *(places.shape if pixels.dim() == 4 else (1, len(places))))
+            for pixels, places, *_ in ({} if part.cpu else tower.examples()).values()
+        ]
+
+    def graphs(self, part: Spec) -> list[Bucket]:
+        return self._graphs
 
     def slot_cache_positions(self, part: Spec) -> int:
         return 0
