@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from vllm_neuron.device.buckets import at_or_below
-from vllm_neuron.device.interface import LAST_SAMPLED, GraphCounts, Mode, Result
+from vllm_neuron.device.interface import IS_EMBEDDED, LAST_SAMPLED, GraphCounts, Mode, Result
 from vllm_neuron.errors import AdapterError, DeviceLostError
 from vllm_neuron.sampling import reference, selection
 from vllm_neuron.sampling.types import TRIES, ExactSampling
@@ -23,6 +23,7 @@ VOCABULARY = 12
 # The model never chooses these two. One overflows, and the other crashes the device.
 OVERFLOW, CRASH = VOCABULARY - 2, VOCABULARY - 1
 OVERFLOWING_WEIGHTS = "overflows"
+PICTURE_AT = 2  # The position of a prompt's picture, if it has one.
 WEIGHTS_FILE = "adapter_model.safetensors"
 
 
@@ -42,11 +43,11 @@ def logits_of(cell):
     return logits.astype(np.float32)
 
 
-def cells_of(tokens, weights):
+def cells_of(tokens, weights, picture=0):
     """The reference: what the cache holds for these tokens when nothing else has ever run."""
     cells = []
-    for token in tokens:
-        cells.append(next_cell(cells, token, weights))
+    for at, token in enumerate(tokens):
+        cells.append(next_cell(cells, token + picture * (at == PICTURE_AT), weights))
     return cells
 
 
@@ -57,14 +58,26 @@ class FakeDevice:
         self.losses = 0
         self._spec = spec
         self._adapters = {}
+        self.full_clears = -1  # The one below does not count.
         self.clear_cache()
 
-    def clear_cache(self):
-        self._caches = {"target": {}, "fused": {}}
+    def clear_cache(self, blocks=None):
+        kept = {}
+        if blocks is not None:
+            self._count_call()
+            assert self.capabilities.clears_blocks
+            cells = self._caches["target"].items()
+            kept = {at: cell for at, cell in cells if at != "scratch" and at[0] not in blocks}
+        self.full_clears += blocks is None
+        self._caches = {"target": kept, "fused": {}}
         self._draft_tokens, self._ends = {}, {}
         self._uncollected = deque()
         self._last_sampled = {}
         self._counts = {}  # The prompt and the settled output, by mode and slot.
+
+    def spoil(self, block):
+        """Puts a NaN in a block, as a fault of the memory would."""
+        self._caches["target"][block, 0] = math.nan
 
     def set_adapter(self, index, path):
         self._count_call()
@@ -150,14 +163,21 @@ class FakeDevice:
             places = [(row.slot, offset) for offset in range(size)]
         cells = [cache.get(place, 0) for place in places[:start]]
         masked = [cache.get(place, 0) for place in (*places[end:], "scratch")] if start else []
-        for token in tokens:
-            cells.append(next_cell(cells, token, weights))
+        for at, token in enumerate(tokens, start):
+            cells.append(next_cell(cells, token + self._vector(row, at), weights))
         if any(map(math.isnan, [*cells, *masked])):
             cells[start:] = [math.nan] * len(tokens)
         cache.update(zip(places[start:end], cells[start:], strict=True))
         if self._spec.paging and row.is_prefill:
             cache["scratch"] = cells[-1]
         return cells[start:]
+
+    def _vector(self, row, position):
+        """A vector that replaces a token is one number here, which is added to the token."""
+        _, places, vectors = row.embedded or (0, None, None)
+        if vectors is None or position != row.start + places[:, IS_EMBEDDED].argmax():
+            return 0
+        return int(vectors[0, 0])
 
     def _result(self, row, logits, inputs):
         if not row.outputs.every_position:

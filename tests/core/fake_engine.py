@@ -7,9 +7,14 @@ nothing of restarts. With overlap, it launches a step before it has the last one
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from tests.core.fake_device import PICTURE_AT
+from vllm_neuron.core.media import Item, Media
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sequence import Work
 from vllm_neuron.core.stepper import Stepper
+from vllm_neuron.model.vision import Vision
 
 
 @dataclass(eq=False)
@@ -18,6 +23,7 @@ class Request:
     options: Options
     adapter_name: str | None = None
     adapter: object = None
+    picture: int = 0  # The scheduler does not see it, as if all pictures had one UUID.
     output: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
@@ -138,6 +144,9 @@ class FakeEngine:
                 self.running.append(request)
                 arguments = request.tokens, len(request.prompt), request.options, request.adapter
                 request.sequence = self.stepper.admit(*arguments)
+                if request.picture:
+                    item = Item(np.array([PICTURE_AT]), np.full((1, 1), request.picture, "float32"))
+                    request.sequence.media = Media([item], len(request.prompt), Vision())
             request.sequence.blocks += request.blocks[len(request.sequence.blocks) :]
             request.computed, request.awaited = end, request.awaited + (end == length)
             budget -= end - start + len(drafts)

@@ -31,8 +31,11 @@ MAX_LEN, BLOCK, SLOTS = 32, 4, 3
 
 CACHES = {
     "slots": (None, {}),
-    "paged": (Paging(BLOCK, 14, 8), {"prefill_piece": 5}),
-    "paged-at-marks": (Paging(BLOCK, 14, 8), {"resume_positions": range(0, MAX_LEN, 8)}),
+    "paged": (Paging(BLOCK, 14, 8), {"prefill_piece": 5, "clears_blocks": True}),
+    "paged-at-marks": (
+        Paging(BLOCK, 14, 8),
+        {"resume_positions": range(0, MAX_LEN, 8), "clears_blocks": True},
+    ),
     "recurrent": (Paging(BLOCK, 14, 8), {"prefill_piece": 5, "is_recurrent": True}),
 }
 SAMPLERS = {
@@ -87,6 +90,7 @@ ARRIVALS = st.tuples(
     st.sampled_from(["greedy"] * 3 + ["penalised"] * 2 + ["watched"] + list(OPTIONS)),
     st.integers(1, 9),
     st.none() | NAMES,
+    st.sampled_from([0, 0, 100, 200]),
 )
 EVENTS = st.one_of(
     ARRIVALS,
@@ -116,7 +120,7 @@ def alone(request, kind, weights):
     tokens, reported = list(request.prompt), []
     sampler = Sampler(options, request.prompt, options.seed)
     while len(reported) < options.max_tokens:
-        logits = fake_device.logits_of(fake_device.cells_of(tokens, weights)[-1])
+        logits = fake_device.logits_of(fake_device.cells_of(tokens, weights, request.picture)[-1])
         if CRASH in tokens or np.isnan(logits).any():
             error = "crashes the device" * (CRASH in tokens), "not finite" * np.isnan(logits).any()
             return tokens[len(request.prompt) :], reported, [each for each in error if each]
@@ -138,15 +142,18 @@ class Traffic:
         self.requests = {}  # With each one's kind, and the weights that it was admitted with.
         self._folder, self._weights, self._versions = folder, {}, itertools.count(1)
         self._has_adapters, self._kills = not capabilities.has_fused_speculation, 1
+        # Only static graphs take images. They have no fused graph, and resume anywhere.
+        self._takes_pictures = self._has_adapters and not capabilities.resume_positions
         self.save("a", "1")
         self.save("b", "2")
 
-    def arrive(self, prefix, rest, poison, kind, max_tokens, name):
+    def arrive(self, prefix, rest, poison, kind, max_tokens, name, picture=0):
         prompt = [*prefix, *rest[:1], *([poison] if poison else []), *rest[1:]]
         name = name if self._has_adapters and self._weights.get(name) else None
         processors = processor_of(kind, prompt, lambda: request)
         options = Options(max_tokens=max_tokens, processors=processors, **OPTIONS[kind])
         request = Request(prompt, options, name, name and hold(str(self._folder / name)))
+        request.picture = picture if prefix and self._takes_pictures else 0
         self.requests[request] = kind, self._weights.get(name)
         self.engine.waiting.append(request)
 
@@ -213,6 +220,8 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
     assert traffic.engine.is_idle
     # The core recovers from any exception, so a broken assertion of the fake device shows here.
     assert traffic.engine.stepper.meter.stats.restarts == traffic.device.losses
+    if capabilities.clears_blocks and not traffic.device.losses:
+        assert not traffic.device.full_clears
     for request, (kind, weights) in traffic.requests.items():
         tokens, logprobs, errors = alone(request, kind, weights)
         if request.is_aborted or errors:  # A failure takes the rest of its step's tokens with it.
@@ -223,7 +232,7 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
         if kind == "logprobs":
             assert request.logprobs == logprobs
         if kind == "scored" and tokens:
-            cells = fake_device.cells_of(request.prompt, weights)
+            cells = fake_device.cells_of(request.prompt, weights, request.picture)
             assert request.prompt_logprobs == [
                 report(fake_device.logits_of(cell), token, 0, "raw_logprobs")
                 for cell, token in zip(cells, request.prompt[1:], strict=False)

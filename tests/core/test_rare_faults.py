@@ -4,8 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from tests.core.fake_device import CRASH, FakeDevice
-from tests.core.test_random_traffic import CACHES, DRAFTS, MAX_LEN, SLOTS, Traffic, alone
+from tests.core.fake_device import CRASH, OVERFLOW, FakeDevice
+from tests.core.test_random_traffic import (
+    BLOCK,
+    CACHES,
+    COMMON_PREFIXES,
+    DRAFTS,
+    MAX_LEN,
+    SLOTS,
+    Traffic,
+    alone,
+)
 from vllm_neuron.device.interface import Capabilities, Result
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -58,3 +67,47 @@ def test_any_exception_of_a_library_fails_one_request(tmp_path, monkeypatch):
     traffic.arrive([], [2, 5], None, "greedy", 6, None)
     assert_all_finish_rightly(traffic)
     assert "The library refuses" in str(bad.error)
+
+
+def with_cached_prefix(cache, folder):
+    paging, capabilities = CACHES[cache]
+    traffic = Traffic(replace(SPEC, paging=paging), Capabilities(0, **capabilities), False, folder)
+    traffic.arrive(COMMON_PREFIXES[-1], [1], None, "greedy", 2, None)
+    assert_all_finish_rightly(traffic)
+    return traffic
+
+
+@pytest.mark.parametrize("cache", ["paged", "paged-at-marks"])
+def test_an_overflow_leaves_the_prefix_that_it_shared_in_the_cache(cache, tmp_path):
+    traffic = with_cached_prefix(cache, tmp_path)
+    traffic.requests.clear()
+    traffic.arrive(COMMON_PREFIXES[-1], [2, 3], OVERFLOW, "greedy", 2, None)
+    (bad,) = traffic.requests
+    traffic.requests.clear()
+    assert_all_finish_rightly(traffic)
+    assert "not finite" in str(bad.error)
+    traffic.arrive(COMMON_PREFIXES[-1], [4], None, "greedy", 2, None)
+    rows, submit = [], traffic.device.submit
+    traffic.device.submit = lambda given: (rows.extend(given), submit(given))[1]
+    assert_all_finish_rightly(traffic)
+    # A device that resumes at marks had to compute the third block again for the bad request.
+    assert rows[0].start == (3 if cache == "paged" else 2) * BLOCK
+
+
+def test_a_nan_in_a_checked_block_clears_the_whole_cache_and_fails_nothing(tmp_path):
+    traffic = with_cached_prefix("paged", tmp_path)
+    traffic.device.spoil(1)
+    traffic.arrive(COMMON_PREFIXES[-1], [2], None, "greedy", 4, None)
+    assert_all_finish_rightly(traffic)
+    assert traffic.device.full_clears == 1
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_shared_block_is_not_written_under_a_request_with_another_picture(overlaps, tmp_path):
+    spec = replace(SPEC, paging=CACHES["paged"][0], lora=None)
+    traffic = Traffic(spec, Capabilities(0), overlaps, tmp_path)
+    for picture in 100, 200, 0:
+        traffic.arrive(COMMON_PREFIXES[1], [1], None, "logprobs", 9, None, picture)
+        traffic.steps(2, 32)
+    assert_all_finish_rightly(traffic)
+    assert all(each.logprobs == alone(each, "logprobs", None)[1] for each in traffic.requests)

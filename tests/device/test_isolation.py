@@ -1,6 +1,7 @@
 """On every real Device, a request that overflows or crashes it fails alone. This needs no vLLM."""
 
 import copy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,12 +9,14 @@ import pytest
 import torch
 
 from tests.core.fake_engine import FakeEngine, Request
+from tests.device.test_stages import pipeline
 from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import prompt, save
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.stepper import Stepper
+from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.frameworks.table import NXDI, STATIC
@@ -53,6 +56,20 @@ def assert_greedy(model, *requests):
         )
 
 
+def assert_prefix_outlasts_an_overflow(model, engine, device):
+    shared = innocent(128).prompt
+    first, bad, last = (
+        Request([*shared, *rest], Options(max_tokens=4)) for rest in ([5], [6, POISON, 7], [8])
+    )
+    run(engine, first)
+    run(engine, bad)
+    rows, submit = [], device.submit
+    device.submit = lambda given: (rows.extend(given), submit(given))[1]
+    run(engine, last)
+    assert "is not finite" in str(bad.error) and rows[0].start == len(shared)
+    assert_greedy(model, first, last)
+
+
 @pytest.mark.parametrize(
     ("framework", "changes"),
     [
@@ -80,8 +97,29 @@ def test_an_overflow_reaches_no_other_request(poisoned, framework, changes):
         run(engine, bad)
         later = [innocent(125 + slot) for slot in range(spec.slots)]
         run(engine, *later)
+        if spec.paging:
+            assert_prefix_outlasts_an_overflow(poisoned, engine, device)
     assert not bad.output and "is not finite" in str(bad.error)
     assert_greedy(poisoned, *neighbours, *later)
+
+
+def test_the_child_keeps_the_prefix_cache_through_an_overflow(poisoned):
+    spec = make_spec(STATIC, poisoned, paged=True)
+    with opened(spec, python=sys.executable) as device:
+        assert_prefix_outlasts_an_overflow(poisoned, FakeEngine(device, spec, True), device)
+
+
+@pytest.mark.skipif(sdk.IS_V0, reason="pipelines need vLLM 0.16")
+def test_a_pipeline_keeps_the_prefix_cache_unless_a_stage_has_failed(poisoned):
+    spec = make_spec(STATIC, poisoned, paged=True, stages=[1, 1])
+    with pipeline(spec) as device:
+        assert_prefix_outlasts_an_overflow(poisoned, FakeEngine(device, spec, True), device)
+        # Nobody takes this step's error, as when the step before it has given NaN.
+        device.submit([Row(0, 0, [10**6], Outputs.LOGITS, blocks=[1])])
+        with pytest.raises(DeviceLostError, match="lost the blocks"):
+            device.clear_cache([1])
+        device.clear_cache()
+        device.clear_cache([1])
 
 
 def test_an_overflow_in_float16_is_an_error_on_every_route(llama):

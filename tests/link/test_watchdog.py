@@ -27,7 +27,7 @@ device = types.SimpleNamespace(
     graph_counts=None,
     submit=lambda rows: call("submit") or (lambda: call("collect")),
     set_adapter=lambda index, path: call("set_adapter"),
-    clear_cache=lambda: call("clear_cache"),
+    clear_cache=lambda blocks: call("clear_cache"),
     close=lambda: call("close"),
 )
 watched = WatchedDevice(device, 1)
@@ -62,7 +62,7 @@ class SlowDevice:
         time.sleep(0.05)
         return lambda: rows
 
-    def clear_cache(self):
+    def clear_cache(self, blocks):
         raise RuntimeError("The call failed.")
 
     def close(self):

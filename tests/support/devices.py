@@ -38,7 +38,7 @@ def opened(spec, **places):
         if holdings:
             memory.assert_estimate_covers(spec, holdings.by_rank())
         yield device
-        if spec.cpu:  # Its cache is sized by the first call.
+        if spec.cpu and not variables:  # Its cache is sized by the first call.
             memory.assert_estimate_covers(spec, [memory.held_on_host(device)])
 
 

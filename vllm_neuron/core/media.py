@@ -71,7 +71,7 @@ class Media:
         return [
             (item.key, part.start)
             if item.key or item.vectors is None
-            else item.vectors[part].tobytes()
+            else (item.positions[part].tobytes(), item.vectors[part].tobytes())
             for item, part in self._within(start, end)
         ]
 

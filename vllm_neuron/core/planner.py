@@ -80,6 +80,8 @@ class Planner:
             row.sampling = sequence.sampler.exact_sampling(end, positions, penalties)
         if contents := self._slots.block_contents:
             contents.invalidate(sequence, start, row.end)
+            if work.drafts:
+                contents.mark_unchecked(sequence, end, row.end)
             if row.is_prefill:  # Later rows of this step may read these blocks.
                 contents.mark_valid(sequence, end)
         return row
@@ -118,10 +120,12 @@ class Planner:
             row.adapter = self._slots.adapter_row(sequence.adapter, sequence.last_step)
         if sequence.media:
             row.embedded = sequence.media.embedded(start, end, self._encoder)
-        if self._slots.block_contents:
+        if contents := self._slots.block_contents:
             row.blocks = sequence.blocks
             if is_first or len(tokens) > 1:
                 row.prefix = sequence.tokens[:start]
+            marks = self._device.capabilities.resume_positions if row.is_prefill else ()
+            contents.mark_unchecked(sequence, at_or_below(marks, start) if marks else start, end)
         sequence.cached_length = end
         return row
 

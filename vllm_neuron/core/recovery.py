@@ -1,9 +1,9 @@
 """Gets the device going again after a crash or a NaN, and finds the request that caused it.
 
-Either fault makes the whole cache useless. A crash loses it. A NaN spreads through it, because
-attention multiplies the positions that it masks by zero, and zero times NaN is NaN. So a result
-that is not finite is never delivered: the cache is cleared, and each request runs again alone. A
-request fails only if it meets the fault with nothing else on the device.
+A crash loses the whole cache. A NaN spreads through it, because attention multiplies the positions
+that it masks by zero, and zero times NaN is NaN. So a result that is not finite is never delivered:
+the blocks that may hold NaN are cleared, or else the whole cache is, and each request runs again
+alone. A request fails only if it meets the fault alone, on a cache that is known to be sound.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from vllm_neuron.core.block_contents import BlockContents
+from vllm_neuron.core.sequence import Sequence
 from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError, DeviceLostError
@@ -45,6 +47,7 @@ class CheckedDevice:
     def __init__(self, device: Device) -> None:
         self.capabilities, self.graph_counts = device.capabilities, device.graph_counts
         self.is_clean = False  # Whether nothing has run since the cache was cleared.
+        self.has_kept_blocks = False  # Whether only a part of it was cleared then.
         self._device = device
 
     def replace(self, device: Device) -> None:
@@ -65,9 +68,9 @@ class CheckedDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         _call_device(lambda: self._device.set_adapter(index, path))
 
-    def clear_cache(self) -> None:
-        _call_device(self._device.clear_cache)
-        self.is_clean = True
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        _call_device(lambda: self._device.clear_cache(blocks))
+        self.is_clean, self.has_kept_blocks = True, blocks is not None
 
     def close(self) -> None:
         self._device.close()
@@ -97,15 +100,26 @@ def _is_finite(result: Result) -> bool:
     return result.is_finite and not np.isnan(result.logits[:, 0]).any()
 
 
+def _other_than(tokens: Collection[int]) -> int:
+    return min(set(_PROBE_TOKENS).difference(tokens), default=_PROBE_TOKENS[0])
+
+
 class Recovery:
     """Resets the device after a fault, and decides whether to retry, fail a request or give up."""
 
-    def __init__(self, device: CheckedDevice, spec: Spec, forget: Callable[[bool], None]) -> None:
-        """``forget`` is called after each fault, to drop all records of what the device holds.
+    def __init__(
+        self,
+        device: CheckedDevice,
+        spec: Spec,
+        forget: Callable[[bool], None],
+        contents: BlockContents | None,
+    ) -> None:
+        """``forget`` is called after each fault, to drop all records of what the slots hold.
 
         Its argument is True after a crash, and False after an output that was not finite.
         """
         self._device, self._spec, self._forget = device, spec, forget
+        self._contents = contents
         self._losses = self._steps_since_loss = 0
         self._given_up: RuntimeError | None = None
 
@@ -135,20 +149,27 @@ class Recovery:
         self._give_up_if_hopeless(fault)
         return isinstance(fault, NotFiniteError) or self.keeps_crashing
 
-    def run_alone(self, action: Callable[[], T], tokens: Collection[int], crashes: int = 0) -> T:
+    def run_alone(
+        self,
+        action: Callable[[], T],
+        tokens: Collection[int],
+        crashes: int = 0,
+        sequence: Sequence | None = None,
+    ) -> T:
         """Repeats one request's ``action`` until it works, or raises RequestError.
 
         ``tokens`` are the request's tokens, which a test of the device avoids. ``crashes`` counts
-        how often the request's batch has already crashed.
+        how often the request's batch has already crashed. A request that generates text also gives
+        its ``sequence``.
         """
         while True:
             self.require_device()
-            was_clean = self._device.is_clean
+            was_clean, had_blocks = self._device.is_clean, self._device.has_kept_blocks
             try:
                 return action()
             except NotFiniteError as fault:
                 self._reset(fault)
-                if was_clean:
+                if was_clean and (not had_blocks or self._has_sound_prefix(sequence)):
                     raise RequestError(
                         "The model's output for this request is not finite. Its prompt or its LoRA "
                         f"adapter overflows {self._spec.dtype}."
@@ -168,7 +189,7 @@ class Recovery:
 
         This tells a request that crashes the device from a device that crashes on anything.
         """
-        token = min(set(_PROBE_TOKENS).difference(tokens), default=_PROBE_TOKENS[0])
+        token = _other_than(tokens)
         if not self._spec.task.generates:
             rows = [Row(0, 0, [token], Outputs.POOLED)]
         else:
@@ -178,11 +199,29 @@ class Recovery:
             for row in rows:
                 self._device.submit([row])()
         except FAULTS as fault:
-            self._reset(fault)
+            self._reset(fault, keeps_blocks=False)
             return isinstance(fault, NotFiniteError)
         return True
 
-    def _reset(self, fault: RuntimeError) -> None:
+    def _has_sound_prefix(self, sequence: Sequence | None) -> bool:
+        """Whether another token has a finite result after the blocks that the sequence reuses.
+
+        If not, there is a NaN where none should be, and the whole cache is cleared.
+        """
+        if not (sequence and self._contents and self._device.has_kept_blocks):
+            return False
+        token, table = _other_than(sequence.tokens), self._contents.lend(sequence)
+        # The prefill only readies the slot. Unlike a prefill, the decode computes nothing again.
+        start = max((len(table) - 1) * self._spec.block_size, 1)
+        try:
+            self._device.submit([Row(0, 0, [token], Outputs.LOGITS, blocks=table[-1:])])()
+            self._device.submit([Row(0, start, [token], Outputs.LOGITS, blocks=table)])()
+        except FAULTS as fault:
+            self._reset(fault, keeps_blocks=False)
+            return False
+        return True
+
+    def _reset(self, fault: RuntimeError, keeps_blocks: bool = True) -> None:
         """Counts the fault and clears the cache. It tries again if the device crashes meanwhile."""
         while True:
             is_lost = isinstance(fault, DeviceLostError)
@@ -190,14 +229,25 @@ class Recovery:
                 is_new_run = self._steps_since_loss >= _HEALTHY_STEPS
                 self._losses, self._steps_since_loss = 1 if is_new_run else self._losses + 1, 0
                 logger.warning("%s Restarting it, and replaying the running requests.", fault)
-            else:
-                logger.warning("%s Clearing the cache, and replaying the running requests.", fault)
+            blocks = self._forget_blocks(keeps_some=keeps_blocks and not is_lost)
+            if not is_lost:
+                part = "the cache" if blocks is None else f"{len(blocks)} of the cache's blocks"
+                logger.warning("%s Clearing %s, and replaying the running requests.", fault, part)
             self._forget(is_lost)
             try:
-                self._device.clear_cache()
+                self._device.clear_cache(blocks)
                 return
             except DeviceLostError as another:
                 self._give_up_if_hopeless(fault := another)
+
+    def _forget_blocks(self, keeps_some: bool) -> list[int] | None:
+        """Returns the blocks that are to be cleared, or None for the whole cache."""
+        if self._contents is None:
+            return None
+        if keeps_some and self._device.capabilities.clears_blocks:
+            return self._contents.take_unchecked()
+        self._contents.clear()
+        return None
 
     def _give_up_if_hopeless(self, fault: RuntimeError) -> None:
         if self._losses >= _MOST_LOSSES:

@@ -52,7 +52,7 @@ class _Asleep:
     def set_adapter(self, index: int, path: str | None) -> None:
         self.woken().set_adapter(index, path)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         """There is no cache to clear."""
 
     def close(self) -> None:

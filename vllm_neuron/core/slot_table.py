@@ -46,29 +46,16 @@ class SlotTable:
     def can_run_together(self, sequences: list[Sequence]) -> bool:
         """Whether these sequences can share a call of the device.
 
-        The scheduler counts the versions of a replaced adapter as one adapter. So they may need
-        different contents in one block, or more rows than the adapter table has.
+        They may need different contents in one block. Or they may need more rows than the adapter
+        table has, since the scheduler counts the versions of a replaced adapter as one adapter.
         """
-        if not self.adapters:
-            return True
-        return self.adapters.have_room_for([each.adapter for each in sequences]) and not any(
-            self._rivals(each, sequences) for each in sequences if each.slot is None
-        )
+        if self.adapters and not self.adapters.have_room_for([each.adapter for each in sequences]):
+            return False
+        return not any(self._rivals(each, sequences) for each in sequences if each.slot is None)
 
     def _rivals(self, sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
-        """Returns those of ``others`` that share a block with the sequence but not its adapter.
-
-        The scheduler shares blocks between requests whose adapters have the same name, but a name
-        may have come to mean other weights.
-        """
-        if not (self.block_contents and self.adapters):
-            return []
-        blocks = set(sequence.blocks)
-        return [
-            other
-            for other in others
-            if other.adapter != sequence.adapter and not blocks.isdisjoint(other.blocks)
-        ]
+        """Rivals take turns on the device, and each computes the blocks again in its turn."""
+        return self.block_contents.rivals(sequence, others) if self.block_contents else []
 
     @property
     def is_empty(self) -> bool:
@@ -101,11 +88,9 @@ class SlotTable:
         return row
 
     def forget_device(self) -> None:
-        """Forgets every slot, block and adapter that the device held, after a fault."""
+        """Forgets every slot and adapter that the device held, after a fault."""
         for sequence in self._occupants():
             self.release(sequence)
-        if self.block_contents:
-            self.block_contents.clear()
         if self.adapters:
             self.adapters.forget_device()
 

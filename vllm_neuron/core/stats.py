@@ -58,8 +58,8 @@ class Meter:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._device.set_adapter(index, path)
 
-    def clear_cache(self) -> None:
-        self._device.clear_cache()
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        self._device.clear_cache(blocks)
 
     def close(self) -> None:
         self._device.close()

@@ -34,6 +34,7 @@ class Step:
     works: list[Work]
     outcomes: list[Outcome]
     rows: dict[int, Row] = field(default_factory=dict)  # Each work's Row, by its index in works.
+    number: int = 0  # Each submission has a higher one than the last.
     # This is None until the step is submitted, and again after a fault has voided it.
     pending: Pending | None = None
     runs_one_by_one: bool = False  # Whether each work must go to the device in a call of its own.
@@ -62,9 +63,9 @@ class Stepper:
         self._seeds = random.Random(f"{seed} {replica}" if replica and seed is not None else seed)
         self._checked = checked = CheckedDevice(device)
         self.meter = Meter(checked)
-        self._recovery = Recovery(checked, spec, self._forget_device)
-        self.drafter = Drafter(self.meter, spec, self._recovery)
         self._slots = SlotTable(checked, spec)
+        self._recovery = Recovery(checked, spec, self._forget_device, self._slots.block_contents)
+        self.drafter = Drafter(self.meter, spec, self._recovery)
         self._planner = Planner(self.meter, self._slots, spec.lookahead)
         self._chooser = TokenChooser()
         self._in_flight: deque[Step] = deque()
@@ -166,6 +167,8 @@ class Stepper:
         """Finishes the steps in flight. Every sequence is then computed again when it next runs."""
         self.drain()
         self._forget_device(was_lost=False)
+        if contents := self._slots.block_contents:
+            contents.clear()
 
     def use(self, device: Device) -> None:
         """Goes on with another Device of the same build, after ``forget_cache``."""
@@ -188,7 +191,7 @@ class Stepper:
 
     def _submit(self, step: Step) -> None:
         """Plans a Row for each of the step's works, and sends the Rows to the device."""
-        self._launched += 1
+        step.number = self._launched = self._launched + 1
         for work in step.works:
             work.sequence.last_step = self._launched
         step.rows, step.misfed, scoring = {}, set(), Scoring(self.meter)
@@ -232,6 +235,7 @@ class Stepper:
                 lambda: self._complete(Step(works, outcomes, keeps_decodes=crashes > 0)),
                 work.sequence.tokens,
                 crashes,
+                work.sequence,
             )
         except RequestError as error:
             self._fail(work, outcome, error)
@@ -242,6 +246,10 @@ class Stepper:
             self._submit(step)
         assert step.pending is not None
         results = step.pending()
+        if contents := self._slots.block_contents:
+            for row in step.rows.values():
+                if row.outputs != Outputs.NOTHING:
+                    contents.mark_checked(row, step.number)
         if step.misfed:
             results = self._with_misfed_run_again(step, results)
         self.review(step, results)
@@ -252,7 +260,6 @@ class Stepper:
         ]
         with self.meter.phase("neuron: choose tokens"):
             self._chooser.choose(jobs)
-        contents = self._slots.block_contents
         for work, _, result, outcome in jobs:
             sequence = work.sequence
             if outcome.error:
@@ -297,7 +304,7 @@ class Stepper:
         step.crashes += isinstance(fault, DeviceLostError)
 
     def _forget_device(self, was_lost: bool) -> None:
-        """Forgets what the device held, so that the steps in flight are submitted again."""
+        """Forgets what the device's slots held, so that the steps in flight are submitted again."""
         self.meter.stats.restarts += was_lost
         self._slots.forget_device()
         for step in self._in_flight:

@@ -189,6 +189,8 @@ class Capabilities:
     is_recurrent: bool = False
     # Whether it has graphs of several sizes, and heeds a Row's ``in_largest_graph``.
     can_choose_graphs: bool = False
+    # Whether ``clear_cache`` can clear some blocks of a paged cache, and keep the others.
+    clears_blocks: bool = False
     has_8_bit_weights: bool = False
     has_8_bit_cache: bool = False
     # How many steps it can work on at once, if the host knows all of their tokens.
@@ -240,8 +242,12 @@ class Device(Protocol):
     def set_adapter(self, index: int, path: str | None) -> None:
         """Puts the PEFT adapter at ``path`` in the adapter table's row ``index``, or clears it."""
 
-    def clear_cache(self) -> None:
-        """Fills the key/value cache with zeros, and abandons any results not yet taken."""
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        """Fills the key/value cache with zeros, and abandons any results not yet taken.
+
+        Only a Device that ``clears_blocks`` is given ``blocks``. It then keeps the other blocks of
+        the block tables, and clears everything else that a Row reads, such as a block for padding.
+        """
 
     def close(self) -> None: ...
 

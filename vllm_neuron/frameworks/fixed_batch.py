@@ -95,7 +95,7 @@ class FixedBatchDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._graphs.set_adapter(index, path)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         self._ends[:] = 1
         self._intact.clear()
         self._graphs.clear_cache()

@@ -43,6 +43,7 @@ class SpeculativeDevice:
             self._target.capabilities.without_feedback(),
             cache_bytes=sum(each.capabilities.cache_bytes for each in parts.values()),
             has_draft_model=True,
+            clears_blocks=self._target.capabilities.clears_blocks and Part.FUSED not in parts,
             has_fused_speculation=Part.FUSED in parts,
             fuses_exact_sampler=any(
                 each.capabilities.fuses_exact_sampler for each in parts.values()
@@ -65,9 +66,10 @@ class SpeculativeDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._target.set_adapter(index, path)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        """Only the target has a paged cache."""
         for part in self._parts.values():
-            part.clear_cache()
+            part.clear_cache(blocks if part is self._target else None)
 
     def close(self) -> None:
         for part in self._parts.values():

@@ -21,8 +21,8 @@ class DeviceWithTower:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._decoder.set_adapter(index, path)
 
-    def clear_cache(self) -> None:
-        self._decoder.clear_cache()
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        self._decoder.clear_cache(blocks)
 
     def close(self) -> None:
         self._decoder.close()

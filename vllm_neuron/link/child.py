@@ -53,9 +53,9 @@ class _Commands:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._device.set_adapter(index, path)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         self._pending.clear()
-        self._device.clear_cache()
+        self._device.clear_cache(blocks)
 
     def profile(self, folder: str | None) -> None:
         runtime_library.profile(folder)

@@ -74,8 +74,8 @@ class PipelineDevice:
         """The files travel with the call, since ``path`` may exist only on this host."""
         self._calls.start("set_adapter", (index, hold(path) if path else None))()
 
-    def clear_cache(self) -> None:
-        self._calls.start("clear_cache")()
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        self._calls.start("clear_cache", blocks)()
 
     def profile(self, folder: str | None) -> None:
         self._calls.start("profile", folder)()

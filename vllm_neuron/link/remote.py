@@ -97,9 +97,11 @@ class RemoteDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._use(self._running().ask, "set_adapter", index, path)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         if self._child:  # Otherwise the next call starts a new one, whose cache is empty.
-            self._use(self._child.ask, "clear_cache")
+            self._use(self._child.ask, "clear_cache", blocks)
+        elif blocks is not None:
+            raise DeviceLostError("The device has lost the blocks that were to be kept.")
 
     def profile(self, folder: str | None) -> None:
         """A child that is lost here stays in place, so that the next step meets the loss too.

@@ -49,6 +49,7 @@ class Stage:
         self._running: deque[tuple[Call, Pending]] = deque()
         self._pace = Pace()
         self._failed_epoch = -1
+        self._emptied_epoch = 0  # The epoch that began when the whole cache was last cleared.
         self._thread = threading.Thread(target=self._serve, daemon=True, name="neuron-stage")
 
     def start(self) -> None:
@@ -102,11 +103,19 @@ class Stage:
         elif call.method == "profile":
             profile(self.device, call.arguments)
         elif call.method == "clear_cache":
-            self.device.clear_cache()
+            self._clear_cache(call)
         elif (adapter := call.arguments[1]) is None:
             self.device.set_adapter(*call.arguments)
         else:
             adapter.load_with(functools.partial(self.device.set_adapter, call.arguments[0]))
+
+    def _clear_cache(self, call: Call) -> None:
+        if call.arguments is None:
+            self._emptied_epoch = call.epoch
+        elif self._failed_epoch >= self._emptied_epoch:
+            # The caller has abandoned the call that failed, and so believes in the other blocks.
+            raise DeviceLostError("It has lost the blocks that were to be kept.")
+        self.device.clear_cache(call.arguments)
 
     def _finish_oldest(self) -> None:
         call, pending = self._running.popleft()

@@ -67,8 +67,8 @@ class WatchedDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         self._watch("set_adapter", self.device.set_adapter, index, path)
 
-    def clear_cache(self) -> None:
-        self._watch("clear_cache", self.device.clear_cache)
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        self._watch("clear_cache", self.device.clear_cache, blocks)
 
     def close(self) -> None:
         try:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks import exact_sampler
+from vllm_neuron.frameworks import clearing, exact_sampler
 from vllm_neuron.frameworks.call_queue import ASYNC_CALLS, CallQueue
 from vllm_neuron.frameworks.nxdi import narrow_cache
 from vllm_neuron.frameworks.nxdi.calls import Calls
 from vllm_neuron.frameworks.nxdi.lora import AdapterTable
 from vllm_neuron.model.architecture import Shape
+
+KEYS_AND_VALUES = "past_key_values"  # The name of each layer's cache in NxDI's state has this.
 
 
 class Loaded:
@@ -62,12 +62,15 @@ class Loaded:
         self.queue.wait()
         self._adapters.write(index + 1, path)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         self.queue.abandon()
         self._calls.forget()
         for state in self._model.traced_model.nxd_model.state:
-            for tensor in state.values():
-                tensor.copy_(torch.zeros(tensor.shape, dtype=tensor.dtype))
+            for name, tensor in state.items():
+                if blocks is not None and KEYS_AND_VALUES in name:  # The last block takes padding.
+                    clearing.clear_blocks([tensor], [*blocks, len(tensor) - 1])
+                else:
+                    clearing.clear(tensor)
 
     def close(self) -> None:
         self.queue.abandon()

@@ -22,7 +22,7 @@ from vllm_neuron.device.interface import Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi import features, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
-from vllm_neuron.frameworks.nxdi.loaded import Loaded
+from vllm_neuron.frameworks.nxdi.loaded import KEYS_AND_VALUES, Loaded
 from vllm_neuron.frameworks.pieces import Ints, Pieces, take, take_last
 
 _SCRATCH = -1  # NxDI writes a token with this slot mapping to a spare block.
@@ -40,8 +40,13 @@ class PagedDevice(Loaded):
         self._masks_prefix = features.has_additions(spec)
         self._decodes = warm_up.buckets_of(model.token_generation_model)
         self._choice = warm_up.bucket_choice(model)
+        state = model.traced_model.nxd_model.state[0]
+        sizes = {len(tensor) for name, tensor in state.items() if KEYS_AND_VALUES in name}
         self.capabilities = replace(
-            self.capabilities, can_choose_graphs=self._choice.has_several_sizes
+            self.capabilities,
+            can_choose_graphs=self._choice.has_several_sizes,
+            # Without logits a NaN may go unnoticed. An override may give the cache another layout.
+            clears_blocks=self.capabilities.returns_logits and sizes == {config.pa_num_blocks + 1},
         )
         if self._masks_prefix:
             assert spec.paging

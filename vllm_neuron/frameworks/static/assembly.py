@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks import clearing
 from vllm_neuron.frameworks.static import (
     eight_bit,
     merging,
@@ -62,6 +63,9 @@ class Eager:
 
     def clear_cache(self) -> None:
         self.module.cache.buffers.clear()  # The next call creates new buffers, full of zeros.
+
+    def clear_blocks(self, blocks: list[int]) -> None:
+        clearing.clear_blocks(self.module.cache.buffers, blocks)
 
     def close(self) -> None:
         self.module = None

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_flags, compiler_memory, nxd_pool
+from vllm_neuron.frameworks import clearing, compiler_flags, compiler_memory, nxd_pool
 from vllm_neuron.frameworks.call_queue import ASYNC_CALLS
 from vllm_neuron.frameworks.static import assembly, core_weights, experts, support
 from vllm_neuron.frameworks.static.nxd import (
@@ -136,6 +136,10 @@ class _Compiled:
             for name, buffer in state.items():
                 zeros = torch.zeros(buffer.shape, dtype=buffer.dtype)
                 self._graphs.write_to_neuron_buffer(zeros, name, rank)
+
+    def clear_blocks(self, blocks: list[int]) -> None:
+        named = (each for state in self._graphs.states for each in state.items())
+        clearing.clear_blocks((each for name, each in named if name.startswith("cache.")), blocks)
 
     def close(self) -> None:
         self._graphs = None

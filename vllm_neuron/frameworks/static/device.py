@@ -46,6 +46,9 @@ class Runtime(Protocol):
 
     def clear_cache(self) -> None: ...
 
+    def clear_blocks(self, blocks: list[int]) -> None:
+        """Clears these blocks of a cache that holds only keys and values."""
+
     def close(self) -> None: ...
 
 
@@ -68,6 +71,8 @@ class StaticDevice:
             cache_bytes=StaticHolding(spec).cache(spec) * spec.tp,
             is_recurrent=layout.is_recurrent,
             can_choose_graphs=self._choice.has_several_sizes,
+            # A recurrent model computes a prompt from its start, so it has no prefix cache to keep.
+            clears_blocks=bool(spec.paging) and not layout.is_recurrent,
             has_8_bit_weights=bool(spec.quantization),
             max_top_k=1,
             feeds_back_tokens=is_async,
@@ -103,10 +108,13 @@ class StaticDevice:
         for name, by_rank in self._adapters.rows(path):
             self.runtime.write(name, index + 1, by_rank)
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         self._queue.abandon()
         self._ends.clear()
-        self.runtime.clear_cache()
+        if blocks is None:
+            self.runtime.clear_cache()
+        else:  # Every Row reads the scratch block, and every Row's padding writes to it.
+            self.runtime.clear_blocks([*blocks, self._layout.scratch])
 
     def close(self) -> None:
         self._queue.abandon()

@@ -42,7 +42,7 @@ class PoolingDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         raise UnsupportedError("A pooling model takes no LoRA adapters.")
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         """A pooling model keeps nothing between calls."""
 
     def close(self) -> None:

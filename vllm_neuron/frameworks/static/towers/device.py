@@ -30,7 +30,7 @@ class TowerDevice:
     def set_adapter(self, index: int, path: str | None) -> None:
         raise UnsupportedError("A vision tower takes no LoRA adapters.")
 
-    def clear_cache(self) -> None:
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
         """A tower keeps nothing between calls."""
 
     def close(self) -> None:
