@@ -1,6 +1,7 @@
 """A failed request fails alone and learns why, however many fail in one step."""
 
 import asyncio
+import math
 
 import pytest
 import torch
@@ -79,6 +80,21 @@ def test_embeddings_fail_alone(llama):
                 expected = (state / state.norm()).tolist()
                 assert output.outputs.embedding == pytest.approx(expected, abs=1e-4)
                 assert output.error is None
+        # The prompts are texts from here on, so the tokenizer has to give the overflowing token.
+        overflows = running.llm.get_tokenizer().convert_ids_to_tokens(OVERFLOWING_TOKEN)
+        good, bad = running.llm.score("the rain", ["in line", overflows])
+        first, second = (
+            each.outputs.embedding for each in running.llm.embed(["the rain", "in line"])
+        )
+        assert good.outputs.score == pytest.approx(
+            float(torch.tensor(first) @ torch.tensor(second)), abs=1e-4
+        )
+        assert good.error is None
+        for each in bad, *running.llm.score(overflows, ["in line", "stone"]):
+            assert math.isnan(each.outputs.score) and "not finite" in each.error.message
+        task = {} if sdk.IS_V0 else {"pooling_task": "embed"}
+        (encoded,) = running.llm.encode(overflows, **task)
+        assert not encoded.outputs.data.numel() and "not finite" in encoded.error.message
 
 
 @pytest.mark.parametrize("seconds", ["", "600"])

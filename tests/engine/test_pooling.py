@@ -155,6 +155,7 @@ def test_a_bad_pair_fails_alone(tmp_path):
         with pytest.raises(Exception, match="where a pair's second text lies"):
             running.llm.classify("stone", pooling_params=params)
     assert "finite" in bad.error.message and "finite" in failed.error.message
+    assert math.isnan(bad.outputs.score) and failed.outputs.probs == []
     expected = [logits(hf, each.prompt_token_ids).sigmoid() for each in (good, other)]
     assert_close([good.outputs.score, other.outputs.probs], expected)
 

@@ -1,8 +1,8 @@
 """How a request that failed alone learns why, in the same way on every release.
 
 Offline, a completion has the ``finish_reason`` "error" and the cause as its ``stop_reason``. An
-embedding is empty, and its output has an ``error``. A server's engine raises the cause, which
-every route answers with status 400, since sending the same request again would not help.
+embedding is empty, a score is NaN, and the output has an ``error``. A server's engine raises the
+cause, which every route answers with status 400, since the same request would fail again.
 """
 
 from __future__ import annotations
@@ -10,9 +10,12 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
+import math
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from vllm import outputs
 
 logger = logging.getLogger(__name__)
@@ -20,6 +23,9 @@ logger = logging.getLogger(__name__)
 BadRequest: type[Exception] = ValueError
 with contextlib.suppress(ImportError):  # 0.35 answers a plain ValueError with an empty 500.
     BadRequest = importlib.import_module("vllm.exceptions").VLLMValidationError
+
+# While ``LLM.score`` runs, this collects the error of each text that fails, by its request id.
+failed_texts: ContextVar[dict[str, Any] | None] = ContextVar("vllm_neuron_failed", default=None)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,14 @@ def describe(error: Exception) -> str:
 def mark_embedding(output: Any, cause: str) -> None:
     logger.warning("Request %s has no embedding. %s", output.request_id, cause)
     output.error = getattr(outputs, "RequestError", _RequestError)("validation_error", cause)
+    if (failed := failed_texts.get()) is not None:
+        failed[output.request_id] = output.error
+        output.outputs = no_score()
+
+
+def no_score() -> Any:
+    """Returns a PoolingOutput that is NaN as a score, and in its cosine with any embedding."""
+    return outputs.PoolingOutput(torch.full((1,), math.nan))
 
 
 def cause_of(output: Any) -> str | None:

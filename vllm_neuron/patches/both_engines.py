@@ -8,8 +8,7 @@ import os
 from collections.abc import Container
 from typing import Any
 
-import torch
-
+from vllm_neuron.compat import failures
 from vllm_neuron.patches.wrapping import around, needed_by
 from vllm_neuron.settings import environment
 
@@ -19,6 +18,7 @@ def install() -> None:
     _allow_padded_heads()
     _allow_any_architecture()
     _convert_embedding_errors()
+    _score_failures_as_nan()
 
 
 @needed_by("0.35.0")
@@ -85,10 +85,7 @@ def _alike(name: str, known: Container[str]) -> str | None:
 
 @needed_by("0.9.2", "0.13.0", "0.16.0", "0.24.0")
 def _convert_embedding_errors() -> None:
-    """``LLM.embed`` and its like convert each output to another class, which would drop its error.
-
-    An empty score would raise, and take the other pairs' scores with it.
-    """
+    """``LLM.embed`` and its like convert each output to another class, and drop its error."""
     from vllm import outputs
 
     def convert(original: Any, request_output: Any) -> Any:
@@ -99,8 +96,30 @@ def _convert_embedding_errors() -> None:
     around(outputs.EmbeddingRequestOutput, "from_base")(convert)
     around(outputs.ClassificationRequestOutput, "from_base")(convert)
 
+
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.24.0", "0.35.0")
+def _score_failures_as_nan() -> None:
+    """vLLM 0.35 gives a pair that failed the score 0, which may outrank every real score.
+
+    Earlier releases raise an error about a tensor's shape, and lose the other pairs' scores.
+    """
+    from vllm import LLM, outputs
+
+    @around(LLM, "score")
+    def score(original: Any, *args: Any, **kwargs: Any) -> Any:
+        token = failures.failed_texts.set({})
+        try:
+            return original(*args, **kwargs)
+        finally:
+            failures.failed_texts.reset(token)
+
     @around(outputs.ScoringRequestOutput, "from_base")
-    def _(original: Any, request_output: Any) -> Any:
-        if getattr(request_output, "error", None):  # vLLM 0.35 gives such a pair the same score.
-            request_output.outputs = outputs.PoolingOutput(torch.zeros(1))
-        return convert(original, request_output)
+    def _(original: Any, pair: Any) -> Any:
+        # A pair that is scored by its cosine is named after the requests of its two texts.
+        failed = failures.failed_texts.get() or {}
+        of_texts = (failed[each] for each in pair.request_id.split("_") if each in failed)
+        if error := getattr(pair, "error", None) or next(of_texts, None):
+            pair.outputs, pair.error = failures.no_score(), None
+        scored = original(pair)
+        scored.error, pair.error = error, error
+        return scored
