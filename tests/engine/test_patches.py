@@ -61,6 +61,9 @@ SIGNS = {
     "both_engines._convert_embedding_errors": lambda: lacks(
         "error", "outputs.py", "EmbeddingRequestOutput"
     ),
+    "both_engines._score_failures_as_nan": lambda: lacks(
+        "nan", "outputs.py", "ScoringRequestOutput"
+    ),
     "hosts._stop_waiting_for_dead_workers": on_v1(
         lambda: lacks("cancel", "distributed/device_communicators/shm_broadcast.py", "recv")
     ),
@@ -107,6 +110,10 @@ SIGNS = {
     "v0_failures.install": lambda: "InputProcessingError" in source("worker/model_runner_base.py"),
     "v1._admit_requests": on_v1(lambda: lacks("lora_request", PLATFORM, "validate_request")),
     "v1._hold_adapters": on_v1(lambda: ".lora_name" in source("v1/core/kv_cache_utils.py")),
+    "v1._identify_images": on_v1(lambda: ".identifier" in source("v1/core/kv_cache_utils.py")),
+    "v1._stop_inside_drafts": on_v1(
+        lambda: lacks("_trim_surplus_tokens", "v1/engine/output_processor.py")
+    ),
     "v1._record_our_stats": on_v1(lambda: lacks("logger_plugin", "v1/engine/llm_engine.py")),
     "v1._finish_steps_on_demand": on_v1(
         lambda: "async_output_thread" in source("v1/executor/uniproc_executor.py")

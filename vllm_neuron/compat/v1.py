@@ -68,6 +68,28 @@ def grammar_rows(
         first += count
 
 
+def drafts_before_grammar(scheduler: Any, request: Any, drafts: list[int]) -> int:
+    """Returns how many of a request's drafts may be checked without losing its grammar.
+
+    A grammar starts where the thinking ends. Before 0.35, vLLM looks for that end only in a step's
+    last token, and masks either all of a step's positions or none. So the drafts stop before the
+    token that would end the thinking, and the model can then give it only as the step's last.
+    """
+    manager, state = scheduler.structured_output_manager, request.structured_output_request
+    if not (drafts and state and hasattr(manager, "should_advance")) or state.reasoning_ended:
+        return len(drafts)
+    has_own_parser = hasattr(manager, "_get_reasoner")  # As in 0.24, each request has one.
+    parser = manager._get_reasoner(request) if has_own_parser else manager.reasoner
+    if parser is None or manager.enable_in_reasoning:
+        return len(drafts)
+    tokens = list(request.all_token_ids)
+    for count, token in enumerate(drafts):
+        tokens.append(token)
+        if parser.is_reasoning_end_streaming(tokens, [token]):
+            return count
+    return len(drafts)
+
+
 def cache_description(block_size: int) -> tuple[dict[str, Any], int]:
     """Returns a placeholder cache layer for vLLM, and the bytes that one block of it takes.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -12,7 +13,7 @@ from vllm.v1.request import Request
 
 from vllm_neuron.compat import versions
 from vllm_neuron.compat.failures import BadRequest
-from vllm_neuron.engine import adapters, admission, metrics, pooling
+from vllm_neuron.engine import adapters, admission, metrics, pixels, pooling
 from vllm_neuron.patches import ray_executor, v1_failures
 from vllm_neuron.patches.wrapping import around, needed_by
 
@@ -20,7 +21,9 @@ from vllm_neuron.patches.wrapping import around, needed_by
 def install() -> None:
     _admit_requests()
     _hold_adapters()
+    _identify_images()
     v1_failures.keep_embedding_errors()
+    _stop_inside_drafts()
     _record_our_stats()
     _finish_steps_on_demand()
     ray_executor.install()
@@ -44,6 +47,11 @@ def _admit_requests() -> None:
             gate.check_vectors(request)
             stand_ins = [] if request.prompt_embeds is None else [0] * len(request.prompt_embeds)
             gate.check(request.prompt_token_ids or stand_ins, request.sampling_params)
+            if getattr(request, "resumable", False) and request.sampling_params.structured_outputs:
+                raise ValueError(
+                    "A prompt that is streamed in parts cannot have structured_outputs, because "
+                    "vLLM would drop them after its first part. Send the whole prompt at once."
+                )
             if params := request.pooling_params:
                 pooling.check(params, request.prompt_token_ids, processor.model_config)
             if request.lora_request:
@@ -70,6 +78,56 @@ def _hold_adapters() -> None:
         request.cache_salt = request.lora_request.adapter.version + (request.cache_salt or "")
         # 0.35 may pass the hashes that a front end made, which lack this salt.
         return original(request, block_hasher)
+
+
+@needed_by("0.13.0", "0.16.0", "0.24.0", "0.35.0")
+def _identify_images() -> None:
+    """vLLM's prefix cache and its encoder cache know an image by the UUID that a client gave it.
+
+    Two clients may give one UUID to different images, so the pixels' digest takes its place.
+    """
+
+    @around(Request, "from_engine_core_request")
+    def _(original: Any, request: Any, block_hasher: Any, *args: Any, **kwargs: Any) -> Any:
+        if not request.mm_features:
+            return original(request, block_hasher, *args, **kwargs)
+        request = copy.copy(request)
+        request.mm_features = [
+            dataclasses.replace(each, identifier=pixels.digest_of(pixels.arrays_of(each)))
+            for each in request.mm_features
+        ]
+        return original(request, block_hasher)  # A front end's hashes would have the UUIDs.
+
+
+@needed_by("0.13.0", "0.16.0", "0.24.0")
+def _stop_inside_drafts() -> None:
+    """vLLM looks for stop strings only after all of a step's tokens, and in their list's order.
+
+    With drafts, an answer could run past one stop string to another, and had tokens after its end.
+    """
+    from vllm.v1.engine.detokenizer import BaseIncrementalDetokenizer
+    from vllm.v1.engine.logprobs import LogprobsProcessor
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    if hasattr(OutputProcessor, "_trim_surplus_tokens"):
+        return
+
+    @around(BaseIncrementalDetokenizer, "update")
+    def update(original: Any, detokenizer: Any, tokens: list[int], ends_on_stop_token: bool) -> Any:
+        if len(tokens) < 2 or not detokenizer.stop:
+            return original(detokenizer, tokens, ends_on_stop_token)
+        for count, token in enumerate(tokens, 1):
+            if stop := original(detokenizer, [token], ends_on_stop_token and count == len(tokens)):
+                del tokens[count:]  # vLLM goes on to make the request's output of this list.
+                return stop
+        return None
+
+    @around(LogprobsProcessor, "update_from_output")
+    def _(original: Any, processor: Any, output: Any) -> None:
+        logprobs, count = output.new_logprobs, len(output.new_token_ids)
+        if logprobs is not None and len(logprobs[0]) > count:
+            output.new_logprobs = type(logprobs)(*(each[:count] for each in logprobs[:3]))
+        original(processor, output)
 
 
 @needed_by("0.13.0", "0.16.0", "0.24.0", "0.35.0")

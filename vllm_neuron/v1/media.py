@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 import numpy as np
 
 from vllm_neuron.core.media import Item, Media
+from vllm_neuron.engine import pixels
 from vllm_neuron.model.vision import Vision
-
-_IMAGE_FIELDS = "pixel_values", "pixel_attention_mask", "image_grid_thw"
 
 
 def prompt_of(request: Any) -> list[int]:
@@ -28,15 +26,6 @@ def media_of(request: Any, vision: Vision) -> Media | None:
 
 
 def _image(feature: Any) -> Item:
-    place, data = feature.mm_position, feature.data.get_data()
+    place, image = feature.mm_position, pixels.arrays_of(feature)
     is_embed = np.ones(place.length) if place.is_embed is None else place.is_embed.numpy()
-    tensors = {name: data[name] for name in _IMAGE_FIELDS if name in data}
-    image = {
-        name: (each.float() if each.is_floating_point() else each).numpy()
-        for name, each in tensors.items()
-    }
-    # vLLM's identifier may be one that the client chose, or differ for each request.
-    digest = hashlib.sha256(str([each.shape for each in image.values()]).encode())
-    for each in image.values():
-        digest.update(each.tobytes())
-    return Item(place.offset + np.flatnonzero(is_embed), key=digest.hexdigest(), image=image)
+    return Item(place.offset + np.flatnonzero(is_embed), key=pixels.digest_of(image), image=image)

@@ -30,8 +30,8 @@ class NeuronModelRunner(RunnerBase):
         self._overlaps = bool(vllm_config.scheduler_config.async_scheduling)
         self._processors = CustomProcessors(vllm_config)
         # A preempted request loses its Sequence, and gets a new one from these when it resumes.
-        self._requests: dict[str, Any] = {}
-        self._media: dict[str, Media | None] = {}
+        # A streamed prompt comes as a new request after each part, and then replaces its entry.
+        self._requests: dict[str, tuple[Any, Media | None]] = {}
         self._vision = Vision.of(self.spec.model) if self.spec.takes_images else Vision()
         self._sequences: dict[str, Sequence] = {}
         self._works: dict[str, Work] = {}
@@ -62,7 +62,6 @@ class NeuronModelRunner(RunnerBase):
             self._release(request_id)
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
-            self._media.pop(request_id, None)
         starts = self._update_new(scheduled.scheduled_new_reqs)
         new_ids = list(starts)
         starts |= self._update_running(scheduled.scheduled_cached_reqs)
@@ -101,10 +100,11 @@ class NeuronModelRunner(RunnerBase):
     def _update_new(self, requests: list[Any]) -> dict[str, int]:
         """Makes a Sequence for each new request, and returns the positions where they start."""
         for request in requests:
-            self._requests[request.req_id] = request
+            media = media_of(request, self._vision) if self.spec.takes_vectors else None
+            self._requests[request.req_id] = request, media
             # 0.35 sends a preempted request as a new one, with its output so far.
             tokens = getattr(request, "prefill_token_ids", None) or prompt_of(request)
-            self._admit(request, tokens, request.block_ids[0])
+            self._admit(request.req_id, tokens, request.block_ids[0])
         return {request.req_id: request.num_computed_tokens for request in requests}
 
     def _update_running(self, running: Any) -> dict[str, int]:
@@ -112,27 +112,22 @@ class NeuronModelRunner(RunnerBase):
         resumed = getattr(running, "resumed_req_ids", ())
         for request_id, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if request_id in resumed:
-                self._admit(
-                    self._requests[request_id], running.all_token_ids[request_id], blocks[0]
-                )
+                self._admit(request_id, running.all_token_ids[request_id], blocks[0])
             elif blocks:
                 self._sequences[request_id].blocks += blocks[0]
         return dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
 
-    def _admit(self, request: Any, tokens: list[int], blocks: list[int]) -> None:
-        self._release(request.req_id)
+    def _admit(self, request_id: str, tokens: list[int], blocks: list[int]) -> None:
+        self._release(request_id)
+        request, media = self._requests[request_id]
         params, prompt = request.sampling_params, prompt_of(request)
-        processors = self._processors.attach(request.req_id, params, prompt)
+        processors = self._processors.attach(request_id, params, prompt)
         thinking = thinking_of(params, self.vllm_config)
         options = options_of(params, self.model_config, thinking=thinking, **processors)
         adapter = self.adapter_of(request.lora_request)
         sequence = self.stepper.admit(list(tokens), len(prompt), options, adapter)
-        sequence.blocks = list(blocks)
-        if self.spec.takes_vectors:
-            if request.req_id not in self._media:
-                self._media[request.req_id] = media_of(request, self._vision)
-            sequence.media = self._media[request.req_id]
-        self._sequences[request.req_id] = sequence
+        sequence.blocks, sequence.media = list(blocks), media
+        self._sequences[request_id] = sequence
 
     def _release(self, request_id: str) -> None:
         if sequence := self._sequences.pop(request_id, None):

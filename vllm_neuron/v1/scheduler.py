@@ -43,6 +43,18 @@ class _Additions:
             compat.restore_prompt_embeds(new, self.requests[new.req_id])
         return scheduled
 
+    def update_draft_token_ids(self: Any, proposed: Any) -> None:
+        for request_id, drafts in zip(proposed.req_ids, proposed.draft_token_ids, strict=True):
+            if request := self.requests.get(request_id):
+                del drafts[compat.drafts_before_grammar(self, request, drafts) :]
+        super().update_draft_token_ids(proposed)  # type: ignore[misc]
+
+    def _update_request_as_session(self: Any, session: Any, update: Any) -> Any:
+        """vLLM 0.16 would hold every part of a streamed prompt to the first part's max_tokens."""
+        is_updated = super()._update_request_as_session(session, update)  # type: ignore[misc]
+        session.max_tokens = session.sampling_params.max_tokens
+        return is_updated
+
     def update_from_output(self: Any, scheduled: Any, output: Any) -> Any:
         # A worker has no other way to fail one request: an exception from it ends the server.
         failed = [

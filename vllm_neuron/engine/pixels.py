@@ -1,0 +1,25 @@
+"""Reads an image from what vLLM's processor made of it, and identifies it by its pixels."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+_FIELDS = "pixel_values", "pixel_attention_mask", "image_grid_thw"
+
+
+def arrays_of(feature: Any) -> dict[str, Any]:
+    data = feature.data.get_data()
+    tensors = {name: data[name] for name in _FIELDS if name in data}
+    return {
+        name: (each.float() if each.is_floating_point() else each).numpy()
+        for name, each in tensors.items()
+    }
+
+
+def digest_of(arrays: dict[str, Any]) -> str:
+    """vLLM's own identifier may be one that the client chose, or differ for each request."""
+    digest = hashlib.sha256(str([each.shape for each in arrays.values()]).encode())
+    for each in arrays.values():
+        digest.update(each.tobytes())
+    return digest.hexdigest()
