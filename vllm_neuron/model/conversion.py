@@ -51,6 +51,18 @@ def converted(model: Any, stored: Mapping[str, Lazy]) -> dict[str, Lazy]:
     return result
 
 
+def renamer(model: Any) -> Callable[[str], str]:
+    """Returns what gives a stored tensor its name in the model, if its values load unchanged."""
+    if transformers.__version__.startswith("4."):
+        return lambda name: name
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    return lambda name: loading.rename_source_key(name, renamings, [])[0]
+
+
 class _Conversion:
     """One application of one of transformers' own converters."""
 

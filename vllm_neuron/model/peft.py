@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,15 +19,17 @@ import torch
 from vllm_neuron.errors import AdapterError
 from vllm_neuron.model.architecture import projections, skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.conversion import renamer
 
 # Identifies one version of an adapter: its path, and each file's inode, size and times.
 Stamp = tuple[str | int, ...]
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_OF_DECODER = re.compile(r"(?:model\.)?(?:language_model|text_model|llm)\.(?:model\.)?(.+)")
+_OF_DECODER = re.compile(r"(?:model\.)?(?:language_model|text_model|llm|thinker)\.(.+)")
 _OF_ENCODER = re.compile(
-    r"(model\.)?(vision_\w+|visual|audio_\w+|embed_(vision|audio)|multi_modal_projector|connector)\."
+    r"(model\.|thinker\.)?"
+    r"(vision_\w+|visual|audio_\w+|embed_(vision|audio)|multi_modal_projector|connector)\."
 )
 # With any other setting turned on, an adapter may do more than turn W into W + scale * B @ A. The
 # settings of an initialisation have no effect unless init_lora_weights names it.
@@ -52,17 +55,48 @@ class Factors(NamedTuple):
     up: torch.Tensor  # [output, rank], already scaled
 
 
-def adaptable(checkpoint: Checkpoint, wanted: list[str] | None) -> dict[str, tuple[int, int]]:
+class Layers(dict[str, tuple[int, int]]):
+    """The input and output widths of a model's adaptable layers, by the model's names for them."""
+
+    def __init__(self, model: Any, widths: Mapping[str, tuple[int, int]]) -> None:
+        super().__init__(widths)
+        self._model = model
+
+    def own_name(self, name: str) -> str | None:
+        """Returns the model's name for a layer that an adapter names as a checkpoint may.
+
+        A checkpoint may have names that transformers changes as it loads, may lack the base model's
+        prefix, or may keep the decoder within a multimodal model. Returns None for a layer of an
+        image or audio encoder, which no text passes through.
+        """
+        if name in self:
+            return name
+        if _OF_ENCODER.match(name):
+            return None
+        within = match[1] if (match := _OF_DECODER.fullmatch(name)) else name
+        renamed = self._rename(f"{within}.weight").removesuffix(".weight")
+        prefixed = f"{self._model.base_model_prefix}.{renamed}"
+        spellings = within, renamed, prefixed, f"model.{renamed}", renamed.removeprefix("model.")
+        return next((each for each in spellings if each in self), name)
+
+    @functools.cached_property
+    def _rename(self) -> Callable[[str], str]:
+        return renamer(self._model)
+
+
+def adaptable(checkpoint: Checkpoint, wanted: list[str] | None) -> Layers:
     """Returns the layers that get adapter tables, with their input and output widths.
 
     ``wanted`` limits them to those kinds of layer. The experts of a mixture get no tables, because
     an expert sees only the tokens routed to it and cannot tell which sequence each one came from.
     """
-    return {
-        name: widths
-        for name, widths in projections(skeleton(checkpoint)).items()
+    model = skeleton(checkpoint)
+    widths = {
+        name: each
+        for name, each in projections(model).items()
         if ".experts." not in name and (wanted is None or name.rpartition(".")[2] in wanted)
     }
+    return Layers(model, widths)
 
 
 def files_in(path: str) -> list[Path]:
@@ -91,10 +125,11 @@ def read_adapter(
 
     Raises AdapterError unless they fit ``max_rank`` and ``layers``, which :func:`adaptable` gives.
     """
+    assert isinstance(layers, Layers)
     try:
         config = _read_config(Path(path))
         pairs = _read_pairs(Path(path))
-        names = {name: _decoder_layer(name, layers) for name in pairs}
+        names = {name: layers.own_name(name) for name in pairs}
         if len(found := [each for each in names.values() if each]) != len(set(found)):
             raise AdapterError("it adapts a layer under two names. Save it again with PEFT.")
         if not found:
@@ -106,22 +141,6 @@ def read_adapter(
         }
     except AdapterError as error:
         raise AdapterError(f"The LoRA adapter at {path} cannot be used: {error}") from error
-
-
-def _decoder_layer(name: str, layers: Mapping[str, tuple[int, int]]) -> str | None:
-    """Returns the decoder's own name for a layer, which a multimodal model names with a prefix.
-
-    Returns None for a layer of an image or audio encoder, which no text passes through.
-    """
-    if name in layers:
-        return name
-    if _OF_ENCODER.match(name):
-        return None
-    if prefixed := _OF_DECODER.fullmatch(name):
-        return next(
-            (each for each in (f"model.{prefixed[1]}", prefixed[1]) if each in layers), name
-        )
-    return name
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -137,7 +156,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     used = [
         f"{key}={value}" if key in _HARMLESS_VALUES else key
         for key, value in config.items()
-        if value
+        if (value or value == {})  # PEFT turns a variant on for any dictionary of its settings.
         and key not in _APPLIED_OR_HARMLESS
         and str(value).lower() not in _HARMLESS_VALUES.get(key, ())
     ]
