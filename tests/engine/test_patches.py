@@ -86,6 +86,9 @@ SIGNS = {
     "model_config._explain_unreadable": lambda: lacks(
         "except", "engine/arg_utils.py", "create_model_config"
     ),
+    "model_config._read_sentence_modules": lambda: lacks(
+        "Dense", "transformers_utils/config.py", "get_pooling_config"
+    ),
     "streaming.install": lambda: lacks("anext", "entrypoints/openai/**/api_*.py"),
     "exit_status.install": lambda: lacks("raise", LAUNCHER, "terminate_if_errored"),
     "ray_executor.install": lambda: (

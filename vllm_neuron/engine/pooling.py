@@ -13,7 +13,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine import pooling_layers
 from vllm_neuron.model import activations
 from vllm_neuron.model.checkpoint import Checkpoint, Task
-from vllm_neuron.settings import pooling
+from vllm_neuron.settings import pooling, sentence_modules
 
 
 def supported_tasks(spec: Spec) -> tuple[str, ...]:
@@ -38,8 +38,11 @@ class Pooler:
         self._task, self._settings = checkpoint.task, model_config.pooler_config
         self._layers = pooling_layers.load(checkpoint, model_config)
         self._activation: activations.Activation = pooling_layers.normalized
-        if self._task is not Task.EMBED:
-            self._activation = activations.of_classifier(checkpoint.config)
+        self._saved_width: int | None = None
+        if self._task is Task.EMBED:
+            self._saved_width = sentence_modules.settings(model_config).get("truncate_dim")
+        else:
+            self._activation = pooling.activation(checkpoint, model_config)
 
     def run(
         self, stepper: Stepper, requests: list[tuple[list[int], Any]]
@@ -65,7 +68,12 @@ class Pooler:
             # vLLM has renamed logit_bias to logit_mean. Both are subtracted.
             values = values - (self._setting("logit_mean") or self._setting("logit_bias") or 0)
             values = values / (self._setting("logit_sigma") or 1)
-        return self._activation(values) if self._is_activated(params) else values
+        if self._is_activated(params):
+            values = self._activation(values)
+        # sentence-transformers cuts a vector to its truncate_dim after it has normalised it.
+        return (
+            values[: self._saved_width] if self._saved_width and not params.dimensions else values
+        )
 
     def _setting(self, name: str) -> float | None:
         return getattr(self._settings, name, None)

@@ -15,6 +15,7 @@ Activation = Callable[[Tensor], Tensor]
 
 # These classes of torch.nn need no arguments and have no weights.
 _KNOWN = "Identity Sigmoid Softmax Tanh ReLU GELU SiLU ELU LeakyReLU Mish Softplus".split()
+OLD_KEY = "sbert_ce_default_activation_function"  # Before sentence-transformers 4.
 _softmax = partial(torch.softmax, dim=-1)
 
 
@@ -32,7 +33,7 @@ def named(name: str) -> Activation:
 def of_classifier(config: dict[str, Any]) -> Activation:
     """Returns what turns a classifier's logits into its scores, given its config.json."""
     name = (config.get("sentence_transformers") or {}).get("activation_fn")
-    if name := name or config.get("sbert_ce_default_activation_function"):
+    if name := name or config.get(OLD_KEY):
         return named(name)
     if config.get("problem_type") == "regression":
         return torch.nn.Identity()

@@ -15,6 +15,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import formats, rope, text_half
 from vllm_neuron.model.config import load_config
 from vllm_neuron.patches.wrapping import around, needed_by
+from vllm_neuron.settings import sentence_modules
 from vllm_neuron.settings.checkpoint import describe_target, read_config
 
 # The user's hf_overrides, while vLLM makes the target's ModelConfig.
@@ -25,6 +26,7 @@ def install() -> None:
     _hide_quantization()
     _follow_overrides()
     _explain_unreadable()
+    _read_sentence_modules()
 
 
 @needed_by("0.9.2", "0.13.0", "0.16.0", "0.24.0", "0.35.0")
@@ -112,6 +114,20 @@ def _explain_unreadable() -> None:
             if refusal := _our_refusal(args):
                 raise refusal from None
             raise
+
+
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.24.0", "0.35.0")
+def _read_sentence_modules() -> None:
+    """vLLM takes the task, the pooling and the normalisation from sentence-transformers' files.
+
+    It falls back to its defaults for a spelling that it does not know, and older releases know
+    only the old layout. Every release overlooks where a Normalize module stands.
+    """
+    from vllm.transformers_utils import config
+
+    @around(config, "get_hf_file_to_dict")
+    def _(original: Any, file_name: str, *args: Any, **kwargs: Any) -> Any:
+        return sentence_modules.in_old_layout(str(file_name), original(file_name, *args, **kwargs))
 
 
 def _our_refusal(args: Any) -> UnsupportedError | None:

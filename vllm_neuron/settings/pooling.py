@@ -6,14 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import activations
+from vllm_neuron.model.architecture import shared_skeleton
 from vllm_neuron.model.checkpoint import Checkpoint, Task
 from vllm_neuron.model.config import load_config
-from vllm_neuron.settings import sentence_modules
+from vllm_neuron.settings import sentence_modules, sentence_support
 
 _METHODS = "cls", "last", "mean"
 _HEADS = {"ForSequenceClassification": "sequence", "ForTokenClassification": "token"}
@@ -23,8 +25,6 @@ _OTHER_HEADS = "Classification", "RewardModel"
 _DIFFERENCE, _EACH = "from_2_way_softmax", "no_post_processing"
 # With these settings, a model's logits are not simply the product with its output head.
 _LOGIT_CHANGES = "final_logit_softcapping", "logit_scale", "logits_scaling"
-# These models number their positions from just after the padding token's id.
-_ROBERTAS = "roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet"
 
 
 def expected(checkpoint: Checkpoint) -> Checkpoint:
@@ -50,7 +50,7 @@ def served(checkpoint: Checkpoint, model_config: Any) -> Checkpoint:
         )
     head = _head(checkpoint)
     if not head and task in ("embed", "none"):
-        sentence_modules.require_applied(sentence_modules.listed(model_config), checkpoint.path)
+        sentence_support.require_applied(model_config, classifies=False)
         return replace(checkpoint, pooling=_method(model_config))
     if versions.IS_V0:
         raise UnsupportedError(
@@ -58,7 +58,7 @@ def served(checkpoint: Checkpoint, model_config: Any) -> Checkpoint:
         )
     if task == "embed":
         raise UnsupportedError(f"{checkpoint.path} is a classifier, so remove --convert embed.")
-    activations.of_classifier(checkpoint.config)
+    activation(checkpoint, model_config)
     if checkpoint.config.get("classifier_from_token"):
         tokens = _label_tokens(checkpoint, model_config)
         return replace(checkpoint, pooling=_method(model_config), label_tokens=tokens)
@@ -67,17 +67,32 @@ def served(checkpoint: Checkpoint, model_config: Any) -> Checkpoint:
             f"{checkpoint.path} has no classifier's head, so name the tokens that stand for its "
             "labels as classifier_from_token in --hf-overrides (docs/pooling.md)."
         )
+    sentence_support.require_applied(model_config, classifies=True)
     _require_own_pooling(checkpoint, model_config)
     return _with_head(checkpoint, head)
 
 
+def activation(checkpoint: Checkpoint, model_config: Any) -> activations.Activation:
+    """Returns what turns a classifier's logits into its scores."""
+    # With classifier_from_token, the user has described the whole head.
+    is_saved = not checkpoint.config.get("classifier_from_token")
+    is_replaced = activations.OLD_KEY in (model_config.hf_overrides or {})
+    name = sentence_modules.settings(model_config).get("activation_fn") if is_saved else None
+    if name and not is_replaced:
+        return activations.named(name)
+    return activations.of_classifier(checkpoint.config)
+
+
 def longest(checkpoint: Checkpoint, limit: int) -> int:
-    """Returns ``limit``, or less for a classifier that has no position for so many tokens."""
-    config = checkpoint.config
-    if not checkpoint.classifier or config["model_type"] not in _ROBERTAS:
+    """Returns ``limit``, or less for a pooling model that has no position for so many tokens."""
+    if checkpoint.task.generates:
         return limit
-    loaded = load_config(checkpoint)
-    return int(min(limit, loaded.max_position_embeddings - loaded.pad_token_id - 1))
+    for name, table in shared_skeleton(checkpoint).named_modules():
+        if name.endswith("position_embeddings") and isinstance(table, torch.nn.Embedding):
+            # RoBERTa and its kin number their positions from just after the padding token's id.
+            first = 0 if table.padding_idx is None else table.padding_idx + 1
+            limit = min(limit, table.num_embeddings - first)
+    return limit
 
 
 def subtracts_labels(checkpoint: Checkpoint) -> bool:
@@ -117,12 +132,6 @@ def _with_head(checkpoint: Checkpoint, head: str) -> Checkpoint:
 
 def _require_own_pooling(checkpoint: Checkpoint, model_config: Any) -> None:
     """Refuses whatever asks for more than the classifier's own code computes."""
-    for module in sentence_modules.listed(model_config):
-        if module.kind != "Transformer":
-            raise UnsupportedError(
-                f"{checkpoint.path} has a sentence-transformers {module.kind} module after its "
-                "classifier, which this backend does not apply, so use a plain cross-encoder."
-            )
     pooler = model_config.pooler_config
     asked = {getattr(pooler, f"{kind}pooling_type", None) for kind in ("", "seq_", "tok_")}
     if checkpoint.config.keys() & {"classifier_pooling", "pooling"}:  # vLLM may have copied it.
