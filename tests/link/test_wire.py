@@ -34,7 +34,7 @@ def test_a_spec():
         "framework", model, "float32", 256, 4, 2, True, "host", Paging(16, 9, 64), [32], [64], 8,
         Speculation("eagle", 3, model, True, 1, 2), Lora(2, 8, ["q_proj"], {"a": "/a"}), "s8",
         {"fused_qkv": True}, ["model.layers.0"], adopted=Adopted(True, False), build="/build",
-        stages=[3, 4], stage=1,
+        stages=[3, 4], stage=1, suppressed_tokens=[3],
     )  # fmt: skip
     spec = replace(spec, **{name: True for name, value in vars(spec).items() if value is False})
     for each in spec, model, spec.speculation, spec.lora:
@@ -43,7 +43,8 @@ def test_a_spec():
 
 
 @pytest.mark.parametrize(
-    "sampling", [LibrarySampling(5, 0.9, 0.7), ExactSampling(0.3, 0.7, 5, 0.9, 0.1, True, 2, "raw")]
+    "sampling",
+    [LibrarySampling(5, 0.9, 0.7), ExactSampling(0.3, 0.7, 5, 0.9, 0.1, True, 2, "raw", [7])],
 )
 def test_a_row(sampling):
     outputs = Outputs(True, True, True, True)

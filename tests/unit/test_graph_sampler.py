@@ -30,13 +30,18 @@ SETTINGS = [
     {"temperature": 1e6, "top_k": 5},
     {"temperature": 1.0, "min_p": 1.0},
     PENALTIES,
+    {"suppressed_tokens": range(16), **PENALTIES},
+    {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "suppressed_tokens": range(3, 40, 3)},
+    # float32 cannot hold these.
+    {"temperature": 1.0, "top_p": 1e-300},
+    {"temperature": 1.0, "min_p": 1e-300},
 ]
 
 
 def sample_on_cores(logits, samplings, cores, histories=None):
     """Returns each row's summary. A history is a prompt and an output."""
     batch, vocabulary = logits.shape
-    sizes, width = graph_format.Sizes(vocabulary, batch, 1, 1), -(-vocabulary // cores)
+    sizes, width = graph_format.Sizes(vocabulary, batch, 1, 1, 16), -(-vocabulary // cores)
     padded = torch.nn.functional.pad(
         torch.from_numpy(logits), (0, width * cores - vocabulary), value=9
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_neuron.core.thinking import ThinkingBudget
-from vllm_neuron.sampling.types import CANDIDATES, GREEDY, LibrarySampling, Logits
+from vllm_neuron.sampling.types import CANDIDATES, GREEDY, MOST_SUPPRESSED, LibrarySampling, Logits
 
 # A logits processor takes the sequence's tokens so far and its logits. It returns the new logits,
 # and may change the old ones in place.
@@ -31,6 +31,7 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_tokens: Sequence[int] = ()
     bad_words: Sequence[Sequence[int]] = ()
+    suppressed_tokens: Sequence[int] = ()  # The model's own settings rule these out.
     min_tokens: int = 0
     max_tokens: int | None = None
     stop_tokens: Collection[int] = ()  # These are banned until min_tokens is reached.
@@ -66,6 +67,7 @@ class Options:
         return not (
             self._restricts_tokens()
             or self.late_processors
+            or len(self.suppressed_tokens) > MOST_SUPPRESSED
             # Top-p would need the total weight of more tokens than the sampler sorts.
             or (self.temperature and self.top_k > CANDIDATES and self.top_p < 1)
             # Beyond these limits, the finite value that masks a logit would overflow or gain
@@ -109,7 +111,7 @@ class Options:
         return None
 
     def _edits_logits(self) -> bool:
-        return self.has_penalties or self._restricts_tokens()
+        return self.has_penalties or bool(self.suppressed_tokens) or self._restricts_tokens()
 
     def _restricts_tokens(self) -> bool:
         return bool(

@@ -30,6 +30,14 @@ _BANNED = np.float32(-np.inf)
 # Lower exponents give subnormal floats, which are slow, and are negligible beside the largest
 # weight, which is 1.
 _LOWEST_EXPONENT = np.float32(-87)
+_LARGEST = float(np.finfo(np.float32).max)
+# At this temperature all tokens weigh the same already. At a higher one, float32 would lose the
+# order of their scores, which top-k and top-p go by.
+_HIGHEST_TEMPERATURE = 1e30
+# Above this, tokens whose scores differ may get equal weights, so top-p must rank them by score.
+_FLATTENING_TEMPERATURE = 100
+# The lowest temperature could make a score beyond this overflow.
+_LARGEST_SCORE = 1e30
 
 
 class Sampler:
@@ -42,7 +50,11 @@ class Sampler:
         self._penalties = Penalties(options, prompt) if options.has_penalties else None
         self.thinking = Thinking(options.thinking) if options.thinking else None
         self._biased = np.array(list(options.logit_bias), np.intp)
-        self._bias = np.array(list(options.logit_bias.values()), np.float32)
+        bias = np.array(list(options.logit_bias.values()), np.float64)
+        self._bias = np.where(np.isinf(bias), bias, bias.clip(-_LARGEST, _LARGEST)).astype(
+            np.float32
+        )
+        self._suppressed = np.array(options.suppressed_tokens, np.intp)
         self._allowed = np.array(options.allowed_tokens, np.intp)
         self._may_try_again = options.top_p < 1 or options.top_k > CANDIDATES
 
@@ -66,7 +78,7 @@ class Sampler:
         kept = None
         if options.temperature:
             if options.temperature != 1:
-                scores *= np.float32(1 / options.temperature)
+                _apply_temperature(scores, scores[token], options.temperature)
             for processor in options.late_processors:
                 scores = processor(tokens, scores)
             kept, weights = self._truncate(scores)
@@ -91,8 +103,9 @@ class Sampler:
         # A count of -1 stands for logprobs that the device cannot list.
         count = -1 if options.logprob_tokens else options.logprobs
         return ExactSampling(
-            uniforms, options.temperature, *filters, count, options.logprobs_mode, penalties
-        )
+            uniforms, options.temperature, *filters, count, options.logprobs_mode,
+            options.suppressed_tokens, penalties,
+        )  # fmt: skip
 
     def report(self, logits: Logits, token: int) -> Logprobs:
         """Returns the logprobs that the request wants, given that ``token`` was chosen."""
@@ -105,6 +118,8 @@ class Sampler:
         options, generated = self._options, len(tokens) - self._prompt_len
         if len(self._allowed):
             scores = _only(scores, self._allowed)
+        if len(self._suppressed):
+            scores[self._suppressed] = _BANNED
         for *prefix, last in options.bad_words:
             if len(prefix) <= generated and tokens[len(tokens) - len(prefix) :] == prefix:
                 scores[last] = _BANNED
@@ -130,8 +145,7 @@ class Sampler:
         kept = None
         if 0 < options.top_k < len(scores):
             kept = selection.at_least_kth(scores, options.top_k)
-            scores = scores[kept]
-        weights = _weights(scores)
+        weights = _weights(scores if kept is None else scores[kept])
 
         def keep_only(indices: Indices) -> tuple[Indices, Logits]:
             return indices if kept is None else kept[indices], weights[indices]
@@ -139,7 +153,11 @@ class Sampler:
         if options.min_p and not options.min_p_last:
             kept, weights = keep_only(np.flatnonzero(weights >= options.min_p))
         if options.top_p < 1:
-            kept, weights = keep_only(selection.nucleus(weights, options.top_p))
+            nucleus = selection.nucleus(weights, options.top_p)
+            if options.temperature > _FLATTENING_TEMPERATURE:
+                order = np.argsort(scores if kept is None else scores[kept], kind="stable")
+                nucleus = np.sort(order[-len(nucleus) :])
+            kept, weights = keep_only(nucleus)
         if options.min_p and options.min_p_last:
             kept, weights = keep_only(np.flatnonzero(weights >= options.min_p))
         return kept, weights
@@ -170,6 +188,13 @@ class Sampler:
         text = f"{self._seed} {position}" + " again" * attempt
         digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
         return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _apply_temperature(scores: Logits, peak: float, temperature: float) -> None:
+    with np.errstate(over="ignore"):  # A score that falls out of range has no weight anyway.
+        if abs(peak) > _LARGEST_SCORE:
+            scores -= peak
+        scores *= np.float32(1 / min(temperature, _HIGHEST_TEMPERATURE))
 
 
 def _weights(scores: Logits) -> Logits:

@@ -122,6 +122,7 @@ class Spec:
     taps: list[str] = field(default_factory=list)  # Modules whose outputs the graphs return too.
     takes_images: bool = False
     takes_prompt_embeds: bool = False
+    suppressed_tokens: list[int] = field(default_factory=list)  # No request may generate these.
     is_tower: bool = False  # Whether this is the part that holds the vision tower alone.
     adopted: Adopted | None = None
     # The fallback ladder sets this. The draft model then does without the device's sampler or the

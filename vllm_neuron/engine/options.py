@@ -8,6 +8,7 @@ from typing import Any
 from vllm_neuron.compat import versions
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.thinking import ThinkingBudget
+from vllm_neuron.settings import generation
 
 # Our samplers honour these fields.
 SAMPLED = frozenset(
@@ -36,6 +37,9 @@ REFUSED = {
 }
 
 _GREEDY_BELOW = 1e-5  # vLLM treats a temperature below this as greedy.
+# A repetition penalty of this, or of its inverse, already decides the token. A stronger one would
+# turn float32 logits into zeros and infinities, and so lose their order.
+_STRONGEST_PENALTY = 1e20
 
 
 @functools.cache
@@ -91,12 +95,15 @@ def options_of(params: Any, model_config: Any, **others: Any) -> Options:
         min_p=params.min_p,
         min_p_last=versions.IS_V0,
         seed=params.seed,
-        repetition_penalty=params.repetition_penalty,
+        repetition_penalty=min(
+            max(params.repetition_penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY
+        ),
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         logit_bias={int(token): bias for token, bias in (params.logit_bias or {}).items()},
         allowed_tokens=params.allowed_token_ids or (),
         bad_words=[word for word in params.bad_words_token_ids or () if word],
+        suppressed_tokens=generation.suppressed_tokens(model_config),
         min_tokens=params.min_tokens,
         max_tokens=params.max_tokens,
         stop_tokens=stop_tokens,

@@ -14,7 +14,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling import graph_format
 from vllm_neuron.sampling.graph_format import Sizes
-from vllm_neuron.sampling.types import ExactSampling, Logits
+from vllm_neuron.sampling.types import MOST_SUPPRESSED, ExactSampling, Logits
 
 COUNTS = "exact_sampler.counts"  # The name of the sampler's counts among a graph's state.
 _GREEDY = ExactSampling(())
@@ -23,7 +23,9 @@ _GREEDY = ExactSampling(())
 def sizes(spec: Spec, positions: int) -> Sizes:
     """Returns the sampler's sizes, for graphs that sample up to ``positions`` in a row."""
     vocabulary = load_config(spec.model).get_text_config().vocab_size
-    return Sizes(vocabulary, spec.slots, positions, settled=spec.lookahead + 1)
+    suppressed = len(spec.suppressed_tokens)
+    on_device = suppressed if suppressed <= MOST_SUPPRESSED else 0
+    return Sizes(vocabulary, spec.slots, positions, spec.lookahead + 1, on_device)
 
 
 def settings(sizes: Sizes, batch: int, placed: Iterable[tuple[int, Row]] = ()) -> torch.Tensor:

@@ -28,6 +28,7 @@ class Sizes(NamedTuple):
     slots: int  # The state has one more row than this, for batch rows that sample nothing.
     positions: int  # The most positions that it samples in one row.
     settled: int  # The most settled tokens that one call adds to a row's counts.
+    suppressed: int = 0  # The most tokens that a row may rule out.
 
 
 class _Settings(NamedTuple):
@@ -46,7 +47,8 @@ class _Settings(NamedTuple):
     presence: float
 
 
-SETTINGS = _Settings._fields  # The settled tokens follow these, and then the random numbers.
+# The settled tokens follow these, then the random numbers, and then the suppressed tokens.
+SETTINGS = _Settings._fields
 
 
 class Columns(Generic[T]):
@@ -86,6 +88,8 @@ def encode(sizes: Sizes, slot: int, sampling: ExactSampling, input_token: int) -
         *[NO_TOKEN] * (sizes.settled - len(settled)),
         *sampling.uniforms,
         *[0.0] * (TRIES * sizes.positions - len(sampling.uniforms)),
+        *sampling.suppressed,
+        *[NO_TOKEN] * (sizes.suppressed - len(sampling.suppressed)),
     ]
 
 

@@ -99,9 +99,8 @@ def sample(
     from ``graph_format.encode`` for each batch row.
     """
     batch, positions, width = logits.shape
-    named, settled, uniforms = split(
-        settings, [len(SETTINGS), sizes.settled, TRIES * sizes.positions]
-    )
+    widths = [len(SETTINGS), sizes.settled, TRIES * sizes.positions, *[1] * sizes.suppressed]
+    named, settled, uniforms, *suppressed = split(settings, widths)
     slots = named[:, 0].long()
     by_position = named[:, None].expand(-1, positions, -1).flatten(0, 1)
     row = Columns(split(by_position, [1] * len(SETTINGS)))
@@ -118,6 +117,9 @@ def sample(
     own = torch.where(own == NO_TOKEN, own, fed_back(own, settings, state))
     inputs = torch.cat([own, ids[:, 1:positions].float()], 1) if positions > 1 else own
     scores = _penalised(logits, _uses(counts, inputs, vocabulary), row)
+    for column in suppressed:
+        token = column.expand(-1, positions).reshape(-1, 1, 1)
+        scores = torch.where(vocabulary == token, LOWEST, scores)
 
     reported = torch.where(row.reports_processed[..., None] > 0, scores, logits)
     uniforms = uniforms[:, : TRIES * positions].reshape(-1, TRIES)

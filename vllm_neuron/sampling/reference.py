@@ -25,6 +25,7 @@ def distribution(
         )
         subtracted = times * penalties.frequency + np.minimum(times, 1) * penalties.presence
         scores = np.where(is_used, repeated - subtracted, logits)
+    scores = np.where(np.isin(np.arange(len(scores)), sampling.suppressed), -np.inf, scores)
     if not sampling.temperature:
         return np.asarray(np.arange(len(scores)) == scores.argmax(), np.float64)
     weights: NDArray[np.float64] = np.exp(

@@ -32,6 +32,9 @@ GREEDY = LibrarySampling(1, 1.0, 1.0)
 # The host's sampler follows the same rule, so that a seed gives the same tokens on both. Changing
 # either number therefore changes what a seed gives.
 CANDIDATES, TRIES = 64, 2
+# Each token that the exact sampler suppresses costs a pass over the logits. With more than this
+# many, the host samples.
+MOST_SUPPRESSED = 16
 
 
 class PenaltyUpdate(NamedTuple):
@@ -61,6 +64,7 @@ class ExactSampling(NamedTuple):
     min_p_last: bool = False
     logprobs: int | None = None
     logprobs_mode: str = "raw_logprobs"
+    suppressed: Sequence[int] = ()  # The tokens that may not be picked.
     penalties: PenaltyUpdate | None = None
 
 
