@@ -118,7 +118,7 @@ def differences(built: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str
         name: f"{name} is {built.get(name, 'unset')} in the build "
         f"and {wanted.get(name, 'unset')} here"
         for name in sorted({*built, *wanted})
-        if built.get(name) != wanted.get(name)
+        if built.get(name, ...) != wanted.get(name, ...)  # A null differs from a missing field.
     }
 
 

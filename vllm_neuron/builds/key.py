@@ -1,7 +1,8 @@
 """The key of a build, which holds every setting that affects the build and nothing else.
 
 A field is named after the flag or variable with which the user sets it. The field of a feature that
-is off is left out, so that a new feature does not outdate the builds that lack it.
+is off is left out, so that a new feature does not outdate the builds that lack it. A null in
+config.json or among the overrides stays, since leaving its key out may mean another value.
 """
 
 from __future__ import annotations
@@ -40,6 +41,8 @@ _IGNORED_CONFIG = frozenset(
 )
 _IGNORED_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_worker_count"
 _IGNORED_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
+# The fields with these prefixes hold values as the user wrote them.
+_VERBATIM = "config.", "draft.", "whole.", "override."
 # The switches of a Spec that only the fallback ladder sets.
 FALLBACK_FIELDS = "plain_graphs", "few_buckets", "high_instruction_limit"
 
@@ -89,7 +92,11 @@ def _weights(model: Checkpoint, digest: WeightsDigest) -> str:
 
 
 def _key(kind: str, spec: Spec, fields: Fields) -> Key:
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {
+        name: value
+        for name, value in fields.items()
+        if value is not None or name.startswith(_VERBATIM)
+    }
     folders = Path(spec.model.path).parts
     # In Hugging Face's cache, the files of org/name lie under a folder called models--org--name.
     hub_ids = [folder[8:].replace("--", "/") for folder in folders if folder.startswith("models--")]
@@ -125,6 +132,7 @@ def _features(spec: Spec) -> Fields:
     fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
     fields |= {"runner": None if spec.task.generates else "pooling", "taps": spec.taps or None}
     fields |= {name: getattr(spec, name) or None for name in FALLBACK_FIELDS}
+    fields["suppressed_tokens"] = len(spec.suppressed_tokens) or None
     fields["classifier"] = spec.model.classifier
     fields |= {"enable_prompt_embeds": spec.takes_prompt_embeds or None}
     if spec.takes_images or spec.is_tower:
