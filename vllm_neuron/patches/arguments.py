@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.patches import exit_status, refusals, shutdown, streaming
+from vllm_neuron.patches import defaults, exit_status, refusals, shutdown, streaming
 from vllm_neuron.patches.wrapping import around, needed_by
 from vllm_neuron.settings import flags, no_effect, overrides, pipeline, resolve
 
@@ -98,7 +98,8 @@ def _chosen(args: Any) -> dict[str, Any]:
         value = getattr(args, field.name)
         # A default may be wrapped in a pydantic field.
         default = getattr(field.default, "default", field.default)
-        if value is not None and value != default and value not in ({}, []):
+        is_default = defaults.is_marked(value) if field.name in defaults.NAMES else value == default
+        if value is not None and not is_default and value not in ({}, []):
             chosen[field.name] = value
     return chosen
 
@@ -118,6 +119,8 @@ def _without(args: Any, names: Iterable[str]) -> Any:
 def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
     """Returns a copy of the arguments without those that vLLM would refuse before it asks us."""
     args = copy.copy(args)
+    for name in defaults.NAMES:
+        setattr(args, name, defaults.unmarked(getattr(args, name)))
     for name in overrides.AS_FLAGS.values():
         if name in given:
             setattr(args, name, given[name])
@@ -146,21 +149,13 @@ def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
         # Nothing is swapped, but vLLM would check that the host has this much for every core.
         args.swap_space = 0
     if args.speculative_config:
-        args.speculative_config = _speculative_config(dict(args.speculative_config), given)
+        args.speculative_config = _speculative_config(dict(given["speculative_config"]))
     elif not versions.IS_V0 and args.async_scheduling is None:
         args.async_scheduling = True  # It is off by default in 0.13.
     return args
 
 
-def _speculative_config(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    model = str(config.get("model") or "ngram")
-    if not config.get("method") and model not in ("ngram", "[ngram]"):
-        # 0.16 does not infer the method.
-        name = model.lower().rpartition("/")[2]
-        config["method"] = next(
-            (each for each in ("eagle3", "eagle") if each in name), "draft_model"
-        )
-    given["speculative_config"] = dict(config)
+def _speculative_config(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("method") == "draft_model" and (0, 13) <= versions.RELEASE < (0, 15):
         # These releases refuse draft models. Their scheduler only needs to expect drafts.
         return {"method": "ngram", "num_speculative_tokens": config.get("num_speculative_tokens")}

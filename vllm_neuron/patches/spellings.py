@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import json
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from vllm_neuron.patches import defaults
 from vllm_neuron.patches.wrapping import around, needed_by
 
 _OVERRIDES = "override_neuron_config"
@@ -35,6 +37,7 @@ def accept_keywords() -> None:
     has refused an unknown keyword.
     """
     _after_import("vllm.engine.arg_utils", _patch_engine_args)
+    _after_import("vllm.entrypoints.llm", _mark_llm_defaults)
 
 
 def accept_flags(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +76,8 @@ def _patch_engine_args(module: Any) -> None:
         old = {name: keywords.pop(name, None) for name in missing}
         if "async_scheduling" in fields:  # 0.13's default of False would hide the user's False.
             keywords.setdefault("async_scheduling", None)
+        for name in defaults.NAMES:
+            keywords.setdefault(name, defaults.marked(getattr(module.EngineArgs, name)))
         original(args, *rest, **keywords)
         _apply(args, old)
 
@@ -86,6 +91,23 @@ def _patch_engine_args(module: Any) -> None:
         return args
 
     module.EngineArgs.from_cli_args = classmethod(from_flags)
+
+    @around(module.EngineArgs, "add_cli_args")
+    def _(original: Any, parser: argparse.ArgumentParser) -> Any:
+        parser = original(parser)
+        marks = {name: defaults.marked(parser.get_default(name)) for name in defaults.NAMES}
+        parser.set_defaults(**marks)
+        return parser
+
+    module.EngineArgs.add_cli_args = staticmethod(module.EngineArgs.add_cli_args)
+
+
+def _mark_llm_defaults(module: Any) -> None:
+    """LLM has defaults of its own, and hands them to EngineArgs as if the user had."""
+    keywords = inspect.unwrap(module.LLM.__init__).__kwdefaults__
+    keywords |= {
+        name: defaults.marked(keywords[name]) for name in defaults.NAMES if name in keywords
+    }
 
 
 def _apply(args: Any, old: dict[str, Any]) -> None:

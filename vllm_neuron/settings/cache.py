@@ -24,6 +24,9 @@ DEFAULT_MAX_LEN = 4096
 _POOLING_SLOTS = 64
 _DEFAULT_BLOCK = 32
 DEFAULT_CHUNK = 512
+# vLLM's largest default for the tokens in a step on a GPU. If images may not be split, vLLM wants
+# room in a step for the largest that the processor can make, even one that max_model_len rules out.
+WHOLE_IMAGE_BUDGET = 16384
 
 
 def budget(spec: Spec, given: Mapping[str, Any]) -> int:
@@ -89,7 +92,7 @@ def with_default_slots(spec: Spec, given: Mapping[str, Any]) -> Spec:
     if "max_num_seqs" in given:
         return spec
     if not spec.task.generates:
-        return replace(spec, slots=_POOLING_SLOTS)
+        return replace(spec, slots=max(spec.slots, _POOLING_SLOTS))
     return replace(spec, slots=max(spec.slots, frameworks.describe(spec).fewest_slots))
 
 

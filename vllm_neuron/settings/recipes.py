@@ -90,8 +90,9 @@ def _prefer_eagle_to_paging(overrides: dict[str, Any], given: dict[str, Any]) ->
     A draft model or ngram keeps its refusal, since the static graphs run those over a paged cache.
     """
     speculation = given.get("speculative_config") or {}
-    name = speculation.get("method") or str(speculation.get("model")).rpartition("/")[2]
-    is_eagle = "eagle" in name.lower() or overrides.get("enable_eagle_speculation")
+    is_eagle = speculation.get("method") in ("eagle", "eagle3") or overrides.get(
+        "enable_eagle_speculation"
+    )
     if not (speculation and is_eagle and given.get("enable_prefix_caching")):
         return
     logger.warning(

@@ -9,17 +9,21 @@ from typing import Any
 
 import torch
 
+from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import Refusals, UnsupportedError
 from vllm_neuron.model import formats
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import (
     cache,
     chip,
+    draft_method,
     environment,
     features,
     flags,
     framework,
+    generation,
     pipeline,
     places,
     pooling,
@@ -28,6 +32,7 @@ from vllm_neuron.settings import (
     reasons,
     recipes,
     recurrence,
+    sentence_modules,
     sizing,
     tracing,
 )
@@ -84,6 +89,10 @@ def prepare(given: dict[str, Any]) -> dict[str, Any]:
         given, overrides = dict(given), gather(given)
         if given.get("quantization") in formats.FLAG_VALUES:  # It asks nothing of the device.
             given["stored_format"] = given.pop("quantization")
+        if given.get("speculative_config"):
+            given["speculative_config"] = draft_method.completed(given)
+        if tracing.is_describing():  # NNsight then asks for one core, whatever the user chose.
+            given.pop("tensor_parallel_size", None)
         refusals.attempt(recipes.translate, overrides, given)
         if given.get("max_model_len") == -1:  # In vLLM, -1 means "as long as fits".
             del given["max_model_len"]
@@ -118,6 +127,12 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         spec = precision.fitted(
             wanted, lambda each: sizing.sized(each, given, names, not versions.IS_V0, share_cores)
         )
+        if spec.suppressed_tokens and not frameworks.returns_logits(spec):
+            refusals.add(
+                "The model's generation config suppresses some tokens, which graphs that return no "
+                "logits cannot do. Compile with VLLM_NEURON_SAMPLING=exact, or pass "
+                "--generation-config vllm to allow those tokens."
+            )
         ours = {
             SPEC_KEY: spec.to_dict(),
             _GIVEN_KEY: {
@@ -156,8 +171,12 @@ def _as_asked(config: Any, given: Mapping[str, Any], refusals: Refusals) -> tupl
         framework="",
         model=checkpoint,
         dtype=dtype,
-        max_len=max_len if "max_model_len" in given else min(max_len, cache.DEFAULT_MAX_LEN),
-        slots=given.get("max_num_seqs", cache.DEFAULT_SLOTS),
+        max_len=max_len
+        if "max_model_len" in given
+        else min(max_len, _default_len(checkpoint, model)),
+        slots=given.get(
+            "max_num_seqs", max(cache.DEFAULT_SLOTS, given.get("max_num_active_seqs", 0))
+        ),
         tp=given.get("tensor_parallel_size", config.parallel_config.tensor_parallel_size),
         cpu=cpu,
         sampling=refusals.attempt(features.sampling_mode, overrides) or "exact",
@@ -175,11 +194,21 @@ def _as_asked(config: Any, given: Mapping[str, Any], refusals: Refusals) -> tupl
             "--enable-prompt-embeds needs vLLM 0.13 or later, and a model that generates text."
         )
         spec = replace(spec, takes_prompt_embeds=False)
+    if spec.task.generates:
+        suppressed = refusals.attempt(generation.suppressed_tokens, model)
+        spec = replace(spec, suppressed_tokens=suppressed or [])
     spec = refusals.attempt(features.with_cache_format, spec, given, model_dtype) or spec
     refusals.add(*flags.unsupported_for(spec, given))
     refusals.attempt(formats.require_named, spec.model, given.get("stored_format"))
     log_reading(spec.model, dtype)
     return spec, max_len
+
+
+def _default_len(checkpoint: Checkpoint, model_config: Any) -> int:
+    """Returns the longest sequence to build for, if the model takes as much and no flag says."""
+    buckets = (environment.PREFILL_BUCKETS.get() or []) + (environment.DECODE_BUCKETS.get() or [])
+    saved = None if checkpoint.task.generates else sentence_modules.longest_text(model_config)
+    return max([min(cache.DEFAULT_MAX_LEN, saved or cache.DEFAULT_MAX_LEN), *buckets])
 
 
 def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
@@ -210,9 +239,13 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
     if versions.IS_V0:
         versions.fit_v0_scheduler(config, is_chunked)
     decode_tokens = spec.slots * (1 + spec.lookahead)
+    # The default number of tokens in a step gives way to the flags that need more.
+    wanted = given.get("max_num_scheduled_tokens", 0)
+    if spec.takes_images and config.scheduler_config.disable_chunked_mm_input:
+        wanted = max(wanted, spec.max_len + decode_tokens, cache.WHOLE_IMAGE_BUDGET)
     if is_chunked and spec.paging:
         # The budget may exceed one chunk, so that several short prompts can share a step.
-        default_budget = max(spec.paging.chunk, cache.DEFAULT_CHUNK)
+        default_budget = max(spec.paging.chunk, cache.DEFAULT_CHUNK, wanted)
         min_budget = decode_tokens
         budget = max(given.get("max_num_batched_tokens", default_budget), min_budget)
     else:
@@ -223,7 +256,7 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
         min_budget = (
             spec.max_len + decode_tokens if spec.task.generates else spec.max_len * spec.slots
         )
-        budget = max(given.get("max_num_batched_tokens", 0), min_budget)
+        budget = max(given.get("max_num_batched_tokens", wanted), min_budget)
     if budget != given.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)
     versions.set_scheduler_limits(config.scheduler_config, spec, budget, is_chunked)
