@@ -48,6 +48,8 @@ spec:
               valueFrom: {secretKeyRef: {name: vllm-neuron, key: VLLM_API_KEY, optional: true}}
             - name: VLLM_HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # vLLM checks only an image's first address, so an allowed site could send it anywhere.
+            - {name: VLLM_MEDIA_URL_ALLOW_REDIRECTS, value: "0"}
             # A server has too little memory to compile, so a missing build is an error.
             - {name: VLLM_NEURON_DISABLE_WARMUP_COMPILE, value: "1"}
           volumeMounts:

@@ -9,6 +9,9 @@ data:
     tensor-parallel-size: 2
     max-model-len: 4096
     max-num-seqs: 8
+    # The hosts from which a request's image may be fetched. No host matches n/a, which leaves
+    # data: URLs. Without this line, a client could make the pod request any address.
+    allowed-media-domains: n/a
 ---
 apiVersion: v1
 kind: ConfigMap

@@ -1,8 +1,13 @@
 """Tiny models that see, random images for them, and Hugging Face's logits for such prompts."""
 
+import base64
 import copy
 import functools
+import io
+import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import torch
@@ -125,6 +130,39 @@ def drawn(shape, colour, size):
     pen, box = ImageDraw.Draw(picture), (size[0] / 5, size[1] / 5, size[0] * 0.8, size[1] * 0.8)
     (pen.ellipse if shape == "circle" else pen.rectangle)(box, fill=colour)
     return picture
+
+
+def png(picture):
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def as_part(file):
+    """A part of a chat message, for an image's bytes or its URL."""
+    if isinstance(file, bytes):
+        file = f"data:image/png;base64,{base64.b64encode(file).decode()}"
+    return {"type": "image_url", "image_url": {"url": file}}
+
+
+@contextmanager
+def picture_site(file):
+    """Serves an image on loopback, to which /moved redirects. Yields the port and each path."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(302 if self.path == "/moved" else 200)
+            self.send_header("Location", "/picture")
+            self.end_headers()
+            self.wfile.write(b"" if self.path == "/moved" else file)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_port, asked
+        finally:
+            server.shutdown()
 
 
 def with_processor(models, model_type):

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import importlib
 import re
 
 import pytest
@@ -21,13 +22,13 @@ from tests.support.chart import (
     variables_of,
 )
 from tests.support.kubernetes_api import cluster_with
+from tests.support.pictures import as_part, drawn, picture_site, png
 from vllm_neuron.compat import versions
 from vllm_neuron.machine.instances import INSTANCES
 
 EXAMPLES = {path.stem: path for path in (CHART.parent / "examples").glob("*.yaml")}
 PIPELINE = {"stages": 4, "hosts": 2}
 SCHEDULER = {"schedulerName": "default-scheduler"}
-SALT = {"secretSalt": "0123456789abcdef"}
 EVERYTHING = {
     "image": {"repository": "registry.invalid/a", "tag": "1.10", "pullSecrets": ["pull"]},
     "env": {"A": 1},
@@ -223,13 +224,19 @@ def test_the_plain_job_and_server_read_the_same_flags(tmp_path):
     )
     assert built.model == yaml.safe_load(text)["model"]
     assert vars(built) | {"shutdown_timeout": 0} == vars(served) | {"shutdown_timeout": 0}
+    assert served.allowed_media_domains == ["n/a"]
     assert served.tensor_parallel_size == 2 * chips(pods(objects)["server"])
 
 
 def test_without_draining():
     server = container(pods(render(drain={"pauseSeconds": 0, "finishSeconds": 0}))["server"])
     assert "lifecycle" not in server
-    assert server["args"] == ["a/model", "--tensor-parallel-size=2"]
+    assert server["args"] == [
+        "a/model",
+        "--tensor-parallel-size=2",
+        "--allowed-media-domains",
+        "n/a",
+    ]
 
 
 @pytest.mark.parametrize("setup", ["plain", "autoscaled", "everything"])
@@ -247,10 +254,6 @@ def secret_behind(objects, role, variable):
     return secret["metadata"], base64.b64decode(secret["data"][reference["key"]]).decode()
 
 
-def checksum(objects, role):
-    return pods(objects)[role]["metadata"]["annotations"]["checksum/secrets"]
-
-
 def test_secrets():
     assert not {"HF_TOKEN", "VLLM_API_KEY"} & set(sources(pods(render())["server"]))
     mine = render(hubToken={"existingSecret": "mine", "key": "k"})
@@ -258,30 +261,41 @@ def test_secrets():
         "secretKeyRef": {"name": "mine", "key": "k"}
     }
     assert not of_kind(mine, "Secret")
-    first, second = (render(apiKey={"value": each}, **SALT) for each in ("first-key", "second-key"))
-    assert secret_behind(first, "server", "VLLM_API_KEY")[1] == "first-key"
-    assert "first-key" not in str(first)
-    assert pods(first)["server"] != pods(second)["server"]  # So the servers restart.
-    assert the(first, "Job") == the(second, "Job")
+    made = render(apiKey={"value": "first-key"})
+    assert secret_behind(made, "server", "VLLM_API_KEY")[1] == "first-key"
+    assert "first-key" not in str(made)
 
 
-def test_only_the_secret_holds_what_a_guess_could_be_tested_against():
-    """Two installs with the same secrets have no hash in common, not even in the Job's name."""
-    first, second = (render(apiKey={"value": "k"}, hubToken={"value": "t"}) for _ in range(2))
-    for role in "server", "compile":
-        assert len({checksum(first, role), checksum(second, role)}) == 2
-    assert the(first, "Job")["metadata"]["name"] != the(second, "Job")["metadata"]["name"]
-    stored = the(first, "Secret")["data"]["salt"]
-    rest = str([each for each in first if each["kind"] != "Secret"])
-    assert stored not in rest and base64.b64decode(stored).decode() not in rest
+@pytest.mark.parametrize("options", [(), ("--is-upgrade",)])
+def test_nothing_but_a_secret_depends_on_the_secrets(options):
+    first, second = (
+        [each for each in made if each["kind"] != "Secret"]
+        for text in "ab"
+        for made in [render(*options, apiKey={"value": text}, hubToken={"value": text})]
+    )
+    assert first == second
 
 
 def test_an_upgrade_restarts_the_servers_only_for_a_new_secret(tmp_path):
-    installed = render(apiKey={"value": "old"})
+    def secrets(key, token):
+        return {"apiKey": {"value": key}, "hubToken": {"value": token}}
+
+    # To `helm template` every revision is 1, so the cluster's objects are given another.
+    installed = render(**secrets("key", "token"))
+    for each in the(installed, "Secret"), pods(installed)["server"]:
+        assert each["metadata"]["annotations"] == {"revision/apiKey": "1", "revision/hubToken": "1"}
+        each["metadata"]["annotations"] = {"revision/apiKey": "7", "revision/hubToken": "5"}
     with cluster_with(installed, tmp_path) as options:
-        same, changed = (render(*options, apiKey={"value": each}) for each in ("old", "new"))
-    assert all(the(same, kind) == the(installed, kind) for kind in ("Deployment", "Secret"))
-    assert checksum(changed, "server") != checksum(installed, "server")
+        same, new_key, new_token = (
+            render(*options, **secrets(*each))
+            for each in (("key", "token"), ("new", "token"), ("key", "new"))
+        )
+    for kind in "Deployment", "Secret":
+        assert of_kind(same, kind)[0] == the(installed, kind)
+    for objects, key, token in (new_key, "1", "5"), (new_token, "7", "1"):
+        for each in of_kind(objects, "Secret")[0], pods(objects)["server"]:
+            wanted = {"revision/apiKey": key, "revision/hubToken": token}
+            assert each["metadata"]["annotations"] == wanted
 
 
 def test_an_upgrade_compiles_before_it_touches_the_servers():
@@ -292,7 +306,7 @@ def test_an_upgrade_compiles_before_it_touches_the_servers():
     assert hook["helm.sh/hook"] == metadata["annotations"]["helm.sh/hook"] == "pre-upgrade"
     assert int(metadata["annotations"]["helm.sh/hook-weight"]) < 0
     assert token == "new"
-    assert "annotations" not in secret_behind(upgrade, "server", "HF_TOKEN")[0]
+    assert "helm.sh/hook" not in secret_behind(upgrade, "server", "HF_TOKEN")[0]["annotations"]
     at_once = render("--is-upgrade", compile={"beforeUpgrade": False})
     assert the(at_once, "Job") == the(render(), "Job")
 
@@ -397,15 +411,40 @@ def test_a_pod_can_have_a_whole_node_under_any_scheduler_and_no_more(name):
         render(instanceTypes=[name], flags={"data-parallel-size": whole + 1}, **SCHEDULER)
 
 
-@pytest.mark.skipif(versions.IS_V0, reason="vLLM 0.9.2 has no such flag, and takes no images")
 @pytest.mark.parametrize(
     ("domains", "allowed"),
-    [(["*"], None), ([], ["none.invalid"]), (["a.example", "b.example"],) * 2],
+    [(["*"], None), ([], ["n/a"]), (["a.example", "b.example"],) * 2],
 )
 def test_media_domains(domains, allowed):
     server = pods(render(mediaDomains=domains))["server"]
     assert parse(arguments_of(server)).allowed_media_domains == allowed
     assert variables_of(server).get("VLLM_MEDIA_URL_ALLOW_REDIRECTS") == (allowed and "0")
+
+
+def test_by_default_a_server_fetches_from_no_host():
+    server = pods(render())["server"]
+    assert parse(arguments_of(server)).allowed_media_domains == ["n/a"]
+    for pod in server, pods(objects_of("plain"))["server"]:
+        assert variables_of(pod)["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] == "0"
+    compose = yaml.safe_load((CHECKOUT / "docker" / "compose.yaml").read_text())
+    for service in compose["services"].values():
+        words = [re.sub(r"\$\{\w+:-(.*)\}", r"\1", each) for each in service["command"]]
+        assert parse(words).allowed_media_domains == ["n/a"]
+        assert "VLLM_MEDIA_URL_ALLOW_REDIRECTS=0" in service["environment"]
+
+
+@pytest.mark.skipif(versions.IS_V0, reason="vLLM 0.9.2 takes no images")
+def test_vllm_fetches_nothing_under_the_default_list_but_reads_data_urls():
+    module = "media" if versions.RELEASE >= (0, 16) else "utils"
+    allowed = parse(arguments_of(pods(render())["server"])).allowed_media_domains
+    connector = importlib.import_module(f"vllm.multimodal.{module}").MediaConnector(
+        allowed_media_domains=allowed
+    )
+    file = png(drawn("circle", "red", (8, 6)))
+    assert connector.fetch_image(as_part(file)["image_url"]["url"]).size == (8, 6)
+    with picture_site(file) as (port, asked), pytest.raises(Exception, match="allowed domains"):
+        connector.fetch_image(f"http://127.0.0.1:{port}/picture")
+    assert not asked
 
 
 def test_a_pipeline_on_one_host_is_a_deployment():
@@ -467,7 +506,6 @@ def test_a_probe_that_runs_a_step_has_time_for_it():
         ({"chips": 2}, "Set schedulerName"),
         ({"chips": 2, "instanceTypes": ["trn1.32xlarge"], **SCHEDULER}, "only 1, 4, 8, 16"),
         ({"chips": 13, **SCHEDULER}, "asks for 13 chips"),
-        ({"secretSalt": "short"}, "secretSalt"),
         ({"mediaDomains": ["*", "a.example"]}, "allows every domain"),
         ({"mediaDomains": ["*.example"]}, "mediaDomains"),
         ({"mediaDomains": [], "flags": {"allowed-media-domains": "a"}}, "Remove those"),

@@ -49,6 +49,8 @@ def accept_flags(parser: argparse.ArgumentParser) -> None:
         "--speculative-model": {},
         "--num-speculative-tokens": {"type": int},
         "--speculative-max-model-len": {"type": int},
+        # The chart passes this to every image. vLLM 0.9.2 lacks it, and here it fetches nothing.
+        "--allowed-media-domains": {"nargs": "+"},
     }
     known = parser._option_string_actions
     for flag, options in flags.items():

@@ -21,12 +21,10 @@ envFrom: []
 # For each, name a Secret of yours and its key, or give the value and the chart makes a Secret.
 hubToken: {existingSecret: "", key: token, value: ""}
 apiKey: {existingSecret: "", key: key, value: ""}
-# Salts the checksum of those values. Helm makes one and keeps it. `helm template` cannot keep it,
-# so there give 16 or more random characters, and guard them like the secrets.
-secretSalt: ""
 
-# The hosts from which a request's image may be fetched. * is any, and [] leaves only data: URLs.
-mediaDomains: ["*"]
+# The hosts from which a request's image may be fetched. With none, clients send data: URLs.
+# ["*"] lets any client make the pod request any address that it reaches.
+mediaDomains: []
 
 # The weights and the builds.
 cache:

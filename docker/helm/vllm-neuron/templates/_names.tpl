@@ -47,14 +47,17 @@ matchExpressions:
 {{- end }}
 
 {{/*
-The salt of the secrets' checksum. It is made at the first install and kept in the chart's Secret,
-so that an upgrade with the same secrets restarts nothing. It goes into .Values, so that every
-template gets the same one.
+Takes a list: the chart's context, and hubToken or apiKey. Gives the revision of the release in which
+that value last changed, which says nothing about the value. The chart's Secret remembers it.
 */}}
-{{- define "neuron.salt" -}}
-{{- if not .Values.secretSalt }}
-{{- $kept := lookup "v1" "Secret" .Release.Namespace .Release.Name | dig "data" "salt" "" | b64dec }}
-{{- $_ := set .Values "secretSalt" ($kept | default (randAlphaNum 32)) }}
+{{- define "neuron.secretRevision" -}}
+{{- $root := first . }}
+{{- $name := last . }}
+{{- $kept := lookup "v1" "Secret" $root.Release.Namespace $root.Release.Name }}
+{{- $old := dig "data" (ternary "HF_TOKEN" "VLLM_API_KEY" (eq $name "hubToken")) "" $kept }}
+{{- if eq $old (b64enc (index $root.Values $name).value) }}
+{{- dig "metadata" "annotations" (printf "revision/%s" $name) $root.Release.Revision $kept }}
+{{- else }}
+{{- $root.Release.Revision }}
 {{- end }}
-{{- .Values.secretSalt }}
 {{- end }}

@@ -10,14 +10,11 @@ server (which answers HTTP, and leads a pipeline) or follower.
 labels:
   {{- merge $labels $values.podLabels | toYaml | nindent 2 }}
 {{- $annotations := deepCopy $values.podAnnotations }}
-{{- $secrets := list $values.hubToken.value (ternary "" $values.apiKey.value (eq .role "compile")) }}
-{{- if compact $secrets }}
-{{- /*
-A pod reads its variables once, so a new secret needs new pods. Without the salt, whoever may list
-pods could test guesses against this hash.
-*/}}
-{{- $salted := prepend $secrets (include "neuron.salt" .root) }}
-{{- $_ := set $annotations "checksum/secrets" (toJson $salted | sha256sum) }}
+{{- /* A pod reads its variables once, so a new secret needs new pods. */}}
+{{- range $name := ternary (list "hubToken") (list "hubToken" "apiKey") (eq .role "compile") }}
+{{- if (index $values $name).value }}
+{{- $_ := set $annotations (printf "revision/%s" $name) (include "neuron.secretRevision" (list $.root $name)) }}
+{{- end }}
 {{- end }}
 {{- with $annotations }}
 {{ include "neuron.annotations" . }}
@@ -155,9 +152,9 @@ spec:
       args:
         {{- include "neuron.flags" .root | nindent 8 }}
         {{- if not (has "*" $values.mediaDomains) }}
-        {{- /* To vLLM, an empty list allows every domain. No name ending in .invalid resolves. */}}
+        {{- /* To vLLM, an empty list allows every domain. No URL's host can have a slash. */}}
         - "--allowed-media-domains"
-        {{- range $values.mediaDomains | default (list "none.invalid") }}
+        {{- range $values.mediaDomains | default (list "n/a") }}
         - {{ quote . }}
         {{- end }}
         {{- end }}

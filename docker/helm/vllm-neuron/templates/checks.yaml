@@ -69,7 +69,7 @@
 
 {{- if not (has "*" .Values.mediaDomains) }}
 {{- if or (hasKey .Values.flags "allowed-media-domains") (hasKey .Values.env "VLLM_MEDIA_URL_ALLOW_REDIRECTS") }}
-{{- fail "mediaDomains decides on flags.allowed-media-domains and env.VLLM_MEDIA_URL_ALLOW_REDIRECTS. Remove those." }}
+{{- fail "mediaDomains decides on flags.allowed-media-domains and env.VLLM_MEDIA_URL_ALLOW_REDIRECTS. Remove those, and list the hosts in mediaDomains." }}
 {{- end }}
 {{- else if gt (len .Values.mediaDomains) 1 }}
 {{- fail "A * in mediaDomains allows every domain. Remove it, or the others." }}

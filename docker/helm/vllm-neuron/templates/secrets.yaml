@@ -3,8 +3,13 @@ apiVersion: v1
 kind: Secret
 metadata:
   {{- include "neuron.metadata" . | nindent 2 }}
+  annotations:
+    {{- range $name := list "hubToken" "apiKey" }}
+    {{- if (index $.Values $name).value }}
+    revision/{{ $name }}: {{ include "neuron.secretRevision" (list $ $name) | quote }}
+    {{- end }}
+    {{- end }}
 data:
-  salt: {{ include "neuron.salt" . | b64enc | quote }}
   {{- with .Values.hubToken.value }}
   HF_TOKEN: {{ b64enc . | quote }}
   {{- end }}
