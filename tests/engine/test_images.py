@@ -1,13 +1,18 @@
 """Each family's own processor through vLLM, and prompt embeddings."""
 
+import io
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image, ImageFile
 
 from tests.support import sdk
 from tests.support.engines import PAGED, engine, params
 from tests.support.models import prompt
-from tests.support.pictures import drawn, with_processor
+from tests.support.pictures import as_part, drawn, png, with_processor
 from vllm_neuron.compat.failures import BadRequest
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="these need vLLM 0.13 or later")
@@ -56,6 +61,44 @@ def test_pictures_through_the_processor(models, model_type, where):
         best = torch.cat(expected.logits).log_softmax(-1).amax(-1).sum()
         assert list(output.outputs[0].token_ids) == expected.sequences[0, -4:].tolist()
         assert output.outputs[0].cumulative_logprob == pytest.approx(float(best), abs=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_images_that_cannot_fit_are_refused_from_their_sizes(models):
+    model, placeholder = with_processor(models, "qwen2_5_vl")
+    template = "{% for part in messages[0]['content'] %}" + placeholder + "{% endfor %}"
+    tiny, large, huge = (png(Image.new("1", (side, side))) for side in (4, 64, 10_000))
+
+    def chat(*files, **options):
+        messages = [{"role": "user", "content": [as_part(each) for each in files]}]
+        formats = {"chat_template": template, "chat_template_content_format": "openai"}
+        return running.llm.chat(messages, params(1), **formats, mm_processor_kwargs=options or None)
+
+    def generate(*images):
+        given = {"prompt": placeholder * len(images), "multi_modal_data": {"image": list(images)}}
+        return running.llm.generate(given, params(1))
+
+    with engine(model, max_model_len=128) as running:
+        with (
+            mock.patch.object(ImageFile.ImageFile, "load") as decode,
+            mock.patch.object(transformers.BaseImageProcessor, "__call__") as process,
+        ):
+            for request, cause in (
+                (lambda: chat(*[tiny] * 200), "At most 127 image"),
+                (lambda: chat(large, large), "take 128 tokens"),
+                (lambda: chat(tiny, min_pixels=10**6, max_pixels=10**7), "take 15625 tokens"),
+                (lambda: chat(huge), "largest has 100,000,000"),
+                (lambda: chat(b"no picture"), "cannot be read"),
+                (lambda: generate(*[Image.open(io.BytesIO(large))] * 40), "take 2560 tokens"),
+                (lambda: generate(Image.open(io.BytesIO(huge))), "largest has 100,000,000"),
+                (lambda: generate(np.zeros((64, 64, 3)), np.zeros((3, 64, 64))), "take 128 tokens"),
+            ):
+                with pytest.raises(BadRequest, match=cause):
+                    request()
+        assert not decode.called and not process.called
+        # The same images fit once the request has them scaled down.
+        (output,) = chat(large, large, min_pixels=64, max_pixels=32 * 32)
+        assert output.prompt_token_ids.count(model.hf.config.image_token_id) == 32
 
 
 def test_prompt_embeddings(llama):

@@ -1,7 +1,5 @@
 """SmolVLM over HTTP, on pictures that are drawn here."""
 
-import base64
-import io
 import json
 import runpy
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +9,10 @@ import openai
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from tests.support import sdk
-from tests.support.pictures import drawn
+from tests.support.pictures import as_part, drawn, picture_site, png
 from tests.support.server import serve
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="images need vLLM 0.13 or later")
@@ -21,16 +20,6 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What shape and colour is this?"
 # By default every picture becomes 17 tiles, which take minutes on a CPU.
 ONE_TILE = {"size": {"longest_edge": 512}}
-
-
-def part(data):
-    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def png(picture):
-    picture.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 def message(*parts):
@@ -51,25 +40,36 @@ def test_smolvlm_equals_hugging_face(tmp_path):
     circle, square = drawn("circle", "red", (96, 64)), drawn("square", "blue", (50, 120))
     flags = ["--max-model-len", "512", "--limit-mm-per-prompt", '{"image": 2}']
     flags += ["--mm-processor-kwargs", json.dumps(ONE_TILE)]
-    with serve(MODEL, "cpu", tmp_path, *flags) as server:
+    flags += ["--allowed-media-domains", "127.0.0.1"]
+    env = {"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}  # The chart sets these two for a listed domain.
+    with serve(MODEL, "cpu", tmp_path, *flags, env=env) as server:
 
-        def ask(*parts):
+        def ask(*parts, **more):
             answer = server.client.chat.completions.create(
-                model=MODEL, messages=message(*parts), temperature=0, max_tokens=8
+                model=MODEL, messages=message(*parts), temperature=0, max_tokens=8, extra_body=more
             )
             return answer.choices[0].message.content
 
         cases = [[circle], [square], [], [square, circle]]
         with ThreadPoolExecutor(len(cases)) as pool:
-            answers = list(pool.map(lambda each: ask(*(part(png(one)) for one in each)), cases))
+            answers = list(pool.map(lambda each: ask(*(as_part(png(one)) for one in each)), cases))
         video = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}
         for parts, cause in (
-            ([part(png(circle))] * 3, "At most 2 image"),
-            ([part(b"no picture")], "(?i)image"),
+            ([as_part(png(circle))] * 3, "At most 2 image"),
+            ([as_part(b"no picture")], "(?i)image"),
+            ([as_part(png(Image.new("1", (10_000, 10_000))))], "largest has 100,000,000"),
             ([video], "has a video"),
         ):
             with pytest.raises(openai.BadRequestError, match=cause):
                 ask(*parts)
+        with pytest.raises(openai.BadRequestError, match="take 832 tokens"):
+            ask(as_part(png(circle)), mm_processor_kwargs={"size": {"longest_edge": 2048}})
+        with picture_site(png(circle)) as (port, asked):
+            assert ask(as_part(f"http://127.0.0.1:{port}/allowed")) == answers[0]
+            for url in f"http://localhost:{port}/unlisted", f"http://127.0.0.1:{port}/moved":
+                with pytest.raises(openai.BadRequestError):
+                    ask(as_part(url))
+        assert asked == ["/allowed", "/moved"]
         circle.save(tmp_path / "circle.png")
         example = runpy.run_path(str(Path(__file__).parents[2] / "examples/image_question.py"))
         longer = example["ask"](str(tmp_path / "circle.png"), QUESTION, f"{server.url}/v1")

@@ -33,3 +33,16 @@ def prompt_processors() -> list[tuple[Any, str]]:
             owners.append(getattr(importlib.import_module(module), name, None))
     methods = "_process_multimodal", "_process_multimodal_async"
     return [(owner, name) for owner in owners for name in methods if hasattr(owner, name)]
+
+
+def processor_of(owner: Any) -> Any:
+    """Returns the multimodal processor of an instance of one of those classes."""
+    return (getattr(owner, "get_mm_processor", None) or owner._get_mm_processor)()
+
+
+def open_image(file: Any) -> Any:
+    """Reads an image's header. Later releases allow only some of Pillow's formats."""
+    from PIL import Image
+    from vllm.multimodal import image
+
+    return getattr(image, "open_image", Image.open)(file)

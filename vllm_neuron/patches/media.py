@@ -1,15 +1,20 @@
-"""Lets vLLM process images for the models whose towers we run, and refuses other media by name."""
+"""Lets vLLM process images that fit, if we run the model's tower. Refuses other media by name."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
+import inspect
 import logging
 from contextvars import ContextVar
 from typing import Any
 
+from urllib3.util import parse_url
+
 from vllm_neuron.compat import media, versions
 from vllm_neuron.compat.failures import BadRequest
+from vllm_neuron.engine import image_limits
 from vllm_neuron.engine.admission import why_no_media
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.text_half import OTHER_PARTS, SECTIONS
@@ -26,6 +31,7 @@ _takes_images: ContextVar[bool] = ContextVar("vllm_neuron_takes_images", default
 
 def install() -> None:
     _load_no_processor()
+    _limit_images()
     _refuse_media()
     _keep_covered_images()
 
@@ -122,6 +128,50 @@ def _require_served(names: Any, owner: Any) -> None:
     config = getattr(owner, "_tracker", owner).model_config
     if reason := why_no_media(names, takes_images=bool(config.is_multimodal_model)):
         raise BadRequest(reason)
+
+
+@needed_by("0.13.0", "0.16.0", "0.24.0", "0.35.0")
+def _limit_images() -> None:
+    """vLLM decodes and scales all of a prompt's images, and only then looks at its length."""
+    if versions.IS_V0:
+        return
+
+    @around(*media.chat_part_parser())
+    def _(original: Any, part: Any, mm_parser: Any, *args: Any, **kwargs: Any) -> Any:
+        tracker = mm_parser._tracker
+        if not tracker.model_config.is_multimodal_model:
+            return original(part, mm_parser, *args, **kwargs)
+        _put_off_decoding(mm_parser._connector)
+        parsed = original(part, mm_parser, *args, **kwargs)
+        count = len(tracker._items_by_modality.get("image", ()))
+        image_limits.require_count(tracker.model_config, count)
+        return parsed
+
+    def admit(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(owner, *args, **kwargs)
+        data, options = call.arguments["mm_data"], call.arguments.get("mm_processor_kwargs")
+        if data.get("image") is not None:
+            given = image_limits.admitted(media.processor_of(owner), data["image"], options or {})
+            call.arguments["mm_data"] = {**data, "image": given}
+        return original(*call.args, **call.kwargs)
+
+    for owner, name in media.prompt_processors():
+        around(owner, name)(admit)
+
+
+def _put_off_decoding(connector: Any) -> None:
+    """Has one chat's MediaConnector read only each image's header, until all sizes are known."""
+
+    def load(original: Any, url: str, reader: Any, **options: Any) -> Any:
+        reader.load_bytes = functools.partial(image_limits.Undecoded.of, reader.load_bytes)
+        reader.load_file = lambda path: reader.load_bytes(path.read_bytes())
+        if url[:4].lower() == "http":
+            # vLLM 0.16 checks the domain with this parser, and would fetch with another.
+            url = parse_url(url).url
+        return original(url, reader, **options)
+
+    for name in {"load_from_url", "load_from_url_async"} - vars(connector).keys():
+        setattr(connector, name, functools.partial(load, getattr(connector, name)))
 
 
 @needed_by("0.35.0")
