@@ -12,10 +12,11 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_neuron.compat import versions
-from vllm_neuron.patches import spellings
+from vllm_neuron.patches import ports, spellings
 
 versions.require_supported()
 spellings.accept_keywords()
+ports.bind_torchs_stores()
 # With replicas, each API server waits this many seconds for the engines. vLLM's default of ten
 # minutes is shorter than one compile. vLLM reads it at import, just after it has loaded this file.
 os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))

@@ -78,6 +78,15 @@ SIGNS = {
     ),
     "media._load_no_processor": lambda: "multimodal" in source(MODEL_CONFIG, "ModelConfig"),
     "media._keep_covered_images": lambda: "strip_covered" in source("v1/core/sched/output.py"),
+    "media._limit_images": on_v1(lambda: lacks("max_model_len", "multimodal/parse.py")),
+    "api_key._guard_every_route": lambda: "url_path.startswith(" in source("entrypoints/**/*.py"),
+    "api_key._refuse_other_front_ends": lambda: '"grpc"' in source("entrypoints/cli/serve.py"),
+    "ports.bind_torchs_stores": lambda: lacks(
+        "listen", "distributed/parallel_state.py", "init_distributed_environment"
+    ),
+    "ports._bind_vllms_stores": lambda: bool(source("distributed/utils.py", "create_tcp_store")),
+    "ports._start_workers_on_loopback": lambda: lacks("GLOO_SOCKET", "**/uniproc_executor.py"),
+    "ports._start_replicas_on_loopback": on_v1(lambda: lacks("GLOO_SOCKET", "v1/engine/utils.py")),
     "media._refuse_media": lambda: lacks("chat", PLATFORM, "validate_request"),
     "model_config._hide_quantization": lambda: bool(source(MODEL_CONFIG, "_verify_quantization")),
     "model_config._follow_overrides": lambda: lacks(

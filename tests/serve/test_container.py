@@ -164,8 +164,7 @@ def test_other_arguments_are_those_of_vllm_serve(form, llama, tmp_path):
     with container(words, environment, port, tmp_path) as server:
         body = {"model": "m", "prompt": prompt(5), "max_tokens": 1}
         assert server.http.post("/v1/completions", json=body).status_code == 401
-        # The manual warns that vLLM's key does not guard this route.
-        assert server.http.post("/invocations", json=body).status_code == 200
+        assert server.http.post("/invocations", json=body).status_code == 401
         server.http.headers["Authorization"] = "Bearer k"
         assert server.complete(prompt(5), 8) == llama.greedy(prompt(5), 8)
 

@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 
 from tests.support import routes, sdk
@@ -30,6 +31,7 @@ static int mark(const char *name) {
 int nrt_inspect_begin(void) { return mark("begun"); }
 int nrt_inspect_stop(void) { return mark("stopped"); }
 """
+KEYS = ["none"] if sdk.IS_V0 else ["first", "none"]  # The tests' OpenAI client sends the last.
 HAS_BUDGETS = RELEASE >= (0, 24)
 OPENING, CLOSING = "<", "/>"
 HAS_ANTHROPICS_BUDGETS = RELEASE >= (0, 35)
@@ -67,8 +69,11 @@ def server(llama, folder):
     if HAS_BUDGETS:
         marks = {"reasoning_start_str": OPENING, "reasoning_end_str": CLOSING}
         flags += ["--reasoning-config", json.dumps(marks)]
+    flags += ["--root-path", "/proxy", "--api-key", *KEYS]
+    flags += ["--allowed-origins", '["http://localhost"]']
     where = "child" if sdk.is_present() and sdk.FRAMEWORK != sdk.TNX else "cpu"
     with serve(llama.path, where, folder, *flags, env=env) as running:
+        running.http.headers["Authorization"] = f"Bearer {KEYS[0]}"
         yield running
 
 
@@ -162,6 +167,39 @@ def test_every_route_is_accounted_for(server):
     assert len(known) == len(set(known))
     for path, file in routes.TRIED_ELSEWHERE.items():
         assert f'"{path.partition("{")[0]}' in Path(__file__).parents[2].joinpath(file).read_text()
+
+
+def test_without_the_key_only_health_checks_the_version_and_metrics_answer(server):
+    # The log also has the routes that the schema leaves out.
+    logged = re.findall(r"Route: (/\S*), Methods: ([A-Z, ]*[A-Z])", server.log)
+    known = {path: ["POST"] for path in (*routes.declared(), *REFUSED, "/later", "/healthy")}
+    known |= {path: methods.split(", ") for path, methods in logged} | routes.listed(server)
+    assert {"/invocations", "/openapi.json"} <= {path for path, _ in logged}
+    with httpx.Client(base_url=server.url, follow_redirects=True, timeout=60) as stranger:
+        for root in "", "/proxy":
+            statuses = {
+                (path, stranger.request(method, root + path).status_code)
+                for path, methods in known.items()
+                for method in methods
+            }
+            allowed = "/health", "/health_generate", "/ping", "/version", "/metrics", "/load"
+            answering = {(path, status) for path, status in statuses if status != 401}
+            assert answering == {(path, 200) for path in allowed if path in known}
+
+
+def test_keys_and_preflights(server):
+    def status(method, **headers):
+        body = routes.WORKING["/invocations"]
+        url = f"{server.url}/proxy/invocations"
+        return httpx.request(method, url, json=body, headers=headers, timeout=60).status_code
+
+    for key in KEYS:
+        assert status("POST", Authorization=f"Bearer {key}") == 200
+    for wrong in "Bearer", "Bearer non", "Basic none", "none":
+        assert status("POST", Authorization=wrong) == 401
+    preflight = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
+    assert status("OPTIONS", **preflight) == 200
+    assert status("POST", **preflight) == status("OPTIONS") == 401
 
 
 def test_the_routes_that_work(server, llama):

@@ -178,6 +178,20 @@ def test_refusals(translate, name, text, message):
         translate(**{f"SM_VLLM_{name}": text})
 
 
+def test_sagemaker_sends_no_key_so_none_may_be_set(translate, folder):
+    (folder / "flags.yaml").write_text("api-key: hush")
+    for words, variables in (
+        ([], {"VLLM_API_KEY": "hush"}),
+        ([], {"SM_VLLM_API_KEY": "hush"}),
+        ([], {"SM_VLLM_CONFIG": str(folder / "flags.yaml")}),
+        (["--api_key", "hush"], {}),
+    ):
+        with pytest.raises(UnsupportedError, match="IAM decides") as refusal:
+            translate(*words, **variables)
+        assert "hush" not in str(refusal.value)
+    assert translate(VLLM_API_KEY="")
+
+
 def test_the_build_that_comes_with_the_model(translate, folder, capsys):
     build = folder / "neuron-build"
     build.mkdir()

@@ -48,7 +48,7 @@ def address_of(words: list[str]) -> Address:
     except argparse.ArgumentError:
         return Address()
     if "config" in given:
-        given = _read_config(given["config"]) | given
+        given = read_config(given["config"]) | given
     texts: dict[str, Any] = {
         each.name: str(given[each.name]) for each in fields(Address) if given.get(each.name)
     }
@@ -100,7 +100,8 @@ def _connect(address: Address) -> socket.socket:
     return context.wrap_socket(connected)
 
 
-def _read_config(path: str) -> dict[str, Any]:
+def read_config(path: str) -> dict[str, Any]:
+    """Returns the flags in a --config file, or none if it cannot be read."""
     import yaml  # type: ignore[import-untyped, unused-ignore]
 
     with suppress(OSError, ValueError, yaml.YAMLError):

@@ -9,12 +9,14 @@ from __future__ import annotations
 import argparse
 import difflib
 import functools
+import itertools
 import json
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from vllm_neuron.container.health import read_config
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.settings import environment
 
@@ -56,7 +58,21 @@ def translate(words: list[str], variables: Mapping[str, str]) -> tuple[list[str]
     for name in sorted(given):
         if name.startswith(PREFIX):
             arguments += _arguments_for(name, given[name])
+    _refuse_key([*arguments, *words], given)
     return [*arguments, *words], {**variables, **_build_variable(model, folder, given)}
+
+
+def _refuse_key(words: list[str], variables: Mapping[str, str]) -> None:
+    """With a key, the endpoint would pass its health checks and then refuse every request."""
+    flags = {word.partition("=")[0].replace("_", "-") for word in words}
+    files = [path for flag, path in itertools.pairwise(words) if flag == "--config"]
+    in_a_file = any(read_config(path).get("api_key") for path in files)
+    if "VLLM_API_KEY" in variables or "--api-key" in flags or in_a_file:
+        raise UnsupportedError(
+            "An API key is set, but SageMaker sends none to /invocations, so every request would "
+            f"be refused. Remove VLLM_API_KEY, {PREFIX}API_KEY or --api-key. On SageMaker, IAM "
+            "decides who may call the endpoint."
+        )
 
 
 def _packed_model(folder: Path) -> str | None:

@@ -6,7 +6,15 @@ import functools
 import logging
 
 from vllm_neuron.compat import versions
-from vllm_neuron.patches import arguments, both_engines, media, model_config, refusals
+from vllm_neuron.patches import (
+    api_key,
+    arguments,
+    both_engines,
+    media,
+    model_config,
+    ports,
+    refusals,
+)
 
 
 @functools.cache
@@ -17,6 +25,8 @@ def install() -> None:
     arguments.install()
     model_config.install()
     media.install()
+    api_key.install()
+    ports.install()
     if versions.IS_V0:
         from vllm_neuron.patches import v0
 
