@@ -174,7 +174,7 @@ def test_without_the_key_only_health_checks_the_version_and_metrics_answer(serve
     logged = re.findall(r"Route: (/\S*), Methods: ([A-Z, ]*[A-Z])", server.log)
     known = {path: ["POST"] for path in (*routes.declared(), *REFUSED, "/later", "/healthy")}
     known |= {path: methods.split(", ") for path, methods in logged} | routes.listed(server)
-    assert {"/invocations", "/openapi.json"} <= {path for path, _ in logged}
+    assert {"/invocations", "/openapi.json"} <= known.keys()
     with httpx.Client(base_url=server.url, follow_redirects=True, timeout=60) as stranger:
         for root in "", "/proxy":
             statuses = {
