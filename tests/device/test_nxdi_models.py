@@ -123,6 +123,7 @@ VARIANTS = {
     "linear-rope-stray-window": ("llama", {"rope_scaling": LINEAR, **WINDOW}),
     "qwen2-unused-window": ("qwen2", {**QWEN_WINDOW, "max_window_layers": 2}),
     "gemma3-plain-rope": ("gemma3_text", {"rope_scaling": None, "tie_word_embeddings": False}),
+    "llama4-epsilon": ("llama4_text", {"rms_norm_eps": 0.1}),
     "llama4-tied": ("llama4_text", {"tie_word_embeddings": True, "attention_chunk_size": 48}),
 }
 

@@ -20,7 +20,18 @@ class Config(InferenceConfig):
         return MoENeuronConfig
 
 
+class Decoder(shipped.NeuronLlama4TextModel):
+    def init_model(self, config: Config) -> None:
+        super().init_model(config)
+        for module in self.modules():
+            # NxDI passes the epsilon of the query and key norm as its width, and so gets 1e-6.
+            if isinstance(module, shipped.L2Norm):
+                module.eps = config.rms_norm_eps
+
+
 class NeuronLlama4TextForCausalLM(shipped.NeuronLlama4TextForCausalLM):
+    _model_cls = Decoder
+
     @classmethod
     def get_config_cls(cls) -> Any:
         return Config
