@@ -207,6 +207,25 @@ def test_an_8_bit_checkpoint_must_fit_the_overrides(llama, tmp_path):
             check(broken, modules_to_not_convert=head)
 
 
+def test_an_fp8_checkpoint_must_end_where_the_chips_format_does(llama, tmp_path):
+    def check(largest):
+        layers = [name for name in llama.hf.state_dict() if name.endswith("proj.weight")]
+        changes = dict.fromkeys(layers, lambda each: each.to(torch.float8_e4m3fn))
+        changes[UP] = lambda each: torch.full_like(each, largest).to(torch.float8_e4m3fn)
+        changes |= {f"{name}_scale": torch.ones(1) for name in layers}
+        overrides = {
+            "quantized": True,
+            "quantization_dtype": "f8e4m3",
+            "modules_to_not_convert": ["lm_head"],
+            "quantized_checkpoints_path": str(altered(llama, tmp_path / str(largest), changes)),
+        }
+        audit(spec_of(llama.checkpoint, NXDI, overrides=overrides))
+
+    check(-240)
+    with pytest.raises(UnsupportedError, match=r"up_proj\.weight has FP8 values above 240"):
+        check(-256)
+
+
 def test_an_adapter_must_be_float_and_of_its_stated_rank(llama, adapters, tmp_path):
     spec = spec_of(llama.checkpoint, lora=Lora(1, 8, preloaded={"a": adapters[2].path}))
     audit(spec)

@@ -23,6 +23,12 @@ BUILDS = {
     "paged-plain-graphs": {"paged": True, "plain_graphs": True},
     "speculation-plain-graphs": {"speculation": NGRAM, "plain_graphs": True, "max_len": 100},
     "no-logits": {"sampling": "device", "max_len": 64, "overrides": {"output_logits": False}},
+    "paged-no-logits-synchronous": {
+        "paged": True,
+        "sampling": "device",
+        "max_len": 64,
+        "overrides": {"output_logits": False, "async_mode": False},
+    },
     "paged-tp2-host": {"paged": True, "tp": 2, "sampling": "host"},
 }
 

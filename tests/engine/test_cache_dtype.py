@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from tests.device.test_cache_scales import resized
 from tests.engine.test_drop_in import built_by_aws
 from tests.support import sdk
 from tests.support.devices import NGRAM, conforms, make_spec
@@ -43,6 +44,17 @@ def test_the_engine_serves_from_an_8_bit_cache(llama):
     ]
     # The prefill reads no cache, and the decodes read rounded keys and values.
     assert errors[0] < 1e-3 < max(errors) < 0.5
+
+
+def test_a_failed_check_names_it(llama, tmp_path):
+    """These values round to zero in 8 bits, and the checkpoint has no scales."""
+    model = resized(llama, tmp_path / "small", keys=[1, 1], values=[2**-16] * 2)
+    with (
+        pytest.raises(Exception, match=r"check at start failed.*Remove --kv-cache-dtype") as error,
+        engine(model, "neuron", **SIZES, **FP8, enable_prefix_caching=False),
+    ):
+        pass
+    assert "older SDK" not in str(error.value)
 
 
 @torch.no_grad()
@@ -176,11 +188,10 @@ def test_tnx_refuses_it_for_mixtral(models):
 
 
 @SLOW
-def test_a_folder_that_aws_built_must_have_it(llama, tmp_path):
+def test_a_folder_that_aws_built_cannot_have_it(llama, tmp_path):
     sizes = {"max_model_len": 256, "max_num_seqs": 3}
     with pytest.raises(ValueError, match="kv_cache_dtype is auto in the build and fp8 here"):
         resolved(llama, env=built_by_aws(llama, tmp_path / "float"), **sizes, **FP8)
     keys = {"kv_cache_quant": True} | ({"kv_quant_config": {}} if IS_RECENT_NXDI else {})
-    assert resolved(
-        llama, env=built_by_aws(llama, tmp_path / "fp8", **keys), **sizes, **FP8
-    ).adopted
+    with pytest.raises(ValueError, match="8-bit cache is not known to limit keys and values"):
+        resolved(llama, env=built_by_aws(llama, tmp_path / "fp8", **keys), **sizes, **FP8)

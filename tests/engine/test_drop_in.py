@@ -111,6 +111,10 @@ PAGED_BY_AWS["pa_num_blocks"] = 25
 )
 def test_a_folder_that_aws_built_runs(llama, models, tmp_path, settings):
     env = built_by_aws(models.get("llama", 5), tmp_path / "built", **settings)  # Other weights.
+    if "on_device_sampling_config" not in settings:  # It then returns no logits.
+        with pytest.raises(ValueError, match=r"returns no logits.*VLLM_NEURON_SAMPLING=device"):
+            configure(llama, "neuron", env, max_num_seqs=None, max_model_len=None)
+        env["VLLM_NEURON_SAMPLING"] = "device"
     before = contents(tmp_path / "built")
     with engine(llama, "neuron", env, max_num_seqs=None, max_model_len=None) as running:
         assert running.spec.slots == settings.get("batch_size", 3)

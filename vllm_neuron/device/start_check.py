@@ -319,7 +319,9 @@ class _Checker:
         results = [self._copy_of(each) for each in self._device.submit(rows)()]
         for row, result in zip(rows, results, strict=True):
             logits = result.logits
-            if logits is not None and not np.isfinite(logits).all():
+            # Where there are logits to compare with, a token that is marked is the sampler's fault.
+            is_marked = not (result.is_finite or self._capabilities.returns_logits)
+            if is_marked or (logits is not None and not np.isfinite(logits).all()):
                 remedy = "; float16 may overflow, so try --dtype bfloat16"
                 raise _WrongLogitsError(
                     "its outputs are not finite" + remedy * (self._spec.dtype == "float16")
@@ -378,7 +380,8 @@ class _Checker:
         An embedding is put in the copy's ``logits``, so that it is compared in the same way.
         """
         values = result.logits if result.pooled is None else result.pooled
-        return Result(result.tokens, None if values is None else values.copy())
+        copied = None if values is None else values.copy()
+        return Result(result.tokens, copied, is_finite=result.is_finite)
 
 
 def _difference(one: Result, other: Result) -> float:

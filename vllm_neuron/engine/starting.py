@@ -29,10 +29,18 @@ _LAST_RESORT = (
     "An older SDK may compile it: 2.25 is the oldest that this backend is tested with. "
     "`vllm-neuron verify` writes all that a bug report needs."
 )
+_NARROW_CACHE = (
+    "The 8-bit cache is the likeliest cause, since a model's keys and values may not fit its "
+    "range. Remove --kv-cache-dtype, or the override that asks for that cache."
+)
 
 
 class _WrongTowerError(GraphError):
     pass
+
+
+class _NarrowCacheError(GraphError):
+    """The logits of a device with an 8-bit cache failed the check."""
 
 
 @dataclass
@@ -101,8 +109,12 @@ class Starter:
             return failure
         if not isinstance(error, GraphError):
             return None
-        part = Part.VISION.name if isinstance(error, _WrongTowerError) else None
-        return Failure("check", f"The check at start failed: {error}.", part=part)
+        cause = f"The check at start failed: {error}."
+        if isinstance(error, _WrongTowerError):
+            return Failure("check", cause, part=Part.VISION.name)
+        if isinstance(error, _NarrowCacheError):
+            cause = f"{cause} {_NARROW_CACHE}"
+        return Failure("check", cause)
 
     def _build(self) -> dict[Part, Spec]:
         """Returns the parts with their builds, and falls back for as long as compiles fail."""
@@ -170,7 +182,8 @@ class Starter:
         try:
             plainer, step = self._ladder.step_down(self.spec, failure)
         except NoFallbackError as obstacles:
-            advice = "" if self.spec.cpu or failure.stage == "load" else _LAST_RESORT
+            has_remedy = failure.stage == "load" or _NARROW_CACHE in failure.cause
+            advice = "" if self.spec.cpu or has_remedy else _LAST_RESORT
             raise self._giving_up(failure.cause, str(obstacles), advice) from None
         self._unconfirmed.append((self._opener.failure_key(self.spec), failure))
         self.spec = plainer
@@ -189,6 +202,8 @@ class Starter:
             # Closing waits for the failed call, which may raise again.
             with suppress(RuntimeError):
                 device.close()
+            if check.logits_fault and device.capabilities.has_8_bit_cache:
+                raise _NarrowCacheError(check.logits_fault)
             raise GraphError(check.logits_fault or f"its sampler is wrong: {check.sampler_fault}")
         if Part.VISION in self.spec.compiled_parts():
             self._check_tower(device, check)

@@ -12,6 +12,10 @@ from vllm_neuron.device.spec import Spec
 KEY = "kv_cache_dtype"
 # These are vLLM's names for the two formats.
 E4M3, E5M2 = "fp8", "fp8_e5m2"
+# E4M3 ends at 448 on a GPU. These chips read the codes above 240 as infinity or NaN.
+LARGEST_E4M3 = 240.0
+# Why a build by one of AWS's backends is refused if it has an 8-bit cache.
+NOT_SATURATED = "its 8-bit cache is not known to limit keys and values to the format's range"
 
 
 def asked(spec: Spec) -> str | None:

@@ -42,10 +42,7 @@ class Output(Protocol):
         """Returns the logits of batch row ``index``, as [positions, vocabulary]."""
 
     def is_finite(self, index: int, position: int, token: int) -> bool:
-        """Whether ``token`` is in the vocabulary and its logit at ``position`` is finite.
-
-        If the graph returns no logits, only the vocabulary is checked.
-        """
+        """Whether ``token`` is in the vocabulary and its logit at ``position`` is finite."""
 
     def tapped(self, index: int) -> list[Logits]:
         """Returns batch row ``index`` of each tap's output, as [positions, width]."""

@@ -81,11 +81,8 @@ class Framework(Protocol):
         """
         return None
 
-    def adopt(self, spec: Spec, folder: Path, wants_exact: bool) -> Spec:
-        """Returns the Spec adjusted to serve the build that one of AWS's backends left in a folder.
-
-        ``wants_exact`` says that the user explicitly chose exact sampling.
-        """
+    def adopt(self, spec: Spec, folder: Path) -> Spec:
+        """Returns the Spec adjusted to serve the build that one of AWS's backends left there."""
         return spec
 
     def build(self, part: Spec, folder: Path, work: Path) -> None:

@@ -31,12 +31,7 @@ def lazy_tensors(checkpoint: Checkpoint) -> dict[str, Lazy]:
     if checkpoint.is_random:
         source = replace(checkpoint, pooling=None) if checkpoint.label_tokens else checkpoint
         return {name: Random(name, each.shape) for name, each in _saved_layout(source).items()}
-    weights = Weights(checkpoint.path)
-    if checkpoint.is_plain:
-        return {name: Stored(weights, name) for name in weights}
-    model = shared_skeleton(replace(checkpoint, pooling=None)) if checkpoint.whole_config else None
-    names = _decoder_names(list(weights), model) if model else {name: name for name in weights}
-    stored = {name: Stored(weights, original) for name, original in names.items()}
+    stored = stored_tensors(checkpoint)
     tensors: dict[str, Lazy] = dict(stored)
     if checkpoint.stored_format:
         tensors = unpacked(stored, StoredFormat(**checkpoint.stored_format), checkpoint.path)
@@ -44,11 +39,21 @@ def lazy_tensors(checkpoint: Checkpoint) -> dict[str, Lazy]:
             _drop_added_biases(tensors, checkpoint)
         if stored_experts.has_separate(tensors):
             stored_experts.stack(tensors, _saved_layout(checkpoint))
-    if model:
+    if checkpoint.whole_config:
+        model = shared_skeleton(replace(checkpoint, pooling=None))
         if checkpoint.config["model_type"] == "qwen3_moe":
             stored_experts.separate(tensors, model.config.hidden_size)
         _complete_head(tensors, checkpoint, model)
     return tensors
+
+
+def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Returns the decoder's tensors as they are stored, under the names of the decoder alone."""
+    weights = Weights(checkpoint.path)
+    names = {name: name for name in weights}
+    if checkpoint.whole_config:
+        names = _decoder_names(list(weights), shared_skeleton(replace(checkpoint, pooling=None)))
+    return {name: Stored(weights, original) for name, original in names.items()}
 
 
 def headers(checkpoint: Checkpoint) -> Tensors:

@@ -21,7 +21,7 @@ from vllm_neuron.model.lazy import Lazy, Stacked, Stored, Transposed
 
 # Unpacking takes some 20 bytes for each weight, so it goes through a matrix in pieces of this size.
 _WEIGHTS_AT_ONCE = 1 << 18
-# Activations and the cache stay in floats, so their scales are not needed.
+# Activations stay in floats, so their scales are not needed. cache_scales.py reads the cache's.
 _OF_ACTIVATIONS = re.compile(
     r".*(\.|_proj_)(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|scale_ub|zero_point)"
 )

@@ -26,8 +26,8 @@ _HARMLESS = (
     r"(attn|attention)\.(bias|masked_bias|causal_mask)|transformer\.bias",
     # Layers for multi-token prediction, and the value head of reinforcement learning.
     r"(mtp|mtp_\w+|v_head)\..+",
-    # Scales for an 8-bit KV cache, which a float cache does not need.
-    r"(k|v|kv)_scale",
+    # Scales for an 8-bit KV cache, which a float cache does not need. cache_scales.py reads them.
+    r"(k|v|kv)_(scale|zero_point)|[kv]_proj\.output_(scale|zero_point)",
     # What Transformer Engine keeps for training.
     r"_extra_state",
 )

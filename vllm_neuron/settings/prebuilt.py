@@ -98,8 +98,7 @@ def adopt(spec: Spec) -> Spec:
         return spec
     if spec.speculation or spec.lora or spec.scoring_width or spec.taps:
         raise unusable_build(folder, "speculation, LoRA, scoring and taps need graphs of our own")
-    wants_exact = environment.SAMPLING.get() == "exact"
-    return frameworks.get(spec.framework).adopt(spec, folder, wants_exact)
+    return frameworks.get(spec.framework).adopt(spec, folder)
 
 
 def _foreign_build(folder: Path) -> tuple[str | None, Mapping[str, Any]]:

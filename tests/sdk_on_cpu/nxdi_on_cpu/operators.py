@@ -64,10 +64,12 @@ def hlo_call(build: Callable[..., _Hlo]) -> Callable[..., Tensor]:
 class XlaTypes(TorchFunctionMode):
     """XLA takes int32 indices and conditions where CPU operators want int64 and bool.
 
-    It also gathers and scatters 8-bit floats, which a CPU moves only as bytes.
+    It also gathers and scatters 8-bit floats, which a CPU moves only as bytes. And the chip's
+    E4M3 ends at 240, where PyTorch's goes on to 448.
     """
 
     _INDEXED = frozenset({"gather", "scatter", "scatter_", "index_fill_"})
+    _CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16"})
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -81,7 +83,11 @@ class XlaTypes(TorchFunctionMode):
             args = (*args[:2], args[2].long(), *args[3:])
         if name in self._INDEXED:
             return _as_bytes(func, args, kwargs)
-        return func(*args, **kwargs)
+        made = func(*args, **kwargs)
+        is_e4m3 = name in self._CASTS and args[0].dtype == torch.float8_e4m3fn
+        if is_e4m3 and isinstance(made, Tensor) and made.dtype.itemsize > 1:
+            return made.masked_fill(made.abs() > 240, torch.nan)
+        return made
 
 
 def _as_bytes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:

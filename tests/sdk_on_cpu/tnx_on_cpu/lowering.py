@@ -52,6 +52,8 @@ def _conform(value: Any, type_: Attrs, op: str) -> Any:
 
 
 def _lower(op: str, args: list[Any], attrs: Attrs, type_: Attrs) -> Any:
+    if op in ("Convert", "Dot"):
+        args = list(map(_as_the_chip_reads, args))
     if op in _PLAIN:
         return _PLAIN[op](*args)
     shape, dtype = type_["dimensions"], DTYPES.get(type_["element_type"])
@@ -140,6 +142,14 @@ def _lower(op: str, args: list[Any], attrs: Attrs, type_: Attrs) -> Any:
         case "CustomCall":
             return _custom_call(attrs["custom_call_target"], attrs.get("backend_config"), *args)
     raise NotImplementedError(f"HLO instruction {op}")
+
+
+def _as_the_chip_reads(x: Any) -> Any:
+    """The chip's E4M3 ends at 240, where XLA's goes on to 448."""
+    if x.dtype != jnp.float8_e4m3fn:
+        return x
+    wide = x.astype("float32")
+    return jnp.where(jnp.abs(wide) > 240, jnp.nan, wide)
 
 
 def _index_vector_last(index: Any, numbers: Attrs) -> Any:

@@ -1,5 +1,7 @@
 """What we add to NxDI's graphs: the exact sampler, and a mask over the unused part of a prefix.
 
+A graph that returns no logits also gets an output that shows whether they were finite.
+
 NxDI lets a model class name its own wrapper for each kind of graph, and the wrapper makes the
 object that creates the module to be traced. We subclass both, and change that module with hooks.
 """
@@ -40,7 +42,8 @@ class _Wrapper(ModelWrapper):
     def __init__(self, spec: Spec, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._sizes = sampler_sizes(spec)
-        self._is_paged_prefill = bool(spec.paging and self.neuron_config.is_prefill_stage)
+        self.masks_prefix = bool(spec.paging and features.has_additions(spec))
+        self._is_paged_prefill = self.masks_prefix and self.neuron_config.is_prefill_stage
         if self._is_paged_prefill:
             self.neuron_config.buckets = prefill_pairs(spec, self.neuron_config.buckets)
 
@@ -52,7 +55,9 @@ class _Wrapper(ModelWrapper):
         return list(map(tuple, examples))
 
     def get_model_instance(self) -> Any:
-        return _Instance(self._sizes, self.model_cls, self.config, **self.model_init_kwargs)
+        return _Instance(
+            self._sizes, self.masks_prefix, self.model_cls, self.config, **self.model_init_kwargs
+        )
 
     def pad_inputs(self, *inputs: Any, **options: Any) -> Any:
         """A paged prefill comes in its graph's shapes. NxDI would move where it starts."""
@@ -60,25 +65,55 @@ class _Wrapper(ModelWrapper):
 
 
 class _Instance(DecoderModelInstance):
-    def __init__(self, sizes: Sizes | None, *arguments: Any, **options: Any) -> None:
+    def __init__(
+        self, sizes: Sizes | None, masks_prefix: bool, *arguments: Any, **options: Any
+    ) -> None:
         super().__init__(*arguments, **options)
-        self._sizes = sizes
+        self._sizes, self._masks_prefix = sizes, masks_prefix
+        config = self.neuron_config
+        self._lacks_logits = config.on_device_sampling_config and not config.output_logits
 
     def load_module(self) -> None:
         super().load_module()
-        if self.neuron_config.is_prefix_caching:
+        if self._masks_prefix:
             for layer in self.module.modules():
                 if shipped := getattr(layer, "perform_prefix_prefill", None):
                     layer.perform_prefix_prefill = partial(_attend_after_prefix, layer, shipped)
         if self._sizes:
             self.module.exact_sampler = _Sampler(self.module, self._sizes)
+        elif self._lacks_logits:
+            self.module.first_logits = _FirstLogits(self.module)
 
     def get(self, bucket_rank: int | None, **options: Any) -> tuple[Any, dict[Tensor, int]]:
         """Returns the module, and for each tensor of its state the output that replaces it."""
         module, aliases = super().get(bucket_rank, **options)
         if self._sizes:
             aliases = self.input_output_aliases = module.exact_sampler.join(aliases)
+        elif self._lacks_logits:
+            aliases = self.input_output_aliases = {each: at + 1 for each, at in aliases.items()}
         return module, aliases
+
+
+class _FirstLogits:
+    """Makes a graph return each position's first logit, right after its tokens.
+
+    NxDI's sampler picks a real token even from NaN logits, so the tokens alone cannot show them.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._shipped = model._sample_on_device
+        self._logits: Tensor
+        model._sample_on_device = self._sample
+        model.register_forward_hook(self._add_output)
+
+    def _sample(self, logits: Tensor, *others: Any) -> Any:
+        self._logits = logits[:, :, :1].clone()
+        return self._shipped(logits, *others)
+
+    def _add_output(self, _: Any, inputs: Any, outputs: list[Tensor]) -> list[Tensor]:
+        logits = self._logits
+        del self._logits
+        return [outputs[0], logits, *outputs[1:]]
 
 
 class _Call(NamedTuple):

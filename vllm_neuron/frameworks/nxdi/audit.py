@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.nxdi import eagle, eight_bit
+from vllm_neuron.frameworks.nxdi import eagle, eight_bit, narrow_cache
 from vllm_neuron.frameworks.nxdi.support import registered_class
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.comparison import compare
@@ -12,6 +12,7 @@ from vllm_neuron.model.weights import has_weights
 
 
 def check_weights(part: Spec, must_exist: bool, eagle_method: str | None) -> None:
+    narrow_cache.check_scales(part)
     # We cannot know which tensors a user's own class needs, so unused.py checks them later, once
     # NxDI has converted them.
     has_own_class = registered_class(part.model.config["model_type"])

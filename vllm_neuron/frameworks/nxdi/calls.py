@@ -30,6 +30,7 @@ class OutputLayout(NamedTuple):
     has_sampler: bool
     has_exact_sampler: bool
     has_logits: bool
+    has_first_logits: bool  # Only a build by one of AWS's backends can lack even these.
     taps: int
 
 
@@ -74,7 +75,7 @@ class Output:
         """Checks one of the logits, since NxDI's sampler picks a token even from NaN logits."""
         if not 0 <= token < self._layout.vocabulary:
             return False
-        if not self._layout.has_logits:
+        if not self._layout.has_first_logits:
             return True
         if self._first_logits is None:
             # A NaN in the cache reaches every logit, so one small copy serves the whole batch.
@@ -98,11 +99,13 @@ class Calls:
         self.sizes = sampler_sizes(spec)
         capture = getattr(config, "tensor_capture_config", None)
         has_sampler = config.on_device_sampling_config is not None
+        has_logits = bool(self.sizes) or config.output_logits or not has_sampler
         self.layout = OutputLayout(
             load_config(spec.model).vocab_size,
             has_sampler,
             has_exact_sampler=bool(self.sizes),
-            has_logits=bool(self.sizes) or config.output_logits or not has_sampler,
+            has_logits=has_logits,
+            has_first_logits=has_logits or not spec.adopted,
             taps=capture.get_offset() if capture else 0,
         )
         self._slots = torch.arange(config.batch_size, dtype=torch.int32)

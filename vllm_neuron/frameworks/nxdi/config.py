@@ -178,6 +178,11 @@ def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
             "override_neuron_config cannot turn output_logits off: grammars and some others need "
             "them. Remove that key, or give up such requests with VLLM_NEURON_SAMPLING=device."
         )
+    if not features.returns_logits(spec) and (spec.taps or not support.architecture_of(spec)):
+        raise UnsupportedError(
+            "override_neuron_config cannot turn output_logits off with taps or a model class of "
+            "your own, because a NaN would then go unnoticed. Remove that key."
+        )
     is_async = spec.overrides.get("async_mode", True)
     if features.has_exact_sampler(spec):
         # NxDI's sampler is replaced, but its config keeps the logits split among the cores. Only an

@@ -15,6 +15,7 @@ from vllm_neuron.model.weights import Weights, read_pickled
 
 PATH_KEY = "quantized_checkpoints_path"
 _DTYPES = {"int8": torch.int8, "f8e4m3": torch.float8_e4m3fn}
+_CODE_OF_240 = 0x77  # Without its sign bit. The chip reads any larger code as infinity or NaN.
 _REMEDY = (
     f"Remove {PATH_KEY} or name an empty folder, "
     "and the model's float weights are quantized for you."
@@ -80,6 +81,9 @@ def _fault(spec: Spec, layer: str, weight: torch.Tensor, scale: torch.Tensor | N
     dtype = spec.overrides.get("quantization_dtype", "int8")
     if weight.dtype != _DTYPES.get(dtype, weight.dtype):
         return f"{stored_as}, but quantization_dtype is {dtype}"
+    is_e4m3 = weight.dtype == torch.float8_e4m3fn
+    if is_e4m3 and (weight.view(torch.uint8) & 0x7F).max() > _CODE_OF_240:
+        return "has FP8 values above 240, which a GPU can hold and these chips cannot"
     if scale is None:
         return f"{stored_as} with no scale"
     kind = spec.overrides.get("quantization_type", "per_tensor_symmetric")

@@ -27,4 +27,5 @@ def _wants_exact_sampler(spec: Spec) -> bool:
 
 
 def returns_logits(spec: Spec) -> bool:
+    """Whether the graphs return all logits. Otherwise additions.py has them return the first."""
     return spec.sampling != "device" or bool(spec.overrides.get("output_logits", True))

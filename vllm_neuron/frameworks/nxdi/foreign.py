@@ -6,7 +6,6 @@ The settings saved with the build are used, and a flag that contradicts them is 
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,8 +22,6 @@ from vllm_neuron.errors import (
 from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.nxdi import narrow_cache, overrides
 from vllm_neuron.model.config import with_classic_rope
-
-logger = logging.getLogger(__name__)
 
 _CONFIG = "neuron_config.json"
 # These overrides do not affect the graphs, so they may differ from the saved settings.
@@ -53,13 +50,13 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
     return saved
 
 
-def adopt(spec: Spec, folder: Path, wants_exact: bool) -> Spec:
+def adopt(spec: Spec, folder: Path) -> Spec:
     """Checks the build in ``folder`` against the Spec, and returns the Spec that serves it."""
     saved = saved_config(folder)
     assert saved is not None
     built = saved["neuron_config"]
-    built[cache_format.KEY] = narrow_cache.format_of(built)
     _require_usable(folder, built)
+    built[cache_format.KEY] = "auto"
     config = with_classic_rope(spec.model.config)
     asked = {
         f"config.{key}": config[key] for key in _MODEL_SETTINGS if key in config and key in saved
@@ -72,9 +69,7 @@ def adopt(spec: Spec, folder: Path, wants_exact: bool) -> Spec:
     if gaps := differences(found, asked):
         raise build_mismatch(folder, list(gaps.values()))
     inherited = {key: built[key] for key in _QUANTIZED if built.get("quantized") and built.get(key)}
-    return _with_saved_sampler(
-        replace(spec, overrides=inherited | spec.overrides), folder, built, wants_exact
-    )
+    return _with_saved_sampler(replace(spec, overrides=inherited | spec.overrides), folder, built)
 
 
 def _asked_of_graphs(spec: Spec) -> dict[str, Any]:
@@ -90,6 +85,8 @@ def _asked_of_graphs(spec: Spec) -> dict[str, Any]:
 def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
     if built.get("speculation_length") or built.get("lora_config"):
         raise unusable_build(folder, "it has AWS's graphs for speculation or LoRA")
+    if narrow_cache.is_set_by(built):
+        raise unusable_build(folder, cache_format.NOT_SATURATED)
     sampler = built.get("on_device_sampling_config")
     if sampler and sampler.get("do_sample") and not sampler.get("dynamic"):
         raise unusable_build(
@@ -105,23 +102,18 @@ def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
         raise unusable_build(folder, str(error).rstrip(".")) from error
 
 
-def _with_saved_sampler(
-    spec: Spec, folder: Path, built: Mapping[str, Any], wants_exact: bool
-) -> Spec:
+def _with_saved_sampler(spec: Spec, folder: Path, built: Mapping[str, Any]) -> Spec:
     """Returns the Spec with its sampling adjusted to what the build's graphs can do."""
     sampler = built.get("on_device_sampling_config")
     if not sampler:
         return replace(spec, adopted=Adopted(has_logits=True, is_greedy=False), sampling="host")
     samples_randomly = sampler.get("dynamic") and not sampler.get("deterministic")
     adopted = Adopted(bool(built.get("output_logits")), is_greedy=not samples_randomly)
-    if adopted.has_logits:
-        return replace(spec, adopted=adopted)
-    if spec.sampling == "host" or wants_exact:
-        gap = f"VLLM_NEURON_SAMPLING is device in the build and {spec.sampling} here"
-        raise build_mismatch(folder, [gap])
-    logger.warning(
-        "%s returns no logits. It runs with VLLM_NEURON_SAMPLING=device, and requests with seeds, "
-        "penalties, grammars or logprobs are refused. Compile into an empty folder for those.",
-        folder,
-    )
-    return replace(spec, adopted=adopted, sampling="device")
+    if not adopted.has_logits and spec.sampling != "device":
+        raise UnsupportedError(
+            f"The build in NEURON_COMPILED_ARTIFACTS ({folder}) returns no logits. So it draws "
+            "only from the likeliest tokens, and would answer with arbitrary tokens if the model "
+            "overflowed. Name an empty folder to compile into, or set VLLM_NEURON_SAMPLING=device "
+            "to serve it as AWS's backends do."
+        )
+    return replace(spec, adopted=adopted)

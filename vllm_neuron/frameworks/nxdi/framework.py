@@ -97,8 +97,8 @@ class Nxdi(Framework):
         saved = foreign.saved_config(folder)
         return saved and saved["neuron_config"]
 
-    def adopt(self, spec: Spec, folder: Path, wants_exact: bool) -> Spec:
-        return foreign.adopt(spec, folder, wants_exact)
+    def adopt(self, spec: Spec, folder: Path) -> Spec:
+        return foreign.adopt(spec, folder)
 
     def build(self, part: Spec, folder: Path, work: Path) -> None:
         from vllm_neuron.frameworks.nxdi import load

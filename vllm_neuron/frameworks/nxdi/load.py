@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from neuronx_distributed.parallel_layers import parallel_state
+from neuronx_distributed.quantization import quantize as nxd_quantize
 from neuronx_distributed.quantization.quantization_layers import (
     QuantizedParallelLinearLayerStateDictAdaptor,
 )
@@ -120,4 +121,6 @@ class _Once(logging.Filter):
 
 
 QuantizedParallelLinearLayerStateDictAdaptor.set_bias_to_state_dict = staticmethod(_set_bias)
+if support.release() < (0, 8):
+    nxd_quantize.direct_cast_quantize = narrow_cache.saturating_cast
 logging.getLogger("Neuron").addFilter(_Once())

@@ -38,7 +38,7 @@ def buckets_of(graph: Any) -> list[Bucket]:
     if not config.is_prefix_caching:
         return [Bucket("prefill", 1, width) for width in config.buckets]
     # Only the wrapper in additions.py masks the unused part of a prefix.
-    masks_prefix = not type(graph).__module__.startswith("neuronx_distributed_inference")
+    masks_prefix = getattr(graph, "masks_prefix", False)
     return [paged_prefill(length, prefix, masks_prefix) for length, prefix in config.buckets]
 
 

@@ -9,10 +9,10 @@ import torch
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.nxdi import additions, eagle, kv_heads
+from vllm_neuron.frameworks.nxdi import additions, eagle, kv_heads, narrow_cache
 from vllm_neuron.frameworks.nxdi.config import model_class
 from vllm_neuron.frameworks.nxdi.eagle import EMBEDDING, HEAD
-from vllm_neuron.frameworks.nxdi.features import has_additions, has_exact_sampler
+from vllm_neuron.frameworks.nxdi.features import has_additions, has_exact_sampler, returns_logits
 from vllm_neuron.frameworks.nxdi.support import is_eagle3
 from vllm_neuron.frameworks.nxdi.unused import Lineage, Origins, Watched
 from vllm_neuron.model.architecture import skeleton
@@ -46,7 +46,7 @@ def private_class(spec: Spec) -> Any:
         origins.update({prefix + name: each for name, each in lineage.origins(converted).items()})
         if has_exact_sampler(spec) and not is_draft:  # Not every class of NxDI supplies this.
             converted.setdefault("rank_util.rank", torch.arange(spec.tp, dtype=torch.int32))
-        return converted
+        return converted | narrow_cache.scale_weights(model_spec, config.num_hidden_layers)
 
     def load_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Watched:
         tensors = base.checkpoint_loader_fn(self, *args, **kwargs)
@@ -75,7 +75,7 @@ def private_class(spec: Spec) -> Any:
         "convert_hf_to_neuron_state_dict": staticmethod(convert),
         "checkpoint_loader_fn": load_checkpoint,
     }
-    if has_additions(spec):
+    if has_additions(spec) or not returns_logits(spec):
         members["get_model_wrapper_cls"] = lambda _: additions.wrapper_class(spec)
     return type(base.__name__, (base,), members)
 

@@ -46,7 +46,7 @@ def compile_into(folder: Path, graphs: Sequence[Graph], spec: Spec, work: Path) 
     """
     flags = compiler_flags.with_instruction_limit(compiler.get_compiler_flags(), spec)
     this_thread = threading.local()
-    if support.cached_type(spec) == "f8e4m3fn" and _ACCEPT_E4M3 not in flags:
+    if support.has_fp8_cache(spec) and _ACCEPT_E4M3 not in flags:
         flags += f" --internal-hlo2tensorizer-options={_ACCEPT_E4M3}"
 
     def compile_one(graph: Graph, name: str, graph_dir: Path) -> None:

@@ -15,7 +15,8 @@ from vllm_neuron.device.spec import (
     Adopted,
     Spec,
 )
-from vllm_neuron.frameworks import speculative
+from vllm_neuron.errors import unusable_build
+from vllm_neuron.frameworks import cache_format, speculative
 from vllm_neuron.frameworks.holdings import Holding
 from vllm_neuron.frameworks.protocol import Description, Framework
 from vllm_neuron.frameworks.tnx import support
@@ -53,6 +54,7 @@ class Tnx(Framework):
 
     def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
         model = part.model
+        support.check_cache_scales(part)
         if must_exist or has_weights(model.path):
             stored = _split_weights(model.path) or headers(model)
             compare(model, skeleton(model), stored, reads_both=False).require_match()
@@ -65,7 +67,9 @@ class Tnx(Framework):
         """
         return {} if any(folder.glob("*.neff")) else None
 
-    def adopt(self, spec: Spec, folder: Path, wants_exact: bool) -> Spec:
+    def adopt(self, spec: Spec, folder: Path) -> Spec:
+        if support.has_fp8_cache(spec):
+            raise unusable_build(folder, cache_format.NOT_SATURATED)
         return replace(spec, adopted=Adopted(support.returns_logits(spec), is_greedy=False))
 
     def build(self, part: Spec, folder: Path, work: Path) -> None:

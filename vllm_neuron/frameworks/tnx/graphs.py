@@ -42,6 +42,7 @@ class _Tokens(_Finished):
         self._vocabulary = vocabulary
 
     def is_finite(self, index: int, position: int, token: int) -> bool:
+        """Our graphs give an id outside the vocabulary where the logits were not finite."""
         return 0 <= token < self._vocabulary
 
     def logits(self, index: int) -> Logits:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,32 @@ from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
+from vllm_neuron.frameworks.tnx import additions, support
 from vllm_neuron.frameworks.tnx.compiling import Graph, compile_into, traced
 from vllm_neuron.frameworks.tnx.config import create
 from vllm_neuron.frameworks.tnx.graphs import FusedGraphs, Graphs
+from vllm_neuron.model.config import load_config
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
+    with _tracing(spec):
+        graphs = _graphs(spec)
+    compile_into(folder, graphs, spec, work)
+
+
+def load(spec: Spec) -> Device:
+    support.check_cache_scales(spec)  # After a fallback, the weights were checked for NxDI.
+    with _tracing(spec):  # TNX traces each graph again, and finds its file by its hash.
+        return _load(spec)
+
+
+def _tracing(spec: Spec) -> AbstractContextManager[None]:
+    if spec.adopted:
+        return nullcontext()
+    return additions.traced_in(load_config(spec.model).vocab_size)
+
+
+def _graphs(spec: Spec) -> list[Graph]:
     models = _models(spec)
     graphs: list[Graph] = []
     for model in models:
@@ -32,10 +52,10 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
             Graph(decoder.hlo(spec.slots, bucket)[0], f"fused-speculator-seqlen{bucket}")
             for bucket in decoder.buckets
         ]
-    compile_into(folder, graphs, spec, work)
+    return graphs
 
 
-def load(spec: Spec) -> Device:
+def _load(spec: Spec) -> Device:
     models = _models(spec)
     for model in models:
         model.load(spec.build)

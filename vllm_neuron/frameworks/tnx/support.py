@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import cache_format
+from vllm_neuron.model import cache_scales
 from vllm_neuron.model.config import load_config, with_classic_rope
 
 # TNX's class for each model_type. Mistral uses Llama's class, because its own adds only a window
@@ -38,6 +39,8 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield "EAGLE needs NxDI; use a draft model or ngram"
     if cache_format.asked(spec) == cache_format.E5M2:
         yield "its 8-bit cache has only the E4M3 format; use --kv-cache-dtype fp8"
+    if cached_type(spec) == "s8":
+        yield "its s8 cache rounds keys and values to whole numbers; use --kv-cache-dtype fp8"
     config = with_classic_rope(load_config(spec.model).to_dict())
     is_mixtral = config["model_type"] == "mixtral"
     head_dim = config["hidden_size"] // config["num_attention_heads"]
@@ -52,7 +55,7 @@ def _faults(spec: Spec) -> Iterator[str]:
     if config["model_type"] != "llama" and window and window < spec.max_len:
         yield f"it does not apply sliding_window, so max_model_len must be at most {window}"
     if is_mixtral:
-        if cache_format.asked(spec):
+        if has_fp8_cache(spec):
             yield "its mixtral class cannot read an 8-bit cache; remove --kv-cache-dtype"
         if spec.speculation or spec.scoring_width:
             yield "its mixtral class has no graph for speculation or scoring"
@@ -71,6 +74,15 @@ def cached_type(spec: Spec) -> str | None:
     """Returns TNX's name for the type that the cache is cast to, or None if it is not cast."""
     settings = cache_quantization(spec)
     return settings.get("quant_dtype", "s8") if isinstance(settings, dict) else None
+
+
+def has_fp8_cache(spec: Spec) -> bool:
+    return cached_type(spec) == "f8e4m3fn"
+
+
+def check_cache_scales(spec: Spec) -> None:
+    if has_fp8_cache(spec):
+        cache_scales.require_none(spec.model, "transformers-neuronx")
 
 
 def cache_dtype(spec: Spec) -> str:
