@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import sys
+from typing import Any
 
 from vllm_neuron.errors import UnsupportedError
 
@@ -20,6 +21,17 @@ def install() -> None:
     for tool_module, patch_module in _PATCHES.items():
         if tool_module in sys.modules:
             importlib.import_module(f"{__name__}.{patch_module}").install()
+
+
+def finished(outputs: list[Any]) -> list[Any]:
+    """Returns the outputs of ``LLM.generate``, or raises with the cause if a request failed.
+
+    The tools read no finish reason, so they would take the text before a failure for an answer.
+    """
+    for completion in (each for output in outputs for each in output.outputs):
+        if completion.finish_reason == "error":
+            raise RuntimeError(f"A request failed. {completion.stop_reason}")
+    return outputs
 
 
 def require(distribution: str, series: str) -> None:

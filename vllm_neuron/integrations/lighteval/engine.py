@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
+from vllm_neuron import integrations
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import cores
 from vllm_neuron.settings import cache, chip, environment
 from vllm_neuron.settings.checkpoint import read_checkpoint
@@ -48,6 +50,8 @@ class Engine:
         else:
             built_length = self._start_replicas(config.data_parallel_size, arguments)
         self.max_length: int = built_length - 1
+        # Whether the length is our own default, which a run on another backend would not have.
+        self._is_shortened = not (length or environment.MAX_MODEL_LEN.get())
         self.llm_engine = SimpleNamespace(
             model_config=SimpleNamespace(max_seq_len_to_capture=built_length)
         )
@@ -55,7 +59,10 @@ class Engine:
     def generate(
         self, prompt_token_ids: list[list[int]], sampling_params: Any, **options: Any
     ) -> list[Any]:
-        if at_limit := sum(len(prompt) >= self.max_length for prompt in prompt_token_ids):
+        # Lighteval has already cut the prompts, so that an answer's tokens fit after them.
+        room = 0 if sampling_params.prompt_logprobs else sampling_params.max_tokens or 0
+        self._refuse_cut(max(map(len, prompt_token_ids), default=0) + room)
+        if at_limit := sum(len(prompt) + room >= self.max_length for prompt in prompt_token_ids):
             logger.warning(
                 "%d prompts reach the limit of %d tokens, and any that was longer lost its start. "
                 "Raise max_model_length to keep it.",
@@ -65,6 +72,24 @@ class Engine:
         sampling_params.stop = list(sampling_params.stop or ())
         # Lighteval sets the fields after vLLM has checked them, so they are checked again.
         sampling_params.__post_init__()
+        outputs = integrations.finished(self._generate(prompts, sampling_params, options))
+        if sampling_params.max_tokens is None:  # The length alone then limits an answer.
+            for output in outputs:
+                longest = max(len(each.token_ids) for each in output.outputs)
+                self._refuse_cut(len(output.prompt_token_ids) + longest)
+        return outputs
+
+    def _refuse_cut(self, length: int) -> None:
+        if self._is_shortened and length >= self.max_length:
+            raise UnsupportedError(
+                f"A sample does not fit in {self.max_length} tokens, which is this backend's "
+                "default and not the model's limit. Cutting it would change the scores. Set "
+                "max_model_length in the model's arguments."
+            )
+
+    def _generate(
+        self, prompts: list[Any], sampling_params: Any, options: dict[str, Any]
+    ) -> list[Any]:
         if not self._pools:
             return list(self._llm.generate(prompts, sampling_params, **options))
         count, outputs = len(self._pools), [None] * len(prompts)

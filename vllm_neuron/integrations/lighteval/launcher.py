@@ -5,7 +5,9 @@ A launcher is needed because Lighteval rejects the installed vLLM before any vLL
 
 from __future__ import annotations
 
+import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import inspect
 import os
@@ -17,6 +19,7 @@ from packaging.requirements import Requirement
 
 from vllm_neuron import integrations
 from vllm_neuron.patches.wrapping import around
+from vllm_neuron.settings import environment
 
 _SCORING_WIDTH = "64"
 
@@ -52,6 +55,13 @@ def patch() -> None:
         engine = original(model, config.model_copy(update={"data_parallel_size": 1}))
         model._max_length = engine.max_length
         return engine
+
+    @around(module.SampleCache, "get_model_hash")
+    def _hash(original: Any, *arguments: Any) -> str:
+        """Lighteval would reuse the answers of another backend, or of other settings of ours."""
+        ours = {each.name: os.environ.get(each.name) for each in environment.VARIABLES}
+        described = repr((original(*arguments), importlib.metadata.version("vllm-neuron"), ours))
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     @around(module.AsyncVLLMModel, "__init__")
     def _refuse(*_: Any) -> None:

@@ -1,0 +1,40 @@
+"""The engine that Lighteval is given lets no cut or failed sample be scored."""
+
+from types import SimpleNamespace
+
+import pytest
+from vllm import SamplingParams
+
+from tests.device.test_not_finite import BAD, overflowing
+from tests.support import sdk
+from tests.support.engines import variables
+from tests.support.models import prompt
+from vllm_neuron.integrations.lighteval.engine import Engine
+from vllm_neuron.settings import cache
+
+pytestmark = pytest.mark.skipif(sdk.VLLM not in ("0.16.0", "0.35.0"), reason="not a tested pair")
+
+
+def test_no_cut_or_failed_sample_is_returned(llama, tmp_path, monkeypatch):
+    for name, value in variables("cpu").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(cache, "DEFAULT_MAX_LEN", 64)  # The model's own limit is 1,024.
+    config = SimpleNamespace(model_fields_set=set(), max_model_length=None, data_parallel_size=1)
+    engine = Engine(config, {"model": overflowing(llama, tmp_path, BAD).path, "revision": None})
+    assert engine.max_length == 63
+
+    def generate(tokens, **options):
+        sampling = SamplingParams(temperature=0, ignore_eos=True, **options)
+        return list(engine.generate([tokens], sampling, use_tqdm=False)[0].outputs[0].token_ids)
+
+    assert generate(prompt(58), max_tokens=4) == llama.greedy(prompt(58), 4)
+    assert generate(prompt(62), max_tokens=1, prompt_logprobs=1) == llama.greedy(prompt(62), 1)
+    for length, options in [
+        (59, {"max_tokens": 4}),
+        (63, {"max_tokens": 1, "prompt_logprobs": 1}),
+        (59, {"max_tokens": None}),
+    ]:
+        with pytest.raises(ValueError, match="Set max_model_length"):
+            generate(prompt(length), **options)
+    with pytest.raises(RuntimeError, match="not finite"):
+        generate([*prompt(4), BAD], max_tokens=4)
