@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
 import sys
+import tempfile
 
 import numpy as np
+import safetensors.torch
 from nemo_deploy import DeployPyTriton
 from nemo_deploy.llm import NemoQueryvLLM
 from nemo_export.vllm_exporter import vLLMExporter
@@ -24,6 +27,21 @@ def through_triton(exporter, text, port):
         server.stop()
 
 
+def failure(exporter, text, adapter):
+    """What ``forward`` raises for a request whose adapter overflows."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(adapter, folder, dirs_exist_ok=True)
+        tensors = safetensors.torch.load_file(f"{adapter}/adapter_model.safetensors")
+        large = {name: each * 1e30 for name, each in tensors.items()}
+        safetensors.torch.save_file(large, f"{folder}/adapter_model.safetensors")
+        exporter.add_lora_models("large", folder)
+        try:
+            exporter.forward([text], lora_model_name="large")
+        except RuntimeError as error:
+            return str(error)
+    return "nothing"
+
+
 def main(model, text, port, *adapters):
     exporter, found = vLLMExporter(), {}
     exporter.export(model, model_format="hf", dtype="float32", enable_lora=True)
@@ -38,6 +56,7 @@ def main(model, text, port, *adapters):
         exporter.forward([text], max_tokens=5, lora_model_name=name)["token_ids"][0]
         for name in "aba"
     ]
+    found["failure"] = failure(exporter, text, adapters[0])
     asked = {"compute_logprob": True, "n_top_logprobs": 2, "echo": True}
     found["ray"] = exporter.ray_infer_fn({"prompts": [text], "max_tokens": 5, **asked})
     found["triton"] = through_triton(exporter, text, int(port))

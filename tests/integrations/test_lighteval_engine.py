@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 from vllm import SamplingParams
 
-from tests.device.test_not_finite import BAD, overflowing
 from tests.support import sdk
 from tests.support.engines import variables
 from tests.support.models import prompt
@@ -15,12 +14,12 @@ from vllm_neuron.settings import cache
 pytestmark = pytest.mark.skipif(sdk.VLLM not in ("0.16.0", "0.35.0"), reason="not a tested pair")
 
 
-def test_no_cut_or_failed_sample_is_returned(llama, tmp_path, monkeypatch):
+def test_no_cut_or_failed_sample_is_returned(llama, monkeypatch):
     for name, value in variables("cpu").items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(cache, "DEFAULT_MAX_LEN", 64)  # The model's own limit is 1,024.
     config = SimpleNamespace(model_fields_set=set(), max_model_length=None, data_parallel_size=1)
-    engine = Engine(config, {"model": overflowing(llama, tmp_path, BAD).path, "revision": None})
+    engine = Engine(config, {"model": llama.path, "revision": None})
     assert engine.max_length == 63
 
     def generate(tokens, **options):
@@ -36,5 +35,5 @@ def test_no_cut_or_failed_sample_is_returned(llama, tmp_path, monkeypatch):
     ]:
         with pytest.raises(ValueError, match="Set max_model_length"):
             generate(prompt(length), **options)
-    with pytest.raises(RuntimeError, match="not finite"):
-        generate([*prompt(4), BAD], max_tokens=4)
+    with pytest.raises(RuntimeError, match=r"A request failed.*token"):
+        generate(prompt(4), max_tokens=4, min_tokens=2, stop_token_ids=[5], allowed_token_ids=[5])

@@ -70,6 +70,10 @@ def test_two_adapters_with_one_id(found, adapters):
     assert found["adapted"] == [a, b, a] and a != b
 
 
+def test_a_failed_request_raises(found):
+    assert "not finite" in found["failure"]
+
+
 def test_ray_infer_fn_with_echo(found, llama):
     expected = logprobs(llama, GIVEN + llama.greedy(GIVEN, 5))
     assert found["ray"]["log_probs"][0] == pytest.approx(expected, abs=1e-4)
