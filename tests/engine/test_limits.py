@@ -52,7 +52,11 @@ def test_the_longest_prompt_of_a_model_that_generates(gpt2):
 
 @pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.005}, {"allowed_token_ids": [4, 5, 6]}])
 def test_a_temperature_beyond_float32_keeps_the_cut(gpt2, cut):
-    (request,) = gpt2.run(Request(prompt(5), params(temperature=1e300, seed=1, **cut)))
+    try:
+        settings = params(temperature=1e300, seed=1, **cut)
+    except BadRequest:
+        pytest.skip("this vLLM refuses such a temperature itself")
+    (request,) = gpt2.run(Request(prompt(5), settings))
     assert len(request.tokens) == 8
     scores = gpt2.model.logits(request.prompt + request.tokens)[4:-1]
     for token, row in zip(request.tokens, scores, strict=True):

@@ -73,6 +73,7 @@ def test_scores(saved, name):
         ("default-prompt", "default_prompt_name"),
         ("prompt-left-out", "include_prompt"),
         ("chat", "modality_config"),
+        pytest.param("chat-specials", "modality_config", marks=classifies),
         ("no-specials", "add_special_tokens"),
         ("pooled-scores", "module_output_name=scores"),
     ],

@@ -19,12 +19,16 @@ def main(root):
     from sentence_transformers import CrossEncoder, SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    def base(name, kind=transformers.BertModel, template=None, **more):
+    def base(name, kind=transformers.BertModel, template=None, adds_specials=True, **more):
         torch.manual_seed(0)
         letters = [prefix + each for prefix in ("", "##") for each in string.ascii_letters]
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
         vocabulary = {word: index for index, word in enumerate(words)}
         tokenizer = transformers.BertTokenizer(vocabulary, do_lower_case=False)
+        if not adds_specials:
+            core = tokenizer.backend_tokenizer
+            core.post_processor = None
+            tokenizer = transformers.TokenizersBackend(tokenizer_object=core, pad_token="[PAD]")
         tokenizer.chat_template = template
         config = transformers.BertConfig(
             vocab_size=len(words), hidden_size=32, intermediate_size=48, num_hidden_layers=2,
@@ -66,7 +70,8 @@ def main(root):
         ),
         "identity": reranker(activation_fn=torch.nn.Identity()),
         "sigmoid": reranker(),
-        "chat-pairs": reranker(base("classifier-chat", head, CHAT, num_labels=1)),
+        "chat-pairs": reranker(base("bare-chat", head, CHAT, adds_specials=False, num_labels=1)),
+        "chat-specials": reranker(base("classifier-chat", head, CHAT, num_labels=1)),
         "pooled-scores": CrossEncoder(modules=[*embedder(), scoring], device="cpu"),
     }
     for name, model in models.items():

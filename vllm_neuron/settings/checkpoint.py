@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import transformers
 from huggingface_hub.errors import EntryNotFoundError
 
 from vllm_neuron.device.spec import Lora
@@ -99,6 +100,15 @@ def describe_target(model: Any) -> Checkpoint:
         model.model, model.revision, model.trust_remote_code, model.hf_token, changes,
         model.hf_config_path,
     )  # fmt: skip
+
+
+def tokenizer_of(model_config: Any) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(
+        model_config.tokenizer,
+        revision=model_config.tokenizer_revision,
+        trust_remote_code=model_config.trust_remote_code,
+        token=model_config.hf_token,
+    )
 
 
 def log_reading(checkpoint: Checkpoint, dtype: str) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
@@ -16,6 +15,7 @@ from vllm_neuron.model.architecture import shared_skeleton
 from vllm_neuron.model.checkpoint import Checkpoint, Task
 from vllm_neuron.model.config import load_config
 from vllm_neuron.settings import sentence_modules, sentence_support
+from vllm_neuron.settings.checkpoint import tokenizer_of
 
 _METHODS = "cls", "last", "mean"
 _HEADS = {"ForSequenceClassification": "sequence", "ForTokenClassification": "token"}
@@ -169,12 +169,7 @@ def _label_tokens(checkpoint: Checkpoint, model_config: Any) -> list[int]:
                 f"classifier_from_token would ignore this model's {key}, so serve it for "
                 "generation and ask for the tokens' logprobs."
             )
-    vocabulary = transformers.AutoTokenizer.from_pretrained(
-        model_config.tokenizer,
-        revision=model_config.tokenizer_revision,
-        trust_remote_code=model_config.trust_remote_code,
-        token=model_config.hf_token,
-    ).get_vocab()
+    vocabulary = tokenizer_of(model_config).get_vocab()
     for name in names:
         if name not in vocabulary:
             raise UnsupportedError(

@@ -11,6 +11,7 @@ from vllm.transformers_utils import config as vllm_files
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import activations
 from vllm_neuron.settings import sentence_modules
+from vllm_neuron.settings.checkpoint import tokenizer_of
 from vllm_neuron.settings.sentence_modules import Module
 
 _POOLED = "sentence_embedding"
@@ -127,10 +128,6 @@ def _faults(module: Module, index: int, saved: dict[str, Any]) -> Iterator[str]:
 
 def _is_accepted(key: str, saved: dict[str, Any], model_config: Any, classifies: bool) -> bool:
     value = saved[key]
-    # Later releases of vLLM format a cross-encoder's pairs with its chat template.
-    formats_pairs = classifies and hasattr(
-        vllm_files, "get_sentence_transformers_chat_template_kwargs"
-    )
     if key in _EXPECTED:
         return bool(value == _EXPECTED[key][classifies])
     if key in _ARGUMENTS.split():
@@ -141,8 +138,17 @@ def _is_accepted(key: str, saved: dict[str, Any], model_config: Any, classifies:
         return not classifies and bool((model_config.encoder_config or {}).get(key))
     if key == "modality_config":
         plain = {"method": "forward", "method_output_name": _OUTPUTS[classifies]}
-        return value.get("text") == plain and ("message" not in value or formats_pairs)
+        return value.get("text") == plain and (
+            "message" not in value or (classifies and _formats_pairs_alike(model_config))
+        )
     if key == "processing_kwargs":
-        harmless = {"text", "image", "audio", "video", *["chat_template"] * formats_pairs}
+        # The settings of a chat template matter only where modality_config uses it.
+        harmless = {"text", "image", "audio", "video", "chat_template"}
         return set(value) <= harmless and set(value.get("text") or ()) <= _LENGTH_ARGUMENTS
     return key in _APPLIED or key in _HARMLESS
+
+
+def _formats_pairs_alike(model_config: Any) -> bool:
+    """Later releases of vLLM apply a cross-encoder's chat template, but add special tokens too."""
+    has_template = hasattr(vllm_files, "get_sentence_transformers_chat_template_kwargs")
+    return has_template and not tokenizer_of(model_config).num_special_tokens_to_add()
