@@ -121,8 +121,9 @@ def alone(request, kind, weights):
     sampler = Sampler(options, request.prompt, options.seed)
     while len(reported) < options.max_tokens:
         logits = fake_device.logits_of(fake_device.cells_of(tokens, weights, request.picture)[-1])
-        if CRASH in tokens or np.isnan(logits).any():
-            error = "crashes the device" * (CRASH in tokens), "not finite" * np.isnan(logits).any()
+        overflows = bool(np.isnan(logits).any())
+        if CRASH in tokens or overflows:
+            error = "crashes the device" * (CRASH in tokens), "not finite" * overflows
             return tokens[len(request.prompt) :], reported, [each for each in error if each]
         try:
             token, logprobs = sampler.sample(tokens, logits)
