@@ -62,5 +62,6 @@ def _top_by_ranking(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     is_earlier = constant(np.tri(length, k=-1, dtype=bool), values)
     ranks = torch.where(is_earlier, other >= own, other > own).sum(-1, dtype=torch.float32)
     has_rank = ranks[..., None, :] == arange(count, values)[:, None]
-    indices = torch.where(has_rank, arange(length, values), 0.0).amax(-1)
-    return torch.where(has_rank, other, BELOW_ALL).amax(-1), indices
+    pairs = torch.stack([values, arange(length, values).expand_as(values)], -1)
+    found, indices = (has_rank.float() @ pairs).unbind(-1)
+    return found, indices
