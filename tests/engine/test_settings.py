@@ -54,9 +54,9 @@ def test_defaults_shrink_to_what_fits(described):
 def test_what_cannot_fit_is_refused_with_sizes_that_do(described):
     arguments = {"tensor_parallel_size": 2, "dtype": "bfloat16", "enable_prefix_caching": False}
     model = described(**LLAMA_8B)
-    with pytest.raises(ValueError, match=r"needs 39\.5 GiB.*14\.4 GiB.*--max-num-seqs 3"):
+    with pytest.raises(ValueError, match=r"needs 39\.5 GiB.*10\.8 GiB.*5\.1 GiB of graphs.*seqs 1"):
         configure(model, "neuron", max_model_len=32768, max_num_seqs=16, **arguments)
-    assert configure(model, "neuron", max_model_len=32768, max_num_seqs=3, **arguments)
+    assert configure(model, "neuron", max_model_len=32768, max_num_seqs=1, **arguments)
 
 
 @pytest.mark.parametrize("block_size", [8, 16, 100])

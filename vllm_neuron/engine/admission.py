@@ -13,7 +13,7 @@ from vllm_neuron.core.options import HIGHEST_LIBRARY_TEMPERATURE
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
 from vllm_neuron.model.architecture import shared_skeleton
-from vllm_neuron.model.peft import adaptable, read_adapter, stamp
+from vllm_neuron.model.peft import Layers, adaptable, read_adapter, stamp
 from vllm_neuron.model.vision import Vision
 from vllm_neuron.settings import tracing
 from vllm_neuron.settings.checkpoint import adapter_folder
@@ -182,7 +182,7 @@ class Gate:
         return request
 
     @functools.cached_property
-    def _layers(self) -> dict[str, tuple[int, int]]:
+    def _layers(self) -> Layers:
         return adaptable(self._spec.model, self._spec.lora_modules)
 
     def _require_tokens(self, where: str, tokens: Iterable[int]) -> None:

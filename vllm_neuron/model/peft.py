@@ -118,14 +118,11 @@ def stamp(path: str) -> Stamp:
     return parts
 
 
-def read_adapter(
-    path: str, layers: Mapping[str, tuple[int, int]], max_rank: int
-) -> dict[str, Factors]:
+def read_adapter(path: str, layers: Layers, max_rank: int) -> dict[str, Factors]:
     """Reads the adapter at ``path``, and returns its factors by layer name.
 
     Raises AdapterError unless they fit ``max_rank`` and ``layers``, which :func:`adaptable` gives.
     """
-    assert isinstance(layers, Layers)
     try:
         config = _read_config(Path(path))
         pairs = _read_pairs(Path(path))

@@ -21,7 +21,7 @@ from vllm_neuron.errors import (
 )
 from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.nxdi import narrow_cache, overrides
-from vllm_neuron.model.config import with_classic_rope
+from vllm_neuron.model.config import load_config, with_classic_rope
 
 _CONFIG = "neuron_config.json"
 # These overrides do not affect the graphs, so they may differ from the saved settings.
@@ -57,7 +57,10 @@ def adopt(spec: Spec, folder: Path) -> Spec:
     built = saved["neuron_config"]
     _require_usable(folder, built)
     built[cache_format.KEY] = "auto"
-    config = with_classic_rope(spec.model.config)
+    # A saved null is not the default that a missing key gets, such as Mistral's window.
+    defaults = load_config(spec.model).to_dict()
+    nulls = {key: defaults[key] for key in defaults.keys() & saved.keys() if saved[key] is None}
+    config = with_classic_rope(nulls | spec.model.config)
     asked = {
         f"config.{key}": config[key] for key in _MODEL_SETTINGS if key in config and key in saved
     }
