@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import harness
 from tests.support.published import CHECKPOINTS
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.static import experts
+from vllm_neuron.frameworks.static import experts, miniature
 from vllm_neuron.frameworks.static.caches import MeasuringCache
 from vllm_neuron.frameworks.static.graph import Decoder
 from vllm_neuron.frameworks.static.layout import Graph, Layout
@@ -57,7 +57,7 @@ def measure(name: str) -> list[Any]:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         spec = Spec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
         model, layout = prepare(skeleton(spec.model), spec), Layout(spec)
-    decoder = Decoder(model, layout.block)
+    decoder = Decoder(model, layout.block, miniature.of(spec).true_localities)
     decoder.cache, decoder.is_traced = MeasuringCache(1, layout.block, 1), True
     width, active = layout.widths[-1], active_parameters(model)
     pieces = [layout.prefill(width, end, False) for end in range(width, PROMPT + 1, width)]

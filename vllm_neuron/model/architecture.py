@@ -108,12 +108,18 @@ def experts_per_token(config: Any) -> int:
 
 
 def projections(model: Any) -> dict[str, tuple[int, int]]:
-    """Returns each linear layer's input and output width by name, except for the output head."""
+    """Returns each linear layer's input and output width by name.
+
+    The output head is left out. So is a router that only inherits from a linear layer, since it
+    returns its choice of experts.
+    """
     widths = {}
     for name, module in model.named_modules():
         if isinstance(module, Conv1D):
             widths[name] = module.weight.shape[0], module.weight.shape[1]
-        elif isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings():
+        elif isinstance(module, torch.nn.Linear) and not (
+            module is model.get_output_embeddings() or type(module).__name__.endswith("Router")
+        ):
             widths[name] = module.in_features, module.out_features
     return widths
 

@@ -21,9 +21,10 @@ class Random(Lazy):
         self._name, self.shape = name, tuple(shape)
 
     def fill(self, out: Tensor) -> None:
-        run = _normal_numbers().roll(zlib.crc32(self._name.encode()) % _RUN)[: out.numel()]
+        start = -zlib.crc32(self._name.encode()) % _RUN
+        run = _normal_numbers()[start : start + min(out.numel(), _RUN)]
         if len(self.shape) > 1:  # At this scale a layer keeps its input's size, in float16 too.
-            run *= max(self.shape[-2:]) ** -0.5
+            run = run * max(self.shape[-2:]) ** -0.5
         else:
             run = 0.02 * run + self._name.endswith("weight")
         repeats = -(-out.numel() // _RUN)
@@ -32,4 +33,5 @@ class Random(Lazy):
 
 @functools.cache
 def _normal_numbers() -> Tensor:
-    return torch.randn(_RUN, generator=torch.Generator().manual_seed(0))
+    """Returns the run twice over, so that a slice can begin anywhere in it."""
+    return torch.randn(_RUN, generator=torch.Generator().manual_seed(0)).repeat(2)

@@ -1,9 +1,9 @@
-"""Wraps a Hugging Face model in the module that we run, and checks that it works that way."""
+"""Wraps a Hugging Face model in the module that we run."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,13 +16,14 @@ from vllm_neuron.frameworks import clearing
 from vllm_neuron.frameworks.static import (
     eight_bit,
     merging,
+    miniature,
     rope,
     sharding,
-    stage,
     support,
     weights,
 )
 from vllm_neuron.frameworks.static.caches import HostCache, MeasuringCache, TracedCache
+from vllm_neuron.frameworks.static.call import Locality
 from vllm_neuron.frameworks.static.device import Runtime, StaticDevice
 from vllm_neuron.frameworks.static.embedding import PoolingDevice
 from vllm_neuron.frameworks.static.graph import Decoder
@@ -38,10 +39,6 @@ from vllm_neuron.frameworks.static.sharding import Plan
 from vllm_neuron.frameworks.static.towers import loading
 from vllm_neuron.frameworks.static.towers.device import TowerDevice
 from vllm_neuron.frameworks.static.traceable import WithoutValues
-
-# The number of tokens in a prompt with which a model is checked, and the most prompts.
-_PROBE, _PROBES = 8, 6
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
 class Eager:
@@ -87,9 +84,12 @@ def device(runtime: Runtime, spec: Spec, plan: Plan) -> Device:
     return StaticDevice(runtime, spec, AdapterTable(spec, plan) if spec.lora else None)
 
 
-def for_cpu(model: Any, spec: Spec) -> Any:
-    """Returns the module that runs ``model`` eagerly in CPU mode."""
-    module = _checked(model, spec, is_traced=False)
+def for_cpu(model: Any, spec: Spec, localities: list[Locality] | None = None) -> Any:
+    """Returns the module that runs ``model`` eagerly in CPU mode.
+
+    Unless ``localities`` are given, each layer's is learnt from the model's own masks.
+    """
+    module = _wrapped(model, spec, localities, is_traced=False)
     if spec.quantization:
         eight_bit.convert(model, keeps_values=True)
     if spec.task.generates:
@@ -109,7 +109,9 @@ def to_trace(spec: Spec, cores: Cores) -> Any:
     return for_tracing(weights.fill(weights.hollow(spec), spec), spec, cores)
 
 
-def for_tracing(model: Any, spec: Spec, cores: Cores | None = None) -> Any:
+def for_tracing(
+    model: Any, spec: Spec, cores: Cores | None = None, localities: list[Locality] | None = None
+) -> Any:
     """Returns the module to trace.
 
     With ``cores``, it has the shapes of one core's share, and not the weights' values. Without, it
@@ -117,7 +119,7 @@ def for_tracing(model: Any, spec: Spec, cores: Cores | None = None) -> Any:
     """
     has_exact_sampler = support.has_exact_sampler(spec)
     splits_logits = has_exact_sampler and spec.tp > 1 and treats_logits_alike(model)
-    module = _checked(model, spec, is_traced=True)
+    module = _wrapped(model, spec, localities, is_traced=True)
     plan = sharding.plan(model, spec) if cores else Plan(1)
     splits_logits = splits_logits and plan.splits_head(model)
     without_buffers(model)
@@ -157,43 +159,14 @@ def without_buffers(model: Any) -> Any:
     return model
 
 
-def _checked(model: Any, spec: Spec, is_traced: bool) -> Any:
+def _wrapped(model: Any, spec: Spec, localities: list[Locality] | None, is_traced: bool) -> Any:
+    """Refuses a decoder that takes its positions from the cache's length."""
     rope.fix(model, spec.model.config, spec.max_len)
-    if spec.task.generates:
-        return _checked_decoder(model, spec, is_traced)
-    return wrapped(prepare(model, spec), spec.model)
-
-
-def _checked_decoder(model: Any, spec: Spec, is_traced: bool) -> Decoder:
-    """Returns a Decoder for ``model``, after checking that it gives the model's own logits.
-
-    The check runs a prefill and then a decode, because the model may keep state that our cache
-    misses. It also refuses a model that takes its positions from the cache's length.
-    """
-    # In 16 bits, rounding may send a token to another expert. A real fault fails every prompt.
-    count = 1 if model.dtype == torch.float32 else _PROBES
-    prompts = torch.arange(1, count * _PROBE + 1).reshape(count, _PROBE)
-    at, zero, noise = torch.arange(_PROBE)[None], torch.zeros(1, 1).long(), torch.ones(1, 2)
-
-    def agrees(ids: Tensor, expected: Tensor) -> bool:
-        for part in slice(0, -1), slice(-1, None):
-            logits, *_ = decoder(ids[None, part], *[at[:, part]] * 2, zero, zero[0], zero, noise)
-        error = (logits[0, 0].float() - expected).norm() / (expected - expected.mean()).norm()
-        return bool(error < _TOLERANCES[model.dtype])
-
-    with torch.no_grad():
-        with _refusing(model, "its layers cannot run apart") if spec.stages else nullcontext():
-            references = stage.run(model, input_ids=prompts, use_cache=False)[:, -1].float()
-        decoder = Decoder(prepare(model, spec), 2 * _PROBE, spec.is_last_stage)
-        decoder.cache = cache = HostCache(1, 2 * _PROBE)
-        decoder.is_traced, decoder.takes_hidden_states = is_traced, not spec.is_first_stage
-        with _refusing(model, "its attention cannot work on a cache of a fixed size"):
-            is_right = any(map(agrees, prompts, references))
-    if not ((cache.buffers or spec.stages) and is_right):  # A stage may have only MLPs.
-        raise UnsupportedError(
-            f"{type(model).__name__} cannot run as static graphs: it keeps state or positions "
-            "outside transformers' attention interface and cache. Serve it with another backend."
-        )
+    if not spec.task.generates:
+        return wrapped(prepare(model, spec), spec.model)
+    localities = localities or miniature.of(spec).true_localities
+    decoder = Decoder(prepare(model, spec), 1, localities, spec.is_last_stage)
+    decoder.is_traced, decoder.takes_hidden_states = is_traced, not spec.is_first_stage
     with torch.no_grad(), _refusing(model, "it cannot be checked at every position"):
         position = first_wrong_position(decoder, spec.max_len)
     if position is not None:

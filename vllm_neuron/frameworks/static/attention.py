@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from vllm_neuron.frameworks.static import latent
-from vllm_neuron.frameworks.static.call import current
+from vllm_neuron.frameworks.static.call import Locality, current
 
 IMPLEMENTATION = "vllm_neuron"
 # A prefill attends to this many cached positions at a time, so that its scores take the same memory
@@ -49,7 +49,7 @@ def _mix(
     # Query heads that share a key head are treated as extra positions of one head, so that the keys
     # need not be copied.
     query = query.reshape(batch, -1, group * width, size)
-    mask = call.mask(key.shape[2], *_locality(module, options), query.dtype)
+    mask = call.mask(key.shape[2], module.locality, query.dtype)
     if width > 1 and group > 1:
         mask = mask.repeat(1, 1, group, 1)
     softcap, sinks = options.get("softcap"), options.get("s_aux")
@@ -117,25 +117,6 @@ def _attend_in_tiles(
     return mixed.to(value.dtype)
 
 
-def _locality(module: Any, options: dict[str, Any]) -> tuple[int, int]:
-    """Returns the layer's sliding window and attention chunk, each 0 if it has none.
-
-    Some models pass neither to the attention function, so this also reads the config.
-    """
-    config = getattr(module, "config", None)
-    kinds, layer = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
-    window = getattr(config, "sliding_window", None) or 0
-    if kinds and layer is not None:
-        chunk = getattr(config, "attention_chunk_size", None) or 0
-        return (
-            window if kinds[layer] == "sliding_attention" else 0,
-            chunk if kinds[layer] == "chunked_attention" else 0,
-        )
-    if "sliding_window" in options:
-        return options["sliding_window"] or 0, 0
-    return window if getattr(config, "use_sliding_window", True) else 0, 0
-
-
 class OwnAttention(transformers.DynamicCache):
     """Gives our cache the interface of transformers' cache.
 
@@ -146,10 +127,10 @@ class OwnAttention(transformers.DynamicCache):
         return current.get().exchange(key, value)
 
 
-def own_attention_inputs(model: Any, length: int) -> dict[str, Any]:
+def own_attention_inputs(model: Any, length: int, locality: Locality) -> dict[str, Any]:
     """Returns the extra arguments for a model that computes attention in its own code."""
     call = current.get()
-    mask = call.mask(length, *_locality(model, {}), model.dtype)
+    mask = call.mask(length, locality, model.dtype)
     return {"attention_mask": mask, **cache_inputs(model, OwnAttention())}
 
 

@@ -8,12 +8,29 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from vllm_neuron.device.interface import LAST_SEEN
+
+
+class Locality(NamedTuple):
+    """Which earlier positions a layer attends to. With neither size, it attends to them all."""
+
+    window: int = 0
+    chunk: int = 0
+
+    def visible(self, queries: Tensor, keys: Tensor, last: Tensor) -> Tensor:
+        """Takes positions that broadcast together. ``last`` is the last key that a query sees."""
+        visible = keys <= last
+        if self.window:
+            visible = visible & (keys > queries - self.window)
+        if self.chunk:
+            # The chip divides through a reciprocal, which can leave a whole quotient 1 too low.
+            visible = visible & (keys >= ((queries + 0.5) / self.chunk).floor() * self.chunk)
+        return visible
 
 
 class Cache(Protocol):
@@ -54,7 +71,7 @@ class Call:
     tile: int | None = None  # If this is set, long spans are attended to in tiles of this length.
     buffers_used: int = 0
     tapped: dict[str, Tensor] = field(default_factory=dict)
-    masks: dict[tuple[int, int, int], Tensor] = field(default_factory=dict)
+    masks: dict[tuple[int, Locality], Tensor] = field(default_factory=dict)
     # Each layer's new keys and values, with the first of their two buffers.
     _cached: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)
 
@@ -88,24 +105,18 @@ class Call:
     def write_state(self, index: int, states: Tensor) -> None:
         self.cache.write(index, self._slots(), states)
 
-    def mask(self, length: int, window: int, chunk: int, dtype: torch.dtype) -> Tensor:
+    def mask(self, length: int, locality: Locality, dtype: torch.dtype) -> Tensor:
         """Returns the mask [B, 1, T, L] that is added to the attention scores."""
-        if (length, window, chunk) not in self.masks:
+        if (length, locality) not in self.masks:
             queries = self.positions[:, None, :, None]
             keys = torch.arange(length, device=queries.device, dtype=queries.dtype)
             last = queries
             if self.has_mutual_tokens and self.places is not None:
                 last = self.places[:, None, :, LAST_SEEN, None]
-            visible = keys <= last
-            if window:
-                visible = visible & (keys > queries - window)
-            if chunk:
-                # The chip divides through a reciprocal, which can leave a whole quotient 1 too low.
-                visible = visible & (keys >= ((queries + 0.5) / chunk).floor() * chunk)
+            visible = locality.visible(queries, keys, last)
             # In float16, another request's large key could outweigh any finite mask.
-            masked = -torch.inf
-            self.masks[length, window, chunk] = torch.where(visible, 0.0, masked).to(dtype)
-        return self.masks[length, window, chunk]
+            self.masks[length, locality] = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        return self.masks[length, locality]
 
     def _next_buffer(self) -> int:
         self.buffers_used += 1

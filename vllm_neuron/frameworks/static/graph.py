@@ -11,8 +11,8 @@ import transformers
 from torch import Tensor
 
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.static import attention, llama4, stage
-from vllm_neuron.frameworks.static.call import Cache, Call, current
+from vllm_neuron.frameworks.static import attention, llama4, miniature, stage
+from vllm_neuron.frameworks.static.call import Cache, Call, Locality, current
 from vllm_neuron.frameworks.static.sampler import Sampler
 from vllm_neuron.frameworks.static.traceable import KnownOperators
 from vllm_neuron.model.architecture import has_attention_registry, has_recurrent_layers
@@ -22,8 +22,13 @@ from vllm_neuron.sampling.graph_ops import take_rows
 class Decoder(torch.nn.Module):
     """A causal language model that uses our cache. signature.py describes its inputs."""
 
-    def __init__(self, model: Any, block_size: int, has_head: bool = True) -> None:
-        """Without a head, it is a pipeline's stage, and returns hidden states for the next one."""
+    def __init__(
+        self, model: Any, block_size: int, localities: list[Locality], has_head: bool = True
+    ) -> None:
+        """``localities`` has one for each layer.
+
+        Without a head, it is a pipeline's stage, and returns hidden states for the next one.
+        """
         super().__init__()
         self.model, self.has_head = model, has_head
         self.takes_hidden_states = self.attends_in_tiles = False
@@ -36,6 +41,9 @@ class Decoder(torch.nn.Module):
         if not self.attends_itself:
             _use_our_attention(model)
             llama4.mend(model)
+        self._first_locality = localities[0]  # A model with its own attention takes one mask.
+        for name, module in model.named_modules():
+            module.locality = localities[(miniature.layer_of(name) or 0) % len(localities)]
         self._taps: list[str] = []
         if has_head:
             self.watch_head()
@@ -81,7 +89,7 @@ class Decoder(torch.nn.Module):
             inputs = {"input_ids": ids.long(), "position_ids": positions.long(), "use_cache": False}
             if self.attends_itself:
                 length = table.shape[1] * self.block_size
-                inputs |= attention.own_attention_inputs(self.model, length)
+                inputs |= attention.own_attention_inputs(self.model, length, self._first_locality)
             hidden = embeddings if self.takes_hidden_states else None
             with KnownOperators() if self.is_traced else nullcontext():
                 output = stage.run(self.model, hidden, **inputs)

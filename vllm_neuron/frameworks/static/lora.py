@@ -64,6 +64,20 @@ class AdapterTable:
                 yield f"model.{name}.lora_{leaf}", by_rank
 
 
+def random_adapter(spec: Spec, seed: int) -> dict[str, Factors]:
+    """Returns an adapter for a check, which changes every layer that takes one, if any does."""
+    if not spec.lora:
+        return {}
+    chance, rank = torch.Generator().manual_seed(seed), spec.lora.max_rank
+    return {
+        name: Factors(
+            torch.randn(rank, inputs, generator=chance) / inputs**0.5,
+            torch.randn(outputs, rank, generator=chance) / rank,
+        )
+        for name, (inputs, outputs) in adaptable(spec.model, spec.lora_modules).items()
+    }
+
+
 def _add_adapter(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     adapters = current.get().adapters
     rows = inputs[0].reshape(len(adapters), -1, inputs[0].shape[-1])

@@ -28,7 +28,7 @@ class Embedder(torch.nn.Module):
 
     def forward(self, ids: Tensor, mask: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
         """Returns [B, hidden]: the sum of the positions' hidden states, weighted by ``shares``."""
-        with KnownOperators(), traceable_masks(mask):
+        with KnownOperators(), traceable_masks(mask, self.model.config):
             states = self.model(input_ids=ids.long(), attention_mask=mask)[0]
         return ((shares[:, None] @ states.float())[:, 0],)
 
@@ -49,7 +49,7 @@ class Classifier(torch.nn.Module):
         inputs = {"input_ids": ids.long(), "attention_mask": mask}
         if types is not None:
             inputs["token_type_ids"] = types.long()
-        with KnownOperators(), traceable_masks(mask):
+        with KnownOperators(), traceable_masks(mask, self.model.config):
             if not self._scores_last:
                 return (self.model(**inputs).logits.float(),)
             logits = self.model.score(self.model.base_model(**inputs, use_cache=False)[0])
@@ -74,14 +74,16 @@ def wrapped(model: Any, checkpoint: Checkpoint) -> Embedder | Classifier:
 
 
 @contextmanager
-def traceable_masks(padding: Tensor) -> Iterator[None]:
+def traceable_masks(padding: Tensor, config: Any) -> Iterator[None]:
     """Changes how transformers makes the attention masks for prompts with this ``padding``.
 
     transformers 5 cannot tell that torch-xla traces it, and would read the mask, to drop one that
     hides nothing. Both releases look each key up in the padding, one value at a time.
+    transformers 4 ignores a config's ``is_causal``.
     """
     names = vars(masking_utils)
-    ours = {"is_tracing": lambda *_, **__: True, "sdpa_mask": partial(_visible, padding)}
+    visible = partial(_visible, padding, getattr(config, "is_causal", True))
+    ours = {"is_tracing": lambda *_, **__: True, "sdpa_mask": visible}
     originals = {name: names[name] for name in ours if name in names}
     names.update({name: ours[name] for name in originals})
     try:
@@ -90,9 +92,14 @@ def traceable_masks(padding: Tensor) -> Iterator[None]:
         names.update(originals)
 
 
-def _visible(padding: Tensor, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
+def _visible(
+    padding: Tensor, is_causal: bool, mask_function: Callable[..., Tensor], **_: Any
+) -> Tensor:
     """Returns [B, 1, queries, keys]. As in a decoder's graphs, padding has position 0."""
     rows, keys = (torch.arange(each, device=padding.device) for each in padding.shape)
     queries = (keys * padding)[:, None, :, None]
-    is_allowed = mask_function(rows[:, None, None, None], rows[:1], queries, keys[None, None, None])
+    allows = partial(mask_function, rows[:, None, None, None], rows[:1])
+    is_allowed = allows(queries, keys[None, None, None])
+    if not is_causal:
+        is_allowed = is_allowed | allows(keys[None, None, None], queries)
     return (is_allowed & (padding[:, None, None] > 0)).expand(-1, -1, len(keys), -1)

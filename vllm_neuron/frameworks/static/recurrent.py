@@ -2,7 +2,7 @@
 
 A layer is recognized by its parts, and gets a forward method of ours. That keeps the state in our
 cache, leaves it alone for padding, and takes its sizes from the weights, so that it also runs on
-one core's share. The model's own code is the reference for it in assembly.py.
+one core's share. The model's own code is the reference for it in equivalence.py.
 """
 
 from __future__ import annotations

@@ -102,7 +102,7 @@ class _NoEmbedding(torch.nn.Module):
         if self._given.hidden is None:  # The checks before a compile have only tokens to give.
             waves = (ids[..., None] * torch.arange(1, self.weight.shape[1] + 1)).sin()
             self._given.hidden = waves.to(self.weight.dtype)
-        return self._given.hidden
+        return self._given.hidden.clone()  # A model may scale its embeddings in place.
 
 
 class _Skipped(torch.nn.Module):

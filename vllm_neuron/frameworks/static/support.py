@@ -45,6 +45,8 @@ def _faults(spec: Spec) -> Iterator[str]:
     base = rope.base_length(config, "longrope")
     if config["model_type"] == "phimoe" and base and (not spec.cpu or spec.max_len > base):
         yield f"its RoPE follows the batch, so it runs in CPU mode alone, up to {base} tokens"
+    if spec.task.generates and config.get("is_causal") is False:
+        yield "its config sets is_causal to false, so it can only embed or classify"
     if config.get("recurrent_kv_cache_mode") == "last_loop":
         yield "its layers run in loops that share one cache, which we lack"
     model = prepared_skeleton(spec)

@@ -11,10 +11,10 @@ from typing import Any
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.static import core_weights, support
+from vllm_neuron.frameworks.static import core_weights, equivalence, support
 from vllm_neuron.frameworks.static.lowering import rules
 from vllm_neuron.frameworks.static.lowering.hlo import Lowered
-from vllm_neuron.frameworks.static.lowering.shortening import with_few_layers
+from vllm_neuron.frameworks.static.shortening import with_few_layers
 from vllm_neuron.model.config import load_config
 
 _VARIABLES = {
@@ -46,7 +46,9 @@ def check(spec: Spec) -> dict[str, Any]:
     if not spec.is_tower:
         if objection := support.why_unsupported(spec):
             raise UnsupportedError(f"It cannot run as static graphs: {objection}.")
-        spec = with_few_layers(spec)
+        equivalence.require(spec)
+        if not spec.stages:
+            spec = replace(spec, model=with_few_layers(spec.model))
     graphs = tracing.lower(spec)
     problems = _unloaded_weights(spec, graphs)
     report = {

@@ -16,13 +16,12 @@ from vllm_neuron.device.interface import Result
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static import assembly, weights
 from vllm_neuron.frameworks.static.layout import Layout
-from vllm_neuron.frameworks.static.lora import AdapterTable
+from vllm_neuron.frameworks.static.lora import AdapterTable, random_adapter
 from vllm_neuron.frameworks.static.lowering.calls import ADAPTERS, Call, calls
 from vllm_neuron.frameworks.static.lowering.xla_cores import XlaCores
 from vllm_neuron.frameworks.static.outputs import Output
 from vllm_neuron.frameworks.static.sharding import Plan
 from vllm_neuron.frameworks.static.towers import loading
-from vllm_neuron.model.peft import Factors, adaptable
 from vllm_neuron.sampling.types import TRIES, ExactSampling
 
 _TOLERANCE = 1e-2
@@ -74,18 +73,9 @@ def _on_host(spec: Spec, planned: list[Call]) -> list[Tensor]:
 
 def _adapter_rows(spec: Spec, plan: Plan) -> Iterator[tuple[int, str, list[Tensor]]]:
     """Yields the index, the table's name and each core's row for some random adapters."""
-    if not spec.lora:
-        return
-    chance, rank = torch.Generator().manual_seed(0), spec.lora.max_rank
-    for index in range(1, ADAPTERS + 1):
-        adapter = {
-            name: Factors(
-                torch.randn(rank, inputs, generator=chance) / inputs**0.5,
-                torch.randn(outputs, rank, generator=chance) / rank,
-            )
-            for name, (inputs, outputs) in adaptable(spec.model, spec.lora_modules).items()
-        }
-        yield from ((index, *each) for each in AdapterTable(spec, plan).rows_of(adapter))
+    for index in range(1, ADAPTERS + 1) if spec.lora else ():
+        rows = AdapterTable(spec, plan).rows_of(random_adapter(spec, index))
+        yield from ((index, *each) for each in rows)
 
 
 def _compilations(planned: list[Call]) -> tuple[int, list[str]]:
