@@ -14,6 +14,7 @@ from PIL import Image
 from tests.support import sdk
 from tests.support.pictures import as_part, drawn, picture_site, png
 from tests.support.server import serve
+from vllm_neuron.compat.versions import RELEASE
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="images need vLLM 0.13 or later")
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -41,7 +42,8 @@ def test_smolvlm_equals_hugging_face(tmp_path):
     flags = ["--max-model-len", "512", "--limit-mm-per-prompt", '{"image": 2}']
     flags += ["--mm-processor-kwargs", json.dumps(ONE_TILE)]
     flags += ["--allowed-media-domains", "127.0.0.1"]
-    env = {"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}  # The chart sets these two for a listed domain.
+    flags += ["--trust-request-mm-kwargs"] if RELEASE >= (0, 35) else []
+    env = {"VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}  # The chart sets this with its list of domains.
     with serve(MODEL, "cpu", tmp_path, *flags, env=env) as server:
 
         def ask(*parts, **more):
