@@ -17,8 +17,8 @@ from PIL import Image
 from benchmarks import harness
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# How many images, and the side of each in pixels. The first may also load the model's processor.
-CASES = (100, 4), (100, 4), (1, 13_000)
+# How many images, and the side of each in pixels.
+CASES = (100, 4), (1, 13_000)
 
 
 def chat(count: int, side: int) -> list[dict[str, Any]]:

@@ -157,6 +157,14 @@ def _limit_images() -> None:
 
     for owner, name in media.prompt_processors():
         around(owner, name)(admit)
+    from vllm.v1.engine.input_processor import InputProcessor
+
+    @around(InputProcessor, "__init__")
+    def load_at_start(original: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:
+        """Up to vLLM 0.16, the first request with an image would wait for the processor's files."""
+        original(inputs, *args, **kwargs)
+        if versions.RELEASE < (0, 17) and inputs.model_config.is_multimodal_model:
+            media.processor_of(inputs.input_preprocessor).info.get_hf_processor()
 
 
 def _put_off_decoding(connector: Any) -> None:
