@@ -125,11 +125,13 @@ def test_sizes_that_no_longer_fit_are_lowered_unless_the_user_repeats_them(resto
     tight = {"gpu_memory_utilization": (Footprint.of(spec).total - 1) / hardware.CORE_BYTES}
     smaller = spec_of(configure(llama, "neuron", **tight))
     assert (smaller.framework, smaller.max_len, smaller.slots) == (NXDI, 96, 3)
-    assert smaller.num_blocks < spec.num_blocks
+    assert smaller.num_blocks < spec.num_blocks and not smaller.few_buckets
     with pytest.raises(ValueError, match="The model needs"):
         configure(llama, "neuron", max_num_seqs=3, num_gpu_blocks_override=spec.num_blocks, **tight)
-    with pytest.raises(UnsupportedError, match="max_num_seqs is 3 in the build and 2 here"):
-        configure(llama, "neuron", max_num_seqs=2)
+    chosen = spec_of(configure(llama, "neuron", max_num_seqs=2))
+    assert (chosen.max_len, chosen.slots) == (96, 2) and chosen.num_blocks < spec.num_blocks
+    with pytest.raises(UnsupportedError, match=r"dtype is .*float32.* in the build"):
+        configure(llama, "neuron", dtype="bfloat16")
 
 
 @pytest.mark.parametrize("commit", ["49064b2", "4f47883"])

@@ -211,6 +211,14 @@ def test_no_step_makes_a_graph_larger(descend, name, code):
     assert (before.slots, shrinking.longest_prefill(before)) == (1, 128)
 
 
+def test_a_scoring_graph_gets_no_step_that_leaves_it_as_large(descend):
+    spec = next(each for each in SPECS.values() if each.framework == STATIC)
+    taken, _ = descend(spec, Failure("compile", "It failed.", TOO_LARGE[-1], graph="score"))
+    assert {(after.slots, shrinking.longest_prefill(after)) for _, after in taken} == {
+        (spec.slots, shrinking.longest_prefill(spec))
+    }
+
+
 @pytest.mark.parametrize("max_len", [100, 300, 4096])
 def test_the_ladder_knows_the_longest_static_prefill(max_len):
     spec = replace(SPECS["static"], max_len=max_len)

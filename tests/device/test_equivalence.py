@@ -20,6 +20,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import equivalence, lora, miniature, stage
 from vllm_neuron.frameworks.static.call import Locality
 from vllm_neuron.frameworks.static.support import why_unsupported
+from vllm_neuron.frameworks.static.traceable import KnownOperators
 from vllm_neuron.frameworks.table import STATIC
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -149,3 +150,16 @@ def test_is_causal_false_lets_every_token_see_every_other(models):
         states = model.hf.model(input_ids=ids, attention_mask=everywhere)[0][0].detach()
         assert result.pooled[0] == pytest.approx(states.mean(0).numpy(), abs=1e-4)
     assert "is_causal" in why_unsupported(replace(spec, model=checkpoint))
+
+
+def test_a_window_that_must_be_even_is_no_cause_to_refuse():
+    config = {"attention_window": [64, 64], "num_hidden_layers": 2, "num_labels": 3}
+    equivalence.require(replace(unsaved("longformer", 500, "own", "sequence", **config), cpu=True))
+
+
+def test_a_gather_of_many_places_is_left_as_it_is():
+    """DeBERTa has one. Comparing each place with every other would take gigabytes."""
+    values, places = torch.rand(2, 64, 512), torch.randint(512, (2, 64, 64))
+    with torch.profiler.profile() as profile, KnownOperators():
+        assert values.gather(-1, places).equal(values.take_along_dim(places, -1))
+    assert "aten::where" not in {each.name for each in profile.events()}

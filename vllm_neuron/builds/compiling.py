@@ -29,7 +29,11 @@ HOST_COPIES_OF_WEIGHTS = 2
 # torch-xla copies a core's cache when it moves the module, and again when the tracer maps it.
 _HOST_COPIES_OF_CACHE = 2
 # These find a graph's kind in the name of its folder, on any framework.
-_KINDS = {"prefill": "context|prefill", "decode": "token.gen|decode|verify|speculat"}
+_KINDS = {
+    "prefill": "context|prefill",
+    "decode": "token.gen|decode|verify|speculat",
+    "score": "score",
+}
 
 
 class CompileError(RuntimeError):
@@ -130,6 +134,8 @@ def _as_compile_error(error: BaseException, work: Path) -> CompileError:
         if KNOWN_ERRORS[code].is_too_large or not KNOWN_ERRORS[code].steps:
             message += f" {KNOWN_ERRORS[code].remedy}"
     kinds = {_kind(_graph(log, work)) for log in failed}
+    if kinds == {"score"}:
+        message += " VLLM_NEURON_SCORING_WIDTH sets the size of that graph."
     return CompileError(message, code, kinds.pop() if len(kinds) == 1 else None)
 
 

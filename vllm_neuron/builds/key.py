@@ -43,7 +43,7 @@ _IGNORED_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_w
 _IGNORED_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
 # The fields with these prefixes hold values as the user wrote them.
 _VERBATIM = "config.", "draft.", "whole.", "override."
-# The switches of a Spec that only the fallback ladder sets.
+# The switches of a Spec that no user sets. A start turns them on when the usual graphs will not do.
 FALLBACK_FIELDS = "plain_graphs", "few_buckets", "high_instruction_limit"
 
 

@@ -131,8 +131,8 @@ class Spec:
     # The fallback ladder sets this too. The graphs then do without the exact sampler of
     # sampling/in_graph.py and our other additions. On NxDI, they are the library's own.
     plain_graphs: bool = False
-    # The fallback ladder sets this to load as few graphs as can serve every length. Buckets that
-    # the user chose stay as they are.
+    # Whether to load as few graphs as can serve every length, because the usual ones do not fit.
+    # Buckets that the user chose stay as they are.
     few_buckets: bool = False
     # The fallback ladder sets this to let the compiler make graphs with more instructions.
     high_instruction_limit: bool = False

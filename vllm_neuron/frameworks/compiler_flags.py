@@ -9,9 +9,9 @@ from vllm_neuron.device.spec import Spec
 # With these, foxl-ai/kiln compiled graphs on Trn1 that had failed with NCC_EBVF030
 # (docs/neuron-notes.md at fc21e10). The compiler's own limit is 5 million instructions.
 _HIGH_LIMIT = "-O2 --internal-max-instruction-limit=15000000"
-_LEVEL = re.compile(r"(?<!\S)(?:-O ?|--optlevel[= ])\d(?!\S)")
+LEVEL = re.compile(r"(?<!\S)(?:-O ?|--optlevel[= ])\d(?!\S)")
 
 
 def with_instruction_limit(flags: str, spec: Spec) -> str:
     """Returns ``flags`` with the higher limit and its optimisation level, if the Spec asks."""
-    return f"{_LEVEL.sub('', flags)} {_HIGH_LIMIT}" if spec.high_instruction_limit else flags
+    return f"{LEVEL.sub('', flags)} {_HIGH_LIMIT}" if spec.high_instruction_limit else flags

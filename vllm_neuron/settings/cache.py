@@ -35,16 +35,20 @@ def budget(spec: Spec, given: Mapping[str, Any]) -> int:
     return int(total * given.get("gpu_memory_utilization", 0.9))
 
 
-def size(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
+def size(
+    spec: Spec, given: Mapping[str, Any], paged_by_default: bool, keeps_graphs: bool = False
+) -> Spec:
     """Returns the Spec with its kind of cache and its sizes chosen.
 
-    Sizes that the user did not set are reduced until they fit, and after them the number of graphs.
-    DoesNotFitError is raised if the model still does not fit.
+    Sizes that the user did not set are reduced until they fit, and after them the number of graphs,
+    unless ``keeps_graphs`` is set. DoesNotFitError is raised if the model still does not fit.
     """
     is_paged = _is_paged(spec, given, paged_by_default)
     try:
         sized = _fit(spec, given, is_paged)
     except DoesNotFitError as too_large:
+        if keeps_graphs:
+            raise
         try:
             sized = _fit(replace(spec, few_buckets=True), given, is_paged)
         except DoesNotFitError:

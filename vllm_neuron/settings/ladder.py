@@ -190,6 +190,8 @@ class Ladder:
             useful.discard(PLAIN_GRAPHS)
         if failure.graph == "decode":
             useful -= {SHORTER_PREFILL, OTHER_FRAMEWORK}
+        elif failure.graph == "score":
+            useful -= {SHORTER_PREFILL, FEWER_SEQUENCES, OTHER_FRAMEWORK}
         # A prefill takes one sequence, and has the others among its inputs only as their cache.
         elif failure.graph == "prefill" and (spec.paging or FEWER_BLOCKS not in steps):
             useful.discard(FEWER_SEQUENCES)

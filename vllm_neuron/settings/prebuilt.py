@@ -22,6 +22,7 @@ from vllm_neuron.settings.overrides import AS_FLAGS
 # This key of the user's arguments lists those that an outdated build has filled in. The graphs are
 # compiled again, so these need not hold if they no longer fit, or if a fallback has to change them.
 INHERITED = "inherited_from_build"
+_SIZES = "max_model_len", "max_num_seqs", "num_gpu_blocks_override"
 
 
 def _folder() -> Path | None:
@@ -32,7 +33,10 @@ def _folder() -> Path | None:
 
 
 def fill_flags(given: dict[str, Any]) -> None:
-    """Adds the build's settings to ``given``. A flag that contradicts them is an error."""
+    """Adds the build's settings to ``given``. A flag that contradicts them is an error.
+
+    An outdated build is compiled again, so there the user's sizes win.
+    """
     if not (folder := _folder()):
         return
     stages = given.get("pipeline_parallel_size", 1)
@@ -63,12 +67,16 @@ def fill_flags(given: dict[str, Any]) -> None:
     # Chunked prefill needs a paged cache too, so the build suits it with or without prefix caching.
     elif given.get("enable_chunked_prefill"):
         del built["enable_prefix_caching"]
+    is_outdated = artifacts.holds_outdated(folder)
+    if is_outdated and any(given.get(name, built.get(name)) != built.get(name) for name in _SIZES):
+        built.pop("num_gpu_blocks_override", None)  # It was chosen for the other sizes.
+        built |= {name: given[name] for name in _SIZES if name in given}
     if "dtype" in given:
         given["dtype"] = _dtype(given["dtype"])
     if gaps := differences(built, built | {flag: given[flag] for flag in built if flag in given}):
         raise build_mismatch(folder, list(gaps.values()))
     given |= built
-    if artifacts.holds_outdated(folder):
+    if is_outdated:
         given[INHERITED] = sorted(given.keys() - chosen)
 
 

@@ -23,11 +23,12 @@ from vllm_neuron.device.spec import (
     Spec,
 )
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.compiler_flags import LEVEL
 from vllm_neuron.settings import cache, framework
 from vllm_neuron.settings.wording import flag_of
 
 _SHORTEST_PREFILL = 128
-_SETS_LIMIT_OR_LEVEL = re.compile(r"(?<!\S)-O ?\d|--optlevel|--internal-max-instruction-limit")
+_SETS_LIMIT_OR_LEVEL = re.compile(f"{LEVEL.pattern}|--internal-max-instruction-limit")
 
 
 def longest_prefill(spec: Spec) -> int:

@@ -42,11 +42,11 @@ def _with_cache(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) ->
 
     An earlier release estimated memory in another way, and may have filled all that it saw.
     """
+    inherited = given.get(prebuilt.INHERITED, ())
+    size = next((name for name in _MAY_SHRINK if name in given and name in inherited), None)
     try:
-        return cache.size(spec, given, paged_by_default)
+        return cache.size(spec, given, paged_by_default, keeps_graphs=bool(size))
     except DoesNotFitError:
-        inherited = given.get(prebuilt.INHERITED, ())
-        size = next((name for name in _MAY_SHRINK if name in given and name in inherited), None)
         if not size:
             raise
     logger.warning("The outdated build's %s no longer fits, and is lowered.", flag_of(size))

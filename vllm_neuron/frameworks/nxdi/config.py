@@ -12,10 +12,11 @@ from neuronx_distributed_inference.models.config import OnDeviceSamplingConfig
 from neuronx_distributed_inference.modules.lora_serving import LoraServingConfig
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 
-from vllm_neuron.device.buckets import covering, ladder, round_up
+from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError, require_known
 from vllm_neuron.frameworks import cache_format, compilers
+from vllm_neuron.frameworks.library_holding import slot_buckets
 from vllm_neuron.frameworks.nxdi import (
     features,
     kernels,
@@ -140,11 +141,9 @@ def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
     prefill = settings.get("context_encoding_buckets") or spec.prefill_buckets
     decode = settings.get("token_generation_buckets") or spec.decode_buckets
     if not spec.paging:
-        if spec.few_buckets:
-            prefill, decode = prefill or [longest], decode or [slot_length]
         buckets = {
-            "context_encoding_buckets": covering(prefill or ladder(TILE, longest), longest),
-            "token_generation_buckets": covering(decode or ladder(TILE, slot_length), slot_length),
+            "context_encoding_buckets": slot_buckets(spec, prefill, longest),
+            "token_generation_buckets": slot_buckets(spec, decode, slot_length),
         }
     else:
         buckets = paged_buckets(spec, settings, prefill, decode)

@@ -82,7 +82,7 @@ def _compiler_bytes(spec: Spec, module: Any, tag: str, first_input: Tensor) -> i
 
 def _flags(spec: Spec, tag: str, has_experts: bool) -> str:
     flags, chosen = [_FLAGS], os.environ.get("NEURON_CC_FLAGS", "")
-    is_left_to_us = not re.search(r"-O\d|--optlevel|--tensorizer-options", chosen)
+    is_left_to_us = not (compiler_flags.LEVEL.search(chosen) or "--tensorizer-options" in chosen)
     if is_left_to_us and support.is_tuned(spec) and tag.startswith(("decode", "verify")):
         flags.append(_DECODE_FLAGS)
     if has_experts and support.is_tuned(spec):

@@ -116,9 +116,10 @@ def with_small_limits(checkpoint: Checkpoint, max_len: int) -> tuple[Checkpoint,
         )
         == shapes
     }
-    # They differ from the config's small numbers too, so that a mask shows which one it follows.
+    # They differ from the config's small numbers, so that a mask shows which one it follows. They
+    # are even, as some models require.
     taken = {value for value in load_config(checkpoint).to_dict().values() if type(value) is int}
-    free = (each for each in range(7, max_len, 3) if each not in taken)
+    free = (each for each in range(6, max_len, 4) if each not in taken)
     small = dict(zip(sorted({value for _, value in limits}), free, strict=False))
 
     def shrunk(key: str, value: int) -> int:

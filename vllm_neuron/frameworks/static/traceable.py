@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_neuron.sampling import ranking
 from vllm_neuron.sampling.graph_ops import one_hot, split, take, take_rows
 
-# Along a dimension of up to this length, comparing every place is quicker than indexing.
-_SHORT_DIMENSION = 1024
+# For a few picks from a short dimension, comparing each with every place is quicker than indexing.
+_FEW_PICKS, _SHORT_DIMENSION = 32, 1024
 _TOPK = torch._C._VariableFunctions.topk
 
 
@@ -105,9 +105,13 @@ def _compared(compare: Callable[..., Tensor], input: Tensor, other: Any) -> Tens
 
 
 def _is_short(input: Tensor, dim: int, index: Tensor) -> bool:
-    """Whether ``index`` picks along a short last dimension, for every row of ``input``."""
+    """Whether ``index`` picks a few values from a short last dimension, in every row."""
     is_last = dim in (-1, input.dim() - 1) and input.shape[:-1] == index.shape[:-1]
-    return is_last and input.shape[-1] <= _SHORT_DIMENSION
+    return is_last and _are_few(index, input.shape[-1])
+
+
+def _are_few(index: Tensor, length: int) -> bool:
+    return index.shape[-1] <= _FEW_PICKS and length <= _SHORT_DIMENSION
 
 
 def _is_column_of_indices(tensor: Tensor) -> bool:
@@ -117,7 +121,7 @@ def _is_column_of_indices(tensor: Tensor) -> bool:
 def _indexed(table: Tensor, index: Any) -> Tensor:
     """A router may look up a scale for each expert that it has picked."""
     is_look_up = isinstance(index, Tensor) and index.dtype == torch.long and index.dim() > 0
-    if is_look_up and table.dim() == 1 and len(table) <= _SHORT_DIMENSION:
+    if is_look_up and table.dim() == 1 and _are_few(index, len(table)):
         return take(table, torch.where(index < 0, index + len(table), index)).to(table.dtype)
     return table[index]
 

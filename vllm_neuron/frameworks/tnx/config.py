@@ -15,10 +15,11 @@ from transformers_neuronx.config import (
     QuantizationConfig,
 )
 
-from vllm_neuron.device.buckets import covering, ladder, round_up
+from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
 from vllm_neuron.frameworks import cache_format
+from vllm_neuron.frameworks.library_holding import slot_buckets
 from vllm_neuron.frameworks.tnx import weights
 from vllm_neuron.frameworks.tnx.support import CLASSES, cache_quantization, returns_logits
 from vllm_neuron.model.config import load_config
@@ -49,15 +50,14 @@ def create(spec: Spec) -> Any:
     # A slot needs spare positions: near the end of a sequence, the verify graph and the fused graph
     # write past max_len, and TNX does not check.
     slot_length = round_up(spec.max_len + spec.verify_width, _TILE)
-    default = [] if spec.few_buckets else ladder(_TILE, slot_length)
-    prefill = covering(spec.prefill_buckets or default, slot_length)
+    prefill = slot_buckets(spec, spec.prefill_buckets, slot_length)
     try:
         model = getattr(transformers_neuronx, CLASSES[config.model_type])(
             config,
             tp_degree=spec.tp,
             amp=_AMP[spec.dtype],
             batch_size=spec.slots,
-            n_positions=covering(spec.decode_buckets or default, slot_length),
+            n_positions=slot_buckets(spec, spec.decode_buckets, slot_length),
             # TNX would mistake a prefill graph of one token for a decode graph.
             context_length_estimate=sorted({max(size, 2) for size in prefill}),
             neuron_config=NeuronConfig(**_settings(spec, config)),
