@@ -16,6 +16,7 @@ from tests.support.models import prompt, save
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.stepper import Stepper
+from vllm_neuron.device import start_check
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.errors import DeviceLostError
@@ -158,3 +159,13 @@ def test_a_request_that_always_crashes_the_device_fails_alone(poisoned, error):
         run(engine, *bad)
     assert all("crashes the device every time" in str(each.error) for each in bad)
     assert_greedy(poisoned, *neighbours)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_check_at_start_finds_a_copy_that_ignores_its_offset(llama, monkeypatch, is_wrong):
+    with opened(spec := make_spec(STATIC, llama, paged=True, max_len=64)) as device:
+        if is_wrong:
+            clear = device.runtime.clear_blocks
+            monkeypatch.setattr(device.runtime, "clear_blocks", lambda blocks: clear([0]))
+        report = start_check.check(device, spec)
+    assert bool(report.clearing_fault) == is_wrong and not report.logits_fault

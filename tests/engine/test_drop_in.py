@@ -145,6 +145,13 @@ def test_a_folder_that_aws_built_is_compared_with_the_flags(llama, models, tmp_p
         configure(llama, "neuron", env)
 
 
+def test_a_folder_that_aws_built_is_compared_with_the_models_window(models, tmp_path):
+    env = built_by_aws(model := models.get("mistral", sliding_window=None), tmp_path / "built")
+    assert configure(model, "neuron", env | {"VLLM_NEURON_SAMPLING": "device"})
+    with pytest.raises(ValueError, match=r"sliding_window is .* in the build and 128 here"):
+        configure(models.get("mistral", sliding_window=128), "neuron", env)
+
+
 def test_open_flags_take_the_values_of_our_own_folder(llama, tmp_path):
     env = {"NEURON_COMPILED_ARTIFACTS": str(tmp_path / "built")}
     with engine(llama, "neuron", env, max_num_seqs=3, max_model_len=70) as running:

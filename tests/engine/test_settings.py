@@ -2,8 +2,11 @@
 
 import copy
 import json
+from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
 from vllm.platforms import current_platform
@@ -11,8 +14,11 @@ from vllm.platforms import current_platform
 from tests.support import sdk
 from tests.support.engines import configure, only_on
 from tests.support.models import LLAMA_8B
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import installed, remedies
-from vllm_neuron.frameworks.table import NXDI, TNX
+from vllm_neuron.frameworks.static.support import why_unsupported
+from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.settings import sentence_modules
 from vllm_neuron.settings.resolve import spec_of
 
 
@@ -191,3 +197,22 @@ def test_a_torch_that_the_sdk_was_not_built_for(llama, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match=r"torch-neuronx 2\.1\.2\S* was built for another torch"):
         configure(llama, "neuron")
+
+
+def test_bidirectional_attention_needs_a_transformers_that_knows_it(models):
+    saved = models.get("gemma3_text", head_dim=16).checkpoint
+    config = saved.config | {"use_bidirectional_attention": True}
+    spec = Spec(STATIC, replace(saved, config=config, pooling="mean"), "float32", 64, 2, cpu=True)
+    assert ("use_bidirectional_attention" in (why_unsupported(spec) or "")) == sdk.IS_V0
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_file_that_the_hub_did_not_answer_for_is_not_taken_for_absent(monkeypatch, is_offline):
+    def unanswered(*_, **__):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("503")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", unanswered)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+    model = SimpleNamespace(model="some/embedder", revision=None, hf_token=None)
+    with nullcontext() if is_offline else pytest.raises(ValueError, match="did not say whether"):
+        assert sentence_modules.fetch(model, "config_sentence_transformers.json") is None

@@ -52,6 +52,8 @@ class CheckReport:
     sampler_fault: str | None = None
     # If this is set, the build may serve only if the host encodes the images.
     tower_fault: str | None = None
+    # If this is set, the whole cache must be cleared whenever a part of it would be.
+    clearing_fault: str | None = None
     seconds: float = 0.0
 
 
@@ -113,6 +115,7 @@ class _Checker:
         self._compare("prefill and decode", prefilled, decoded)
         self._check_several_positions(tokens, decoded)
         self._check_cached_prefix()
+        self._check_clearing(tokens)
         self._check_largest_graphs()
         self._check_exact_sampler(tokens, prefilled[-1])
         if self.report.sampler_fault:  # The other checks depend on the sampler's tokens.
@@ -222,6 +225,22 @@ class _Checker:
                 break
         for step, difference in least.items():
             self._judge(f"the largest graph for {step} and a small one", difference)
+
+    def _check_clearing(self, tokens: list[int]) -> None:
+        """Clearing a block must change a sequence if it holds that block, and only then.
+
+        A block is cleared by a copy into a slice of the cache, whose offset a runtime may ignore.
+        """
+        if not self._capabilities.clears_blocks:
+            return
+        last = self._row(0, tokens, len(tokens) - 1, len(tokens))
+        self._send([self._row(0, tokens, 0, last.start)])
+        (before,), changes = self._send([last]), []
+        for block in 0, last.blocks[0]:
+            self._device.clear_cache([block])
+            changes.append(_difference(self._send([last])[0], before))
+        if not changes[0] < changes[1] / 2:
+            self.report.clearing_fault = "clearing one block of its cache does not clear that block"
 
     def _check_exact_sampler(self, tokens: list[int], prefilled: Result) -> None:
         """Tries the exact sampler in a prefill and in a decode, which are different graphs."""

@@ -207,6 +207,11 @@ class Starter:
             raise GraphError(check.logits_fault or f"its sampler is wrong: {check.sampler_fault}")
         if Part.VISION in self.spec.compiled_parts():
             self._check_tower(device, check)
+        if check.clearing_fault:
+            device.capabilities = replace(device.capabilities, clears_blocks=False)
+            logger.warning(
+                "A NaN will empty the whole prefix cache, because %s.", check.clearing_fault
+            )
         if check.sampler_fault:
             self._sample_on_host(device, f"The device's sampler is wrong: {check.sampler_fault}.")
         logger.info("The device passed the check at start in %.1f s.", check.seconds)

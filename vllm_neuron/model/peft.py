@@ -39,6 +39,7 @@ _APPLIED_OR_HARMLESS = """
     peft_type peft_version task_type auto_mapping base_model_name_or_path revision
     inference_mode lora_dropout merge_weights runtime_config megatron_config megatron_core
     qalora_group_size loftq_config eva_config corda_config astra_config lora_ga_config
+    unsloth_training_method
 """.split()
 # These settings are harmless only with these values, in lower case. Every other initialisation of
 # PEFT 0.22 changes the base weights, which the adapter does not carry.
@@ -160,7 +161,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
     if used:
         raise AdapterError(
             f"it uses {', '.join(used)}, which this backend does not apply. "
-            "Merge it into the model with PEFT's merge_and_unload."
+            "Merge it into the model with PEFT's merge_and_unload, or delete a key that PEFT "
+            "ignores."
         )
     return config
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from vllm_neuron.errors import UnsupportedError
 
@@ -104,10 +104,10 @@ def fetch(model_config: Any, name: str) -> Path | None:
     if Path(model_config.model).exists():
         file = Path(model_config.model, name)
         return file if file.is_file() else None
+    cached = huggingface_hub.try_to_load_from_cache(
+        model_config.model, name, revision=model_config.revision
+    )
     if name == "modules.json":  # vLLM has downloaded it if there is one, so the hub is not asked.
-        cached = huggingface_hub.try_to_load_from_cache(
-            model_config.model, name, revision=model_config.revision
-        )
         return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(
@@ -118,8 +118,17 @@ def fetch(model_config: Any, name: str) -> Path | None:
                 token=model_config.hf_token,
             )
         )
-    except (EntryNotFoundError, OSError):
-        return None
+    except (EntryNotFoundError, OSError) as error:
+        # The cache also remembers that a file does not exist.
+        is_absent = cached is not None or huggingface_hub.constants.HF_HUB_OFFLINE
+        if is_absent or (
+            isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+        ):
+            return None
+        raise UnsupportedError(
+            f"The hub did not say whether {model_config.model} has {name}, which may change its "
+            f"answers ({type(error).__name__}). Try again, or name a local folder."
+        ) from error
 
 
 def _kind(entry: dict[str, Any]) -> str:

@@ -20,8 +20,8 @@ from vllm_neuron.errors import (
     unusable_build,
 )
 from vllm_neuron.frameworks import cache_format
-from vllm_neuron.frameworks.nxdi import narrow_cache, overrides
-from vllm_neuron.model.config import load_config, with_classic_rope
+from vllm_neuron.frameworks.nxdi import narrow_cache, overrides, support
+from vllm_neuron.model.config import with_classic_rope
 
 _CONFIG = "neuron_config.json"
 # These overrides do not affect the graphs, so they may differ from the saved settings.
@@ -57,14 +57,16 @@ def adopt(spec: Spec, folder: Path) -> Spec:
     built = saved["neuron_config"]
     _require_usable(folder, built)
     built[cache_format.KEY] = "auto"
-    # A saved null is not the default that a missing key gets, such as Mistral's window.
-    defaults = load_config(spec.model).to_dict()
-    nulls = {key: defaults[key] for key in defaults.keys() & saved.keys() if saved[key] is None}
-    config = with_classic_rope(nulls | spec.model.config)
+    config = with_classic_rope(spec.model.config)
     asked = {
         f"config.{key}": config[key] for key in _MODEL_SETTINGS if key in config and key in saved
     }
     found = {name: saved[name.removeprefix("config.")] for name in asked}
+    # A null window, a missing one and one that is switched off are told apart only once loaded.
+    windows = {key: saved[key] for key in ("sliding_window", "use_sliding_window") if key in saved}
+    as_built = replace(spec, model=replace(spec.model, config=spec.model.config | windows))
+    asked["config.sliding_window"] = support.window(spec)
+    found["config.sliding_window"] = support.window(as_built)
     for key, value in _asked_of_graphs(spec).items():
         asked[key], found[key] = value, built.get(key)
         if isinstance(value, dict) and isinstance(found[key], dict):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import cache_format
+from vllm_neuron.frameworks import cache_format, installed
 from vllm_neuron.frameworks.static import eight_bit, recurrent, releases, rope, sharding, stacking
 from vllm_neuron.frameworks.static.preparing import prepared_skeleton
 from vllm_neuron.model.architecture import has_recurrent_layers
@@ -47,6 +47,9 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield f"its RoPE follows the batch, so it runs in CPU mode alone, up to {base} tokens"
     if spec.task.generates and config.get("is_causal") is False:
         yield "its config sets is_causal to false, so it can only embed or classify"
+    release = installed.current().release("transformers") or (5, 0)
+    if config.get("use_bidirectional_attention") is True and release < (4, 57):
+        yield "transformers ignores its use_bidirectional_attention before 4.57; use vLLM 0.16"
     if config.get("recurrent_kv_cache_mode") == "last_loop":
         yield "its layers run in loops that share one cache, which we lack"
     model = prepared_skeleton(spec)

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # Lighteval's defaults for these suit a GPU. Unless the user set them we drop them, so that the
 # backend chooses sizes that fit.
-_SIZES = "max_num_seqs", "max_num_batched_tokens"
+_SIZES = "max_num_seqs", "max_num_batched_tokens", "tensor_parallel_size"
 
 _replica: Any = None  # In a replica's process, this holds that replica's LLM.
 
@@ -103,7 +103,7 @@ class Engine:
 
     def _start_replicas(self, count: int, arguments: dict[str, Any]) -> int:
         """Starts a process for each replica, and returns the smallest of their maximum lengths."""
-        tp = arguments["tensor_parallel_size"]
+        tp = arguments.get("tensor_parallel_size", 1)
         shares = [0] * count if environment.CPU_MODE.get() else chip.divide_cores(tp, count)
         context = multiprocessing.get_context("spawn")
         self._pools = [ProcessPoolExecutor(1, context) for _ in shares]
