@@ -172,3 +172,16 @@ def test_long_spans_are_attended_to_in_tiles(models, model_type, monkeypatch):
     monkeypatch.setattr(attention, "TILE", 48)
     model = tiny(models, model_type)
     conforms(compiled(model, max_len=200), model, [generation.prompt_lengths])
+
+
+def test_each_graph_gets_the_compiler_flags_of_its_kind(llama, monkeypatch):
+    spec = compiled(llama)
+    from vllm_neuron.frameworks.static.compiled import _flags
+
+    assert "-O2" in _flags(spec, "decode_1x1_64", False) and "dge" in _flags(spec, "prefill_", True)
+    plain = _flags(replace(spec, plain_graphs=True), "decode_1x1_64", True)
+    assert "-O2" not in plain and "dge" not in plain and "--model-type=transformer" in plain
+    raised = _flags(replace(spec, high_instruction_limit=True), "prefill_1x64_64", False)
+    assert raised.endswith("-O2 --internal-max-instruction-limit=15000000")
+    monkeypatch.setenv("NEURON_CC_FLAGS", "-O 1")
+    assert "-O2" not in _flags(spec, "decode_1x1_64", False)

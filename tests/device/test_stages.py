@@ -15,6 +15,7 @@ from vllm_neuron.device.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
 from vllm_neuron.errors import DeviceLostError, UnsupportedError
+from vllm_neuron.frameworks.static import equivalence
 from vllm_neuron.frameworks.table import STATIC
 from vllm_neuron.link.pipeline import Calls, PipelineDevice
 from vllm_neuron.link.stage import Stage
@@ -98,10 +99,12 @@ def test_experts_on_two_cores(models, model_type):
 def test_a_stage_reads_and_holds_only_its_share(models, monkeypatch):
     model = models.get("llama", num_hidden_layers=10)
     counts = stages.balanced(skeleton(model.checkpoint), 3)
+    spec = make_spec(STATIC, model, max_len=16, slots=1, stages=counts)
+    equivalence.require(spec)  # The random weights of its small copy are not counted.
     whole, read, values = 4 * model.hf.num_parameters(), [], streaming._values
     monkeypatch.setattr(streaming, "_values", lambda *a: (read.append(values(*a)), read[-1])[1])
     assert sum(counts) == 10 and counts[1] > counts[0]  # The first also has the embeddings.
-    for part in make_spec(STATIC, model, max_len=16, slots=1, stages=counts).by_stage():
+    for part in spec.by_stage():
         with opened(part) as device:
             assert 0.28 < memory.held_on_host(device) / whole < 0.38
     assert sum(each.nbytes for each in read) == whole
