@@ -61,6 +61,21 @@ def hlo_call(build: Callable[..., _Hlo]) -> Callable[..., Tensor]:
     return lambda *tensors: build(*map(_Hlo, tensors)).value
 
 
+PRODUCTS = frozenset({"mm", "bmm", "addmm", "matmul", "__matmul__", "linear"})
+
+
+def product(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Sums in float32 and rounds once, as the chip does. Many CPUs are very slow in bfloat16."""
+    operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if any(each.dtype != torch.bfloat16 for each in operands):
+        return func(*args, **kwargs)
+
+    def wide(each: Any) -> Any:
+        return each.float() if isinstance(each, Tensor) else each
+
+    return func(*map(wide, args), **{key: wide(each) for key, each in kwargs.items()}).bfloat16()
+
+
 class XlaTypes(TorchFunctionMode):
     """XLA takes int32 indices and conditions where CPU operators want int64 and bool.
 
@@ -83,6 +98,8 @@ class XlaTypes(TorchFunctionMode):
             args = (*args[:2], args[2].long(), *args[3:])
         if name in self._INDEXED:
             return _as_bytes(func, args, kwargs)
+        if name in PRODUCTS:
+            return product(func, *args, **kwargs)
         made = func(*args, **kwargs)
         is_e4m3 = name in self._CASTS and args[0].dtype == torch.float8_e4m3fn
         if is_e4m3 and isinstance(made, Tensor) and made.dtype.itemsize > 1:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from nxdi_on_cpu import ranks, xla_faults
+from nxdi_on_cpu import operators, ranks, xla_faults
 
 _NEED_VALUES = "aten._local_scalar_dense", "aten.nonzero", "aten.masked_select", "aten.equal"
 
@@ -66,7 +66,9 @@ class Recording:
 @functools.cache
 def _operator(name: str) -> Any:
     root = torch.ops if "." in name else ranks
-    return functools.reduce(getattr, name.split("."), root)
+    found = functools.reduce(getattr, name.split("."), root)
+    is_product = not operators.PRODUCTS.isdisjoint(name.split("."))
+    return functools.partial(operators.product, found) if is_product else found
 
 
 class _Recorder(TorchDispatchMode):
