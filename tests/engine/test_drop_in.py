@@ -148,7 +148,8 @@ def test_a_folder_that_aws_built_is_compared_with_the_flags(llama, models, tmp_p
 def test_a_folder_that_aws_built_is_compared_with_the_models_window(models, tmp_path):
     model = models.get("mistral", sliding_window=None, head_dim=16)
     env = built_by_aws(model, tmp_path / "built")
-    assert configure(model, "neuron", env := env | {"VLLM_NEURON_SAMPLING": "device"})
+    env["VLLM_NEURON_SAMPLING"] = "device"
+    assert configure(model, "neuron", env)
     with pytest.raises(ValueError, match=r"sliding_window is .* in the build and 128 here"):
         configure(models.get("mistral", sliding_window=128, head_dim=16), "neuron", env)
 

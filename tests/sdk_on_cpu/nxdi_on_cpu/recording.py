@@ -113,7 +113,8 @@ class _Recorder(TorchDispatchMode):
             raise RuntimeError(f"{func} changes a weight or a state in place")
         xla_faults.refuse_wrong_split(func, args, kwargs or {})
         xla_faults.refuse_sort(func)
-        return self.note(str(func), args, kwargs or {}, func(*args, **kwargs or {}))
+        made = _operator(str(func))(*args, **kwargs or {})
+        return self.note(str(func), args, kwargs or {}, made)
 
 
 def record(module: Any, inputs: dict[str, Tensor]) -> Recording:
