@@ -44,6 +44,7 @@ def assert_same(ours, reference):
     assert sum(len(each["logprobs"]) for each in responses.values()) == 30
 
 
+@pytest.mark.slow
 def test_two_replicas_of_two_cores_from_a_yaml_file(llama, reference, tmp_path):
     sizes = {"tensor_parallel_size": 2, "data_parallel_size": 2, "max_model_length": 200}
     settings = arguments(llama, tmp_path, **sizes, generation_parameters={"temperature": 0})

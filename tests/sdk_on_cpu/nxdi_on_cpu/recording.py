@@ -32,6 +32,20 @@ class Recording:
     outputs: list[Value]
     new_states: dict[str, Value]
 
+    @functools.cached_property
+    def _last_uses(self) -> list[list[Value]]:
+        """What each step is the last to need. A real model's values would fill the memory."""
+        last = {
+            each: index
+            for index, step in enumerate(self.steps)
+            for each in tree_leaves(step[1:])
+            if type(each) is Value
+        }
+        uses: list[list[Value]] = [[] for _ in self.steps]
+        for value in last.keys() - {*self.outputs, *self.new_states.values()}:
+            uses[last[value]].append(value)
+        return uses
+
     def replay(
         self, inputs: Sequence[Tensor], weights: dict[str, Tensor], states: dict[str, Tensor]
     ) -> list[Tensor]:
@@ -50,13 +64,15 @@ class Recording:
                 return values[each]
             return list(map(look_up, each)) if isinstance(each, list | tuple) else each
 
-        for name, args, kwargs, results in self.steps:
+        for (name, args, kwargs, results), used in zip(self.steps, self._last_uses, strict=True):
             made = _operator(name)(
                 *look_up(args), **{key: look_up(each) for key, each in kwargs.items()}
             )
             values.update(
                 zip(results, [made] if isinstance(made, Tensor) else made or (), strict=True)
             )
+            for value in used:
+                del values[value]
         states.update({name: values[value] for name, value in self.new_states.items()})
         outputs = [values[value] for value in self.outputs]
         values.clear()  # look_up refers to itself, so it would hold them until a collection.
@@ -67,8 +83,11 @@ class Recording:
 def _operator(name: str) -> Any:
     root = torch.ops if "." in name else ranks
     found = functools.reduce(getattr, name.split("."), root)
-    is_product = not operators.PRODUCTS.isdisjoint(name.split("."))
-    return functools.partial(operators.product, found) if is_product else found
+    return functools.partial(operators.product, found) if _is_product(name) else found
+
+
+def _is_product(name: str) -> bool:
+    return not operators.PRODUCTS.isdisjoint(name.split("."))
 
 
 class _Recorder(TorchDispatchMode):
@@ -113,7 +132,10 @@ class _Recorder(TorchDispatchMode):
             raise RuntimeError(f"{func} changes a weight or a state in place")
         xla_faults.refuse_wrong_split(func, args, kwargs or {})
         xla_faults.refuse_sort(func)
-        made = _operator(str(func))(*args, **kwargs or {})
+        if _is_product(str(func)):  # A trace needs no values, and these take most of the time.
+            made = args[-1].new_zeros(*args[-2].shape[:-1], args[-1].shape[-1])
+        else:
+            made = func(*args, **kwargs or {})
         return self.note(str(func), args, kwargs or {}, made)
 
 
