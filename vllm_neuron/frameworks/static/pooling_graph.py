@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,9 @@ from transformers import masking_utils
 
 from vllm_neuron.frameworks.static.traceable import KnownOperators
 from vllm_neuron.model.checkpoint import Checkpoint
+
+# What takes the place of transformers' functions for masks, by name, in this thread alone.
+_replacements: ContextVar[dict[str, Any]] = ContextVar("vllm_neuron_masks")
 
 
 class Embedder(torch.nn.Module):
@@ -81,15 +85,16 @@ def traceable_masks(padding: Tensor, config: Any) -> Iterator[None]:
     hides nothing. Both releases look each key up in the padding, one value at a time.
     transformers 4 ignores a config's ``is_causal``.
     """
-    names = vars(masking_utils)
     visible = partial(_visible, padding, getattr(config, "is_causal", True))
-    ours = {"is_tracing": lambda *_, **__: True, "sdpa_mask": visible}
-    originals = {name: names[name] for name in ours if name in names}
-    names.update({name: ours[name] for name in originals})
+    token = _replacements.set({"is_tracing": lambda *_, **__: True, "sdpa_mask": visible})
     try:
         yield
     finally:
-        names.update(originals)
+        _replacements.reset(token)
+
+
+def _replaceable(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _replacements.get({}).get(name, original)(*args, **kwargs)
 
 
 def _visible(
@@ -103,3 +108,7 @@ def _visible(
     if not is_causal:
         is_allowed = is_allowed | allows(keys[None, None, None], queries)
     return (is_allowed & (padding[:, None, None] > 0)).expand(-1, -1, len(keys), -1)
+
+
+for _name in {"is_tracing", "sdpa_mask"} & vars(masking_utils).keys():
+    setattr(masking_utils, _name, partial(_replaceable, _name, getattr(masking_utils, _name)))
