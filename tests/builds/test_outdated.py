@@ -3,6 +3,7 @@
 The folders in outdated/ were written by `vllm-neuron compile` of the commit that they are named
 after, with --max-model-len 96 --max-num-seqs 3 --dtype float32. Never write them again. Their
 compiled graphs are left out, because those hold the libraries' code and must not be read anyway.
+The paths in them were made relative.
 """
 
 import json
