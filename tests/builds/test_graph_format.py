@@ -5,7 +5,7 @@ from pathlib import Path
 import vllm_neuron
 from vllm_neuron.builds.key import GRAPH_FORMAT
 
-PINNED = 4, "0ed5c063d603"
+PINNED = 4, "17ce4cd56049"
 
 
 def test_a_change_to_graph_code_is_a_decision():

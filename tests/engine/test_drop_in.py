@@ -145,6 +145,7 @@ def test_a_folder_that_aws_built_is_compared_with_the_flags(llama, models, tmp_p
         configure(llama, "neuron", env)
 
 
+@pytest.mark.skipif(sdk.IS_V0, reason="NxDI 0.5 has no sliding window")
 def test_a_folder_that_aws_built_is_compared_with_the_models_window(models, tmp_path):
     model = models.get("mistral", sliding_window=None, head_dim=16)
     env = built_by_aws(model, tmp_path / "built")

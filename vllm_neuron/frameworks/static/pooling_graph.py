@@ -98,9 +98,11 @@ def _replaceable(name: str, original: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def _visible(
-    padding: Tensor, is_causal: bool, mask_function: Callable[..., Tensor], **_: Any
+    padding: Tensor, is_causal: bool, mask_function: Callable[..., Tensor], **named: Any
 ) -> Tensor:
     """Returns [B, 1, queries, keys]. As in a decoder's graphs, padding has position 0."""
+    if named.get("attention_mask") is not None:  # The model may have padded its prompts further.
+        padding = named["attention_mask"].to(padding.dtype)
     rows, keys = (torch.arange(each, device=padding.device) for each in padding.shape)
     queries = (keys * padding)[:, None, :, None]
     allows = partial(mask_function, rows[:, None, None, None], rows[:1])
