@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError
 
 from vllm_neuron.errors import UnsupportedError
 
@@ -119,11 +119,11 @@ def fetch(model_config: Any, name: str) -> Path | None:
             )
         )
     except (EntryNotFoundError, OSError) as error:
-        # The cache also remembers that a file does not exist.
-        is_absent = cached is not None or huggingface_hub.constants.HF_HUB_OFFLINE
-        if is_absent or (
-            isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
-        ):
+        # The cache also remembers that a file does not exist, and a mirror may say so with a bare
+        # status, which the library reports as a failed connection.
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        is_absent = any(getattr(each, "status_code", 0) in (403, 404) for each in responses)
+        if is_absent or cached is not None or huggingface_hub.constants.HF_HUB_OFFLINE:
             return None
         raise UnsupportedError(
             f"The hub did not say whether {model_config.model} has {name}, which may change its "
