@@ -7,7 +7,7 @@ import statistics
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.memory import Footprint
 from vllm_neuron.machine.instances import CORE_BYTES_PER_SECOND, PUBLISHED_STEPS
-from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.architecture import experts_per_token, shared_skeleton
 
 _SLOPE, _FIXED_MS = statistics.linear_regression(*zip(*PUBLISHED_STEPS, strict=True))
 _WORST_MISS = max(abs((_FIXED_MS + _SLOPE * floor) / ms - 1) for floor, ms in PUBLISHED_STEPS)
@@ -18,7 +18,6 @@ BASIS = (
     f"AWS published for dense models on 24 and 32 cores, and misses them by up to "
     f"{_WORST_MISS:.0%}. Prefills and the network between hosts are not counted."
 )
-_PICKED = "num_experts_per_tok", "top_k_experts"
 _EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
@@ -32,7 +31,7 @@ class Speed:
 
     def __init__(self, spec: Spec) -> None:
         model = shared_skeleton(spec.model)
-        picked, count = (_first(model.config, keys) for keys in (_PICKED, _EXPERTS))
+        picked, count = experts_per_token(model.config), _first(model.config, _EXPERTS)
         self._picked = picked / count if picked and count else 1
         sizes = {name: each.numel() for name, each in model.named_parameters()}
         routed = sum(size for name, size in sizes.items() if ".experts." in name)
