@@ -59,13 +59,13 @@ def rates() -> list[float]:
 
 def peak_and_need(model: str) -> tuple[int, int]:
     """Peak resident bytes with every slot full, and the bytes of weights and cache."""
-    from vllm_neuron.frameworks import memory
+    from vllm_neuron.frameworks.memory import footprint
     from vllm_neuron.settings.resolve import spec_of
 
     with harness.opened(model, max_num_seqs=BATCH, max_model_len=LENGTH) as llm:
         _generate(llm, LENGTH - 8, 8)
         spec = spec_of(llm.llm_engine.vllm_config)
-    return harness.peak_bytes(), memory.Footprint.of(spec).total
+    return harness.peak_bytes(), footprint.Footprint.of(spec).total
 
 
 def main() -> None:

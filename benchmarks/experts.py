@@ -17,12 +17,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import harness
 from tests.support.published import CHECKPOINTS
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.static import experts, miniature
-from vllm_neuron.frameworks.static.caches import MeasuringCache
-from vllm_neuron.frameworks.static.graph import Decoder
-from vllm_neuron.frameworks.static.layout import Graph, Layout
-from vllm_neuron.frameworks.static.preparing import prepare
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.graph.attention.kv_cache import MeasuringCache
+from vllm_neuron.frameworks.static.graph.decoder import Decoder
+from vllm_neuron.frameworks.static.graph.layers import moe
+from vllm_neuron.frameworks.static.graph.prepare import prepare
+from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
+from vllm_neuron.model import miniature
 from vllm_neuron.model.architecture import experts_per_token, skeleton
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
@@ -39,7 +40,7 @@ MODELS = (
 def active_parameters(model: Any) -> int:
     """Counts what one token is multiplied by. An embedding is only looked up."""
     total: int = sum(each.numel() for each in model.parameters())
-    for block in filter(experts.is_stacked, model.modules()):
+    for block in filter(moe.is_stacked, model.modules()):
         held = sum(each.numel() for each in block.parameters())
         total -= held - held * experts_per_token(model.config) // block.num_experts
     return total - int(model.get_input_embeddings().weight.numel())
@@ -57,7 +58,11 @@ def measure(name: str) -> list[Any]:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         spec = Spec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
         model, layout = prepare(skeleton(spec.model), spec), Layout(spec)
-    decoder = Decoder(model, layout.block, miniature.of(spec).true_localities)
+    decoder = Decoder(
+        model,
+        layout.block,
+        miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities,
+    )
     decoder.cache, decoder.is_traced = MeasuringCache(1, layout.block, 1), True
     width, active = layout.widths[-1], active_parameters(model)
     pieces = [layout.prefill(width, end, False) for end in range(width, PROMPT + 1, width)]

@@ -13,9 +13,9 @@ from typing import Any
 
 from benchmarks import harness
 from tests.support import sdk
-from vllm_neuron.builds.opening import Opener, Places
+from vllm_neuron.builds.loader import Opener, Places
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.settings.checkpoint import download, read_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

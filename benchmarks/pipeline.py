@@ -17,7 +17,7 @@ from benchmarks import harness
 from benchmarks.harness import DEVICE_MS, SETTINGS
 from tests.sdk_on_cpu import simulated_clock
 from tests.support.models import prompt
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 
 BATCH, REQUESTS, MAX_LEN = 32, 96, 2048
 VOCABULARY = 8192  # The device samples, so a larger one would only slow the stand-in down.

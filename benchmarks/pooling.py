@@ -16,7 +16,7 @@ from prometheus_client import REGISTRY
 from benchmarks import harness
 from tests.support.classifiers import classifier
 from tests.support.models import prompt
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 
 MEDIAN, LONGEST, TEXTS = 80, 512, 512
 SIGMAS = 0.5, 0.8, 1.0

@@ -16,7 +16,7 @@ from benchmarks.harness import DEVICE_MS, SETTINGS
 from tests.sdk_on_cpu import simulated_clock
 from tests.support import sdk
 from tests.support.models import prompt
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 
 BATCH, REQUESTS, MAX_LEN = 32, 96, 2048
 POSITION_MS = 0.02

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_neuron.device.spec import Paging, Spec, Speculation
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.model.checkpoint import Checkpoint
 
 CONFIG = {

@@ -13,13 +13,13 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
 from vllm_neuron.builds import compiling, key
-from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device.conformance import generation
+from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.checks.conformance import generation
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.memory import Footprint
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 

@@ -9,10 +9,10 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from vllm_neuron.builds import failures
 from vllm_neuron.builds.compiler_errors import identify
-from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device import start_check
-from vllm_neuron.device.conformance import exact, generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.checks import startup
+from vllm_neuron.checks.conformance import exact, generation
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.spec import (
     HOST_SAMPLING,
     NO_ATTENTION_KERNEL,
@@ -22,8 +22,8 @@ from vllm_neuron.device.spec import (
     SLOT_CACHE,
     Speculation,
 )
-from vllm_neuron.engine.starting import Starter, StartError
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.engine.startup import Starter, StartError
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 
@@ -283,5 +283,5 @@ def test_a_child_that_is_killed_once_during_the_check_costs_no_fallback(machine,
     machine.set("SDK_ON_CPU_DIES_AT", str(switch))
     with opened(spec, python=sdk.child_python()) as device:
         switch.write_text("graph")
-        assert start_check.check(device, spec).logits_fault is None
+        assert startup.check(device, spec).logits_fault is None
     assert not switch.exists()

@@ -10,9 +10,9 @@ from tests.support import sdk
 from vllm_neuron.builds.failures import Failure, Fallback
 from vllm_neuron.device.spec import HOST_SAMPLING, OTHER_FRAMEWORK, SEPARATE_DRAFT, Part
 from vllm_neuron.frameworks.nxdi import support
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.settings import framework
-from vllm_neuron.settings.ladder import Ladder, NoFallbackError
+from vllm_neuron.settings.fallbacks import Ladder, NoFallbackError
 
 UNKNOWN = Failure("compile", "It failed.")
 

@@ -20,11 +20,11 @@ from tests.support.pictures import with_processor
 from vllm_neuron.builds import artifacts, manifest
 from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.store import default_root
-from vllm_neuron.cli import caches, serving
+from vllm_neuron.cli import caches, compile
 from vllm_neuron.device.spec import PLAIN_GRAPHS, SLOT_CACHE
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.memory import Footprint
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.machine import hardware
 from vllm_neuron.settings.resolve import spec_of
 
@@ -69,11 +69,11 @@ def test_an_outdated_folder_is_upgraded(restore, name, models, llama, tmp_path, 
     folder, words = restore(name), words_for(name, models, llama)
     before, old = contents(folder), sorted(each.parent for each in folder.rglob(manifest.NAME))
 
-    first = serving.compile_only(words).data
+    first = compile.compile_only(words).data
     assert first["sources"] == {"compiled": len(old)} and not first["fallbacks"]
     assert contents(folder) == before
 
-    upgraded = serving.compile_only(words, wants_newest=True).data
+    upgraded = compile.compile_only(words, wants_newest=True).data
     assert upgraded["sources"] == {"local": len(old)}
     after = contents(folder)
     assert all(after[path] == before[path] for path in before if path.is_file())
@@ -85,7 +85,7 @@ def test_an_outdated_folder_is_upgraded(restore, name, models, llama, tmp_path, 
 
     monkeypatch.setenv("VLLM_CACHE_ROOT", sdk.fresh_cache(tmp_path / "another machine"))
     for wants_newest in False, True:
-        again = serving.compile_only(words, wants_newest).data
+        again = compile.compile_only(words, wants_newest).data
         assert (again["builds"], again["sources"]) == (upgraded["builds"], {})
     # Nothing was written, so the folder may be read-only.
     assert contents(folder) == after
@@ -107,7 +107,7 @@ def test_a_server_compiles_once_or_says_how(restore, name, where, llama, tmp_pat
     with pytest.raises(UnsupportedError, match=rf"outdated.*{NO_COMPILE}.*compile --newest"):
         sources(**{NO_COMPILE: "1"})
     assert sources() == {"compiled": 1} and contents(folder) == before
-    assert serving.compile_only([llama.path], wants_newest=True).data["sources"] == {"local": 1}
+    assert compile.compile_only([llama.path], wants_newest=True).data["sources"] == {"local": 1}
     assert sources(VLLM_CACHE_ROOT=sdk.fresh_cache(tmp_path / "empty"), **{NO_COMPILE: "1"}) == {}
 
 
@@ -115,7 +115,7 @@ def test_the_new_build_may_fall_back_from_what_the_old_one_had(restore, llama, m
     folder = restore("4f47883/nxdi")
     monkeypatch.setenv("SDK_ON_CPU_COMPILE_FAILS", "exact,paged")
     for _ in range(2):  # The second run repeats the steps that the first stored in the subfolder.
-        report = serving.compile_only([llama.path], wants_newest=True).data
+        report = compile.compile_only([llama.path], wants_newest=True).data
         assert [each["step"] for each in report["fallbacks"]] == [PLAIN_GRAPHS, SLOT_CACHE]
         assert report["builds"] == [str(artifacts.successor(folder))]
 
@@ -143,7 +143,7 @@ def test_an_outdated_build_in_a_cache_is_a_miss_and_is_pruned(restore, commit, l
     digest = Key(saved.kind, saved.model, saved.fields).digest
     shutil.copytree(folder, default_root() / "builds" / digest)
     words = [llama.path, "--max-model-len", "96", "--max-num-seqs", "3", "--dtype", "float32"]
-    assert serving.compile_only(words).data["sources"] == {"compiled": 1}
+    assert compile.compile_only(words).data["sources"] == {"compiled": 1}
     problems = {each["id"]: each.get("problem") for each in caches.listing().data["builds"]}
     assert problems.pop(digest) == "it is outdated" and list(problems.values()) == [None]
     assert not caches.describe(digest).ok

@@ -18,8 +18,8 @@ from tests.support.models import prompt
 from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS, identify
 from vllm_neuron.builds.failures import Failure
 from vllm_neuron.builds.runtime_errors import DEVICE_MEMORY, LOAD_ERRORS, NO_RUNTIME
-from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.checks.conformance import generation
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.spec import (
     FEW_BUCKETS,
     FEWER_BLOCKS,
@@ -32,11 +32,11 @@ from vllm_neuron.device.spec import (
     SLOT_CACHE,
 )
 from vllm_neuron.errors import StartError
-from vllm_neuron.frameworks.memory import Footprint
-from vllm_neuron.frameworks.static.layout import Layout
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.static.graph.shapes import Layout
 from vllm_neuron.settings import framework, shrinking
-from vllm_neuron.settings.ladder import Ladder, NoFallbackError
+from vllm_neuron.settings.fallbacks import Ladder, NoFallbackError
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 TOO_LARGE = [code for code, each in (KNOWN_ERRORS | LOAD_ERRORS).items() if each.is_too_large]

@@ -16,7 +16,7 @@ from tests.support.pictures import seeing
 from vllm_neuron.device.interface import Mode, Outputs, Row
 from vllm_neuron.device.spec import HOST_TOWER
 from vllm_neuron.errors import StartError
-from vllm_neuron.frameworks.memory import Footprint
+from vllm_neuron.frameworks.memory.footprint import Footprint
 
 pytestmark = [
     pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults"),

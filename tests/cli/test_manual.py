@@ -23,9 +23,9 @@ from tests.support.manual import CHECKOUT, CONFIGS, PAGES
 from tests.support.models import prompt
 from tests.support.server import serve
 from vllm_neuron.cli import app
-from vllm_neuron.cli.serving import resolved
+from vllm_neuron.cli.compile import resolved
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.patches import refusals
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.resolve import spec_of

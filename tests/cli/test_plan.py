@@ -17,10 +17,10 @@ from tests.support.classifiers import classifier
 from tests.support.engines import configure, variables
 from tests.support.models import LLAMA_8B, Model
 from vllm_neuron.cli import padding
-from vllm_neuron.cli.planning.choosing import HAS_PIPELINES
-from vllm_neuron.cli.serving import resolved
-from vllm_neuron.frameworks.memory import Footprint
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.cli.compile import resolved
+from vllm_neuron.cli.plan.choosing import HAS_PIPELINES
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.settings.precision import weight_type
 from vllm_neuron.settings.resolve import spec_of
 

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
-from vllm_neuron.cli import health
+from vllm_neuron.cli import doctor
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed, remedies
-from vllm_neuron.frameworks.table import FRAMEWORKS, NXD, NXDI, STATIC
+from vllm_neuron.frameworks.registry import FRAMEWORKS, NXD, NXDI, STATIC
 from vllm_neuron.machine import hardware, runtime_library, sdks
 from vllm_neuron.settings import chip, framework, resolve
 
@@ -54,7 +54,7 @@ def host(monkeypatch, tmp_path, runtimes):
     monkeypatch.setattr(hardware, "DRIVER", tmp_path / "version")
     monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "0")
     monkeypatch.delenv("VLLM_NEURON_FRAMEWORK", raising=False)
-    monkeypatch.setattr(health, "_plugins", list)  # It is slow, and has tests of its own.
+    monkeypatch.setattr(doctor, "_plugins", list)  # It is slow, and has tests of its own.
 
     def make(versions, driver="2.26.5.0", runtime=30):
         hardware.DRIVER.write_text(f"{driver}\n")
@@ -62,7 +62,7 @@ def host(monkeypatch, tmp_path, runtimes):
         present = [name for name, entry in FRAMEWORKS.items() if entry.distribution in versions]
         survey = installed.InstalledPackages("3.12", present, versions)
         monkeypatch.setattr(installed, "current", lambda: survey)
-        findings = health.examine().data["findings"]
+        findings = doctor.examine().data["findings"]
         return {each["subject"]: each for each in findings if each["status"] != "ok"}
 
     return make

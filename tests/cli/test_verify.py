@@ -9,9 +9,9 @@ from tests.support import sdk
 from tests.support.classifiers import classifier
 from tests.support.devices import make_spec, opened
 from tests.support.engines import variables
-from vllm_neuron.cli import circumstances, verifying
+from vllm_neuron.cli import system_info, verify
 from vllm_neuron.cli.comparing import conform
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.machine import hardware
 
 SMALL = "--max-model-len", "64", "--max-num-seqs", "4"
@@ -46,7 +46,7 @@ def test_a_sound_device_passes(llama, tmp_path):
     assert len(report["samplers"]) == 3 * len(compared)
     assert all(each > 0 for each in report["samplers"].values())
     assert set(report["seconds"]) == {"start", "steps", "cases"} | compared and report["log"]
-    assert "not measured" in str(verifying._for_people(report)[2 + len(compared)].columns[2]._cells)
+    assert "not measured" in str(verify._for_people(report)[2 + len(compared)].columns[2]._cells)
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_a_start_that_fails_leaves_a_report(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("NEURON_TOKEN_GEN_BUCKETS", "32")
     words = [str(tmp_path), *SMALL, "--skip-tokenizer-init", "--api_key=hush"]
     with pytest.raises((OSError, ValueError)) as raised:
-        verifying.verify(words, tmp_path / "vllm-neuron-report.json")
+        verify.verify(words, tmp_path / "vllm-neuron-report.json")
     report = written(tmp_path)
     assert not report["ok"] and str(raised.value) in report["error"]
     assert (report["settings"]["max_len"], report["machine"]["vllm"]) == (64, sdk.VLLM)
@@ -106,7 +106,7 @@ def test_a_start_that_fails_leaves_a_report(llama, tmp_path, monkeypatch):
 
 def test_secrets_on_the_command_line_are_hidden():
     words = ["m", "--api-key", "a", "b", "--max-num-batched-tokens", "9", "--hf-tok=c"]
-    shown = " ".join(circumstances.command_line(words)[2:]).replace(circumstances.HIDDEN, "*")
+    shown = " ".join(system_info.command_line(words)[2:]).replace(system_info.HIDDEN, "*")
     assert shown == "m --api-key * * --max-num-batched-tokens 9 --hf-tok=*"
 
 
@@ -128,10 +128,10 @@ def test_memory_is_what_the_drivers_counters_grew_by(llama, tmp_path, monkeypatc
         (folder / "tensors/total").write_text(f"{tensors}\n")
 
     spec = make_spec(STATIC, llama, cpu=False)
-    assert verifying._memory(spec, {})["measured"] is None
+    assert verify._memory(spec, {})["measured"] is None
     count(0, 9000, 8000)  # Another process has this core.
     count(1, 100, 0)
     before = hardware.memory_in_use()
     count(1, 700, 500)
-    measured = verifying._memory(spec, before)["measured"]
+    measured = verify._memory(spec, before)["measured"]
     assert measured == {"neuron3/neuron_core1": {"total": 600, "tensors": 500}}

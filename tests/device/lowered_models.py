@@ -52,14 +52,17 @@ class FaultyForCausalLM(transformers.LlamaForCausalLM):
 
 def break_every_rule(model):
     """Changes this package too, so nothing else can be lowered in the process afterwards."""
-    from vllm_neuron.frameworks.static import caches, experts, layout, linear, parallel, scans
+    from vllm_neuron.frameworks.static.graph import shapes
+    from vllm_neuron.frameworks.static.graph.attention import kv_cache
+    from vllm_neuron.frameworks.static.graph.layers import linear, moe, scans
+    from vllm_neuron.frameworks.static.graph.parallel import collectives
 
     def step(query, key, value, decay, beta, state):
         written = beta * (value - key @ (state * decay))
         state = state * decay + key.mT * written
         return query @ state, state
 
-    def inputs(self, graph, rows, inputs=layout.Layout.inputs):
+    def inputs(self, graph, rows, inputs=shapes.Layout.inputs):
         made = inputs(self, graph, rows)
         made.writes[made.writes >= self.scratch * self.block] = self.scratch * self.block
         return made
@@ -70,13 +73,13 @@ def break_every_rule(model):
 
     def of_all(block, hidden, marks, weights, scales):
         picks = (marks * torch.arange(marks.shape[2], device=marks.device)).sum(2)
-        outputs = experts._of_picked(block, hidden, picks, scales)
+        outputs = moe._of_picked(block, hidden, picks, scales)
         return (outputs * weights[..., None]).sum(1).to(hidden.dtype)
 
-    scans._step, linear.summed, experts._of_all = step, summed, of_all
-    caches.with_slots_written = lambda table, slots, rows: table.index_copy(0, slots, rows)
-    layout.Layout.inputs, layout._in_tiles = inputs, lambda width: width
-    parallel.Cores.join = lambda self, share: self.gather(share)
+    scans._step, linear.summed, moe._of_all = step, summed, of_all
+    kv_cache.with_slots_written = lambda table, slots, rows: table.index_copy(0, slots, rows)
+    shapes.Layout.inputs, shapes._in_tiles = inputs, lambda width: width
+    collectives.Cores.join = lambda self, share: self.gather(share)
 
     def wasteful(module, inputs, logits):
         if logits.device.type != "xla":

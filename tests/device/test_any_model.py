@@ -12,15 +12,16 @@ from tests.support import sdk
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, tiny
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
-from vllm_neuron.device.conformance import exact, generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.checks.conformance import exact, generation
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
-from vllm_neuron.frameworks import bucket_choice
-from vllm_neuron.frameworks.static import assembly, attention, weights
-from vllm_neuron.frameworks.static.sharding import Plan
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.runtime import bucket_choice
+from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.attention import interface
+from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.support import why_unsupported
-from vllm_neuron.frameworks.table import STATIC
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="the table is for transformers 4.57 and 5")
 SPLIT_IN_CI = "llama", "gemma3_text", "phi3", "mixtral", "cohere", "phi", "gpt_neox"
@@ -42,8 +43,8 @@ def test_architecture(models, model_type):
     spec = make_spec(STATIC, model, max_len=48, slots=3)
     conforms(spec, model)
     spec = replace(spec, cpu=False)
-    module = assembly.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
-    with closing(assembly.device(assembly.Eager(module), spec, Plan(1))) as device:
+    module = builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    with closing(builder.device(builder.Eager(module), spec, Plan(1))) as device:
         checker = Checker(device, spec, model.hf)
         for case in generation.staggered_batches, exact.exact_draws:
             case(checker)
@@ -138,7 +139,7 @@ def test_a_model_whose_shapes_follow_its_data_is_refused_before_compiling(llama)
     model = weights.fill(weights.hollow(spec), spec)
     model.model.norm.register_forward_hook(branch)
     with pytest.raises(ValueError, match="depend on its data"):
-        assembly.for_tracing(model, spec)
+        builder.for_tracing(model, spec)
 
 
 def test_a_checkpoint_that_lacks_a_weight_is_refused(llama, tmp_path):
@@ -169,14 +170,14 @@ def test_a_small_batch_and_several_short_prompts_get_graphs_of_their_own(llama, 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_long_spans_are_attended_to_in_tiles(models, model_type, monkeypatch):
-    monkeypatch.setattr(attention, "TILE", 48)
+    monkeypatch.setattr(interface, "TILE", 48)
     model = tiny(models, model_type)
     conforms(compiled(model, max_len=200), model, [generation.prompt_lengths])
 
 
 def test_each_graph_gets_the_compiler_flags_of_its_kind(llama, monkeypatch):
     spec = compiled(llama)
-    from vllm_neuron.frameworks.static.compiled import _flags
+    from vllm_neuron.frameworks.static.runtime.compiled import _flags
 
     assert "-O2" in _flags(spec, "decode_1x1_64", False) and "dge" in _flags(spec, "prefill_", True)
     plain = _flags(replace(spec, plain_graphs=True), "decode_1x1_64", True)

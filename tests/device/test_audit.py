@@ -16,8 +16,8 @@ from tests.support.architectures import ARCHITECTURES, tiny
 from tests.support.models import SIZES, eagle_pair
 from vllm_neuron.device.spec import Lora, Spec, Speculation
 from vllm_neuron.errors import AdapterError, UnsupportedError
-from vllm_neuron.frameworks.audit import audit
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.model import peft
 from vllm_neuron.settings.checkpoint import download, read_checkpoint, read_config
 

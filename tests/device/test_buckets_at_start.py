@@ -12,15 +12,15 @@ from tests.support import sdk
 from tests.support.classifiers import classifier
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import prompt
-from vllm_neuron.device import start_check
-from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.checks import startup
+from vllm_neuron.checks.conformance import generation
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.errors import DeviceLostError, GraphError
-from vllm_neuron.frameworks import bucket_choice
-from vllm_neuron.frameworks.bucket_choice import Bucket, BucketChoice
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
+from vllm_neuron.frameworks.runtime import bucket_choice
+from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 SLOW, WRONG = "SDK_ON_CPU_SLOW_SHAPES", "SDK_ON_CPU_WRONG_SHAPES"
@@ -91,7 +91,7 @@ def faults(monkeypatch):
     sdk.require(NXDI)
     if sdk.NAME != "nxdi-0.5":
         sdk.require_model_builder()
-        import vllm_neuron.frameworks.static.nxd  # noqa: F401  It must be the first to import NxD.
+        import vllm_neuron.frameworks.static.runtime.nxd  # noqa: F401  It must be the first to import NxD.
     import bucket_faults
 
     bucket_faults.install(monkeypatch.setattr)
@@ -114,10 +114,10 @@ def graphs_used(device, spec, model):
 
 
 def assert_only_the_largest_is_caught(device, spec, faults, cases):
-    assert start_check.check(device, spec).logits_fault is None
+    assert startup.check(device, spec).logits_fault is None
     for shapes, step in cases.items():
         faults(WRONG, shapes)
-        fault = start_check.check(device, spec).logits_fault
+        fault = startup.check(device, spec).logits_fault
         assert fault and f"largest graph for {step} and" in fault
 
 
@@ -234,7 +234,7 @@ def test_the_largest_fused_graph_is_checked(llama, faults):
         counted = []
         take = device.graph_counts.take
         device.graph_counts.take = lambda: counted.extend(take())
-        report = start_check.check(device, spec)
+        report = startup.check(device, spec)
     assert not (report.logits_fault or report.sampler_fault)
     assert {"fused-prefill 256", "fused-decode 256"} <= set(counted)
 
@@ -243,6 +243,6 @@ def test_the_largest_fused_graph_is_checked(llama, faults):
 def test_a_short_prompt_is_right_in_the_largest_graph_of_a_sliding_window(models, faults):
     model = models.get("mistral", sliding_window=128, max_position_embeddings=512)
     with opened(spec := make_spec(NXDI, model, max_len=384, slots=2)) as device:
-        report = start_check.check(device, spec)
+        report = startup.check(device, spec)
     assert report.differences["the largest graph for a prefill and a small one"] < 1e-3
     assert not report.logits_fault

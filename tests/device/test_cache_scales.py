@@ -16,9 +16,9 @@ from tests.support.quantized import FORMATS, quantize, rewritten, tensors_of
 from vllm_neuron import frameworks
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.audit import audit
-from vllm_neuron.frameworks.table import NXDI, TNX
-from vllm_neuron.model import cache_scales
+from vllm_neuron.frameworks.registry import NXDI, TNX
+from vllm_neuron.frameworks.validation import audit
+from vllm_neuron.model.weights import cache_scales
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 FP8 = {"kv_cache_dtype": "fp8"}

@@ -10,14 +10,14 @@ from benchmarks import pooling as benchmark
 from tests.support import sdk
 from tests.support.classifiers import classifier
 from tests.support.devices import conforms, make_spec, opened
-from vllm_neuron.cli import checking
-from vllm_neuron.device.conformance import embeddings
-from vllm_neuron.device.conformance.checker import Checker, MismatchError
+from vllm_neuron.checks.conformance import embeddings
+from vllm_neuron.checks.conformance.checker import Checker, MismatchError
+from vllm_neuron.cli import check
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.frameworks.audit import audit
-from vllm_neuron.frameworks.static import assembly, weights
-from vllm_neuron.frameworks.static.pooling_layout import PoolingLayout
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolingLayout
+from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.model import activations
 from vllm_neuron.settings import cache, pooling
 
@@ -45,14 +45,14 @@ def test_a_classifier_equals_hugging_face_and_is_static(kind, tmp_path):
     audit(spec := spec_for(model))
     conforms(spec, model, embeddings.CASES)
     spec = replace(spec, cpu=False)
-    assembly.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
 
 
 def test_an_encoder_that_embeds_is_static(models):
     spec = make_spec(STATIC, models.get("bert"), cpu=False)
     spec = replace(spec, model=replace(spec.model, pooling="mean"))
-    module = assembly.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
-    inputs = next(iter(assembly.examples(spec).values()))
+    module = builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    inputs = next(iter(builder.examples(spec).values()))
     assert module(*inputs)[0].shape == (spec.slots, 64)
 
 
@@ -83,7 +83,7 @@ def test_classifiers_lower(tmp_path, monkeypatch):
             sdk.add_transformers_5(python)
         monkeypatch.setenv("VLLM_NEURON_PYTHON", str(python))
     specs = [spec_for(classifier(tmp_path, *kind), cpu=False, max_len=32) for kind in KINDS[:7]]
-    assert [report["problems"] for report in checking.lower(specs)] == [[]] * 7
+    assert [report["problems"] for report in check.lower(specs)] == [[]] * 7
 
 
 def test_the_cases_catch_a_device_that_drops_token_types(tmp_path):

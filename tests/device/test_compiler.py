@@ -18,13 +18,14 @@ import torch
 
 from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
-from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.conformance.checker import Checker, MismatchError
+from vllm_neuron.checks.conformance import generation
+from vllm_neuron.checks.conformance.checker import Checker, MismatchError
 from vllm_neuron.device.spec import Lora, Part
 from vllm_neuron.errors import GraphError, UnsupportedError
-from vllm_neuron.frameworks import compiler_cache, compiler_memory, compilers
+from vllm_neuron.frameworks.compiler import cache as compiler_cache
+from vllm_neuron.frameworks.compiler import host_memory, jobs
 from vllm_neuron.frameworks.local import LocalFactory
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.machine import hardware
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's compiler")
@@ -88,16 +89,16 @@ def any_spec(request, spec):
 
 
 def with_workers(spec, count):
-    return replace(spec, overrides={compilers.WORKER_COUNT: count})
+    return replace(spec, overrides={jobs.WORKER_COUNT: count})
 
 
 def test_each_graph_has_an_estimate_of_the_compilers_memory(any_spec, builder, monkeypatch):
-    jobs, run = [], compilers.run
-    monkeypatch.setattr(compilers, "run", lambda *given: jobs.extend(given[0]) or run(*given))
+    queued, run = [], jobs.run
+    monkeypatch.setattr(jobs, "run", lambda *given: queued.extend(given[0]) or run(*given))
     builder.build(any_spec)
-    largest = max(jobs, key=lambda job: job.memory)
+    largest = max(queued, key=lambda job: job.memory)
     assert largest.kind.startswith(("context", "prefill"))
-    assert largest.memory == compiler_memory.for_text(any_spec, 256, 256)
+    assert largest.memory == host_memory.for_text(any_spec, 256, 256)
 
 
 def test_a_small_host_runs_one_compiler_unless_told_otherwise(any_spec, builder, monkeypatch):
@@ -124,7 +125,7 @@ def test_a_doomed_build_stops_at_one_graph_of_each_kind(any_spec, builder, llama
     assert not os.listdir(f"{builder.log}.running")
     tried = builder.graphs()
     (failed,) = (graph for graph in tried if doomed in graph)
-    assert "ERROR" in Path(failed, compilers.LOG).read_text()
+    assert "ERROR" in Path(failed, jobs.LOG).read_text()
     assert not any(SMALL_PREFILL in graph for graph in tried)
     # Beside a prefill and a decode come NxDI's priority graph, or the static graph for scoring.
     assert len(tried) == (2 if any_spec.framework == TNX else 3)
@@ -147,7 +148,7 @@ def test_a_compiler_killed_among_others_runs_again_alone(any_spec, builder, llam
     monkeypatch.setenv("SDK_ON_CPU_COMPILE_SECONDS", "0.2")
     builder.build(with_workers(any_spec, 2))
     assert builder.peak() == 2
-    logs = list(builder.work.rglob(compilers.LOG))
+    logs = list(builder.work.rglob(jobs.LOG))
     assert len(builder.graphs()) - len(logs) in (1, 2)  # Those that were killed together.
     assert all(log.with_name("graph.neff").exists() for log in logs)
     # NxD rewrites a static graph for the weights' new layout in the very job that was run again.
@@ -158,7 +159,7 @@ def test_a_compiler_killed_among_others_runs_again_alone(any_spec, builder, llam
 def test_a_graph_must_be_rewritten_once_for_the_new_layout(llama, builder, monkeypatch, times):
     """Otherwise the test above could not see a second rewrite."""
     sdk.require_model_builder()
-    from vllm_neuron.frameworks.static import nxd
+    from vllm_neuron.frameworks.static.runtime import nxd
 
     library = sys.modules[nxd.ModelBuilder.__module__].hlo_utils
     rewrite = library.apply_layout_transformation
@@ -195,7 +196,7 @@ def test_a_failure_depends_on_the_graph(llama, builder, monkeypatch, trait, doom
     framework = sdk.FRAMEWORK if trait == "sampler" else NXDI
     monkeypatch.setenv(FAILS, trait)
     builder.fail(make_spec(framework, llama, **doomed))
-    assert any(words in log.read_text() for log in builder.work.rglob(compilers.LOG))
+    assert any(words in log.read_text() for log in builder.work.rglob(jobs.LOG))
     spec = make_spec(framework, llama, **plain)
     builder.build(spec)
     builder.check(spec, llama)
@@ -327,7 +328,7 @@ def test_adapter_tables_keep_their_layout(llama, builder, adapters):
 def test_a_graph_that_fails_in_the_warm_up_is_an_error(llama, builder, monkeypatch):
     spec = make_spec(NXDI, llama, max_len=64)
     builder.build(spec)
-    monkeypatch.setattr("vllm_neuron.frameworks.bucket_choice.SECONDS", 0)
+    monkeypatch.setattr("vllm_neuron.frameworks.runtime.bucket_choice.SECONDS", 0)
     monkeypatch.setenv("SDK_ON_CPU_WRONG", "raises")
     with pytest.raises(GraphError, match=r"graph decode .* status=1004"):
         builder.load(spec)

@@ -9,9 +9,9 @@ import transformers
 
 from tests.support.models import SIZES
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model import streaming
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import loader
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 THETA, FACTOR, ORIGINAL, HEAD_DIM = 500.0, 4.0, 512, 16
@@ -53,13 +53,13 @@ def written(folder, config, changes=None):
 
 def frequencies(checkpoint):
     """Each table of RoPE's frequencies in the model."""
-    model = streaming.hollow(checkpoint, torch.float32)
+    model = loader.hollow(checkpoint, torch.float32)
     names = dict(model.named_buffers())
     return [each for name, each in names.items() if "inv_freq" in name and "original" not in name]
 
 
 def assert_yarn(checkpoint):
-    rotary = streaming.hollow(checkpoint, torch.float32).model.rotary_emb
+    rotary = loader.hollow(checkpoint, torch.float32).model.rotary_emb
     torch.testing.assert_close(rotary.inv_freq, yarn_frequencies())
     assert rotary.attention_scaling == pytest.approx(1 + 0.1 * math.log(FACTOR))
 

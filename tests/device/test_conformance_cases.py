@@ -6,12 +6,12 @@ import pytest
 
 from tests.support import sdk
 from tests.support.devices import make_spec, opened
-from vllm_neuron.device.conformance import embeddings
-from vllm_neuron.device.conformance.adapters import adapters_in_one_batch
-from vllm_neuron.device.conformance.checker import Checker, MismatchError
-from vllm_neuron.device.conformance.sampler import sampled_distribution
+from vllm_neuron.checks.conformance import embeddings
+from vllm_neuron.checks.conformance.adapters import adapters_in_one_batch
+from vllm_neuron.checks.conformance.checker import Checker, MismatchError
+from vllm_neuron.checks.conformance.sampler import sampled_distribution
 from vllm_neuron.device.spec import Lora
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.sampling.types import GREEDY, ExactSampling
 
 

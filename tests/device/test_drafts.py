@@ -5,11 +5,11 @@ import pytest
 from tests.support import sdk
 from tests.support.devices import conforms, make_spec, opened
 from tests.support.models import eagle3_pair, eagle_pair, prompt
-from vllm_neuron.device.conformance import exact, generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.checks.conformance import exact, generation
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Mode, Outputs, Row
 from vllm_neuron.device.spec import Speculation
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 
 # The stand-in takes minutes to compile a large fused graph of TNX.
 slow_on_tnx = pytest.mark.slow if sdk.NAME == "tnx" else lambda test: test

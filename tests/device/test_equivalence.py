@@ -13,17 +13,20 @@ from tests.support import sdk
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, OWN_NAMES, tiny
 from tests.support.devices import conforms, make_spec, opened
 from tests.support.models import LLAMA_8B, SIZES, prompt
-from vllm_neuron.device.conformance import adapters, generation
+from vllm_neuron.checks.conformance import adapters, generation
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.static import equivalence, lora, miniature, stage
-from vllm_neuron.frameworks.static.call import Locality
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.checks import equivalence
+from vllm_neuron.frameworks.static.graph.layers import lora
+from vllm_neuron.frameworks.static.graph.ops import KnownOperators
+from vllm_neuron.frameworks.static.graph.parallel import stage
 from vllm_neuron.frameworks.static.support import why_unsupported
-from vllm_neuron.frameworks.static.traceable import KnownOperators
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.model import miniature
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.locality import Locality
 from vllm_neuron.model.peft import adaptable
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="these are for transformers 4.57 and 5")
@@ -67,7 +70,7 @@ def test_a_window_that_the_models_code_ignores_is_not_applied(models, model_type
 )
 def test_each_layer_gets_the_window_of_its_own_mask(model_type, config, expected):
     spec = unsaved(model_type, 16384, num_hidden_layers=len(expected), **config)
-    assert miniature.of(spec).true_localities == expected
+    assert miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities == expected
     equivalence.require(spec)
 
 

@@ -10,11 +10,11 @@ from tests.support.models import LLAMA_8B
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError
-from vllm_neuron.frameworks import graph_memory
-from vllm_neuron.frameworks.bucket_choice import Bucket
-from vllm_neuron.frameworks.graph_memory import LOAD_LIMIT, Layers
-from vllm_neuron.frameworks.memory import Footprint
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.memory import loaded_graphs
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.memory.loaded_graphs import LOAD_LIMIT, Layers
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.machine.hardware import CORE_BYTES
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import cache
@@ -38,7 +38,7 @@ def test_the_estimate_is_near_what_was_measured_on_trn1(tokens, least, most):
     layers = Layers(dense=3, with_experts=42, heads=8, width=2 * 16384, experts_width=0)
     decode, prefill = Bucket("decode", 8, 1, 8448), Bucket("prefill", 1, tokens, 8448)
     assert layers.code_bytes(decode) / GIB == pytest.approx(0.09, abs=0.025)
-    total = graph_memory.RUNTIME_BYTES + layers.code_bytes(decode) + layers.code_bytes(prefill)
+    total = loaded_graphs.RUNTIME_BYTES + layers.code_bytes(decode) + layers.code_bytes(prefill)
     total += layers.scratchpad_bytes(prefill, 2, 0, 0)
     assert 0.9 * least < total / GIB < 1.1 * most
 

@@ -14,7 +14,7 @@ from vllm_neuron.core.sequence import Work
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Mode
 from vllm_neuron.errors import MediaError
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.model.vision import Vision
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="images need vLLM 0.13 or later")
@@ -139,7 +139,7 @@ def test_pixels_that_the_tower_cannot_take_are_told_beforehand(models, model_typ
 
 
 def test_a_tower_whose_weights_are_missing_is_refused(models, tmp_path):
-    from vllm_neuron.frameworks.audit import audit
+    from vllm_neuron.frameworks.validation import audit
 
     spec = make_spec(STATIC, seeing(models, "llava"), **SIZES)
     whole = spec.model.whole_config

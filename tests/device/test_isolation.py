@@ -13,14 +13,14 @@ from tests.device.test_stages import pipeline
 from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import prompt, save
+from vllm_neuron.checks import startup
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.device import start_check
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.errors import DeviceLostError
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 
 POISON = 511
 
@@ -167,5 +167,5 @@ def test_the_check_at_start_finds_a_copy_that_ignores_its_offset(llama, monkeypa
         if is_wrong:
             clear = device.runtime.clear_blocks
             monkeypatch.setattr(device.runtime, "clear_blocks", lambda blocks: clear([0]))
-        report = start_check.check(device, spec)
+        report = startup.check(device, spec)
     assert bool(report.clearing_fault) == is_wrong and not report.logits_fault

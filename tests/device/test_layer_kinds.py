@@ -14,18 +14,19 @@ from tests.support.architectures import LATENT, tiny
 from tests.support.devices import conforms, make_spec, opened
 from tests.support.models import Model, prompt
 from vllm_neuron.builds import key
-from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device import start_check
-from vllm_neuron.device.conformance import adapters, generation, sampler
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.checks import startup
+from vllm_neuron.checks.conformance import adapters, generation, sampler
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
-from vllm_neuron.frameworks.static import assembly, eight_bit, experts, scans, stacking, weights
-from vllm_neuron.frameworks.static.layout import Layout
-from vllm_neuron.frameworks.static.sharding import Plan
-from vllm_neuron.frameworks.static.shares import Heads
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.layers import int8, moe, moe_weights, scans
+from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.graph.parallel.shards import Heads
+from vllm_neuron.frameworks.static.graph.shapes import Layout
 from vllm_neuron.frameworks.static.support import why_unsupported
-from vllm_neuron.frameworks.table import STATIC
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="these are for transformers 4.57 and 5")
 needs_5 = pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
@@ -36,15 +37,15 @@ def types(*older, newer=NEWER):
     return newer if sdk.IN_CHILD else older
 
 
-def stacked_experts(models, method=experts.Method.FASTEST):
+def stacked_experts(models, method=moe.Method.FASTEST):
     model = copy.deepcopy(models.get("mixtral", num_local_experts=16, num_experts_per_tok=3).hf)
-    stacking.make_static(model, method)
-    return next(filter(experts.is_stacked, model.modules()))
+    moe_weights.make_static(model, method)
+    return next(filter(moe.is_stacked, model.modules()))
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 65])
 @pytest.mark.parametrize("choices", [3, 16], ids=["all-alike", "spread"])
-@pytest.mark.parametrize("method", experts.Method)
+@pytest.mark.parametrize("method", moe.Method)
 @pytest.mark.parametrize("has_extras", [False, True], ids=["plain", "biases-norm-scales"])
 @torch.no_grad()
 def test_no_token_is_dropped_however_it_is_routed(models, tokens, choices, method, has_extras):
@@ -58,7 +59,7 @@ def test_no_token_is_dropped_however_it_is_routed(models, tokens, choices, metho
     )
     block.post_expert_norm = torch.nn.LayerNorm(64) if has_extras else torch.nn.Identity()
     with FlopCounterMode(display=False) as counter:
-        ours = experts.mixed(block, hidden, picks, shares, scales if has_extras else None)
+        ours = moe.mixed(block, hidden, picks, shares, scales if has_extras else None)
     inputs = hidden[:, None] * (scales if has_extras else torch.ones(tokens, 3))[..., None]
     first = torch.einsum("tkoi,tki->tko", block.gate_up_proj[picks], inputs)
     gate, up = (first + block.gate_up_proj_bias[picks]).chunk(2, -1)
@@ -66,7 +67,7 @@ def test_no_token_is_dropped_however_it_is_routed(models, tokens, choices, metho
     outputs = block.post_expert_norm(outputs + block.down_proj_bias[picks])
     torch.testing.assert_close(ours, (outputs * shares[..., None]).sum(1), atol=1e-4, rtol=1e-4)
     # One token's 3 picks are under 26% of the 16 experts, and two tokens' are not.
-    is_sparse = method is experts.Method.LOOP or (method is experts.Method.FASTEST and tokens == 1)
+    is_sparse = method is moe.Method.LOOP or (method is moe.Method.FASTEST and tokens == 1)
     computed = counter.get_total_flops() / 2 / (tokens * 3 * 64 * 96)
     assert computed == pytest.approx(3 if is_sparse else 16, rel=0.1)
 
@@ -76,11 +77,11 @@ def test_nan_in_a_token_or_in_an_expert_reaches_no_other(models):
     torch.manual_seed(0)
     block, hidden, shares = stacked_experts(models), torch.randn(100, 64), torch.rand(100, 3)
     picks = torch.rand(100, 15).argsort()[:, :3]
-    sound = experts.forward(block, hidden, picks, shares)
+    sound = moe.forward(block, hidden, picks, shares)
     hidden[7], shares[7], picks[7] = torch.nan, torch.nan, 99
     block.gate_up_proj[15] = torch.inf  # As if it overflowed. No other token picks it.
     others = torch.arange(100) != 7
-    torch.testing.assert_close(experts.forward(block, hidden, picks, shares)[others], sound[others])
+    torch.testing.assert_close(moe.forward(block, hidden, picks, shares)[others], sound[others])
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,7 @@ def test_a_recurrent_state_goes_through_pieces_chunks_and_the_check(models, mode
     model = tiny(models, model_type)
     spec = compiled(model, paged=is_paged, max_len=200, prefill_buckets=[8, 72], slots=3)
     with opened(spec) as device:
-        report = start_check.check(device, spec)
+        report = startup.check(device, spec)
         assert not (report.logits_fault or report.sampler_fault)
         assert max(report.differences.values()) < 1e-3
         checker = Checker(device, spec, model.hf)
@@ -228,7 +229,7 @@ def test_longrope_takes_its_long_factors_when_the_length_allows_for_them(models,
 def rounded(model):
     """The reference for 8-bit weights, which has them rounded and is otherwise unchanged."""
     hf = copy.deepcopy(model.hf)
-    for name, dim in eight_bit.input_dims(hf).items():
+    for name, dim in int8.input_dims(hf).items():
         weight = hf.get_parameter(name).data
         step = weight.abs().amax(dim, keepdim=True) / 127
         weight.copy_((weight / step).round() * step)
@@ -245,7 +246,7 @@ def test_8_bit_weights_give_the_rounded_models_answers(models, model_type, tp):
         checker.tolerance = 2e-3
         generation.staggered_batches(checker)
     assert key.of_graphs(narrow, str).digest != key.of_graphs(spec, str).digest
-    floats = sum(model.hf.get_parameter(each).nbytes for each in eight_bit.input_dims(model.hf))
+    floats = sum(model.hf.get_parameter(each).nbytes for each in int8.input_dims(model.hf))
     assert memory.estimate(spec) - memory.estimate(narrow) > 0.68 * floats / max(tp, 1)
 
 
@@ -253,7 +254,7 @@ def test_8_bit_weights_give_the_rounded_models_answers(models, model_type, tp):
 def test_bfloat16(models, model_type):
     model = tiny(models, model_type)
     spec = make_spec(STATIC, model, max_len=48, dtype="bfloat16", cpu=False)
-    module = assembly.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
-    with closing(assembly.device(assembly.Eager(module), spec, Plan(1))) as device:
-        report = start_check.check(device, spec)
+    module = builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    with closing(builder.device(builder.Eager(module), spec, Plan(1))) as device:
+        report = startup.check(device, spec)
     assert not (report.logits_fault or report.sampler_fault) and len(report.differences) == 3

@@ -18,7 +18,7 @@ from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Part
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.nxdi import kernels
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 
 LONG = {"max_position_embeddings": 32768, "num_attention_heads": 2, "num_key_value_heads": 1}
 DECODED = 3

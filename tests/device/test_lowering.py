@@ -13,10 +13,10 @@ from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, tiny
 from tests.support.classifiers import classifier
 from tests.support.devices import NGRAM
 from tests.support.pictures import FAMILIES, seeing
-from vllm_neuron.cli import checking
+from vllm_neuron.cli import check
 from vllm_neuron.device.spec import Lora, Paging, Part, Spec
-from vllm_neuron.frameworks.static.lowering.rules import RULES
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.checks.lowering.rules import RULES
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.skipif(
@@ -50,7 +50,7 @@ def at_both_degrees(specs):
 
 
 def assert_all_pass(specs):
-    reports = dict(zip(specs, checking.lower(list(specs.values())), strict=True))
+    reports = dict(zip(specs, check.lower(list(specs.values())), strict=True))
     assert {name: each["problems"] for name, each in reports.items() if each["problems"]} == {}
     assert max(each["difference"] for each in reports.values()) < 1e-3
     assert all("dot" in each["operators"] for each in reports.values())
@@ -132,7 +132,7 @@ def own_code(tmp_path, monkeypatch):
 @pytest.mark.skipif(sdk.IN_CHILD, reason="it does not depend on transformers' release")
 def test_the_command_finds_an_unsupported_operator(llama, own_code):
     folder = own_code(llama, "Faulty", fault="sorts", num_hidden_layers=30)
-    report = checking.check(folder, None, trust=True, embeds=False, max_len=16, degree=1)
+    report = check.check(folder, None, trust=True, embeds=False, max_len=16, degree=1)
     assert not report.ok and report.data["layers"] == 2
     (problem,) = report.parts
     assert RULES[0].name in problem and "has sort of bf16" in problem
@@ -151,7 +151,7 @@ def test_each_fault_and_each_broken_rule_is_found(models, llama, own_code):
     folders.append(own_code(tiny(models, "qwen3_next"), "Unruly", vocab_size=16384))
     specs = [spec_of(read_checkpoint(each, None, True), plain_graphs=True) for each in folders]
     specs[-1] = replace(specs[-1], tp=2, quantization="s8", prefill_buckets=[136])
-    *reports, unruly = checking.lower(specs)
+    *reports, unruly = check.lower(specs)
     for report, problem in zip(reports, expected.values(), strict=True):
         assert len(report["problems"]) == bool(problem), report
         assert not problem or re.match(problem, report["problems"][0])

@@ -13,9 +13,9 @@ from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import LLAMA_8B, eagle_pair
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Lora, Spec, Speculation
-from vllm_neuron.frameworks.memory import Footprint
+from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.nxdi import support
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.model.checkpoint import Checkpoint
 
 TIED = {"tie_word_embeddings": True}

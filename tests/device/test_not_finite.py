@@ -8,10 +8,10 @@ import torch
 from tests.support import sdk
 from tests.support.devices import make_spec, opened
 from tests.support.models import prompt, save
-from vllm_neuron.device import start_check
+from vllm_neuron.checks import startup
 from vllm_neuron.device.interface import Mode, Outputs, Row
 from vllm_neuron.device.spec import Speculation
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 
 BAD = 1  # Neither a prompt nor padding has this token.
 SMALL = {"max_len": 64, "slots": 2}
@@ -65,4 +65,4 @@ def test_a_fused_graph(llama, tmp_path):
 def test_the_check_at_start_sees_it(llama, tmp_path):
     spec = make_spec(sdk.FRAMEWORK, overflowing(llama, tmp_path, slice(None)), **SMALL, **NO_LOGITS)
     with opened(spec) as device:
-        assert start_check.check(device, spec).logits_fault == "its outputs are not finite"
+        assert startup.check(device, spec).logits_fault == "its outputs are not finite"

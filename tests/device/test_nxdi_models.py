@@ -10,13 +10,13 @@ import transformers
 from tests.support import sdk
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import SIZES, prompt
-from vllm_neuron.device.conformance import generation
+from vllm_neuron.checks.conformance import generation
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import kv_heads, support
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.model.checkpoint import Checkpoint
 
 LLAMA3 = {

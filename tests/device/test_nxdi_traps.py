@@ -16,10 +16,10 @@ from transformers import dynamic_module_utils
 
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import Model
-from vllm_neuron.device.conformance import generation
+from vllm_neuron.checks.conformance import generation
 from vllm_neuron.device.spec import Lora
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings.checkpoint import download, read_config
 

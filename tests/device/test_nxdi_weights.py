@@ -10,9 +10,9 @@ from tests.support.devices import make_spec, opened
 from tests.support.models import Model, prompt
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.audit import audit
 from vllm_neuron.frameworks.nxdi import support
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
+from vllm_neuron.frameworks.validation import audit
 
 SMALL = {"max_len": 64, "slots": 2}
 GAIN = "layers.0.self_attn.o_proj.gain"

@@ -11,9 +11,10 @@ from tests.support.devices import make_spec
 from tests.support.models import prompt
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.static import assembly, llama4, weights
-from vllm_neuron.frameworks.static.sharding import Plan
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.attention import llama4
+from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 
 both_forms = pytest.mark.parametrize("cpu", [True, False], ids=["cpu-mode", "traced"])
 
@@ -23,7 +24,7 @@ def loaded(spec):
 
 
 def assembled(model, spec):
-    return assembly.for_cpu(model, spec) if spec.cpu else assembly.for_tracing(model, spec)
+    return builder.for_cpu(model, spec) if spec.cpu else builder.for_tracing(model, spec)
 
 
 @both_forms
@@ -33,7 +34,7 @@ def test_llama_4_scales_each_row_by_its_own_position(models, cpu):
     # Before floor_scale, crossing it while decoding, and past three times it.
     sequences = [prompt(length) for length in (6, 14, 41)]
     with closing(
-        assembly.device(assembly.Eager(assembled(loaded(spec), spec)), spec, Plan(1))
+        builder.device(builder.Eager(assembled(loaded(spec), spec)), spec, Plan(1))
     ) as device:
         device.submit(
             [Row(at, 0, each[:-4], Outputs.LOGITS) for at, each in enumerate(sequences)]

@@ -10,17 +10,18 @@ from tests.support import memory, sdk
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, tiny
 from tests.support.devices import make_spec, opened
 from tests.support.models import prompt
-from vllm_neuron.device.conformance import adapters, exact, generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.checks.conformance import adapters, exact, generation
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
 from vllm_neuron.errors import DeviceLostError, UnsupportedError
-from vllm_neuron.frameworks.static import equivalence
-from vllm_neuron.frameworks.table import STATIC
-from vllm_neuron.link.pipeline import Calls, PipelineDevice
-from vllm_neuron.link.stage import Stage
-from vllm_neuron.model import stages, streaming
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.checks import equivalence
+from vllm_neuron.model import stages
 from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.weights import loader
+from vllm_neuron.pipeline.device import Calls, PipelineDevice
+from vllm_neuron.pipeline.stage import Stage
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="pipelines need vLLM 0.16")
 TYPES = [*NEWER_ARCHITECTURES, "llama", "gemma3_text"] if sdk.IN_CHILD else list(ARCHITECTURES)
@@ -101,8 +102,8 @@ def test_a_stage_reads_and_holds_only_its_share(models, monkeypatch):
     counts = stages.balanced(skeleton(model.checkpoint), 3)
     spec = make_spec(STATIC, model, max_len=16, slots=1, stages=counts)
     equivalence.require(spec)  # The random weights of its small copy are not counted.
-    whole, read, values = 4 * model.hf.num_parameters(), [], streaming._values
-    monkeypatch.setattr(streaming, "_values", lambda *a: (read.append(values(*a)), read[-1])[1])
+    whole, read, values = 4 * model.hf.num_parameters(), [], loader._values
+    monkeypatch.setattr(loader, "_values", lambda *a: (read.append(values(*a)), read[-1])[1])
     assert sum(counts) == 10 and counts[1] > counts[0]  # The first also has the embeddings.
     for part in spec.by_stage():
         with opened(part) as device:

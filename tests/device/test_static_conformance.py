@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.devices import NGRAM, conforms, make_spec
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 
 BUILDS = {
     "slots": {},

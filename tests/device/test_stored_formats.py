@@ -26,14 +26,14 @@ from tests.support.quantized import (
     tensors_of,
 )
 from vllm_neuron.builds import key
-from vllm_neuron.device.conformance import generation
+from vllm_neuron.checks.conformance import generation
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Spec, Speculation
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.audit import audit
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
-from vllm_neuron.model import streaming, unpacking
-from vllm_neuron.model.decoder_weights import lazy_tensors
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.validation import audit
+from vllm_neuron.model.weights import loader, quantized_layers
+from vllm_neuron.model.weights.decoder_weights import lazy_tensors
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 SMALL = {"max_len": 48, "slots": 3}
@@ -61,7 +61,7 @@ def audit_on(checkpoint, frameworks=(STATIC, NXDI, TNX)):
 
 
 def loaded(checkpoint):
-    return streaming.fill(streaming.hollow(checkpoint, torch.float32), checkpoint)
+    return loader.fill(loader.hollow(checkpoint, torch.float32), checkpoint)
 
 
 def assert_same_logits(model):
@@ -75,7 +75,9 @@ def assert_same_logits(model):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_unpacks_to_its_librarys_values(llama, tmp_path, monkeypatch, name):
     skip_unless_made(name)
-    monkeypatch.setattr(unpacking, "_WEIGHTS_AT_ONCE", 1)  # Each matrix takes several pieces.
+    monkeypatch.setattr(
+        quantized_layers, "_WEIGHTS_AT_ONCE", 1
+    )  # Each matrix takes several pieces.
     model = quantized(llama, name, tmp_path / name, re.compile(r".*(_proj|lm_head)\.weight"))
     audit_on(model.checkpoint)
     ours, exact = loaded(model.checkpoint).state_dict(), model.hf.state_dict()
@@ -210,7 +212,7 @@ def test_a_quantized_checkpoint_shares_the_build_of_its_float_model(llama, tmp_p
 
 def test_the_audit_unpacks_nothing(llama, tmp_path, monkeypatch):
     checkpoint = quantized(llama, "awq", tmp_path / "awq").checkpoint
-    monkeypatch.setattr(unpacking.Unpacked, "fill", lambda *_: pytest.fail("It unpacked."))
+    monkeypatch.setattr(quantized_layers.Unpacked, "fill", lambda *_: pytest.fail("It unpacked."))
     audit_on(checkpoint)
     with pytest.raises(pytest.fail.Exception):
         loaded(checkpoint)

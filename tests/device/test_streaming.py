@@ -10,8 +10,8 @@ import torch
 from tests.device.test_stored_formats import loaded, needs_5
 from tests.support.architectures import EXPERTS, HEAD
 from tests.support.quantized import quantized, rewritten, tensors_of
-from vllm_neuron.model import streaming
-from vllm_neuron.model.weights import Weights
+from vllm_neuron.model.weights import loader
+from vllm_neuron.model.weights.files import Weights
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 # With more than ten experts, the order of their names is not the order of their numbers.
@@ -25,7 +25,7 @@ CONVERTED = {
 
 @pytest.fixture(autouse=True)
 def never_whole(monkeypatch):
-    monkeypatch.setattr(streaming, "_through_transformers", lambda *_: pytest.fail("Not streamed."))
+    monkeypatch.setattr(loader, "_through_transformers", lambda *_: pytest.fail("Not streamed."))
 
 
 def assert_streams(model):
@@ -59,7 +59,7 @@ def test_the_first_spelling_of_layer_norms_is_streamed(models, tmp_path):
 def test_the_stream_keeps_no_tensor_that_it_has_given(models, tmp_path):
     model = quantized(models.get("mixtral", **CONVERTED["mixtral"]), "fp8-block", tmp_path / "fp8")
     checkpoint, given = model.checkpoint, []
-    for _, tensor in streaming.stream(streaming.hollow(checkpoint, torch.bfloat16), checkpoint):
+    for _, tensor in loader.stream(loader.hollow(checkpoint, torch.bfloat16), checkpoint):
         assert tensor.dtype == torch.bfloat16
         given.append(weakref.ref(tensor))
         assert [each() is not None for each in given].count(True) == 1

@@ -24,7 +24,7 @@ from tests.support.multimodal import FAMILIES, multimodal
 from tests.support.quantized import Stored, quantized, rewritten, tensors_of
 from vllm_neuron.cli import comparing
 from vllm_neuron.errors import AdapterError, UnsupportedError
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.model import peft
 from vllm_neuron.settings.checkpoint import read_checkpoint, read_config
 

@@ -7,7 +7,7 @@ from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora
-from vllm_neuron.frameworks.table import TNX
+from vllm_neuron.frameworks.registry import TNX
 from vllm_neuron.frameworks.tnx.support import why_unsupported
 
 SHORT = {"max_len": 100}

@@ -11,8 +11,8 @@ import torch
 from tests.support import sdk
 from tests.support.architectures import tiny
 from tests.support.devices import conforms, make_spec
-from vllm_neuron.device.conformance import exact, generation
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.checks.conformance import exact, generation
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's tracer")
 CASES = generation.staggered_batches, exact.exact_draws
@@ -60,7 +60,7 @@ def test_a_router_needs_no_sort_and_no_top_k_of_the_sdk(models, monkeypatch, mod
 def test_the_stand_in_refuses_only_what_goes_wrong(function, error):
     """The verdicts on splits are those of torch-xla 2.9 with XLA_DISABLE_FUNCTIONALIZATION=1."""
     sdk.require_model_builder()
-    from vllm_neuron.frameworks.static.nxd import ModelBuilder
+    from vllm_neuron.frameworks.static.runtime.nxd import ModelBuilder
 
     class Module(torch.nn.Module):
         def forward(self, x):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import sdk
 from tests.support.engines import PAGED, SLOT_CACHE, engine
-from vllm_neuron.frameworks.table import TNX
+from vllm_neuron.frameworks.registry import TNX
 
 BUILDS = {
     "cpu-slots": ("cpu", SLOT_CACHE),

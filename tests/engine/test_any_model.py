@@ -10,7 +10,7 @@ from tests.device.test_nxdi_traps import remote  # noqa: F401
 from tests.support import sdk
 from tests.support.engines import Request, configure, engine
 from tests.support.models import Model, prompt, save
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.settings.resolve import spec_of
 
 MINI = "sentence-transformers/all-MiniLM-L6-v2"

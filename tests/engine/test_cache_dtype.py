@@ -14,9 +14,9 @@ from tests.support.engines import Request, configure, engine, only_on, params
 from tests.support.models import prompt
 from vllm_neuron.builds.failures import Failure
 from vllm_neuron.device.spec import Speculation
-from vllm_neuron.frameworks.memory import Footprint
-from vllm_neuron.frameworks.table import NXDI, TNX
-from vllm_neuron.settings.ladder import Ladder, NoFallbackError
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.registry import NXDI, TNX
+from vllm_neuron.settings.fallbacks import Ladder, NoFallbackError
 from vllm_neuron.settings.resolve import given_of, spec_of
 
 SIZES = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 2}

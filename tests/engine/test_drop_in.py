@@ -7,8 +7,8 @@ from tests.device.test_nxdi_traps import contents
 from tests.support import sdk
 from tests.support.engines import Request, configure, engine, only_on, params
 from tests.support.models import prompt
-from vllm_neuron.cli.serving import engine_arguments
-from vllm_neuron.frameworks.table import NXDI, TNX
+from vllm_neuron.cli.compile import engine_arguments
+from vllm_neuron.frameworks.registry import NXDI, TNX
 from vllm_neuron.settings import flags
 from vllm_neuron.settings.resolve import spec_of
 

@@ -10,7 +10,7 @@ from tests.support import engines, sdk
 from tests.support.engines import PAGED, Request, metric, params
 from tests.support.models import prompt
 from vllm_neuron.device.interface import LAST_SAMPLED
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 
 SETTINGS = [
     {"temperature": 1.0},

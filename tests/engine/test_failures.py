@@ -12,7 +12,7 @@ from tests.support.engines import PAGED, SLOT_CACHE, Request, engine, params
 from tests.support.failing import IMPOSSIBLE, NO_TOKEN_LEFT, OVERFLOWING_TOKEN
 from tests.support.features import NGRAM
 from tests.support.models import prompt
-from vllm_neuron.link.watchdog import WatchedDevice
+from vllm_neuron.ipc.watchdog import WatchedDevice
 
 KINDS = {"paged": PAGED, "speculating": SLOT_CACHE | {"speculative_config": NGRAM}}
 only_v0 = pytest.mark.skipif(not sdk.IS_V0, reason="0.9.2's engine")

@@ -18,13 +18,13 @@ from tests.support.pictures import with_processor
 from tests.support.server import serve
 from vllm_neuron.compat import releases, versions
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.settings import flags, no_effect
+from vllm_neuron.settings import flags, ignored_flags
+from vllm_neuron.settings.flag_names import flag_of
 from vllm_neuron.settings.resolve import spec_of
-from vllm_neuron.settings.wording import flag_of
 
 FIELDS = {field.name: field for field in dataclasses.fields(AsyncEngineArgs)}
 REMEDIES = flags.REFUSED | {name: remedy for name, (_, remedy) in flags.LIMITED.items()}
-IDLE = sorted(FIELDS.keys() & no_effect.REASONS)
+IDLE = sorted(FIELDS.keys() & ignored_flags.REASONS)
 FOR_IMAGES = sorted(FIELDS.keys() & flags.REFUSED_WITH_IMAGES)
 NOTICE = "have no effect on Neuron"
 # These flags are refused only with such a value, or beside such other flags.
@@ -82,7 +82,7 @@ def plain(line):
 def test_every_flag_is_accounted_for():
     if sdk.VLLM not in releases.TESTED and versions.RELEASE < (0, 35):
         pytest.skip("only the tested releases, and newer ones, are classified")
-    judged = {*REMEDIES, *flags.REFUSED_WITH_IMAGES, *no_effect.REASONS}
+    judged = {*REMEDIES, *flags.REFUSED_WITH_IMAGES, *ignored_flags.REASONS}
     unknown = sorted(set(FIELDS) - judged - {*BY_US, *BY_VLLM})
     assert not unknown, "Read where vLLM uses each. See tests/support/engine_flags.py."
     counts = Counter([*judged, *BY_US, *BY_VLLM])

@@ -10,7 +10,7 @@ import transformers
 from tests.support import engines, sdk
 from tests.support.engines import Request, configure, engine, params
 from tests.support.models import Model, prompt
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.settings.resolve import spec_of
 
 

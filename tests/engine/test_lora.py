@@ -15,7 +15,7 @@ from vllm.lora.request import LoRARequest
 from tests.support import sdk
 from tests.support.engines import PAGED, SLOT_CACHE, Request, configure, engine, only_on, params
 from tests.support.models import prompt
-from vllm_neuron.frameworks.table import NXDI, TNX
+from vllm_neuron.frameworks.registry import NXDI, TNX
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "max_model_len": 160}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}

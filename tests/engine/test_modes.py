@@ -6,7 +6,7 @@ from tests.support import sdk
 from tests.support.engines import PAGED, SLOT_CACHE, Request, engine, metric, params
 from tests.support.models import prompt
 from vllm_neuron.device.interface import LAST_SAMPLED, Outputs
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 
 
 def mixed():

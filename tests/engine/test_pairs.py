@@ -13,7 +13,7 @@ from tests.engine.test_options import grammar
 from tests.support.engines import Request, configure, engine, metric, params
 from tests.support.features import ENGINES, FEATURES, REFUSED, SERVER, TRAFFIC, engine_arguments
 from tests.support.models import prompt
-from vllm_neuron.link.remote import RemoteDevice
+from vllm_neuron.ipc.remote import RemoteDevice
 
 
 def pairs(features):

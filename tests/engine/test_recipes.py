@@ -12,8 +12,8 @@ from tests.support import sdk
 from tests.support.devices import conforms, make_spec
 from tests.support.engines import Request, configure, engine, only_on, params, variables
 from tests.support.models import eagle_pair, prompt
-from vllm_neuron.cli.serving import engine_arguments
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.cli.compile import engine_arguments
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.settings.resolve import spec_of
 
 SIZES = "--tensor-parallel-size 2 --max-model-len 256 --max-num-seqs 4"

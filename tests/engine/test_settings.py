@@ -16,8 +16,8 @@ from tests.support.engines import configure, only_on
 from tests.support.models import LLAMA_8B
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import installed, remedies
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.frameworks.static.support import why_unsupported
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
 from vllm_neuron.settings import sentence_modules
 from vllm_neuron.settings.resolve import spec_of
 

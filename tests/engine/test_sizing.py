@@ -16,9 +16,9 @@ from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES
 from tests.support.models import LLAMA_8B, SIZES
 from vllm_neuron.device.spec import Lora, Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.memory import Footprint
+from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.nxdi import support
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import cache, chip, sizing

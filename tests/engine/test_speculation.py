@@ -11,7 +11,7 @@ from tests.support import sdk
 from tests.support.engines import Request, configure, engine, metric, only_on, params
 from tests.support.models import eagle3_pair, eagle_pair, prompt
 from vllm_neuron.device.interface import Mode
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.settings.resolve import spec_of
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}

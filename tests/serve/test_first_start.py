@@ -13,7 +13,7 @@ from tests.support import sdk
 from tests.support.engines import variables
 from tests.support.models import prompt
 from tests.support.server import Server, free_port, serve, wait_for
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 

@@ -13,7 +13,7 @@ from tests.support.ordinary_user import ordinary_user
 from tests.support.server import serve
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
-from vllm_neuron.frameworks.table import NXDI, STATIC
+from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.machine import hardware
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 from tests.support import sdk
 from tests.support.models import prompt
 from tests.support.server import assert_gone, serve, wait_for
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 
 HAS_LORA = sdk.FRAMEWORK == NXDI
 MOMENTS = (

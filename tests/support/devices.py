@@ -7,11 +7,11 @@ from unittest import mock
 
 from tests.support import memory, sdk
 from vllm_neuron import frameworks
-from vllm_neuron.builds.opening import Opener, Places
-from vllm_neuron.device.conformance import generation
-from vllm_neuron.device.conformance.checker import Checker
+from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.checks.conformance import generation
+from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.spec import Paging, Spec, Speculation
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 
 NGRAM = Speculation("ngram", 3, lookup_min=1, lookup_max=3)
 

@@ -1,7 +1,7 @@
 """What becomes of each engine argument of the tested releases of vLLM.
 
 The package lists those that are refused (settings/flags.py) and those that have no effect
-(settings/no_effect.py). The rest work, and are listed here. The lists are model-labelled, by where
+(settings/ignored_flags.py). The rest work, and are listed here. The lists are model-labelled, by where
 vLLM's source reads each argument. An argument that only vLLM's GPU worker, loader or layers read
 cannot work by vLLM's doing, because this backend replaces those.
 """

@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 from vllm import LLM, EngineArgs, SamplingParams
 
 from tests.support import sdk
-from vllm_neuron.frameworks.table import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.settings.resolve import spec_of
 
 SLOT_CACHE = {"enable_prefix_caching": False}

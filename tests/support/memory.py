@@ -3,8 +3,8 @@
 from contextlib import nullcontext
 
 from tests.support import sdk
-from vllm_neuron.frameworks.memory import Footprint
-from vllm_neuron.frameworks.table import STATIC, TNX
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.registry import STATIC, TNX
 
 
 def counting(spec, in_child=False):
@@ -12,7 +12,7 @@ def counting(spec, in_child=False):
     if spec.cpu or in_child or sdk.IS_REAL:
         return nullcontext()
     if spec.framework == STATIC:
-        import vllm_neuron.frameworks.static.nxd  # noqa: F401  It must be the first to import NxD.
+        import vllm_neuron.frameworks.static.runtime.nxd  # noqa: F401  It must be the first to import NxD.
     import core_memory
 
     return core_memory.counting(spec.framework == TNX)

@@ -14,8 +14,8 @@ from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
 from vllm_neuron.builds.runtime_errors import LOAD_ERRORS
 from vllm_neuron.engine import metrics
 from vllm_neuron.frameworks.nxdi.overrides import FIXED
-from vllm_neuron.frameworks.static.lowering.rules import RULES
-from vllm_neuron.settings import chip, environment, flags, no_effect, overrides, recipes
+from vllm_neuron.frameworks.static.checks.lowering.rules import RULES
+from vllm_neuron.settings import aws_plugin, chip, environment, flags, ignored_flags, overrides
 
 DOCS = Path(__file__).parents[2] / "docs"
 # These flags are refused only in these cases.
@@ -95,7 +95,7 @@ def blocks():
         "refused-with-images": table(
             ("Flag", "Remedy"), by_remedy(flags.REFUSED_WITH_IMAGES, flag)
         ),
-        "flags-without-effect": table(("Flags", "Why"), by_remedy(no_effect.REASONS, flag)),
+        "flags-without-effect": table(("Flags", "Why"), by_remedy(ignored_flags.REASONS, flag)),
         "keys-as-flags": table(
             ("Key", "Flag"),
             [(f"`{key}`", f"`{flag(name)}`") for key, name in overrides.AS_FLAGS.items()],
@@ -105,7 +105,7 @@ def blocks():
             [
                 (f"`{key}`", f"`{json.dumps(value)}`", sentence(why))
                 for key, (value, why) in FIXED.items()
-                if key != recipes.CHUNKING  # It is translated before NxDI's keys are checked.
+                if key != aws_plugin.CHUNKING  # It is translated before NxDI's keys are checked.
             ],
         ),
         "compiler-errors": errors(KNOWN_ERRORS),

@@ -9,9 +9,9 @@ import json
 import tempfile
 from pathlib import Path
 
-from vllm_neuron.cli.planning import Goal, choosing, reading
-from vllm_neuron.cli.planning.options import Sizer
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.cli.plan import Goal, choosing, reading
+from vllm_neuron.cli.plan.options import Sizer
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.machine.instances import INSTANCES
 
 SIZES = {"max_model_len": 4096, "max_num_seqs": 8}

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.table import NXDI, TNX
+from vllm_neuron.frameworks.registry import NXDI, TNX
 
 HOME = Path.home() / ".cache" / "vllm-neuron"
 STAND_IN = Path(__file__).parents[1] / "sdk_on_cpu"

@@ -13,7 +13,7 @@ from vllm_neuron.builds.compiler_errors import HOST_MEMORY, KNOWN_ERRORS, identi
 from vllm_neuron.device.interface import DeviceFactory
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.memory import Footprint, gib
+from vllm_neuron.frameworks.memory.footprint import Footprint, gib
 from vllm_neuron.machine import hardware
 
 logger = logging.getLogger(__name__)

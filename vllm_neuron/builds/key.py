@@ -19,7 +19,7 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.table import FRAMEWORKS
+from vllm_neuron.frameworks.registry import FRAMEWORKS
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 

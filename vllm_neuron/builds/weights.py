@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from vllm_neuron.builds.manifest import checksums
-from vllm_neuron.model.weights import weight_files
+from vllm_neuron.model.weights.files import weight_files
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 

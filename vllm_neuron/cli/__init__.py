@@ -1,6 +1,7 @@
 """The vllm-neuron command.
 
-Each subcommand imports its module only when it runs, so that --help is quick.
+Each subcommand imports its module only when it runs, so that --help is quick. Its function's
+name ends in an underscore, or it would hide that module.
 """
 
 from pathlib import Path
@@ -25,17 +26,17 @@ Model = Annotated[str, typer.Argument(help="A hub id or a folder.")]
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
-@app.command()
-def doctor(as_json: Json = False) -> None:
+@app.command("doctor")
+def doctor_(as_json: Json = False) -> None:
     """Check the devices, the SDK and vLLM, and give each problem's remedy."""
     with reporting(as_json) as show:
-        from vllm_neuron.cli import health
+        from vllm_neuron.cli import doctor
 
-        show(health.examine())
+        show(doctor.examine())
 
 
-@app.command()
-def plan(
+@app.command("plan")
+def plan_(
     model: Model,
     instance: Annotated[str, typer.Option(help="Such as inf2.48xlarge.")],
     max_model_len: Annotated[int | None, typer.Option(min=1)] = None,
@@ -73,7 +74,7 @@ def plan(
 ) -> None:
     """Show what fits on an instance, or on several, and how to serve it. Reads no weights."""
     with reporting(as_json) as show:
-        from vllm_neuron.cli import planning
+        from vllm_neuron.cli import plan
 
         flags = {
             "max_model_len": max_model_len,
@@ -86,11 +87,11 @@ def plan(
         if not lengths and (column or buckets or multiple_of):
             raise ValueError("--column, --buckets and --multiple-of need --lengths.")
         multiple_of = multiple_of or 128
-        traffic = planning.Traffic(lengths, column, buckets, multiple_of) if lengths else None
+        traffic = plan.Traffic(lengths, column, buckets, multiple_of) if lengths else None
         if output_tokens and not requests_per_second:
             raise ValueError("--output-tokens needs --requests-per-second.")
-        aim = planning.Goal(goal, max_token_ms, requests_per_second, output_tokens or 256)
-        show(planning.plan(model, instance, {k: v for k, v in flags.items() if v}, traffic, aim))
+        aim = plan.Goal(goal, max_token_ms, requests_per_second, output_tokens or 256)
+        show(plan.plan(model, instance, {k: v for k, v in flags.items() if v}, traffic, aim))
 
 
 @app.command("compile", context_settings=_PASS_ON)
@@ -103,13 +104,13 @@ def compile_(
 ) -> None:
     """Compile into the cache without loading. Takes MODEL and the flags of `vllm serve`."""
     with reporting(as_json) as show:
-        from vllm_neuron.cli import serving
+        from vllm_neuron.cli import compile
 
-        show(serving.compile_only(context.args, newest))
+        show(compile.compile_only(context.args, newest))
 
 
-@app.command(context_settings=_PASS_ON)
-def verify(
+@app.command("verify", context_settings=_PASS_ON)
+def verify_(
     context: typer.Context,
     report: Annotated[Path, typer.Option(help="Where to write.")] = Path("vllm-neuron-report.json"),
     compare_samplers: Annotated[
@@ -122,13 +123,13 @@ def verify(
     Takes MODEL and the flags of `vllm serve`.
     """
     with reporting(as_json) as show:
-        from vllm_neuron.cli import verifying
+        from vllm_neuron.cli import verify
 
-        show(verifying.verify(context.args, report, compare_samplers))
+        show(verify.verify(context.args, report, compare_samplers))
 
 
-@app.command()
-def check(
+@app.command("check")
+def check_(
     model: Model,
     revision: str | None = None,
     trust_remote_code: bool = False,
@@ -139,14 +140,14 @@ def check(
 ) -> None:
     """Check that torch-xla can lower the model to static graphs. Needs no weights."""
     with reporting(as_json) as show:
-        from vllm_neuron.cli import checking
+        from vllm_neuron.cli import check
 
         sizes = max_model_len, tensor_parallel_size
-        show(checking.check(model, revision, trust_remote_code, embed, *sizes))
+        show(check.check(model, revision, trust_remote_code, embed, *sizes))
 
 
-@app.command(context_settings=_PASS_ON)
-def lighteval(context: typer.Context, as_json: Json = False) -> None:
+@app.command("lighteval", context_settings=_PASS_ON)
+def lighteval_(context: typer.Context, as_json: Json = False) -> None:
     """Run Lighteval on this backend. Takes its own arguments: vllm "model_name=..." "task|0"."""
     with reporting(as_json, moves_logs=as_json) as show:
         from vllm_neuron.integrations.lighteval import launcher

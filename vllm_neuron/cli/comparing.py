@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.conformance import adapters as adapter_cases
-from vllm_neuron.device.conformance import embeddings, generation
-from vllm_neuron.device.conformance import sampler as sampler_cases
-from vllm_neuron.device.conformance.checker import Checker, MismatchError
+from vllm_neuron.checks.conformance import adapters as adapter_cases
+from vllm_neuron.checks.conformance import embeddings, generation
+from vllm_neuron.checks.conformance import sampler as sampler_cases
+from vllm_neuron.checks.conformance.checker import Checker, MismatchError
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.static import rope
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.machine import hardware
-from vllm_neuron.model import streaming
+from vllm_neuron.model import fixed_rope
 from vllm_neuron.model.architecture import Shape, auto_class
 from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import loader
 
 _GENERATION_CASES = [*generation.CASES, *sampler_cases.CASES, *adapter_cases.CASES]
 
@@ -50,7 +50,7 @@ def conform(device: Device, spec: Spec) -> list[dict[str, Any]]:
 def _reference(spec: Spec) -> Any:
     model = _loaded(spec)
     if spec.framework == STATIC:  # A static graph takes LongRoPE's factors from max_model_len.
-        rope.fix(model, spec.model.config, spec.max_len)
+        fixed_rope.fix(model, spec.model.config, spec.max_len)
     return model
 
 
@@ -59,7 +59,7 @@ def _loaded(spec: Spec) -> Any:
     fits = Shape.of(spec.model).parameters * 4 < hardware.host_bytes() / 2
     dtype = torch.float32 if fits else getattr(torch, spec.dtype)
     if not spec.model.is_plain:  # transformers would leave a decoder's weights random or packed.
-        return streaming.fill(streaming.hollow(spec.model, dtype), spec.model)
+        return loader.fill(loader.hollow(spec.model, dtype), spec.model)
     model = auto_class(spec.model).from_pretrained(
         spec.model.path,
         config=load_config(spec.model),

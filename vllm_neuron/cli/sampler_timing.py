@@ -12,11 +12,11 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from vllm_neuron.builds.opening import Opener
+from vllm_neuron.builds.loader import Opener
 from vllm_neuron.device.interface import Device, Outputs, Row
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.table import NXDI
-from vllm_neuron.settings import places
+from vllm_neuron.frameworks.registry import NXDI
+from vllm_neuron.settings import load_options
 
 _CALLS = 15
 
@@ -52,7 +52,7 @@ def of_plain_graphs(spec: Spec) -> dict[str, float | str]:
 def _time_build(spec: Spec) -> float | str:
     try:
         with (
-            closing(Opener(replace(places.read(), artifacts=None))) as opener,
+            closing(Opener(replace(load_options.read(), artifacts=None))) as opener,
             closing(opener.open(spec)) as device,
         ):
             return decode_ms(device, spec)

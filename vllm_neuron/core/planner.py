@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vllm_neuron.core.media import Encoder
-from vllm_neuron.core.scoring import PIECE, Scoring
+from vllm_neuron.core.prompt_logprobs import PIECE, Scoring
 from vllm_neuron.core.sequence import SampledBy, Sequence, Work
 from vllm_neuron.core.slot_table import SlotTable
 from vllm_neuron.device.buckets import at_or_below

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from vllm_neuron.core import overlap, pooling
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
-from vllm_neuron.core.drafting import Drafter
+from vllm_neuron.core.drafter import Drafter
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Job, TokenChooser, decided_count
 from vllm_neuron.core.planner import Planner
+from vllm_neuron.core.prompt_logprobs import Scoring
 from vllm_neuron.core.recovery import FAULTS, CheckedDevice, Recovery, RequestError
 from vllm_neuron.core.routing import route
 from vllm_neuron.core.sampler import Sampler
-from vllm_neuron.core.scoring import Scoring
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
 from vllm_neuron.core.slot_table import SlotTable
 from vllm_neuron.core.stats import Meter

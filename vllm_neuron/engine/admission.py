@@ -15,7 +15,7 @@ from vllm_neuron.engine.options import refuse_unknown_fields
 from vllm_neuron.model.architecture import shared_skeleton
 from vllm_neuron.model.peft import Layers, adaptable, read_adapter, stamp
 from vllm_neuron.model.vision import Vision
-from vllm_neuron.settings import tracing
+from vllm_neuron.settings import nnsight
 from vllm_neuron.settings.checkpoint import adapter_folder
 from vllm_neuron.settings.resolve import spec_of
 
@@ -53,7 +53,7 @@ def gate_of(vllm_config: Any) -> Gate:
     """Returns the configuration's Gate. It is made once, so that it keeps what it has read."""
     holder = vllm_config.model_config
     if not hasattr(holder, "_neuron_gate"):
-        takes_traces = vllm_config.additional_config[tracing.KEY]
+        takes_traces = vllm_config.additional_config[nnsight.KEY]
         holder._neuron_gate = Gate(spec_of(vllm_config), holder.get_vocab_size(), takes_traces)
     gate: Gate = holder._neuron_gate
     return gate

@@ -17,8 +17,8 @@ from vllm_neuron.model.activations import Activation
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
-from vllm_neuron.model.decoder_weights import lazy_tensors
-from vllm_neuron.model.lazy import Lazy, Stored
+from vllm_neuron.model.weights.decoder_weights import lazy_tensors
+from vllm_neuron.model.weights.lazy import Lazy, Stored
 from vllm_neuron.settings import pooling, sentence_modules
 
 normalized = partial(functional.normalize, dim=-1)

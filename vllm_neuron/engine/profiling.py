@@ -10,7 +10,7 @@ import torch
 
 from vllm_neuron.compat import versions
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.link.profiling import profile
+from vllm_neuron.ipc.profiling import profile
 
 
 class Profiler:

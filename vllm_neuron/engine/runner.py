@@ -11,22 +11,22 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.builds.opening import Opener
+from vllm_neuron.builds.loader import Opener
 from vllm_neuron.compat import versions
-from vllm_neuron.core import sleeping
+from vllm_neuron.core import sleep
 from vllm_neuron.core.adapter_files import Adapter, hold
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.engine import summary
 from vllm_neuron.engine.adapters import held_by
+from vllm_neuron.engine.operations import Upkeep
 from vllm_neuron.engine.pooling import Pooler
-from vllm_neuron.engine.starting import Starter
-from vllm_neuron.engine.upkeep import Upkeep
-from vllm_neuron.frameworks.audit import audit
-from vllm_neuron.link.watchdog import WatchedDevice
+from vllm_neuron.engine.startup import Starter
+from vllm_neuron.frameworks.validation import audit
+from vllm_neuron.ipc.watchdog import WatchedDevice
 from vllm_neuron.machine import exit_with_parent
-from vllm_neuron.settings import chip, environment, places
+from vllm_neuron.settings import chip, environment, load_options
 from vllm_neuron.settings.checkpoint import adapter_folder, download
 from vllm_neuron.settings.resolve import follow_fallback, given_of, spec_of
 
@@ -49,7 +49,7 @@ class TimingOpener(Opener):
     """An Opener whose devices have a time limit on each call, even during the check at start."""
 
     def __init__(self, spec: Spec) -> None:
-        chosen = places.read(spec.stage)
+        chosen = load_options.read(spec.stage)
         if spec.cpu and not environment.STEP_TIMEOUT.get():  # A healthy CPU step can be very slow.
             chosen = replace(chosen, step_timeout=math.inf)
         super().__init__(chosen)
@@ -153,7 +153,7 @@ class RunnerBase(Upkeep):
 
     def _preload(self, adapter: Adapter) -> None:
         """A sleeping device is left alone, since an adapter is also loaded at its first use."""
-        if not sleeping.is_asleep(self.stepper):
+        if not sleep.is_asleep(self.stepper):
             self.stepper.load_adapter(adapter)
 
     def _require_lora(self) -> None:

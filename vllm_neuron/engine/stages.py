@@ -16,10 +16,10 @@ from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.engine.runner import TimingOpener
 from vllm_neuron.errors import UnsupportedError, differences
-from vllm_neuron.link.neighbours import Neighbours
-from vllm_neuron.link.pipeline import Calls, PipelineDevice
-from vllm_neuron.link.ring import SILENCE_SECONDS, Ring
-from vllm_neuron.link.stage import Call, Stage
+from vllm_neuron.pipeline.device import Calls, PipelineDevice
+from vllm_neuron.pipeline.ring import SILENCE_SECONDS, Ring
+from vllm_neuron.pipeline.stage import Call, Stage
+from vllm_neuron.pipeline.transport import Neighbours
 
 _STOPPING_SECONDS = 2
 _SWITCH_SECONDS = 2e-4

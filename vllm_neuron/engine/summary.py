@@ -17,7 +17,7 @@ from vllm_neuron.device.spec import (
     SLOT_CACHE,
     Spec,
 )
-from vllm_neuron.frameworks.memory import gib
+from vllm_neuron.frameworks.memory.footprint import gib
 from vllm_neuron.settings import precision, reasons
 
 # The choice that each step of the fallback ladder changes.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from vllm_neuron.frameworks.table import FRAMEWORKS
+from vllm_neuron.frameworks.registry import FRAMEWORKS
 
 if TYPE_CHECKING:
     from vllm_neuron.device.spec import Spec

@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.table import FRAMEWORKS
+from vllm_neuron.frameworks.registry import FRAMEWORKS
 from vllm_neuron.machine import interpreter
 
 SEPARATE_ENVIRONMENT_HINT = (

@@ -11,9 +11,9 @@ from pathlib import Path
 from vllm_neuron import frameworks
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Part, Spec
-from vllm_neuron.frameworks import compilers
-from vllm_neuron.frameworks.speculative import SpeculativeDevice
-from vllm_neuron.frameworks.with_tower import DeviceWithTower
+from vllm_neuron.frameworks.compiler import jobs
+from vllm_neuron.frameworks.runtime.multimodal import DeviceWithTower
+from vllm_neuron.frameworks.runtime.speculative import SpeculativeDevice
 from vllm_neuron.machine import hardware
 
 
@@ -21,7 +21,7 @@ class LocalFactory:
     """The DeviceFactory that runs the framework in this process, and not in a child."""
 
     def build(self, spec: Spec, folder: str, work: str) -> None:
-        compilers.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
+        jobs.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
         with _build_environment():
             frameworks.get(spec.framework).build(
                 spec, Path(folder).absolute(), Path(work).absolute()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.frameworks.memory.estimate import Holding
 from vllm_neuron.model.checkpoint import Checkpoint
 
 

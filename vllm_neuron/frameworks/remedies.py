@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vllm_neuron.frameworks.table import FRAMEWORKS, NXDI, STATIC
+from vllm_neuron.frameworks.registry import FRAMEWORKS, NXDI, STATIC
 from vllm_neuron.machine import hardware, sdks
 
 INDEX = "https://pip.repos.neuron.amazonaws.com"

@@ -19,7 +19,7 @@ import torch
 from vllm_neuron.errors import AdapterError
 from vllm_neuron.model.architecture import projections, skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.conversion import renamer
+from vllm_neuron.model.weights.conversion import renamer
 
 # Identifies one version of an adapter: its path, and each file's inode, size and times.
 Stamp = tuple[str | int, ...]

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm_neuron.model import formats
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import formats
 
 # These cut an image into tiles of one size.
 TILED = "llava", "gemma3", "idefics3", "smolvlm"

@@ -15,7 +15,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.patches import defaults, exit_status, refusals, shutdown, streaming
 from vllm_neuron.patches.wrapping import around, needed_by
-from vllm_neuron.settings import flags, no_effect, overrides, pipeline, resolve
+from vllm_neuron.settings import flags, ignored_flags, overrides, pipeline, resolve
 
 _given: ContextVar[dict[str, Any] | None] = ContextVar("vllm_neuron_given", default=None)
 
@@ -56,8 +56,10 @@ def install() -> None:
             _patch_server()
 
         def create(args: Any) -> Any:
-            idle = no_effect.among(_chosen(args))
-            no_effect.log([name for name in idle if getattr(args, name) != _default(args, name)])
+            idle = ignored_flags.among(_chosen(args))
+            ignored_flags.log(
+                [name for name in idle if getattr(args, name) != _default(args, name)]
+            )
             args = _without(args, idle)
             given = resolve.prepare(_chosen(args))
             token = _given.set(given)

@@ -17,7 +17,7 @@ from vllm_neuron.compat.failures import BadRequest
 from vllm_neuron.engine import image_limits
 from vllm_neuron.engine.admission import why_no_media
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model.text_half import OTHER_PARTS, SECTIONS
+from vllm_neuron.model.text_config import OTHER_PARTS, SECTIONS
 from vllm_neuron.patches import arguments
 from vllm_neuron.patches.wrapping import around, needed_by
 from vllm_neuron.settings import images

@@ -12,8 +12,9 @@ from typing import Any
 
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model import formats, rope, text_half
+from vllm_neuron.model import rope, text_config
 from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import formats
 from vllm_neuron.patches.wrapping import around, needed_by
 from vllm_neuron.settings import sentence_modules
 from vllm_neuron.settings.checkpoint import describe_target, read_config
@@ -40,7 +41,7 @@ def _hide_quantization() -> None:
     @around(sys.modules[ModelConfig.__module__], "get_config")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         config = original(*args, **kwargs)
-        for part in config, *(getattr(config, key, None) for key in text_half.SECTIONS):
+        for part in config, *(getattr(config, key, None) for key in text_config.SECTIONS):
             for key in formats.CONFIG_KEYS:
                 getattr(part, "__dict__", {}).pop(key, None)
         return config
@@ -60,7 +61,7 @@ def _follow_overrides() -> None:
     def hold_back(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
         if not isinstance(given := args.hf_overrides or {}, dict):
             return original(args, *rest, **options)
-        args, held_back = copy.copy(args), (*rope.KEYS, *text_half.SECTIONS)
+        args, held_back = copy.copy(args), (*rope.KEYS, *text_config.SECTIONS)
         args.hf_overrides = {k: copy.deepcopy(v) for k, v in given.items() if k not in held_back}
         token = _overrides.set(given)
         try:
@@ -73,7 +74,7 @@ def _follow_overrides() -> None:
         if (given := _overrides.get()) is None:  # This is a draft's config, or a later call.
             return original(model, *args, **kwargs)
         model.hf_overrides = given
-        text, changes = model.hf_text_config, text_half.flattened(given)
+        text, changes = model.hf_text_config, text_config.flattened(given)
         if text is not model.hf_config:
             text.update({k: v for k, v in changes.items() if k not in rope.KEYS})
         # vLLM 0.9.2 does not know the spelling of transformers 5 in config.json either.

@@ -1,7 +1,7 @@
 """Indexing and masks for traced graphs, in the forms that are quick on a NeuronCore.
 
 The core builds a descriptor in software for each piece that a gather or a scatter moves, so these
-functions compare and multiply where PyTorch would index. frameworks/static/lowering/rules.py has
+functions compare and multiply where PyTorch would index. frameworks/static/checks/lowering/rules.py has
 the measurements.
 """
 

@@ -11,8 +11,8 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.machine import hardware
-from vllm_neuron.settings import fitting
-from vllm_neuron.settings.wording import flag_of
+from vllm_neuron.settings import memory_budget
+from vllm_neuron.settings.flag_names import flag_of
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def size(
 def _fit(spec: Spec, given: Mapping[str, Any], is_paged: bool) -> Spec:
     """Returns the Spec with the largest sizes that fit, for this kind of cache."""
     spec = with_default_slots(spec, given)
-    room = fitting.Room(spec, budget(spec, given), given.get("kv_cache_memory_bytes"))
+    room = memory_budget.Room(spec, budget(spec, given), given.get("kv_cache_memory_bytes"))
     if not (is_paged and "num_gpu_blocks_override" in given):
         spec = _shrink(spec, given, is_paged, room)
     if is_paged:
@@ -100,16 +100,16 @@ def with_default_slots(spec: Spec, given: Mapping[str, Any]) -> Spec:
     return replace(spec, slots=max(spec.slots, frameworks.describe(spec).fewest_slots))
 
 
-def _shrink(spec: Spec, given: Mapping[str, Any], is_paged: bool, room: fitting.Room) -> Spec:
+def _shrink(spec: Spec, given: Mapping[str, Any], is_paged: bool, room: memory_budget.Room) -> Spec:
     """Returns the largest candidate at which every sequence can reach its full length.
 
     If none fits, the smallest candidate is returned.
     """
     fixed_len, block = "max_model_len" in given, given.get("block_size", _DEFAULT_BLOCK)
-    candidates = list(fitting.halvings(spec, fixed_len, "max_num_seqs" in given))
+    candidates = list(memory_budget.halvings(spec, fixed_len, "max_num_seqs" in given))
     # A model with a minimum batch size loses slots only if it fits at no length.
     if frameworks.describe(spec).fewest_slots > 1:
-        candidates[:0] = fitting.halvings(spec, fixed_len, fixed_slots=True)
+        candidates[:0] = memory_budget.halvings(spec, fixed_len, fixed_slots=True)
     for candidate in candidates:
         blocks = -(-candidate.slots * candidate.max_len // block)
         paging = Paging(block, blocks, _chunk(candidate, given)) if is_paged else None
@@ -177,7 +177,7 @@ def _chunk(spec: Spec, given: Mapping[str, Any]) -> int:
     return min(chunk, spec.max_len)
 
 
-def _with_paging(spec: Spec, given: Mapping[str, Any], room: fitting.Room) -> Spec:
+def _with_paging(spec: Spec, given: Mapping[str, Any], room: memory_budget.Room) -> Spec:
     """Adds a paged cache of the user's size, or else of as many useful blocks as fit."""
     block = given.get("block_size", _DEFAULT_BLOCK)
 
@@ -185,7 +185,7 @@ def _with_paging(spec: Spec, given: Mapping[str, Any], room: fitting.Room) -> Sp
         return replace(spec, paging=Paging(block, blocks, _chunk(spec, given)))
 
     min_blocks, max_useful = (blocks_for(sequences, spec, block) for sequences in (1, spec.slots))
-    most_that_fit = fitting.largest(max_useful, lambda blocks: room.fits(paged(blocks)))
+    most_that_fit = memory_budget.largest(max_useful, lambda blocks: room.fits(paged(blocks)))
     blocks = given.get("num_gpu_blocks_override", max(most_that_fit, min_blocks))
     if blocks < min_blocks:
         raise UnsupportedError(

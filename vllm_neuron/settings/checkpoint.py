@@ -17,9 +17,10 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from vllm_neuron.device.spec import Lora
 from vllm_neuron.errors import AdapterError, UnsupportedError
-from vllm_neuron.model import formats, text_half
+from vllm_neuron.model import text_config
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.overriding import overridden
+from vllm_neuron.model.weights import formats
 
 logger = logging.getLogger(__name__)
 
@@ -69,8 +70,8 @@ def read_checkpoint(
     changes = changes or {}
     saved = read_config(config_path or path, revision, token)
     whole = overridden(saved, changes)
-    text = text_half.decoder_config(saved, path)
-    config = whole if text is None else text_half.with_changes(text, changes)
+    text = text_config.decoder_config(saved, path)
+    config = whole if text is None else text_config.with_changes(text, changes)
     described = formats.described_in(whole) or formats.described_in(config)
     stored = formats.identify(described or _modelopt_file(path, revision, token), path)
     return Checkpoint(

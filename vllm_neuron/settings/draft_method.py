@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.weights import Weights
+from vllm_neuron.model.weights.files import Weights
 from vllm_neuron.settings.checkpoint import download, read_config
 
 # An EAGLE head has one layer, or a few. A deeper draft is not downloaded just to be looked at.

@@ -9,10 +9,10 @@ from typing import Any
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import Refusals
-from vllm_neuron.model import formats
 from vllm_neuron.model.config import load_config
-from vllm_neuron.settings.no_effect import member
-from vllm_neuron.settings.wording import as_typed
+from vllm_neuron.model.weights import formats
+from vllm_neuron.settings.flag_names import as_typed
+from vllm_neuron.settings.ignored_flags import member
 
 _NO_SUCH = "This backend does not have that feature; remove the flag."
 _USE_TP = "Split the model over cores with --tensor-parallel-size"

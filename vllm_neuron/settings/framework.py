@@ -9,7 +9,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed, remedies
-from vllm_neuron.frameworks.table import FRAMEWORKS, STATIC
+from vllm_neuron.frameworks.registry import FRAMEWORKS, STATIC
 from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import environment, prebuilt
 

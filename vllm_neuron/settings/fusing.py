@@ -10,7 +10,7 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.settings import cache, fitting
+from vllm_neuron.settings import cache, memory_budget
 
 logger = logging.getLogger(__name__)
 
@@ -37,4 +37,4 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
 
 def _has_room(fused: Spec, given: Mapping[str, Any]) -> bool:
     wanted = cache.with_default_slots(fused, given)
-    return fitting.Room(wanted, cache.budget(fused, given)).fits(wanted)
+    return memory_budget.Room(wanted, cache.budget(fused, given)).fits(wanted)

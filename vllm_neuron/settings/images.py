@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.compilers import WORKER_COUNT
-from vllm_neuron.frameworks.table import STATIC
+from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
+from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.model import vision
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import framework, pipeline

@@ -12,10 +12,10 @@ from typing import Any
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import Refusals, UnsupportedError, require_known
-from vllm_neuron.frameworks.compilers import WORKER_COUNT
+from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
 from vllm_neuron.model import stages
 from vllm_neuron.model.architecture import shared_skeleton
-from vllm_neuron.settings.wording import as_typed, flag_of
+from vllm_neuron.settings.flag_names import as_typed, flag_of
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from vllm_neuron.errors import (
     differences,
     unusable_build,
 )
-from vllm_neuron.frameworks.table import FRAMEWORKS
+from vllm_neuron.frameworks.registry import FRAMEWORKS
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.overrides import AS_FLAGS
 

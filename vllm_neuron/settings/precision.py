@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
-from vllm_neuron.frameworks.memory import Footprint, gib
+from vllm_neuron.frameworks.memory.footprint import Footprint, gib
 from vllm_neuron.model.architecture import experts_per_token
 from vllm_neuron.model.config import load_config
 

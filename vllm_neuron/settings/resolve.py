@@ -13,9 +13,10 @@ from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import Refusals, UnsupportedError
-from vllm_neuron.model import formats
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.weights import formats
 from vllm_neuron.settings import (
+    aws_plugin,
     cache,
     chip,
     draft_method,
@@ -24,17 +25,16 @@ from vllm_neuron.settings import (
     flags,
     framework,
     generation,
+    load_options,
+    nnsight,
     pipeline,
-    places,
     pooling,
     prebuilt,
     precision,
     reasons,
-    recipes,
     recurrence,
     sentence_modules,
     sizing,
-    tracing,
 )
 from vllm_neuron.settings.checkpoint import describe_target, log_reading
 from vllm_neuron.settings.overrides import gather
@@ -84,16 +84,16 @@ def prepare(given: dict[str, Any]) -> dict[str, Any]:
         refusals.attempt(flags.refuse_variables)
         refusals.attempt(chip.refuse_unsafe_variables)
         refusals.attempt(pipeline.refuse_flags, given)
-        refusals.attempt(places.read)
+        refusals.attempt(load_options.read)
         refusals.attempt(framework.candidates, given.get("model_impl"))
         given, overrides = dict(given), gather(given)
         if given.get("quantization") in formats.FLAG_VALUES:  # It asks nothing of the device.
             given["stored_format"] = given.pop("quantization")
         if given.get("speculative_config"):
             given["speculative_config"] = draft_method.completed(given)
-        if tracing.is_describing():  # NNsight then asks for one core, whatever the user chose.
+        if nnsight.is_describing():  # NNsight then asks for one core, whatever the user chose.
             given.pop("tensor_parallel_size", None)
-        refusals.attempt(recipes.translate, overrides, given)
+        refusals.attempt(aws_plugin.translate, overrides, given)
         if given.get("max_model_len") == -1:  # In vLLM, -1 means "as long as fits".
             del given["max_model_len"]
         refusals.attempt(chip.refuse_later_chips, overrides)
@@ -112,14 +112,14 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         names = framework.candidates(given.get("model_impl"))
         # NNsight makes this configuration with one core, however many the engine will have, so
         # the model must not be sized for it.
-        if tracing.is_describing():
+        if nnsight.is_describing():
             config.additional_config = {SPEC_KEY: spec.to_dict()}
             return
         spec = pipeline.with_stages(spec, pipeline.count(given))
         # The first call spares a recurrent target the refusal of a method that is dropped anyway.
         spec = recurrence.without_speculation(spec, config)
         spec = refusals.attempt(features.with_speculation, spec, config, given) or spec
-        wanted = tracing.apply(recurrence.without_speculation(spec, config), config, given)
+        wanted = nnsight.apply(recurrence.without_speculation(spec, config), config, given)
 
         def share_cores(spec: Spec) -> list[str | int]:
             return chip.cores_by_replica(spec, config.parallel_config)
@@ -139,7 +139,7 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
                 k: v for k, v in prebuilt.as_chosen(given).items() if k in _SENT_TO_WORKER
             },
             chip.CORES_KEY: share_cores(spec),
-            tracing.KEY: tracing.is_starting.get(),
+            nnsight.KEY: nnsight.is_starting.get(),
             reasons.KEY: reasons.explain(wanted, spec, given, names, longest),
         }
         config.additional_config = {**(config.additional_config or {}), **ours}

@@ -23,9 +23,9 @@ from vllm_neuron.device.spec import (
     Spec,
 )
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.compiler_flags import LEVEL
+from vllm_neuron.frameworks.compiler.cc_flags import LEVEL
 from vllm_neuron.settings import cache, framework
-from vllm_neuron.settings.wording import flag_of
+from vllm_neuron.settings.flag_names import flag_of
 
 _SHORTEST_PREFILL = 128
 _SETS_LIMIT_OR_LEVEL = re.compile(f"{LEVEL.pattern}|--internal-max-instruction-limit")

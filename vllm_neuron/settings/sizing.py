@@ -10,7 +10,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError
 from vllm_neuron.settings import cache, framework, fusing, prebuilt
-from vllm_neuron.settings.wording import flag_of
+from vllm_neuron.settings.flag_names import flag_of
 
 logger = logging.getLogger(__name__)
 

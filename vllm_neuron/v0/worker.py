@@ -9,7 +9,7 @@ from vllm.model_executor import set_random_seed
 from vllm.worker.worker_base import LocalOrDistributedWorkerBase, WorkerBase, WorkerInput
 
 from vllm_neuron.engine.worker import SharedWorker
-from vllm_neuron.frameworks.table import TNX
+from vllm_neuron.frameworks.registry import TNX
 from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.v0.multi_step import MultiStepNeuronModelRunner
 from vllm_neuron.v0.runner import NeuronModelRunner

@@ -16,13 +16,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_neuron.builds.opening import Opener
+from vllm_neuron.builds.loader import Opener
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.runner import RunnerBase
 from vllm_neuron.engine.stages import Connection, PipelineOpener, require_same_settings
-from vllm_neuron.engine.starting import Starter
-from vllm_neuron.link.ring import SILENCE_SECONDS
+from vllm_neuron.engine.startup import Starter
+from vllm_neuron.pipeline.ring import SILENCE_SECONDS
 from vllm_neuron.settings.resolve import given_of
 from vllm_neuron.v1.outputs import PendingOutput
 from vllm_neuron.v1.runner import NeuronModelRunner

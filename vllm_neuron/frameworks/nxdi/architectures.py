@@ -42,7 +42,7 @@ class Architecture:
 
 
 _SHIPPED = "neuronx_distributed_inference.models"
-_REPAIRED = "vllm_neuron.frameworks.nxdi.repaired"
+_OUR_MODELS = "vllm_neuron.frameworks.nxdi.models"
 _LLAMA: dict[str, Any] = {
     "module": f"{_SHIPPED}.llama.modeling_llama",
     "name": "NeuronLlamaForCausalLM",
@@ -103,7 +103,7 @@ ARCHITECTURES = {
         unpadded=("vocab_size", "d_model", "ffn_config.ffn_hidden_size"),
     ),
     "gemma3_text": Architecture(
-        f"{_REPAIRED}.gemma3",
+        f"{_OUR_MODELS}.gemma3",
         "NeuronGemma3ForCausalLM",
         since=(0, 8),
         window_since=(0, 8),
@@ -117,7 +117,7 @@ ARCHITECTURES = {
         unpadded=("hidden_size",),
     ),
     "llama4_text": Architecture(
-        f"{_REPAIRED}.llama4_text",
+        f"{_OUR_MODELS}.llama4_text",
         "NeuronLlama4TextForCausalLM",
         paged=False,
         wide=False,

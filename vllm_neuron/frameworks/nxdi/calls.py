@@ -16,9 +16,9 @@ from neuronx_distributed_inference.modules.async_execution import AsyncTensorWra
 
 from vllm_neuron.device.interface import LAST_SAMPLED, GraphCounts, Row
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import exact_sampler
-from vllm_neuron.frameworks.nxdi.additions import sampler_sizes
-from vllm_neuron.frameworks.pieces import Ints
+from vllm_neuron.frameworks.nxdi.graph_patches import sampler_sizes
+from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.runtime.rows import Ints
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling.types import GREEDY, Logits
 

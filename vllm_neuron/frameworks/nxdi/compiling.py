@@ -15,12 +15,12 @@ from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.trace import model_builder
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_cache, compiler_flags, compiler_memory, nxd_pool
+from vllm_neuron.frameworks.compiler import cache, cc_flags, host_memory, nxd_pool
 
 
 def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
     for graph in model.models:
-        graph.compiler_args = compiler_flags.with_instruction_limit(graph.compiler_args, spec)
+        graph.compiler_args = cc_flags.with_instruction_limit(graph.compiler_args, spec)
     trace = model_builder.ModelBuilder.trace
 
     def trace_in_private(*args: Any, **kwargs: Any) -> Any:
@@ -31,11 +31,11 @@ def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
 
     def describe(tag: str, bucket: int, work_dir: Path, **_: Any) -> tuple[str, int, Path, int]:
         ids, mask, *_others = model.get_builder().model_collection[tag].example_inputs[bucket]
-        memory = compiler_memory.for_text(spec, ids.numel(), max(ids.shape[-1], mask.shape[-1]))
+        memory = host_memory.for_text(spec, ids.numel(), max(ids.shape[-1], mask.shape[-1]))
         return tag, bucket, work_dir, memory
 
     with (
-        compiler_cache.prepared(model_builder, work),
+        cache.prepared(model_builder, work),
         nxd_pool.scheduled(model_builder, spec, describe),
         mock.patch.object(model_builder.ModelBuilder, "trace", trace_in_private),
     ):

@@ -15,16 +15,10 @@ from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_confi
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError, require_known
-from vllm_neuron.frameworks import cache_format, compilers
-from vllm_neuron.frameworks.library_holding import slot_buckets
-from vllm_neuron.frameworks.nxdi import (
-    features,
-    kernels,
-    kv_heads,
-    narrow_cache,
-    overrides,
-    support,
-)
+from vllm_neuron.frameworks import cache_format
+from vllm_neuron.frameworks.compiler import jobs
+from vllm_neuron.frameworks.memory.aws_libraries import slot_buckets
+from vllm_neuron.frameworks.nxdi import features, fp8_cache, kernels, kv_heads, overrides, support
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
 from vllm_neuron.model.config import load_config
@@ -59,10 +53,10 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
     config_class = cls.get_config_cls()
     neuron_config_class = config_class.get_neuron_config_cls()
     chosen = copy.deepcopy(spec.overrides)
-    chosen.pop(compilers.WORKER_COUNT, None)  # We apply this override ourselves.
+    chosen.pop(jobs.WORKER_COUNT, None)  # We apply this override ourselves.
     chosen.pop(cache_format.KEY, None)
     overrides.check(chosen, neuron_config_class)
-    chosen |= narrow_cache.settings(spec)
+    chosen |= fp8_cache.settings(spec)
     settings = kernels.without_unfit_kernels(spec, _shapes(spec) | _lora(spec) | chosen)
     if is_tiled := kernels.tiles_window(spec, settings):
         settings["max_context_length"] = kernels.tiled(settings["max_context_length"])

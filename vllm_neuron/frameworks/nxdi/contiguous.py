@@ -13,7 +13,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi import support, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import Loaded
-from vllm_neuron.frameworks.pieces import Ints
+from vllm_neuron.frameworks.runtime.rows import Ints
 
 
 class ContiguousGraphs(Loaded):

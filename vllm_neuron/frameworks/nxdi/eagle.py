@@ -11,9 +11,9 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.comparison import Comparison
-from vllm_neuron.model.decoder_weights import lazy_tensors, read
-from vllm_neuron.model.weights import Tensors
+from vllm_neuron.model.weights.decoder_weights import lazy_tensors, read
+from vllm_neuron.model.weights.files import Tensors
+from vllm_neuron.model.weights.validation import Comparison
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 # NxDI's EAGLE 1 draft has no norm before attention, and none after its last layer.

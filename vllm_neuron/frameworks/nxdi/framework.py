@@ -20,20 +20,21 @@ from vllm_neuron.device.spec import (
     Spec,
 )
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks import installed, speculative
-from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.memory.estimate import Holding
 from vllm_neuron.frameworks.nxdi import (
-    audit,
-    eight_bit,
+    aws_builds,
     features,
-    foreign,
-    narrow_cache,
+    fp8_cache,
     paged_buckets,
+    quantized_checkpoint,
     support,
+    validation,
 )
-from vllm_neuron.frameworks.nxdi.holding import NxdiHolding
+from vllm_neuron.frameworks.nxdi.memory import NxdiHolding
 from vllm_neuron.frameworks.protocol import Description, Framework, QuantizedCheckpoint
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
+from vllm_neuron.frameworks.runtime import speculative
 from vllm_neuron.model.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Nxdi(Framework):
 
     def with_own_settings(self, spec: Spec) -> Spec:
         """Translates ``--quantization neuron_quant`` into NxDI's override keys."""
-        if spec.overrides.get("kv_cache_quant") and not narrow_cache.is_on(spec):
+        if spec.overrides.get("kv_cache_quant") and not fp8_cache.is_on(spec):
             logger.warning(
                 "From NxDI 0.8 on, the kv_cache_quant override alone leaves the cache in %s. For "
                 "an 8-bit cache, replace it with --kv-cache-dtype fp8.",
@@ -91,14 +92,14 @@ class Nxdi(Framework):
         return NxdiHolding(checkpoint, part)
 
     def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
-        audit.check_weights(part, must_exist, eagle_method)
+        validation.check_weights(part, must_exist, eagle_method)
 
     def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
-        saved = foreign.saved_config(folder)
+        saved = aws_builds.saved_config(folder)
         return saved and saved["neuron_config"]
 
     def adopt(self, spec: Spec, folder: Path) -> Spec:
-        return foreign.adopt(spec, folder)
+        return aws_builds.adopt(spec, folder)
 
     def build(self, part: Spec, folder: Path, work: Path) -> None:
         from vllm_neuron.frameworks.nxdi import load
@@ -123,7 +124,7 @@ def _quantized_checkpoint(spec: Spec) -> QuantizedCheckpoint | None:
     fields[f"version.{NXDI}"] = installed.current().versions.get(NXDI)
     if not spec.model.is_plain:  # Its files are then read as the Spec describes them.
         fields |= {"config": spec.model.config, "stored_format": spec.model.stored_format}
-    return QuantizedCheckpoint(eight_bit.PATH_KEY, fields)
+    return QuantizedCheckpoint(quantized_checkpoint.PATH_KEY, fields)
 
 
 def _fallbacks(spec: Spec) -> list[str]:

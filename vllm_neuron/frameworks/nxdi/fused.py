@@ -18,7 +18,7 @@ from vllm_neuron.frameworks.nxdi.calls import Calls, Output
 from vllm_neuron.frameworks.nxdi.config import inference_config
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
 from vllm_neuron.frameworks.nxdi.support import is_eagle3
-from vllm_neuron.frameworks.pieces import Ints
+from vllm_neuron.frameworks.runtime.rows import Ints
 
 
 def fused_config(spec: Spec, cls: Any) -> Any:

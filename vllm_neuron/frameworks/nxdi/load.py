@@ -19,33 +19,40 @@ from neuronx_distributed.quantization.quantization_layers import (
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import GraphError
-from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
-from vllm_neuron.frameworks.nxdi import compiling, narrow_cache, reading, support, taps, warm_up
+from vllm_neuron.frameworks.nxdi import (
+    checkpoint_reader,
+    compiling,
+    fp8_cache,
+    support,
+    taps,
+    warm_up,
+)
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
 from vllm_neuron.frameworks.nxdi.fused import FusedGraphs, fused_config
 from vllm_neuron.frameworks.nxdi.paged import PagedDevice
 from vllm_neuron.frameworks.nxdi.weights import private_class
+from vllm_neuron.frameworks.runtime.fixed_batch import FixedBatchDevice
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
     # NxD empties this folder, and by default all processes share the same one.
     os.environ["BASE_COMPILE_WORK_DIR"] = str(work)
-    has_fp8_cache = narrow_cache.is_on(spec) or spec.overrides.get("kv_cache_quant")
+    has_fp8_cache = fp8_cache.is_on(spec) or spec.overrides.get("kv_cache_quant")
     if has_fp8_cache or "f8" in spec.overrides.get("quantization_dtype", ""):
         os.environ["XLA_HANDLE_SPECIAL_SCALAR"] = os.environ["UNSAFE_FP8FNCAST"] = "1"
-    with compiling.undone_on_failure(), reading.as_floats(spec):
+    with compiling.undone_on_failure(), checkpoint_reader.as_floats(spec):
         compiling.compile_model(_create(spec), spec, folder, work)
 
 
 def quantize(spec: Spec, folder: Path) -> None:
     spec = replace(spec, overrides=spec.overrides | {"quantized_checkpoints_path": str(folder)})
-    cls = reading.for_quantizing(model_class(spec.model.config["model_type"]), spec.model)
+    cls = checkpoint_reader.for_quantizing(model_class(spec.model.config["model_type"]), spec.model)
     cls.save_quantized_state_dict(spec.model.path, inference_config(spec, cls))
 
 
 def load(spec: Spec) -> Device:
-    with compiling.undone_on_failure(), reading.as_floats(spec):
+    with compiling.undone_on_failure(), checkpoint_reader.as_floats(spec):
         model = _adopt(spec) if spec.adopted else _create(spec)
         model.load(spec.build, skip_warmup=True)
     if not model.neuron_config.skip_warmup and (failure := warm_up.first_failure(model)):
@@ -122,5 +129,5 @@ class _Once(logging.Filter):
 
 QuantizedParallelLinearLayerStateDictAdaptor.set_bias_to_state_dict = staticmethod(_set_bias)
 if support.release() < (0, 8):
-    nxd_quantize.direct_cast_quantize = narrow_cache.saturating_cast
+    nxd_quantize.direct_cast_quantize = fp8_cache.saturating_cast
 logging.getLogger("Neuron").addFilter(_Once())

@@ -8,11 +8,11 @@ from typing import Any
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks import clearing, exact_sampler
-from vllm_neuron.frameworks.call_queue import ASYNC_CALLS, CallQueue
-from vllm_neuron.frameworks.nxdi import narrow_cache
+from vllm_neuron.frameworks.nxdi import fp8_cache
 from vllm_neuron.frameworks.nxdi.calls import Calls
 from vllm_neuron.frameworks.nxdi.lora import AdapterTable
+from vllm_neuron.frameworks.runtime import clearing, exact_sampler
+from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS, CallQueue
 from vllm_neuron.model.architecture import Shape
 
 KEYS_AND_VALUES = "past_key_values"  # The name of each layer's cache in NxDI's state has this.
@@ -34,7 +34,7 @@ class Loaded:
         self._calls = self.calls_class(model, spec, self.graph_counts)
         self.queue = CallQueue(ASYNC_CALLS if config.async_mode else 1)
         has_exact_sampler = self._calls.layout.has_exact_sampler
-        has_8_bit_cache = narrow_cache.is_set_by(vars(config))
+        has_8_bit_cache = fp8_cache.is_set_by(vars(config))
         cache_dtype = "int8" if has_8_bit_cache else spec.dtype
         self.capabilities = Capabilities(
             cache_bytes=Shape.of(spec.model).cache_bytes(cache_dtype, spec.tp, cached_tokens),

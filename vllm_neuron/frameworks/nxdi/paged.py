@@ -23,7 +23,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi import features, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import KEYS_AND_VALUES, Loaded
-from vllm_neuron.frameworks.pieces import Ints, Pieces, take, take_last
+from vllm_neuron.frameworks.runtime.rows import Ints, Pieces, take, take_last
 
 _SCRATCH = -1  # NxDI writes a token with this slot mapping to a spare block.
 

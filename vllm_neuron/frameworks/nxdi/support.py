@@ -17,7 +17,7 @@ from vllm_neuron.frameworks.nxdi.architectures import (
     Architecture,
     Release,
 )
-from vllm_neuron.frameworks.table import NXDI
+from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.model.config import load_config, with_classic_rope
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from vllm_neuron.errors import GraphError
-from vllm_neuron.frameworks.bucket_choice import Bucket, BucketChoice
+from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 
 logger = logging.getLogger(__name__)
 

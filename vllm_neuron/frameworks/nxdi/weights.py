@@ -9,15 +9,15 @@ import torch
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.nxdi import additions, eagle, kv_heads, narrow_cache
+from vllm_neuron.frameworks.nxdi import eagle, fp8_cache, graph_patches, kv_heads
 from vllm_neuron.frameworks.nxdi.config import model_class
 from vllm_neuron.frameworks.nxdi.eagle import EMBEDDING, HEAD
 from vllm_neuron.frameworks.nxdi.features import has_additions, has_exact_sampler, returns_logits
 from vllm_neuron.frameworks.nxdi.support import is_eagle3
 from vllm_neuron.frameworks.nxdi.unused import Lineage, Origins, Watched
 from vllm_neuron.model.architecture import skeleton
-from vllm_neuron.model.comparison import Comparison
 from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights.validation import Comparison
 
 # What NxDI puts before the names of the two models in a fused graph.
 _DRAFT, _TARGET = "draft_model.", "target_model."
@@ -46,7 +46,7 @@ def private_class(spec: Spec) -> Any:
         origins.update({prefix + name: each for name, each in lineage.origins(converted).items()})
         if has_exact_sampler(spec) and not is_draft:  # Not every class of NxDI supplies this.
             converted.setdefault("rank_util.rank", torch.arange(spec.tp, dtype=torch.int32))
-        return converted | narrow_cache.scale_weights(model_spec, config.num_hidden_layers)
+        return converted | fp8_cache.scale_weights(model_spec, config.num_hidden_layers)
 
     def load_checkpoint(self: Any, *args: Any, **kwargs: Any) -> Watched:
         tensors = base.checkpoint_loader_fn(self, *args, **kwargs)
@@ -76,7 +76,7 @@ def private_class(spec: Spec) -> Any:
         "checkpoint_loader_fn": load_checkpoint,
     }
     if has_additions(spec) or not returns_logits(spec):
-        members["get_model_wrapper_cls"] = lambda _: additions.wrapper_class(spec)
+        members["get_model_wrapper_cls"] = lambda _: graph_patches.wrapper_class(spec)
     return type(base.__name__, (base,), members)
 
 

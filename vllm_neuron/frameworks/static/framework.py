@@ -7,18 +7,19 @@ from pathlib import Path
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import PLAIN_GRAPHS, Spec
-from vllm_neuron.frameworks import installed, speculative
-from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.memory.estimate import Holding
 from vllm_neuron.frameworks.protocol import Description, Framework
-from vllm_neuron.frameworks.static import releases, support
-from vllm_neuron.frameworks.static.holding import StaticHolding
-from vllm_neuron.frameworks.static.towers import loading
-from vllm_neuron.frameworks.static.towers.device import TowerHolding
+from vllm_neuron.frameworks.runtime import speculative
+from vllm_neuron.frameworks.static import support, transformers_version
+from vllm_neuron.frameworks.static.graph.encoders import loading
+from vllm_neuron.frameworks.static.memory import StaticHolding
+from vllm_neuron.frameworks.static.runtime.encoder import TowerHolding
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.comparison import compare, converts_on_load
-from vllm_neuron.model.decoder_weights import headers
-from vllm_neuron.model.weights import has_weights
+from vllm_neuron.model.weights.decoder_weights import headers
+from vllm_neuron.model.weights.files import has_weights
+from vllm_neuron.model.weights.validation import compare, converts_on_load
 
 
 class StaticGraphs(Framework):
@@ -26,7 +27,7 @@ class StaticGraphs(Framework):
         return support.why_unsupported(spec)
 
     def with_own_settings(self, spec: Spec) -> Spec:
-        return replace(spec, newer_transformers=releases.wants_newer(spec))
+        return replace(spec, newer_transformers=transformers_version.wants_newer(spec))
 
     def describe(self, spec: Spec) -> Description:
         return Description(

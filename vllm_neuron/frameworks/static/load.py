@@ -7,14 +7,15 @@ from pathlib import Path
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import require_known
-from vllm_neuron.frameworks.compilers import WORKER_COUNT
-from vllm_neuron.frameworks.static import assembly, equivalence, weights
-from vllm_neuron.frameworks.static.sharding import Plan
-from vllm_neuron.frameworks.static.towers import loading
+from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
+from vllm_neuron.frameworks.static.checks import equivalence
+from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.encoders import loading
+from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
-    from vllm_neuron.frameworks.static import compiled
+    from vllm_neuron.frameworks.static.runtime import compiled
 
     require_known(spec.overrides, [WORKER_COUNT], "override_neuron_config")
     equivalence.require(spec)
@@ -28,8 +29,8 @@ def load(spec: Spec) -> Device:
         if spec.is_tower:
             module = loading.filled(spec)
         else:
-            module = assembly.for_cpu(weights.fill(weights.hollow(spec), spec), spec)
-        return assembly.device(assembly.Eager(module), spec, Plan(1))
-    from vllm_neuron.frameworks.static import compiled
+            module = builder.for_cpu(weights.fill(weights.hollow(spec), spec), spec)
+        return builder.device(builder.Eager(module), spec, Plan(1))
+    from vllm_neuron.frameworks.static.runtime import compiled
 
     return compiled.load(spec)

@@ -9,8 +9,11 @@ import torch
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import cache_format, installed
-from vllm_neuron.frameworks.static import eight_bit, recurrent, releases, rope, sharding, stacking
-from vllm_neuron.frameworks.static.preparing import prepared_skeleton
+from vllm_neuron.frameworks.static import transformers_version
+from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights, recurrent
+from vllm_neuron.frameworks.static.graph.parallel import sharding
+from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
+from vllm_neuron.model import fixed_rope
 from vllm_neuron.model.architecture import has_recurrent_layers
 from vllm_neuron.model.vision import Vision
 
@@ -36,13 +39,13 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield "EAGLE needs NxDI; use a draft model or ngram"
     if not spec.task.generates and (spec.lora or spec.speculation):
         yield "a pooling model takes neither LoRA nor speculation; remove the flag"
-    if (base := rope.base_length(spec.model.config, "dynamic")) and spec.max_len > base:
+    if (base := fixed_rope.base_length(spec.model.config, "dynamic")) and spec.max_len > base:
         yield (
             f"dynamic RoPE changes its frequencies past {base} tokens, which a static graph "
             f"cannot; set max_model_len to {base} or less"
         )
     config = spec.model.config
-    base = rope.base_length(config, "longrope")
+    base = fixed_rope.base_length(config, "longrope")
     if config["model_type"] == "phimoe" and base and (not spec.cpu or spec.max_len > base):
         yield f"its RoPE follows the batch, so it runs in CPU mode alone, up to {base} tokens"
     if spec.task.generates and config.get("is_causal") is False:
@@ -54,15 +57,15 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield "its layers run in loops that share one cache, which we lack"
     model = prepared_skeleton(spec)
     yield from _unknown_layers(model, spec)
-    if lacking := releases.why_lacking(spec):
+    if lacking := transformers_version.why_lacking(spec):
         yield lacking
-    if not spec.cpu and (block := stacking.unknown_experts(model)):
+    if not spec.cpu and (block := moe_weights.unknown_experts(model)):
         yield f"the shapes in its {block} follow the routing, so it runs in CPU mode alone"
     if spec.task.generates and (
         model.config.model_type in _ALIBI or spec.model.config.get("alibi")
     ):
         yield "its ALiBi biases come from a mask that grows, which a static graph cannot follow"
-    if spec.quantization and not eight_bit.input_dims(model):
+    if spec.quantization and not int8.input_dims(model):
         yield f"{type(model).__name__} has no linear layers to quantize; leave quantization unset"
     if spec.tp > 1 and not sharding.can_split(model, spec):
         yield f"{type(model).__name__} has no tp_plan to split it by; set tensor_parallel_size to 1"

@@ -14,7 +14,7 @@ from transformers_neuronx import compiler
 from transformers_neuronx.base import hash_hlo
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import compiler_cache, compiler_flags, compiler_memory, compilers
+from vllm_neuron.frameworks.compiler import cache, cc_flags, host_memory, jobs
 from vllm_neuron.frameworks.tnx import support
 
 # It finds the bucket in a tag such as context-seqlen128-batch1.
@@ -44,31 +44,31 @@ def compile_into(folder: Path, graphs: Sequence[Graph], spec: Spec, work: Path) 
 
     Each graph's log goes into a subfolder of ``work``.
     """
-    flags = compiler_flags.with_instruction_limit(compiler.get_compiler_flags(), spec)
+    flags = cc_flags.with_instruction_limit(compiler.get_compiler_flags(), spec)
     this_thread = threading.local()
     if support.has_fp8_cache(spec) and _ACCEPT_E4M3 not in flags:
         flags += f" --internal-hlo2tensorizer-options={_ACCEPT_E4M3}"
 
     def compile_one(graph: Graph, name: str, graph_dir: Path) -> None:
         graph_dir.mkdir(parents=True, exist_ok=True)
-        log = graph_dir / compilers.LOG
+        log = graph_dir / jobs.LOG
         log.touch()
         this_thread.flags = flags if "--logfile" in flags else f"{flags} --logfile={log}"
         (folder / name).write_bytes(compiler.compile_hlo_module(*graph))
         # This file marks the graph as finished, as it does in NxD's work folders.
         (graph_dir / "graph.neff").touch()
 
-    jobs = []
+    queued = []
     for name, graph in {hash_hlo(graph.hlo): graph for graph in graphs}.items():
         graph_dir, bucket = work / f"{graph.tag}-{name[:8]}", _BUCKET.search(graph.tag)
         run = functools.partial(compile_one, graph, name, graph_dir)
         kind, size = _BUCKET.sub("", graph.tag), int(bucket[1]) if bucket else 0
         tokens = size if kind.startswith("context") else spec.slots * max(spec.verify_width, 1)
-        memory = compiler_memory.for_text(spec, tokens, size)
-        jobs.append(compilers.Job(kind, size, graph_dir, run, memory))
+        memory = host_memory.for_text(spec, tokens, size)
+        queued.append(jobs.Job(kind, size, graph_dir, run, memory))
     folder.mkdir(parents=True, exist_ok=True)
     with (
-        compiler_cache.prepared(compiler, work),
+        cache.prepared(compiler, work),
         mock.patch.object(compiler, "get_compiler_flags", lambda: this_thread.flags),
     ):
-        compilers.run(jobs, compilers.limit(spec))
+        jobs.run(queued, jobs.limit(spec))

@@ -19,7 +19,7 @@ from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
 from vllm_neuron.frameworks import cache_format
-from vllm_neuron.frameworks.library_holding import slot_buckets
+from vllm_neuron.frameworks.memory.aws_libraries import slot_buckets
 from vllm_neuron.frameworks.tnx import weights
 from vllm_neuron.frameworks.tnx.support import CLASSES, cache_quantization, returns_logits
 from vllm_neuron.model.config import load_config

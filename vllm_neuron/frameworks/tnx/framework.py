@@ -16,16 +16,17 @@ from vllm_neuron.device.spec import (
     Spec,
 )
 from vllm_neuron.errors import unusable_build
-from vllm_neuron.frameworks import cache_format, speculative
-from vllm_neuron.frameworks.holdings import Holding
+from vllm_neuron.frameworks import cache_format
+from vllm_neuron.frameworks.memory.estimate import Holding
 from vllm_neuron.frameworks.protocol import Description, Framework
+from vllm_neuron.frameworks.runtime import speculative
 from vllm_neuron.frameworks.tnx import support
-from vllm_neuron.frameworks.tnx.holding import TnxHolding
+from vllm_neuron.frameworks.tnx.memory import TnxHolding
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.comparison import compare
-from vllm_neuron.model.decoder_weights import headers
-from vllm_neuron.model.weights import Tensors, has_weights, read_pickled
+from vllm_neuron.model.weights.decoder_weights import headers
+from vllm_neuron.model.weights.files import Tensors, has_weights, read_pickled
+from vllm_neuron.model.weights.validation import compare
 
 
 class Tnx(Framework):

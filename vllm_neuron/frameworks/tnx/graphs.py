@@ -13,8 +13,8 @@ from vllm_neuron.device.buckets import fit
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.call_queue import CallQueue
-from vllm_neuron.frameworks.pieces import Ints
+from vllm_neuron.frameworks.runtime.call_queue import CallQueue
+from vllm_neuron.frameworks.runtime.rows import Ints
 from vllm_neuron.frameworks.tnx.config import generation_config
 from vllm_neuron.frameworks.tnx.support import cache_dtype
 from vllm_neuron.model.architecture import Shape

@@ -15,8 +15,8 @@ from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.fixed_batch import FixedBatchDevice
-from vllm_neuron.frameworks.tnx import additions, support
+from vllm_neuron.frameworks.runtime.fixed_batch import FixedBatchDevice
+from vllm_neuron.frameworks.tnx import graph_patches, support
 from vllm_neuron.frameworks.tnx.compiling import Graph, compile_into, traced
 from vllm_neuron.frameworks.tnx.config import create
 from vllm_neuron.frameworks.tnx.graphs import FusedGraphs, Graphs
@@ -38,7 +38,7 @@ def load(spec: Spec) -> Device:
 def _tracing(spec: Spec) -> AbstractContextManager[None]:
     if spec.adopted:
         return nullcontext()
-    return additions.traced_in(load_config(spec.model).vocab_size)
+    return graph_patches.traced_in(load_config(spec.model).vocab_size)
 
 
 def _graphs(spec: Spec) -> list[Graph]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import cache_format
-from vllm_neuron.model import cache_scales
 from vllm_neuron.model.config import load_config, with_classic_rope
+from vllm_neuron.model.weights import cache_scales
 
 # TNX's class for each model_type. Mistral uses Llama's class, because its own adds only a window
 # that must cover the whole cache, and lacks Llama's RoPE scaling and verify graph.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.model.decoder_weights import lazy_tensors
-from vllm_neuron.model.lazy import Lazy
+from vllm_neuron.model.weights.decoder_weights import lazy_tensors
+from vllm_neuron.model.weights.lazy import Lazy
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 

@@ -14,7 +14,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import skeleton
 from vllm_neuron.patches.wrapping import around
-from vllm_neuron.settings import resolve, tracing
+from vllm_neuron.settings import nnsight, resolve
 
 _CUDA_GRAPHS = "vllm.compilation.breakable_cudagraph"
 
@@ -41,8 +41,8 @@ def install() -> None:
 def _start_engine(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     for name in "VLLM_USE_V2_MODEL_RUNNER", "VLLM_USE_BREAKABLE_CUDAGRAPH":
         os.environ.pop(name, None)  # NNsight has just set them, and 0.35 refuses the first.
-    token = tracing.is_starting.set(True)
+    token = nnsight.is_starting.set(True)
     try:
         return original(model, *args, **kwargs)
     finally:
-        tracing.is_starting.reset(token)
+        nnsight.is_starting.reset(token)

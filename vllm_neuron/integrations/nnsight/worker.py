@@ -17,7 +17,7 @@ from vllm_neuron.device.interface import Result
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.integrations.nnsight.blocks import Blocks
 from vllm_neuron.model.architecture import skeleton
-from vllm_neuron.settings import tracing
+from vllm_neuron.settings import nnsight
 from vllm_neuron.v1.runner import NeuronModelRunner
 from vllm_neuron.v1.worker import NeuronWorker
 
@@ -125,7 +125,7 @@ class TracingWorker(NeuronWorker):
 
     def init_device(self) -> None:
         integrations.require("nnsight", "0.8")
-        if not self.vllm_config.additional_config[tracing.KEY]:
+        if not self.vllm_config.additional_config[nnsight.KEY]:
             raise UnsupportedError("Only NNsight may start this worker. Remove --worker-cls.")
         super().init_device()
 

@@ -1,0 +1,76 @@
+"""Whatever crosses to the child arrives whole. A new field fails a test until it is set here."""
+
+import dataclasses
+import json
+import os
+import socket
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from vllm_neuron.device.interface import Embedded, Mode, Outputs, Result, Row, text_places
+from vllm_neuron.device.spec import Adopted, Lora, Paging, Spec, Speculation
+from vllm_neuron.ipc import wire
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logprobs
+
+
+def assert_no_default(value):
+    for each in dataclasses.fields(value):
+        default = each.default_factory() if callable(each.default_factory) else each.default
+        assert repr(getattr(value, each.name)) != repr(default), each.name
+
+
+def through_json(value):
+    return json.loads(json.dumps(value))
+
+
+def test_a_spec():
+    model = Checkpoint("m", {"model_type": "llama"}, "main", True, "mean", {}, {}, "token", [1])
+    model = replace(model, is_random=True)
+    spec = Spec(
+        "framework", model, "float32", 256, 4, 2, True, "host", Paging(16, 9, 64), [32], [64], 8,
+        Speculation("eagle", 3, model, True, 1, 2), Lora(2, 8, ["q_proj"], {"a": "/a"}), "s8",
+        {"fused_qkv": True}, ["model.layers.0"], adopted=Adopted(True, False), build="/build",
+        stages=[3, 4], stage=1, suppressed_tokens=[3],
+    )  # fmt: skip
+    spec = replace(spec, **{name: True for name, value in vars(spec).items() if value is False})
+    for each in spec, model, spec.speculation, spec.lora:
+        assert_no_default(each)
+    assert Spec.from_dict(through_json(spec.to_dict())) == spec
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [LibrarySampling(5, 0.9, 0.7), ExactSampling(0.3, 0.7, 5, 0.9, 0.1, True, 2, "raw", [7])],
+)
+def test_a_row(sampling):
+    outputs = Outputs(True, True, True, True)
+    row = Row(1, 2, [3, 4], outputs, sampling, 5, [6, 7], [8, 9], Mode.DRAFT_AND_VERIFY)
+    row.second_text, row.in_largest_graph = [1, 2], True
+    vectors = np.arange(6, dtype=np.float32).reshape(2, 3)
+    row.embedded = Embedded(-3, text_places(2, 4), vectors.T)
+    row.hidden = vectors + 1
+    row.image = {"pixel_values": vectors, "mask": vectors > 2}
+    for each in row, outputs:
+        assert_no_default(each)
+    with ExitStack() as stack:
+        ours, theirs = (
+            stack.enter_context(closing(wire.Channel(end))) for end in socket.socketpair()
+        )
+        ours.send(wire.pack(row))
+        arrived = wire.unpack(*theirs.receive())
+    assert repr(arrived) == repr(row)
+    assert arrived.mode is row.mode
+
+
+def test_a_result():
+    logits, tapped, pooled = (np.full((1, 2 + index), index, np.float32) for index in range(3))
+    result = Result([1], logits, [Logprobs([1, 2], [-0.5, -1.5], 1)], [tapped], False, pooled, 0)
+    result.hidden = np.full((2, 3), 7, np.float32)
+    assert_no_default(result)
+    with open(os.memfd_create("test"), "r+b") as memory:
+        packed = through_json(wire.Arena(memory.fileno()).write([result]))
+        assert repr(wire.Arena(memory.fileno()).read(packed)) == repr([result])

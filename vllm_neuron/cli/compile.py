@@ -1,0 +1,80 @@
+"""The `compile` command, and the parsing of `vllm serve` flags that `verify` also uses."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+
+import vllm_neuron
+from vllm_neuron.cli.output import Report
+
+
+def engine_arguments(words: list[str]) -> Any:
+    """Parses a model and the flags of `vllm serve` into EngineArgs, with vLLM's own parser."""
+    if not words:
+        raise ValueError("Name a model, and any flags of `vllm serve`.")
+    os.environ[vllm_neuron._CLAIMED] = "1"
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    from vllm_neuron.compat import versions
+
+    parser = versions.argument_parser()(prog="vllm-neuron")
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    flags = parser.parse_args(["serve", *words])
+    flags.model = flags.model_tag or flags.model
+    return EngineArgs.from_cli_args(flags)
+
+
+def resolved(words: list[str]) -> Any:
+    """Returns the VllmConfig for these flags, as if this machine had all the cores they need."""
+    arguments = engine_arguments(words)
+    visible = os.environ.get("NEURON_RT_VISIBLE_CORES")
+    os.environ["NEURON_RT_VISIBLE_CORES"] = "0-1023"
+    try:
+        return arguments.create_engine_config()
+    finally:
+        del os.environ["NEURON_RT_VISIBLE_CORES"]
+        os.environ.update({"NEURON_RT_VISIBLE_CORES": visible} if visible else {})
+
+
+def compile_only(words: list[str], wants_newest: bool = False) -> Report:
+    """Compiles the builds that `vllm serve` would need with these flags, and loads nothing."""
+    config = resolved(words)
+    from vllm_neuron.builds.loader import UPGRADE, Opener
+    from vllm_neuron.engine.runner import downloaded
+    from vllm_neuron.engine.startup import Starter
+    from vllm_neuron.settings import environment, load_options
+    from vllm_neuron.settings.resolve import given_of
+
+    if environment.CPU_MODE.get():
+        raise ValueError("CPU mode compiles nothing. Unset VLLM_NEURON_CPU_MODE.")
+    folders: list[str] = []
+    lines: list[str] = []
+    steps, failures, sources = [], [], Counter[str]()
+    is_plain = is_outdated = False
+    # A pipeline's last stage comes first, because the others follow it if it falls back.
+    for spec in reversed(downloaded(config, will_load=False).by_stage()):
+        chosen = replace(load_options.read(spec.stage), may_compile=True, wants_newest=wants_newest)
+        with closing(Opener(chosen)) as opener:
+            has_folder = chosen.artifacts and not opener.outdated
+            if not (has_folder or chosen.shared or opener.store.is_writable()):
+                raise ValueError(f"{chosen.cache} is read-only. Set VLLM_CACHE_ROOT.")
+            starter = Starter(opener, replace(spec, plain_graphs=is_plain), given_of(config))
+            starter.compile()
+        is_plain |= spec.is_last_stage and starter.spec.plain_graphs
+        is_outdated |= bool(opener.outdated)
+        verb = "Compiled" if "compiled" in opener.store.sources else "Already built"
+        folders[:0] = starter.report.builds
+        lines[:0] = [f"{verb}: {each}" for each in starter.report.builds]
+        steps += starter.report.fallbacks
+        failures += opener.store.shared.failures if opener.store.shared else []
+        sources.update(opener.store.sources)
+    data: dict[str, Any] = {"builds": folders, "sources": sources, "upload_failures": failures}
+    data["fallbacks"] = list(map(asdict, steps))
+    lines += [f"Fallback: {step}" for step in steps]
+    lines += [f"NEURON_COMPILED_ARTIFACTS has only an outdated build. {UPGRADE}"] * is_outdated
+    return Report(data, [*lines, *failures], ok=not failures)

@@ -1,0 +1,117 @@
+"""Makes the Spec that the engine would start from, without loading vLLM's configuration.
+
+vLLM takes longer to import that and to inspect a model than all the rest of `plan` takes.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm_neuron.compat import versions
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.model import rope, vision
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import formats
+from vllm_neuron.settings import cache, environment, features, pooling
+from vllm_neuron.settings.checkpoint import has_file, read_checkpoint
+
+_DTYPES = "bfloat16", "float16", "float32"
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
+# With these kinds of RoPE scaling, max_position_embeddings is the stretched length already.
+_ALREADY_STRETCHED = "default", "llama3", "longrope", "su", "yarn"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the user asks to serve, before any size is cut to fit."""
+
+    spec: Spec
+    flags: dict[str, Any]  # The user's flags of `vllm serve`, under EngineArgs' names.
+    longest: int | None  # The most tokens that vLLM allows this model, if it has a limit.
+    lacks_processor: bool  # Whether only missing files keep the model from taking images.
+
+    def with_8_bit_weights(self) -> Wanted:
+        flags = self.flags | {"quantization": "neuron_quant"}
+        return replace(self, spec=replace(self.spec, quantization=_eight_bits()), flags=flags)
+
+    def with_sizes(self, length: int, sequences: int) -> Wanted:
+        flags = self.flags | {"max_model_len": length, "max_num_seqs": sequences}
+        return replace(self, spec=replace(self.spec, max_len=length, slots=sequences), flags=flags)
+
+
+def read(model: str, given: dict[str, Any]) -> Wanted:
+    flags = dict(given)
+    checkpoint = _with_task(
+        read_checkpoint(model, flags.get("revision"), "trust_remote_code" in flags)
+    )
+    saved = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    dtype = flags.setdefault("dtype", "float16" if saved == "float16" else "bfloat16")
+    if dtype not in _DTYPES:
+        raise ValueError(f"--dtype {dtype} is unknown. Choose among {', '.join(_DTYPES)}.")
+    if flags.get("quantization", "neuron_quant") != "neuron_quant":
+        formats.require_named(checkpoint, flags.pop("quantization"))
+    longest, default = _longest(checkpoint), cache.DEFAULT_MAX_LEN
+    length = flags.get("max_model_len", min(longest or default, default))
+    may_exceed = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
+    if longest and length > longest and not may_exceed:
+        raise ValueError(f"{model} takes {longest} tokens at most. Lower --max-model-len.")
+    could_see = (
+        checkpoint.task.generates
+        and not versions.IS_V0
+        and environment.FRAMEWORK.get() in (None, STATIC)
+        and not vision.why_no_images(checkpoint)
+    )
+    sees = could_see and any(has_file(checkpoint, name, None) for name in _PROCESSOR_FILES)
+    spec = Spec(
+        framework="",
+        model=checkpoint,
+        dtype=dtype,
+        max_len=length,
+        slots=flags.get("max_num_seqs", cache.DEFAULT_SLOTS),
+        sampling=features.sampling_mode({}),
+        prefill_buckets=environment.PREFILL_BUCKETS.get(),
+        decode_buckets=environment.DECODE_BUCKETS.get(),
+        scoring_width=environment.SCORING_WIDTH.get() or 0,
+        quantization=flags.get("quantization") and _eight_bits(),
+        takes_images=sees,
+    )
+    return Wanted(spec, flags, longest, lacks_processor=could_see and not sees)
+
+
+def _eight_bits() -> str:
+    return environment.QUANT_DTYPE.get() or "s8"
+
+
+def _with_task(checkpoint: Checkpoint) -> Checkpoint:
+    """An embedding model may name a decoder's class. Only modules.json then tells it apart."""
+    checkpoint = pooling.expected(checkpoint)
+    is_decoder = checkpoint.task.generates and not checkpoint.whole_config
+    if is_decoder and has_file(checkpoint, "modules.json", None):
+        return replace(checkpoint, pooling="last")
+    return checkpoint
+
+
+def _longest(checkpoint: Checkpoint) -> int | None:
+    """Returns the largest --max-model-len that vLLM accepts, or None if it accepts any."""
+    if not checkpoint.task.generates:
+        from vllm.transformers_utils.config import get_sentence_transformer_tokenizer_config
+
+        own = get_sentence_transformer_tokenizer_config(checkpoint.path, checkpoint.revision)
+        if own and own.get("max_seq_length"):
+            return int(own["max_seq_length"])
+    config = load_config(checkpoint)
+    if not (limit := getattr(config, "max_position_embeddings", None)):
+        return None
+    if "roberta" in config.model_type:  # Its positions start after the padding token's id.
+        return int(limit - checkpoint.config.get("pad_token_id", 1) - 1)
+    scaling = getattr(config, "rope_scaling", None) or {}
+    scaling = scaling.get("full_attention", scaling)
+    kind, factor = rope.kind_of(scaling), scaling.get("factor") or 1
+    if kind == "yarn" and versions.RELEASE < (0, 35):
+        return int(scaling.get("original_max_position_embeddings", limit) * factor)
+    is_stretched = kind in _ALREADY_STRETCHED or "gemma3" in config.model_type
+    return int(limit if is_stretched else limit * factor)

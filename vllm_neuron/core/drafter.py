@@ -1,0 +1,85 @@
+"""Proposes the tokens that a speculative step checks: by prompt lookup, or from a draft model."""
+
+from __future__ import annotations
+
+from vllm_neuron.core.ngram import NgramLookup
+from vllm_neuron.core.recovery import FAULTS, Recovery
+from vllm_neuron.core.sequence import SampledBy, Sequence
+from vllm_neuron.device.interface import Device, Mode, Outputs, Row
+from vllm_neuron.device.spec import Spec
+
+
+class Drafter:
+    def __init__(self, device: Device, spec: Spec, recovery: Recovery) -> None:
+        self._device, self._spec, self._recovery = device, spec, recovery
+        self._lookups: dict[Sequence, NgramLookup] = {}
+        # These sequences get no more drafts, because those of one of them have caused a fault.
+        self._undrafted: set[Sequence] = set()
+
+    def propose(self, sequences: list[Sequence]) -> list[list[int]]:
+        """Returns each sequence's drafts for its next step."""
+        speculation = self._spec.speculation
+        assert speculation is not None
+        drafts: dict[Sequence, list[int]] = {}
+        rooms = {sequence: self._room(sequence) for sequence in sequences}
+        for sequence, room in rooms.items():
+            if room and sequence.sampled_by is SampledBy.FUSED_GRAPH:
+                # The fused graph makes its own drafts. These zeros only make vLLM reserve that
+                # many positions.
+                drafts[sequence] = [0] * room
+            elif room and speculation.method == "ngram":
+                if sequence not in self._lookups:
+                    sizes = speculation.lookup_min, speculation.lookup_max
+                    self._lookups[sequence] = NgramLookup(*sizes)
+                drafts[sequence] = self._lookups[sequence].propose(sequence.tokens, room)
+        rest = [each for each in sequences if rooms[each] and each not in drafts]
+        if rest and self._device.capabilities.has_draft_model:
+            drafts |= self._ask_draft_model(rest)
+        return [drafts.get(sequence, [])[: rooms[sequence]] for sequence in sequences]
+
+    def stop_drafting(self, sequences: list[Sequence]) -> None:
+        """Blames the faults so far on these sequences' drafts, and gives them no more."""
+        self._undrafted.update(each for each in sequences if not each.ended)
+        self._recovery.forgive_crashes()
+
+    def release(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+        self._undrafted.discard(sequence)
+
+    def _room(self, sequence: Sequence) -> int:
+        """Returns how many drafts could be accepted, beside the token that every step gives."""
+        options, length = sequence.options, len(sequence.tokens)
+        generated = length - sequence.prompt_len
+        if (
+            sequence.ended
+            or sequence.slot is None
+            or sequence.cached_length != length - 1
+            or not generated
+        ):
+            return 0
+        if sequence in self._undrafted or not (
+            sequence.sampled_by is SampledBy.FUSED_GRAPH
+            or self._device.capabilities.verifies_drafts
+        ):
+            return 0
+        room = min(self._spec.lookahead, self._spec.max_len - length - 1)
+        if options.max_tokens is not None:
+            room = min(room, options.max_tokens - generated - 1)
+        return max(room, 0)
+
+    def _ask_draft_model(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        rows = {}
+        for sequence in sequences:
+            assert sequence.slot is not None
+            start, mode = sequence.draft_cached_length, Mode.PROPOSE_DRAFTS
+            tokens = sequence.tokens[start:]
+            rows[sequence] = Row(sequence.slot, start, tokens, Outputs.TOKEN, mode=mode)
+        try:
+            results = self._device.submit(list(rows.values()))()
+        except FAULTS as fault:
+            if self._recovery.recover(fault):  # Drafts only add speed, so no request has to fail.
+                self.stop_drafting(sequences)
+            return {}
+        for sequence, result in zip(rows, results, strict=True):
+            sequence.draft_cached_length = len(sequence.tokens) + max(len(result.tokens) - 1, 0)
+        return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}

@@ -1,0 +1,1 @@
+"""Runs the Neuron compiler for any framework: its jobs, flags, cache and host memory."""

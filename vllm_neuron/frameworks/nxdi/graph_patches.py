@@ -1,0 +1,208 @@
+"""What we add to NxDI's graphs: the exact sampler, and a mask over the unused part of a prefix.
+
+A graph that returns no logits also gets an output that shows whether they were finite.
+
+NxDI lets a model class name its own wrapper for each kind of graph, and the wrapper makes the
+object that creates the module to be traced. We subclass both, and change that module with hooks.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from neuronx_distributed.parallel_layers.mappings import _gather_along_dim
+from neuronx_distributed_inference.models.model_wrapper import DecoderModelInstance, ModelWrapper
+from torch import Tensor
+
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.nxdi import features
+from vllm_neuron.frameworks.nxdi.paged_buckets import prefill_pairs
+from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.sampling import in_graph
+from vllm_neuron.sampling.graph_format import Sizes
+
+_IDS, _SETTINGS = 0, 4  # Places among a graph's inputs. NxDI calls the second sampling_params.
+
+
+def sampler_sizes(spec: Spec) -> Sizes | None:
+    """Returns the sizes of this part's exact sampler, or None if it has none."""
+    if not features.has_exact_sampler(spec):
+        return None
+    return exact_sampler.sizes(spec, max(spec.verify_width, 1))
+
+
+def wrapper_class(spec: Spec) -> Any:
+    return partial(_Wrapper, spec)
+
+
+class _Wrapper(ModelWrapper):
+    def __init__(self, spec: Spec, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._sizes = sampler_sizes(spec)
+        self.masks_prefix = bool(spec.paging and features.has_additions(spec))
+        self._is_paged_prefill = self.masks_prefix and self.neuron_config.is_prefill_stage
+        if self._is_paged_prefill:
+            self.neuron_config.buckets = prefill_pairs(spec, self.neuron_config.buckets)
+
+    def input_generator(self) -> list[tuple[Tensor, ...]]:
+        examples = [list(each) for each in super().input_generator()]
+        if self._sizes:
+            for example in examples:
+                example[_SETTINGS] = exact_sampler.settings(self._sizes, len(example[_SETTINGS]))
+        return list(map(tuple, examples))
+
+    def get_model_instance(self) -> Any:
+        return _Instance(
+            self._sizes, self.masks_prefix, self.model_cls, self.config, **self.model_init_kwargs
+        )
+
+    def pad_inputs(self, *inputs: Any, **options: Any) -> Any:
+        """A paged prefill comes in its graph's shapes. NxDI would move where it starts."""
+        return inputs if self._is_paged_prefill else super().pad_inputs(*inputs, **options)
+
+
+class _Instance(DecoderModelInstance):
+    def __init__(
+        self, sizes: Sizes | None, masks_prefix: bool, *arguments: Any, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self._sizes, self._masks_prefix = sizes, masks_prefix
+        config = self.neuron_config
+        self._lacks_logits = config.on_device_sampling_config and not config.output_logits
+
+    def load_module(self) -> None:
+        super().load_module()
+        if self._masks_prefix:
+            for layer in self.module.modules():
+                if shipped := getattr(layer, "perform_prefix_prefill", None):
+                    layer.perform_prefix_prefill = partial(_attend_after_prefix, layer, shipped)
+        if self._sizes:
+            self.module.exact_sampler = _Sampler(self.module, self._sizes)
+        elif self._lacks_logits:
+            self.module.first_logits = _FirstLogits(self.module)
+
+    def get(self, bucket_rank: int | None, **options: Any) -> tuple[Any, dict[Tensor, int]]:
+        """Returns the module, and for each tensor of its state the output that replaces it."""
+        module, aliases = super().get(bucket_rank, **options)
+        if self._sizes:
+            aliases = self.input_output_aliases = module.exact_sampler.join(aliases)
+        elif self._lacks_logits:
+            aliases = self.input_output_aliases = {each: at + 1 for each, at in aliases.items()}
+        return module, aliases
+
+
+class _FirstLogits:
+    """Makes a graph return each position's first logit, right after its tokens.
+
+    NxDI's sampler picks a real token even from NaN logits, so the tokens alone cannot show them.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._shipped = model._sample_on_device
+        self._logits: Tensor
+        model._sample_on_device = self._sample
+        model.register_forward_hook(self._add_output)
+
+    def _sample(self, logits: Tensor, *others: Any) -> Any:
+        self._logits = logits[:, :, :1].clone()
+        return self._shipped(logits, *others)
+
+    def _add_output(self, _: Any, inputs: Any, outputs: list[Tensor]) -> list[Tensor]:
+        logits = self._logits
+        del self._logits
+        return [outputs[0], logits, *outputs[1:]]
+
+
+class _Call(NamedTuple):
+    logits: Tensor
+    sampled: in_graph.Sampled
+
+
+class _Sampler(torch.nn.Module):
+    """Holds the exact sampler's state, and puts the sampler in the place of NxDI's.
+
+    The graph's outputs become: NxDI's own results, this core's logits unless those results have the
+    whole logits, the sampler's summary, NxDI's state, and the sampler's state.
+    """
+
+    def __init__(self, graph: Any, sizes: Sizes) -> None:
+        super().__init__()
+        model = getattr(graph, "target_model", graph)  # A fused graph's draft model stays greedy.
+        head = model.lm_head
+        self._sizes = sizes
+        self._group = None if head.gather_output else head.tensor_parallel_group
+        self._cores = self._group.size() if self._group else 1
+        self._adds_logits = not graph.neuron_config.output_logits
+        width = -(-sizes.vocabulary // self._cores) if self._group else head.output_size
+        self.counts, self.last_tokens = (
+            torch.nn.Parameter(each, requires_grad=False)
+            for each in in_graph.State.zeros(sizes, width)
+        )
+        self._results = 0  # How many of NxDI's outputs come before its state.
+        self._ids: Tensor
+        self._call: _Call
+        model._sample_on_device = partial(self._sample, model)
+        model.register_forward_pre_hook(self._feed_back)
+        graph.register_forward_hook(self._add_outputs)
+
+    def join(self, aliases: dict[Tensor, int]) -> dict[Tensor, int]:
+        """Returns NxDI's aliases of its state, moved past our outputs, and those of our own."""
+        self._results = min(aliases.values())
+        moved = {state: index + 1 + self._adds_logits for state, index in aliases.items()}
+        end = max(moved.values()) + 1
+        return moved | {self.counts: end, self.last_tokens: end + 1}
+
+    def _state(self) -> in_graph.State:
+        return in_graph.State(self.counts, self.last_tokens)
+
+    def _feed_back(self, _: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        self._ids = in_graph.fed_back(inputs[_IDS], inputs[_SETTINGS], self._state())
+        return self._ids, *inputs[_IDS + 1 :]
+
+    def _sample(
+        self, model: Any, logits: Tensor, settings: Tensor, is_wide: bool, _: bool
+    ) -> Tensor:
+        # With expert parallelism, several groups of cores each hold the whole vocabulary.
+        index = model.rank_util.get_rank() % self._cores
+        shard = in_graph.Shard(index, self._gather)
+        sampled = in_graph.sample(logits, self._ids, settings, self._state(), shard, self._sizes)
+        self._call = _Call(logits, sampled)
+        return sampled.tokens if is_wide else sampled.tokens[:, 0]
+
+    def _gather(self, values: Tensor) -> Tensor:
+        if self._cores == 1:
+            return values
+        joined: Tensor = _gather_along_dim(values, 1, process_group=self._group)
+        return joined
+
+    def _add_outputs(self, _: Any, inputs: Any, outputs: list[Tensor]) -> list[Tensor]:
+        logits, (_, summary, state) = self._call
+        del self._call, self._ids
+        added = [logits, summary] if self._adds_logits else [summary]
+        return [*outputs[: self._results], *added, *outputs[self._results :], *state]
+
+
+def _attend_after_prefix(layer: Any, shipped: Any, *arguments: Any) -> tuple[Tensor, Any]:
+    """Attends to a cached prefix and to the new tokens.
+
+    NxDI's kernel honours the prefix's mask. Its code for when there is no kernel does not.
+    """
+    query, key, value, length, _, is_cached, (old_key, old_value), is_visible = arguments
+    strategy = layer.get_flash_attention_strategy(length, has_attention_mask=False)
+    if strategy.name != "NONE":
+        attended: tuple[Tensor, Any] = shipped(*arguments)
+        return attended
+    keys, values = (
+        torch.cat(pair, 2).unsqueeze(2) for pair in ((old_key, key), (old_value, value))
+    )
+    batch, heads, _, size = query.shape
+    grouped = query.reshape(batch, key.shape[1], -1, length, size)
+    scores = grouped @ keys.transpose(-1, -2) / getattr(layer, "softmax_scale", math.sqrt(size))
+    is_cached = is_cached.bool()[:, None, None, :].expand(-1, 1, length, -1)
+    mask = torch.cat([is_cached, is_visible], -1).unsqueeze(2)
+    scores = torch.where(mask, scores.float(), torch.finfo(torch.float32).min)
+    mixed = scores.softmax(-1).to(query.dtype) @ values
+    return mixed.reshape(batch, heads, length, size), strategy

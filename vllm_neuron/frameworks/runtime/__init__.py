@@ -1,0 +1,1 @@
+"""What the frameworks' Devices share: queued calls, buckets, sampler inputs and combinations."""

@@ -1,0 +1,172 @@
+"""The check before a compile: what we will run must equal the model that transformers makes.
+
+It runs on the small float32 copy of miniature.py, so rounding hides nothing, and it takes about a
+second for a model of any size.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from vllm_neuron.device.buckets import round_up
+from vllm_neuron.device.interface import Outputs, Row
+from vllm_neuron.device.spec import Lora, Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
+from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolingLayout
+from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
+from vllm_neuron.model import miniature
+from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.miniature import Miniature
+
+_TOLERANCE = 1e-3
+_ROUNDING, _MARGIN, _WIDEST_TOLERANCE = 1e-7, 30, 0.05
+_ELSEWHERE = "Serve it with another backend."
+
+
+def require(spec: Spec) -> None:
+    """Raises UnsupportedError if the Spec's graphs would not give the model's own answers."""
+    if not spec.is_tower:
+        _require(json.dumps(replace(spec, build=None, stage=None).to_dict(), default=str))
+
+
+@functools.lru_cache(maxsize=16)
+@torch.no_grad()
+def _require(fields: str) -> None:
+    spec = Spec.from_dict(json.loads(fields))
+    made = miniature.of(spec.model, spec.max_len, len(spec.stages))
+    small = Spec(spec.framework, made.checkpoint, "float32", made.length, 2, cpu=spec.cpu)
+    small = replace(small, plain_graphs=spec.plain_graphs)
+    if spec.lora:
+        small = replace(small, lora=Lora(1, 4, spec.lora.target_modules))
+    if spec.stages:
+        singles = [1] * (min(len(spec.stages), miniature.MOST_STAGES) - 1)
+        layers = load_config(made.checkpoint).num_hidden_layers
+        small = replace(small, stages=[*singles, layers - len(singles)])
+    if not (fault := _fault(small, made)):
+        return
+    cause = f"it computes something that our attention and cache do not{fault}. {_ELSEWHERE}"
+    if not spec.task.generates:
+        cause = f"a padded prompt does not get the model's own output{fault}. {_ELSEWHERE}"
+    elif small.stages and not _fault(replace(small, stages=[]), made):
+        cause = f"its layers cannot run apart{fault}. Remove --pipeline-parallel-size."
+    elif small.lora and not _fault(replace(small, lora=None), made):
+        cause = (
+            f"not all of its layers would apply an adapter{fault}. Name those that your adapters "
+            "change in the override target_modules, or merge the adapter into the model."
+        )
+    name = type(shared_skeleton(made.checkpoint)).__name__
+    raise UnsupportedError(f"{name} cannot run as static graphs: {cause}")
+
+
+def _fault(small: Spec, made: Miniature) -> str | None:
+    """Returns the evidence that the two differ, in brackets, or None if they agree."""
+    compare = _decoder_differences if small.task.generates else _pooler_differences
+    # A router's near tie may go either way for one prompt. A real fault shows in the next too.
+    for seed in 0, 2:
+        try:
+            worst = float(torch.cat(list(compare(small, made, seed))).max())
+        except UnsupportedError:
+            raise
+        except Exception as error:  # The model's own code may raise anything.
+            detail = str(error).partition("\n")[0][:160]
+            return f" ({type(error).__name__}: {detail})"
+        if worst < _TOLERANCE or worst < min(_MARGIN * _noise(made, seed), _WIDEST_TOLERANCE):
+            return None
+    return f" (on a small copy in float32, the outputs differ by {worst:.2g})"
+
+
+def _noise(made: Miniature, seed: int) -> float:
+    """Returns how far the model's own output moves if its weights are rounded another way.
+
+    Random weights make some models amplify rounding many thousand times, as Gemma 4's sharp
+    attention does.
+    """
+    model, ids = made.untouched(), [made.prompt(seed), made.prompt(seed + 1)]
+    before, chance = made.output(model, ids), torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        weight *= 1 + _ROUNDING * torch.randn(weight.shape[-1:], generator=chance)
+    return float(((made.output(model, ids) - before).norm(dim=-1) / before.norm(dim=-1)).max())
+
+
+def _ours(spec: Spec, made: Miniature) -> Any:
+    assemble = builder.for_cpu if spec.cpu else builder.for_tracing
+    return assemble(weights.fill(weights.hollow(spec), spec), spec, localities=made.localities)
+
+
+def _decoder_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Tensor]:
+    """Two prompts run side by side, in two chunks and two decodes. The first has an adapter."""
+    prompts, adapter = [made.prompt(seed), made.prompt(seed + 1)], random_adapter(spec, seed)
+    model, expected = made.untouched(), {}
+    for slot in 1, 0:
+        expected[slot] = made.output(model, [prompts[slot]])[0]
+        for name, (down, up) in adapter.items() if slot else ():
+            layer = model.get_submodule(name)
+            layer.weight += (up @ down).T if isinstance(layer, Conv1D) else up @ down
+    stages = [(_ours(each, made), Layout(each), each) for each in spec.by_stage()]
+    for module, _, part in stages if spec.lora else ():
+        for name, by_rank in AdapterTable(part, Plan(1)).rows_of(adapter):
+            builder.Eager(module).write(name, 1, by_rank)
+
+    last = made.length
+    cuts = [0, 3, last - 2, last - 1, last], [0, last // 2, last - 5, last - 4, last - 3]
+    by_call = zip(*(pairwise(max(min(at, last), 0) for at in each) for each in cuts), strict=True)
+    for kind, parts in zip(("prefill", "score", "decode", "decode"), by_call, strict=True):
+        rows = [
+            Row(slot, start, prompts[slot][start:end], Outputs.LOGITS)
+            for slot, (start, end) in enumerate(parts)
+            if start < end
+        ]
+        for row in rows[:1] if spec.lora else ():
+            row.adapter = None if row.slot else 0
+        for module, layout, part in stages if rows else ():
+            width = max(len(row.tokens) for row in rows)
+            graph = Graph(kind, len(rows), width, round_up(last, layout.block))
+            outputs = module(*layout.inputs(graph, rows).tensors())[0]
+            for row, output in zip(rows, outputs, strict=True):
+                ours = output[: len(row.tokens)]
+                if part.is_last_stage:
+                    theirs = expected[row.slot][row.end - len(ours) : row.end]
+                    spread = (theirs - theirs.mean(-1, keepdim=True)).norm(dim=-1)
+                    yield (ours - theirs).norm(dim=-1) / spread
+                else:
+                    row.hidden = ours.numpy()
+
+
+def _pooler_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Tensor]:
+    """Three prompts run padded in one batch, and each runs alone through the model's own code."""
+    # A model that pools neighbours may meet the padding only at an odd length, or at an even one.
+    lengths = 4, 7, max(made.length - 3, 1)
+    rows = [
+        Row(slot, 0, made.prompt(seed + slot)[:length], Outputs.POOLED)
+        for slot, length in enumerate(lengths)
+    ]
+    inputs, model = (
+        PoolingLayout(spec).inputs(Batch(len(rows), made.length), rows),
+        made.untouched(),
+    )
+    is_theirs = type(model).__module__.startswith("transformers.")
+    # transformers 4 ignores this key, so it is given the mask that 5 would make.
+    is_told = is_theirs and transformers.__version__.startswith("4.")
+    needs_mask = is_told and not getattr(model.config, "is_causal", True)
+    for row, ours in zip(rows, _ours(spec, made)(*inputs)[0], strict=True):
+        ids = torch.tensor([row.tokens])
+        mask = torch.zeros(1, 1, row.end, row.end) if needs_mask else torch.ones_like(ids)
+        theirs = model(input_ids=ids, attention_mask=mask)[0][0]
+        if not spec.model.classifier:
+            theirs = inputs[2][row.slot, : row.end] @ theirs
+        # A lone logit may happen to be near zero.
+        yield ((ours[: len(theirs)] - theirs).norm() / theirs.norm().clamp(min=0.3))[None]

@@ -1,0 +1,108 @@
+"""Makes inputs for each graph, in which every row has other tokens, positions and settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_places
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static.graph import builder
+from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolingLayout
+from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
+from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
+from vllm_neuron.sampling.types import TRIES, ExactSampling, PenaltyUpdate
+
+ADAPTERS = 2  # With LoRA, the rows take turns with this many adapters and the base model.
+# The exact sampler decides every position with these. The penalties favour the settled tokens.
+_SAMPLINGS = (
+    ExactSampling((), logprobs=5),
+    ExactSampling((), 0.2, top_k=20, top_p=0.8),
+    ExactSampling((), 2.0, top_k=3, penalties=PenaltyUpdate(1.2, -2, -2, None, (), False)),
+    ExactSampling((), 0.5, logprobs=2),
+)
+
+
+class Call(NamedTuple):
+    tag: str
+    inputs: tuple[Tensor, ...]
+    rows: list[Row]  # Only a decoder's call has them.
+
+
+def calls(spec: Spec) -> list[Call]:
+    """Returns two calls of each graph. A decoder's second call goes on from its first."""
+    chance = np.random.default_rng(0)
+    if spec.is_tower:
+        return list(_of_tower(spec, chance))
+    return list((_of_decoder if spec.task.generates else _of_pooler)(spec, chance))
+
+
+def _of_tower(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
+    for tag, (pixels, places, *size) in [*builder.examples(spec).items()] * 2:
+        # A place is a patch's position, or its row and column. The last quarter is padding.
+        places = torch.tensor(chance.integers(0, 4, places.shape), dtype=places.dtype)
+        places.view(-1)[-places.numel() // 4 :] = -1 if size else 0
+        pixels = torch.tensor(chance.normal(size=pixels.shape), dtype=pixels.dtype)
+        yield Call(tag, (pixels, places, *(each * 4 for each in size)), [])
+
+
+def _of_pooler(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
+    layout = PoolingLayout(spec)
+    for tag, batch in [*zip(layout.examples(), layout.batches, strict=True)] * 2:
+        lengths = chance.integers(2, batch.width + 1, batch.rows)
+        rows = [
+            Row(slot, 0, _tokens(spec, chance, length), Outputs.POOLED, second_text=(1, length))
+            for slot, length in enumerate(lengths)
+        ]
+        yield Call(tag, layout.inputs(batch, rows), [])
+
+
+def _of_decoder(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
+    layout, made = Layout(spec), 0
+    for graph in layout.graphs():
+        ends = dict.fromkeys(range(graph.batch), 0)
+        for turn in range(2):
+            rows = []
+            # The slots are not in the batch's order, and the second call ends in a padding row.
+            for slot in list(reversed(ends))[: max(graph.batch - turn * (graph.batch > 2), 1)]:
+                longest = min(graph.width, min(graph.span, spec.max_len) // 2)
+                count = int(chance.integers(-(-longest // 2), longest + 1))
+                row = Row(slot, ends[slot], _tokens(spec, chance, count), Outputs.LOGITS)
+                rows.append(_completed(row, made := made + 1, spec, layout, graph, chance))
+                ends[slot] = row.end
+            yield Call(graph.tag, layout.inputs(graph, rows).tensors(), rows)
+
+
+def _completed(
+    row: Row, number: int, spec: Spec, layout: Layout, graph: Graph, chance: np.random.Generator
+) -> Row:
+    """Gives the Row the features that the Spec has. Consecutive numbers get different ones."""
+    blocks = -(-spec.max_len // layout.block)
+    row.blocks = [(row.slot * blocks + index) % layout.scratch for index in range(blocks)]
+    row.adapter = [None, *range(ADAPTERS)][number % (ADAPTERS + 1)] if spec.lora else None
+    width = prepared_skeleton(spec).get_input_embeddings().weight.shape[1]
+    vectors = chance.standard_normal((len(row.tokens), width), np.float32)
+    if not spec.is_first_stage:
+        row.hidden = vectors
+    elif spec.takes_vectors:
+        places = text_places(row.start, row.end, shift=number % 3)
+        places[::2, IS_EMBEDDED] = 1
+        row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + layout.vision.deep_layers))
+    if layout.sizes and graph.kind != "score":
+        sampling = _SAMPLINGS[number % len(_SAMPLINGS)]
+        if penalties := sampling.penalties:
+            settled = _tokens(spec, chance, 1)
+            sampling = sampling._replace(penalties=penalties._replace(settled=settled))
+        row.sampling = sampling._replace(uniforms=chance.random(TRIES * graph.picks).tolist())
+        row.outputs = Outputs(tokens=True, logits=True, every_position=graph.picks > 1)
+    return row
+
+
+def _tokens(spec: Spec, chance: np.random.Generator, count: int) -> list[int]:
+    vocabulary = len(prepared_skeleton(spec).get_input_embeddings().weight)
+    tokens: list[int] = chance.integers(2, vocabulary, count).tolist()
+    return tokens

@@ -1,0 +1,1 @@
+"""All the code that shapes a static graph."""

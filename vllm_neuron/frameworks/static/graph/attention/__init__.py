@@ -1,0 +1,1 @@
+"""Attention over our key/value cache."""

@@ -1,0 +1,48 @@
+"""Makes a decoder take vectors in place of some tokens: an image's, or a prompt's embeddings."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY
+from vllm_neuron.frameworks.static.graph.context import current
+from vllm_neuron.model.vision import Vision
+
+
+def attach(decoder: Any, vision: Vision) -> None:
+    """Hooks the decoder. If its layers are split over cores, that must have been done first."""
+    base = decoder.model.base_model
+    decoder.model.get_input_embeddings().register_forward_hook(partial(_merged, 0))
+    for index in range(vision.deep_layers):
+        base.layers[index].register_forward_hook(partial(_merged, index + 1))
+    if vision.rotary_axes:
+        rotary = base.rotary_emb
+        rotary.forward = partial(_on_three_axes, rotary.forward, vision.rotary_axes)
+    decoder.has_mutual_tokens = bool(vision.mutual_tokens)
+
+
+def _merged(index: int, _: Any, inputs: Any, states: Tensor) -> Tensor:
+    """The first of a token's vectors replaces its embedding, and later ones are added to layers."""
+    call, width = current.get(), states.shape[2]
+    assert call.embeddings is not None and call.places is not None
+    given = call.embeddings[..., index * width : (index + 1) * width]
+    is_embedded = call.places[..., IS_EMBEDDED, None] > 0
+    return torch.where(is_embedded, states + given if index else given, states)
+
+
+def _on_three_axes(
+    forward: Any, axes: tuple[int, ...], states: Tensor, *_: Any, **__: Any
+) -> tuple[Tensor, ...]:
+    """Runs the model's RoPE for each axis, and takes each frequency from its own axis."""
+    places = current.get().places
+    assert places is not None
+    axis = torch.tensor(axes * 2, device=places.device)
+    by_axis = [forward(states, each.long()) for each in places[..., ROTARY].unbind(2)]
+    return tuple(
+        torch.where(axis == 0, time, torch.where(axis == 1, row, column))
+        for time, row, column in zip(*by_axis, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Divides a model among the cores, and among the stages of a pipeline."""

@@ -1,0 +1,52 @@
+"""Replaces the layers of a Hugging Face model that a static graph needs in another form."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.static.graph.attention import mla
+from vllm_neuron.frameworks.static.graph.layers import moe_weights, recurrent
+from vllm_neuron.frameworks.static.graph.layers.moe import Method
+from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.checkpoint import Checkpoint
+
+
+def prepare(model: Any, spec: Spec) -> Any:
+    """Changes the model in place, and returns it. It need not have its weights."""
+    return _prepare(model, spec.task.generates, expert_method(spec))
+
+
+def prepared_skeleton(spec: Spec) -> Any:
+    """Returns the prepared model on the meta device. It is shared, so callers only read it."""
+    fields = json.dumps(asdict(spec.model), default=str)
+    return _cached_skeleton(fields, spec.dtype, expert_method(spec))
+
+
+def expert_method(spec: Spec) -> Method | None:
+    """Returns how experts are computed, or None if the model's own code does it."""
+    if spec.cpu:  # That code already computes only the picked experts, but needs float weights.
+        return Method.LOOP if spec.quantization else None
+    # Gathers of 8-bit experts have taken a hundred times as long as their size explains.
+    return Method.ALL if spec.plain_graphs or spec.quantization else Method.FASTEST
+
+
+def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
+    if method:
+        moe_weights.make_static(model, method)
+    if generates:
+        recurrent.adopt(model)
+        mla.adopt(model)
+    return model
+
+
+@functools.lru_cache(maxsize=4)
+def _cached_skeleton(fields: str, dtype: str, method: Method | None) -> Any:
+    checkpoint = Checkpoint(**json.loads(fields))
+    model = skeleton(checkpoint, getattr(torch, dtype))
+    return _prepare(model, checkpoint.task.generates, method)

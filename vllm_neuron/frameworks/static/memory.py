@@ -1,0 +1,132 @@
+"""Estimates the memory that static graphs take on each core, or in CPU mode on the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from vllm_neuron.device.buckets import round_up
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.memory.estimate import Holding, sampler_state_bytes
+from vllm_neuron.frameworks.memory.loaded_graphs import Layers
+from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
+from vllm_neuron.frameworks.static import support
+from vllm_neuron.frameworks.static.graph.layers import int8, recurrent
+from vllm_neuron.frameworks.static.graph.parallel import sharding, stage, tp_plan
+from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolingLayout
+from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
+from vllm_neuron.frameworks.static.graph.shapes import SLOT_BLOCK, Layout
+from vllm_neuron.machine import interpreter
+from vllm_neuron.model.architecture import Shape, itemsize
+from vllm_neuron.model.peft import adaptable
+
+
+class StaticHolding(Holding):
+    def __init__(self, part: Spec) -> None:
+        self._model, self._shape = prepared_skeleton(part), Shape.of(part.model)
+        plan, size = sharding.plan(self._model, part), itemsize(part.dtype)
+        is_held = stage.holds(part)
+        self.weights = sum(
+            size for name, size in _weights(self._model, plan, part) if is_held(name)
+        )
+        # The child's transformers may have older code for this model than the one here.
+        older_types = installed.current().own_attention_types if interpreter.chosen() else ()
+        is_older = part.model.config["model_type"] in older_types
+        heads = Plan(1) if is_older and not part.newer_transformers else plan
+        self.per_token = _cached_values(self._model, heads, self._shape, part) * size
+        if not part.task.generates:
+            # It has no cache. On a core its activations are in the scratchpad, and on the host we
+            # count one layer's keys and values for them.
+            self.per_token = self.per_token // self._shape.layers if part.cpu else 0
+        self._per_slot = sum(_states(self._model, plan, size, is_held))
+        self._adapters = _adapters(plan, part, is_held)
+        held = (pair for pair in self._model.named_parameters() if is_held(pair[0]))
+        hidden = self._model.config.get_text_config().hidden_size
+        self.layers = Layers.of(held, hidden, self._shape.heads, part.tp)
+
+    def cache(self, part: Spec) -> int:
+        return super().cache(part) + (part.slots + 1) * self._per_slot
+
+    def adapters(self, part: Spec) -> int:
+        return self._adapters
+
+    def buffers(self, part: Spec) -> int:
+        """A core is counted with the whole vocabulary, since some models cannot split it."""
+        if not support.has_exact_sampler(part):
+            return 0
+        return sampler_state_bytes(part, self._model.config.get_text_config().vocab_size) + 4
+
+    def graphs(self, part: Spec) -> list[Bucket]:
+        if not part.task.generates:
+            return [Bucket("embed", *each) for each in PoolingLayout(part).batches]
+        return list(map(Bucket._make, Layout(part).graphs()))
+
+    def slot_cache_positions(self, part: Spec) -> int:
+        if not part.task.generates:
+            return max(each.rows * each.width for each in PoolingLayout(part).batches)
+        return part.slots * round_up(part.max_len, SLOT_BLOCK) + SLOT_BLOCK
+
+
+def _weights(model: Any, plan: Plan, part: Spec) -> Iterator[tuple[str, int]]:
+    """The tracer unties parameters, so on a core a tied output head is a tensor of its own."""
+    input_dims = int8.input_dims(model) if part.quantization else {}
+    parameters = model.named_parameters(remove_duplicate=part.cpu and not part.stages)
+    for name, tensor in *parameters, *model.named_buffers():
+        shape = plan.shape(name, tensor)
+        count = math.prod(shape)
+        if name in input_dims:
+            yield name, count + count // shape[input_dims[name]] * tensor.element_size()
+        else:
+            yield name, count * tensor.element_size()
+
+
+def _cached_values(model: Any, plan: Plan, shape: Shape, part: Spec) -> int:
+    """Returns the number of values that one token takes in a core's cache."""
+
+    def outputs(name: str) -> int:
+        weight = model.get_submodule(name).weight
+        return len(weight) if name in plan.joined else plan.shape(f"{name}.weight", weight)[0]
+
+    widths = {}
+    for name, layer in model.named_modules():
+        if hasattr(layer, "caches_latent"):
+            widths[name] = layer.kv_a_proj_with_mqa.out_features
+        elif type(getattr(layer, "k_proj", None)) is torch.nn.Linear:
+            value = "v_proj" if getattr(layer, "v_proj", None) else "k_proj"
+            widths[name] = outputs(f"{name}.k_proj") + outputs(f"{name}.{value}")
+    if widths or not shape.heads:
+        return sum(widths[name] for name in filter(stage.holds(part), widths))
+    # The keys come from a fused projection, which is split only if its whole block is.
+    is_split = any(tp_plan.is_attention(name) for name in plan.summed)
+    layers = shape.layers if part.stage is None else len(part.stage_layers)
+    return layers * shape.kv_heads * shape.cached_width // (plan.tp if is_split else 1)
+
+
+def _states(
+    model: Any, plan: Plan, float_bytes: int, is_held: Callable[[str], bool]
+) -> Iterator[int]:
+    """Yields the bytes of each recurrent state that one slot has on a core."""
+    for name, layer in model.named_modules():
+        if not is_held(name):
+            continue
+        if isinstance(layer, torch.nn.Conv1d):
+            channels, _, taps = plan.shape(f"{name}.weight", layer.weight)
+            yield channels * (taps - 1) * float_bytes
+        elif (kind := recurrent.kind_of(layer)) and hasattr(layer, "A_log"):
+            yield plan.shape(f"{name}.A_log", layer.A_log)[0] * kind.head_state(layer) * 4
+
+
+def _adapters(plan: Plan, part: Spec, is_held: Callable[[str], bool]) -> int:
+    if not part.lora:
+        return 0
+    features = 0
+    for name, (inputs, outputs) in adaptable(part.model, part.lora_modules).items():
+        if (cut := plan.cuts.get(f"{name}.weight")) and name not in plan.joined:
+            inputs, outputs = (cut.share.width, outputs) if cut.dim else (inputs, cut.share.width)
+        features += (inputs + outputs) * is_held(name)
+    return (part.lora.table_size + 1) * part.lora.max_rank * features * itemsize(part.dtype)

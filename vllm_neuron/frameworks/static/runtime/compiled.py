@@ -1,0 +1,147 @@
+"""Compiles the static graphs with NxD's ModelBuilder, and runs them on a device.
+
+All the graphs of a model share one copy of the weights and one cache.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.interface import Device
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.frameworks.compiler import cc_flags, host_memory, nxd_pool
+from vllm_neuron.frameworks.runtime import clearing
+from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS
+from vllm_neuron.frameworks.static import support
+from vllm_neuron.frameworks.static.graph import builder
+from vllm_neuron.frameworks.static.graph.layers import moe
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Cores
+from vllm_neuron.frameworks.static.runtime import core_weights
+from vllm_neuron.frameworks.static.runtime.nxd import (
+    ModelBuilder,
+    NxDModel,
+    NxDParallelState,
+    mappings,
+    mock_distributed,
+)
+
+_FILE = "graphs.pt"
+_FLAGS = "--enable-saturate-infinity --auto-cast=none --model-type=transformer"
+# NxDI compiles its own decode graphs like this. NxD's default for the others is -O1.
+_DECODE_FLAGS = (
+    "-O2 --tensorizer-options='--enable-ccop-compute-overlap --cc-pipeline-tiling-factor=1'"
+)
+# NxDI compiles its mixtures of experts with this flag, which concerns the offsets of gathers.
+_EXPERT_FLAGS = "--internal-enable-dge-levels vector_dynamic_offsets"
+
+
+def build(spec: Spec, folder: Path, work: Path) -> None:
+    cores, is_tuned = Cores(spec.tp), support.is_tuned(spec)
+    module = builder.to_trace(spec, cores)
+    cores.gather = mappings.gather_from_tensor_model_parallel_region
+    cores.sum = mappings.reduce_from_tensor_model_parallel_region
+    # NxD reads this variable at a tensor-parallel degree of 4.
+    os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
+    # Without mock_distributed, NxD would use any process group that already exists, such as the one
+    # with a single rank that vLLM 0.9.2 creates.
+    with mock_distributed(spec.tp), NxDParallelState(spec.tp, tensor_model_parallel_size=spec.tp):
+        model_builder = ModelBuilder(module)
+        examples = builder.examples(spec)
+        with torch.no_grad():
+            for tag, inputs in examples.items():
+                model_builder.trace(args=inputs, tag=tag)
+        has_experts = any(map(moe.is_stacked, module.modules()))
+        flags = {tag: _flags(spec, tag, has_experts) for tag in examples}
+        # The first graph, which is a decode, chooses the layout of the weights for all of them.
+        priority = next(iter(examples)) if is_tuned else None
+        if priority:
+            _exempt_adapters(model_builder.trace_artifacts_collection[priority])
+
+        def describe(*submitted: Any) -> tuple[str, int, Path, int]:
+            tag = submitted[-1]  # A tag starts with the graph's kind, as in prefill_1x128_256.
+            size = sum(each.numel() for each in examples[tag])
+            memory = _compiler_bytes(spec, module, tag, examples[tag][0])
+            return tag.partition("_")[0], size, work / tag, memory
+
+        with nxd_pool.scheduled(sys.modules[ModelBuilder.__module__], spec, describe):
+            graphs = model_builder.compile(priority, compiler_workdir=work, compiler_args=flags)
+    graphs.save(str(folder / _FILE))
+
+
+def _compiler_bytes(spec: Spec, module: Any, tag: str, first_input: Tensor) -> int:
+    if spec.is_tower:  # It takes pixels, of which a patch usually has 3 x 16 x 16 or a few less.
+        weights = sum(each.numel() for each in module.parameters())
+        return host_memory.for_weights(weights, first_input.numel() // (3 * 16 * 16))
+    span = int(re.split("[_x]", tag)[-1])
+    return host_memory.for_text(spec, first_input.numel(), span)
+
+
+def _flags(spec: Spec, tag: str, has_experts: bool) -> str:
+    flags, chosen = [_FLAGS], os.environ.get("NEURON_CC_FLAGS", "")
+    is_left_to_us = not (cc_flags.LEVEL.search(chosen) or "--tensorizer-options" in chosen)
+    if is_left_to_us and support.is_tuned(spec) and tag.startswith(("decode", "verify")):
+        flags.append(_DECODE_FLAGS)
+    if has_experts and support.is_tuned(spec):
+        flags.append(_EXPERT_FLAGS)
+    return cc_flags.with_instruction_limit(" ".join(filter(None, (*flags, chosen))), spec)
+
+
+def _exempt_adapters(traced: Any) -> None:
+    """Keeps the adapter tables in their layout, since we write adapters into them later."""
+    traced.weight_names_to_skip |= {name for name in traced.weight_name_to_idx if "lora_" in name}
+
+
+def load(spec: Spec) -> Device:
+    is_async = support.is_tuned(spec)
+    if is_async:  # NxDI sets the same for its asynchronous mode.
+        os.environ["NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS"] = str(ASYNC_CALLS)
+        os.environ["NEURON_RT_IO_RING_CACHE_SIZE"] = str(ASYNC_CALLS)
+    plan, shards = core_weights.read(spec)
+    graphs = NxDModel.load(str(Path(str(spec.build), _FILE)))
+    graphs.set_weights(shards)
+    graphs.to_neuron()
+    return builder.device(_Compiled(graphs, spec.tp, "async" if is_async else "ranked"), spec, plan)
+
+
+class _Compiled:
+    """The Runtime for compiled graphs on a device."""
+
+    def __init__(self, graphs: Any, tp: int, mode: str) -> None:
+        self._graphs = graphs
+        self._tp = tp
+        self._mode = mode  # Both of NxD's "ranked" and "async" modes leave outputs on the device.
+
+    @property
+    def states(self) -> list[dict[str, Tensor]]:
+        return list(self._graphs.states)
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Sequence[Tensor]]:
+        ranked = ([each] * self._tp for each in inputs)
+        return list(self._graphs(*ranked, forward_mode=self._mode))
+
+    def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
+        for rank, values in enumerate(by_rank):
+            table = self._graphs.read_from_neuron_buffer(name, rank)
+            table[row] = values
+            self._graphs.write_to_neuron_buffer(table, name, rank)
+
+    def clear_cache(self) -> None:
+        for rank, state in enumerate(self._graphs.states):
+            for name, buffer in state.items():
+                zeros = torch.zeros(buffer.shape, dtype=buffer.dtype)
+                self._graphs.write_to_neuron_buffer(zeros, name, rank)
+
+    def clear_blocks(self, blocks: list[int]) -> None:
+        named = (each for state in self._graphs.states for each in state.items())
+        clearing.clear_blocks((each for name, each in named if name.startswith("cache.")), blocks)
+
+    def close(self) -> None:
+        self._graphs = None

@@ -1,0 +1,180 @@
+"""Pads rows to buckets and runs them on static graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+from torch import Tensor
+
+from vllm_neuron.device.interface import (
+    FIRST_SEEN,
+    Capabilities,
+    GraphCounts,
+    Outputs,
+    Pending,
+    Row,
+)
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
+from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS, CallQueue
+from vllm_neuron.frameworks.runtime.rows import Pieces, split
+from vllm_neuron.frameworks.static import support
+from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
+from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
+from vllm_neuron.frameworks.static.memory import StaticHolding
+from vllm_neuron.frameworks.static.runtime.outputs import HiddenOutput, Output
+from vllm_neuron.sampling.types import ExactSampling
+
+
+class Runtime(Protocol):
+    """Runs a Decoder or an Embedder, either eagerly or as compiled graphs."""
+
+    @property
+    def states(self) -> Sequence[Mapping[str, Tensor]]:
+        """Each core's tensors that stay on it between calls, by name."""
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Sequence[Tensor]]:
+        """Starts one call, and returns each output as a tensor on each core."""
+
+    def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
+        """Replaces one row of the parameter ``name``, with a value for each rank."""
+
+    def clear_cache(self) -> None: ...
+
+    def clear_blocks(self, blocks: list[int]) -> None:
+        """Clears these blocks of a cache that holds only keys and values."""
+
+    def close(self) -> None: ...
+
+
+class StaticDevice:
+    """The Device for a model that generates text, with either a slot cache or a paged cache."""
+
+    def __init__(self, runtime: Runtime, spec: Spec, adapters: AdapterTable | None) -> None:
+        self.runtime = runtime
+        self.graph_counts = GraphCounts()
+        self._layout = layout = Layout(spec)
+        self._adapters = adapters
+        # The position that each slot's recurrent state has reached.
+        self._ends: dict[int, int] = {}
+        is_async, self._has_head = support.is_tuned(spec), spec.is_last_stage
+        self._queue = CallQueue(ASYNC_CALLS if is_async else 1)
+        # In CPU mode nothing is compiled, and the smallest shape is the fastest.
+        self._choice = BucketChoice([] if spec.cpu else map(Bucket._make, layout.graphs()))
+        self._choice.measure(self._padding_call)
+        self.capabilities = Capabilities(
+            cache_bytes=StaticHolding(spec).cache(spec) * spec.tp,
+            is_recurrent=layout.is_recurrent,
+            can_choose_graphs=self._choice.has_several_sizes,
+            # A recurrent model computes a prompt from its start, so it has no prefix cache to keep.
+            clears_blocks=bool(spec.paging) and not layout.is_recurrent,
+            has_8_bit_weights=bool(spec.quantization),
+            max_top_k=1,
+            feeds_back_tokens=is_async,
+            keeps_last_tokens=is_async,
+            has_exact_sampler=is_async,
+            prefill_piece=min(layout.widths[-1], spec.paging.chunk)
+            if spec.paging and not spec.cpu
+            else 0,
+        )
+
+    def submit(self, rows: list[Row]) -> Pending:
+        layout, pieces = self._layout, Pieces(self._queue)
+        if not self._has_head:
+            rows = [replace(row, outputs=Outputs.NOTHING) for row in rows]
+        for row in rows if layout.is_recurrent else ():
+            if row.start not in (0, self._ends.get(row.slot)):
+                raise RuntimeError(
+                    f"Slot {row.slot} has no recurrent state for position {row.start}."
+                )
+            self._ends[row.slot] = row.end
+        if layout.sizes:
+            exact_sampler.restart_counts(rows, self.runtime.states, layout.sizes, self._queue.wait)
+        if decodes := list(filter(self._is_decode, rows)):
+            self._run(layout.decode(decodes), decodes, pieces)
+        for group in self._groups([row for row in rows if not self._is_decode(row)]):
+            self._prefill(group, pieces)
+        return partial(pieces.results, rows)
+
+    def set_adapter(self, index: int, path: str | None) -> None:
+        if self._adapters is None:
+            raise UnsupportedError("LoRA is not enabled. Start with --enable-lora.")
+        self._queue.wait()
+        for name, by_rank in self._adapters.rows(path):
+            self.runtime.write(name, index + 1, by_rank)
+
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        self._queue.abandon()
+        self._ends.clear()
+        if blocks is None:
+            self.runtime.clear_cache()
+        else:  # Every Row reads the scratch block, and every Row's padding writes to it.
+            self.runtime.clear_blocks([*blocks, self._layout.scratch])
+
+    def close(self) -> None:
+        self._queue.abandon()
+        self.runtime.close()
+
+    def _is_decode(self, row: Row) -> bool:
+        """The sampler takes every token of a decode but the first for a draft."""
+        is_sampled_last = isinstance(row.sampling, ExactSampling) and not _scores(row)
+        return not row.is_prefill and len(row.tokens) <= (
+            1 if is_sampled_last else self._layout.verify_width
+        )
+
+    def _groups(self, rows: list[Row]) -> list[list[Row]]:
+        """Groups neighbouring prefills that can share a call.
+
+        The order is kept, since a Row may attend to blocks that an earlier Row writes.
+        """
+        groups: list[list[Row]] = []
+        for row in rows:
+            is_alike = groups and _scores(groups[-1][0]) == _scores(row)
+            if is_alike and self._layout.shared_prefill([*groups[-1], row], _scores(row)):
+                groups[-1].append(row)
+            else:
+                groups.append([row])
+        return groups
+
+    def _prefill(self, rows: list[Row], pieces: Pieces) -> None:
+        layout, scores = self._layout, _scores(rows[0])
+        if len(rows) > 1 and (graph := layout.shared_prefill(rows, scores)):
+            self._run(graph, rows, pieces)
+            return
+        rest: Row | None = rows[0]
+        while rest:
+            count = (layout.scoring_widths if scores else layout.widths)[-1]
+            places = rest.embedded and rest.embedded.places
+            if places is not None and count < len(places):  # An image may have to stay whole.
+                count = int(places[count, FIRST_SEEN]) - rest.start
+            head, rest = split(rest, count)
+            self._run(layout.prefill(len(head.tokens), head.end, scores), [head], pieces)
+
+    def _run(self, smallest: Graph, rows: list[Row], pieces: Pieces) -> None:
+        sizes = len(rows), max(len(row.tokens) for row in rows), max(row.end for row in rows)
+        graph = Graph(*self._choice.choose(Bucket(*smallest), *sizes, rows[0].in_largest_graph))
+        bucket = graph.width if graph.kind in ("prefill", "score") else graph.span
+        real = sum(len(row.tokens) for row in rows)
+        self.graph_counts.count(graph.kind, bucket, real, graph.batch * graph.width)
+        launch = partial(self._launch, self._layout.inputs(graph, rows).tensors())
+        places = {row.slot: index for index, row in enumerate(rows)}
+        pieces.start(rows, launch, lambda output, row: output.take(places[row.slot], row))
+
+    def _launch(self, inputs: Sequence[Tensor]) -> Output | HiddenOutput:
+        tensors = self.runtime.run(inputs)
+        return Output(tensors, self._layout.sizes) if self._has_head else HiddenOutput(tensors)
+
+    def _padding_call(self, bucket: Bucket) -> Callable[[], object]:
+        inputs = self._layout.inputs(Graph(*bucket), []).tensors()
+        # Taking a result waits for the call.
+        return lambda: self._launch(inputs).take(0, Row(0, 0, [0], Outputs.NOTHING))
+
+
+def _scores(row: Row) -> bool:
+    """Whether the Row asks for every position's outputs, and not only the last one's."""
+    return row.outputs.every_position

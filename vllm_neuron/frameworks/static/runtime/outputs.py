@@ -1,0 +1,74 @@
+"""Turns the outputs of a static graph into Results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import Tensor
+
+from vllm_neuron.device.interface import Result, Row
+from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.static.graph.signature import DecoderOutputs
+from vllm_neuron.sampling.graph_format import Sizes, summary_of
+from vllm_neuron.sampling.types import Logits
+
+
+class Output:
+    """The outputs of one call of a graph. Each is copied from the device only when it is read."""
+
+    def __init__(self, tensors: Sequence[Sequence[Tensor]], sizes: Sizes | None) -> None:
+        """``sizes`` are those of the graph's exact sampler, if it has one."""
+        self._outputs = DecoderOutputs.of(tensors, has_summary=bool(sizes))
+        self._sizes = sizes
+
+    @cached_property
+    def _summary(self) -> Logits | None:
+        summary = self._outputs.summary
+        return None if summary is None else summary.cpu().numpy()
+
+    def take(self, index: int, row: Row) -> Result:
+        """Returns the Result for ``row``, which ran as batch row ``index``."""
+        summary = self._summary  # This waits for the call, whatever the Row asks for.
+        last = min(len(row.tokens), self._outputs.logits[0].shape[1])
+        wanted = slice(0 if row.outputs.every_position else last - 1, last)
+        result = Result()
+        if row.outputs.tokens:
+            if summary is None or last > summary.shape[1]:
+                _take_greedy(result, self._logits(index)[wanted])
+            else:
+                summaries = summary[index, wanted].tolist()
+                result.tokens = [int(summary_of(each).token) for each in summaries]
+                exact_sampler.complete(result, row, summaries)
+        if row.outputs.logits or result.undecided_from is not None:
+            result.logits = self._logits(index)[wanted]
+        result.tapped = [
+            each.cpu().numpy()[index, : len(row.tokens)] for each in self._outputs.taps
+        ]
+        return result
+
+    def _logits(self, index: int) -> Logits:
+        by_rank = self._outputs.logits
+        vocabulary = self._sizes.vocabulary if self._sizes else by_rank[0].shape[-1]
+        return exact_sampler.logits_of(by_rank, index, vocabulary)
+
+
+class HiddenOutput:
+    """The output of one call of a pipeline's stage before the last."""
+
+    def __init__(self, tensors: Sequence[Sequence[Tensor]]) -> None:
+        self._on_device = tensors[0][0]  # Every core has the same values.
+
+    @cached_property
+    def _hidden(self) -> Logits:
+        return self._on_device.cpu().float().numpy()
+
+    def take(self, index: int, row: Row) -> Result:
+        return Result(hidden=self._hidden[index, : len(row.tokens)])
+
+
+def _take_greedy(result: Result, logits: Logits) -> None:
+    result.tokens = logits.argmax(-1).tolist()
+    # NumPy's argmax picks a NaN if there is one, so this check finds it.
+    result.is_finite = all(map(math.isfinite, logits[range(len(logits)), result.tokens]))

@@ -1,0 +1,137 @@
+"""A DeviceFactory and a Device that pass each call on to the child process."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from typing import Any
+
+from vllm_neuron.device.interface import (
+    Capabilities,
+    Device,
+    GraphCounts,
+    Mode,
+    Pending,
+    Result,
+    Row,
+)
+from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.errors import DeviceLostError
+from vllm_neuron.ipc import wire
+from vllm_neuron.ipc.process import Child
+
+logger = logging.getLogger(__name__)
+
+_CLOSING_SECONDS = 2
+_SLOWER_RELOAD = 5  # A reload that takes this many times the first load has hung.
+
+
+class RemoteFactory:
+    def __init__(self, python: str, step_timeout: float) -> None:
+        self._python = python
+        self._step_timeout = step_timeout
+        self._child: Child | None = None
+
+    def build(self, spec: Spec, folder: str, work: str) -> None:
+        self._started(spec).ask(None, "build", spec.to_dict(), folder, work)
+
+    def quantize(self, spec: Spec, folder: str) -> None:
+        self._started(spec).ask(None, "quantize", spec.to_dict(), folder)
+
+    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
+        loading = (
+            "load",
+            spec.to_dict(),
+            {name.name: part.to_dict() for name, part in parts.items()},
+        )
+        child = self._started(spec)
+        return RemoteDevice(child, self._python, self._step_timeout, loading, spec.host_tower)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end(_CLOSING_SECONDS)
+
+    def _started(self, spec: Spec) -> Child:
+        if not self._child or self._child.newer_transformers != spec.newer_transformers:
+            self.close()
+            self._child = Child(self._python, spec.newer_transformers)
+        return self._child
+
+
+class RemoteDevice:
+    """After a DeviceLostError, the next call starts a new child and loads the build again."""
+
+    def __init__(
+        self,
+        child: Child,
+        python: str,
+        step_timeout: float,
+        loading: tuple[Any, ...],
+        host_tower: bool = False,
+    ) -> None:
+        """With ``host_tower`` an image has no time limit, because a CPU may well need minutes."""
+        self.graph_counts = GraphCounts()
+        self._host_tower = host_tower
+        self._python = python
+        self._step_timeout = step_timeout
+        self._loading = loading
+        self._newer_transformers = child.newer_transformers
+        started = time.monotonic()
+        self.capabilities = Capabilities(**child.ask(None, *loading))
+        self._reload_seconds = max(step_timeout, 60) + _SLOWER_RELOAD * (time.monotonic() - started)
+        self._child: Child | None = child
+
+    def submit(self, rows: list[Row]) -> Pending:
+        child = self._running()
+        self._use(child.tell, "submit", [wire.pack(row) for row in rows])
+        seconds = math.inf if self._host_tower and rows[0].mode is Mode.ENCODE_IMAGE else None
+
+        def collect() -> list[Result]:
+            packed, counts = self._use(child.ask, "collect", seconds=seconds)
+            self.graph_counts.add(counts)
+            return child.arena.read(packed)
+
+        return collect
+
+    def set_adapter(self, index: int, path: str | None) -> None:
+        self._use(self._running().ask, "set_adapter", index, path)
+
+    def clear_cache(self, blocks: list[int] | None = None) -> None:
+        if self._child:  # Otherwise the next call starts a new one, whose cache is empty.
+            self._use(self._child.ask, "clear_cache", blocks)
+        elif blocks is not None:
+            raise DeviceLostError("The device has lost the blocks that were to be kept.")
+
+    def profile(self, folder: str | None) -> None:
+        """A child that is lost here stays in place, so that the next step meets the loss too.
+
+        Otherwise a new child would quietly take over, and be thought to hold the old one's cache.
+        """
+        try:
+            if self._child:
+                self._child.ask(self._step_timeout, "profile", folder)
+        except DeviceLostError as error:
+            logger.warning("The profile has nothing from Neuron's own profiler. %s", error)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.end(_CLOSING_SECONDS)
+
+    def _use(self, method: Any, *message: Any, seconds: float | None = None) -> Any:
+        try:
+            return method(seconds or self._step_timeout, *message)
+        except DeviceLostError:
+            self._child = None
+            raise
+
+    def _running(self) -> Child:
+        if self._child is None:
+            child = Child(self._python, self._newer_transformers)
+            try:
+                child.ask(self._reload_seconds, *self._loading)
+            except (RuntimeError, ValueError) as error:
+                child.end()
+                raise DeviceLostError(f"The device did not restart: {error}") from error
+            self._child = child
+        return self._child

@@ -1,0 +1,24 @@
+"""Which earlier positions a layer attends to."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Locality(NamedTuple):
+    """A sliding window or chunks. With neither size, a layer attends to every earlier position."""
+
+    window: int = 0
+    chunk: int = 0
+
+    def visible(self, queries: Tensor, keys: Tensor, last: Tensor) -> Tensor:
+        """Takes positions that broadcast together. ``last`` is the last key that a query sees."""
+        visible = keys <= last
+        if self.window:
+            visible = visible & (keys > queries - self.window)
+        if self.chunk:
+            # The chip divides through a reciprocal, which can leave a whole quotient 1 too low.
+            visible = visible & (keys >= ((queries + 0.5) / self.chunk).floor() * self.chunk)
+        return visible

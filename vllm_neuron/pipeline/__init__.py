@@ -1,0 +1,1 @@
+"""A Device whose layers are divided among the stages of a pipeline."""

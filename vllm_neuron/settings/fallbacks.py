@@ -1,0 +1,307 @@
+"""The fallback ladder: it replaces a failed build with a simpler one that answers the same.
+
+A step may change only settings that the user did not choose. It never changes max_model_len,
+because vLLM's front end has been told that length before the first compile starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron import frameworks
+from vllm_neuron.builds.failures import Failure, Fallback
+from vllm_neuron.builds.key import FALLBACK_FIELDS
+from vllm_neuron.device.spec import (
+    FEW_BUCKETS,
+    FEWER_BLOCKS,
+    FEWER_SEQUENCES,
+    HIGH_INSTRUCTION_LIMIT,
+    HOST_SAMPLING,
+    HOST_TOWER,
+    NO_ATTENTION_KERNEL,
+    OTHER_FRAMEWORK,
+    PLAIN_GRAPHS,
+    SEPARATE_DRAFT,
+    SHORTER_PREFILL,
+    SLOT_CACHE,
+    Part,
+    Spec,
+)
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.settings import cache, environment, framework, shrinking
+from vllm_neuron.settings.flag_names import flag_of
+
+# An error that we do not know takes these steps, in this order.
+_USUAL_STEPS = (
+    PLAIN_GRAPHS,
+    SLOT_CACHE,
+    NO_ATTENTION_KERNEL,
+    SEPARATE_DRAFT,
+    HOST_SAMPLING,
+    OTHER_FRAMEWORK,
+)
+# A sentence on what each step costs the user. It may name a setting of the Spec that follows.
+COSTS = {
+    PLAIN_GRAPHS: (
+        "Plainer graphs replace those with our exact sampler, so the host samples more requests. "
+        "On NxDI a prefix hit may save less. Static graphs also do without all-gathers and compute "
+        "every expert, so steps take longer."
+    ),
+    SLOT_CACHE: (
+        "A slot cache replaces the paged one, so prefix caching and chunked prefill are off."
+    ),
+    NO_ATTENTION_KERNEL: "The flash attention kernel is off, so long prompts take more time.",
+    SEPARATE_DRAFT: "The draft model is not fused with its target, so speculation gains less.",
+    HOST_SAMPLING: "The host samples, so logits are copied from the device at every step.",
+    OTHER_FRAMEWORK: "{spec.framework} runs the model, which may be slower.",
+    HOST_TOWER: (
+        "The host's CPU runs the vision tower, so each new image holds up all requests for much "
+        "longer."
+    ),
+    SHORTER_PREFILL: (
+        "A prefill takes at most {longest_prefill} tokens, so a long prompt takes more calls."
+    ),
+    HIGH_INSTRUCTION_LIMIT: (
+        "The compiler may use three times as many instructions, at -O2, so it takes longer and the "
+        "graphs take more memory."
+    ),
+    FEWER_BLOCKS: (
+        "The cache has only {spec.num_blocks} blocks, so long sequences may be preempted."
+    ),
+    FEW_BUCKETS: "As few graphs as possible are loaded, so short sequences are padded much more.",
+    FEWER_SEQUENCES: "Only {spec.slots} sequences run at once, and further requests wait.",
+}
+# Halving a smaller cache than this frees less than loading few graphs does. On Trn1 each further
+# graph took about 0.09 GiB (foxl-ai/kiln, docs/neuron-notes.md at fc21e10).
+_LARGE_CACHE = 2 << 30
+_PAGING_FLAGS = (
+    "enable_prefix_caching",
+    "enable_chunked_prefill",
+    "long_prefill_token_threshold",
+    "num_gpu_blocks_override",
+    "block_size",
+)
+
+
+class NoFallbackError(RuntimeError):
+    """No step is left. The message says which steps the user's own settings rule out."""
+
+
+class Ladder:
+    """Chooses the Spec to try next.
+
+    Each step is a method that returns a simpler Spec, or raises UnsupportedError if it is ruled
+    out.
+    """
+
+    def __init__(self, first: Spec, given: Mapping[str, Any]) -> None:
+        """``given`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
+        self._first = first
+        self._given = {**given, "max_model_len": first.max_len}
+        self._overrides = given.get("override_neuron_config") or {}
+        self._shrinker = shrinking.Shrinker(first, given)
+        self._steps: dict[str, Callable[[Spec], Spec]] = {
+            PLAIN_GRAPHS: lambda spec: replace(spec, plain_graphs=True),
+            SLOT_CACHE: self._slot_cache,
+            NO_ATTENTION_KERNEL: self._no_attention_kernel,
+            SEPARATE_DRAFT: self._separate_draft,
+            HOST_SAMPLING: self._host_sampling,
+            OTHER_FRAMEWORK: self._other_framework,
+            HOST_TOWER: lambda spec: replace(spec, host_tower=True),
+            **self._shrinker.steps,
+        }
+
+    def step_down(self, spec: Spec, failure: Failure) -> tuple[Spec, Fallback]:
+        """Returns the Spec to try after ``spec`` has failed, and the step that leads to it.
+
+        Raises NoFallbackError if no step is left.
+        """
+        is_too_large = bool(failure.known and failure.known.is_too_large)
+        obstacles = []
+        for step in self._steps_after(spec, failure):
+            try:
+                if step == OTHER_FRAMEWORK and is_too_large:
+                    plainer = self._other_framework(spec, must_be_smaller=True)
+                else:
+                    plainer = self._steps[step](spec)
+            except UnsupportedError as obstacle:
+                obstacles.append(str(obstacle))
+                continue
+            longest = max(plainer.prefill_buckets or [0])
+            cost = COSTS[step].format(spec=plainer, longest_prefill=longest)
+            return plainer, Fallback(step, cost, failure.cause)
+        raise NoFallbackError(" ".join(obstacles))
+
+    def repeat(self, spec: Spec, taken: list[Fallback], built: Mapping[str, Any]) -> Spec:
+        """Applies an earlier start's steps to ``spec``, except those that it has taken already.
+
+        ``built`` are the key's fields of the build that those steps led to.
+        """
+        names = [fallback.step for fallback in taken]
+        # Steps before a change of framework applied only to the framework that was given up.
+        while OTHER_FRAMEWORK in names:
+            names, spec = names[names.index(OTHER_FRAMEWORK) + 1 :], _unfused(spec)
+        for step in names:
+            if step == HOST_TOWER or step in self._usual_steps(spec):
+                spec = self._steps[step](spec)
+        # A pipeline's stage that followed the last one to plain graphs has recorded no step.
+        switches: dict[str, Any] = {name: name in built for name in FALLBACK_FIELDS}
+        return self._shrinker.repeat(
+            replace(spec, **switches), [each.step for each in taken], built
+        )
+
+    def require_host_sampling_allowed(self, spec: Spec) -> None:
+        if spec.sampling == "device":
+            raise UnsupportedError(
+                "Sampling on the host is ruled out by VLLM_NEURON_SAMPLING=device or the "
+                "on_device_generation override. Remove that setting."
+            )
+        self._require_no_override("Sampling on the host", "on_device_sampling_config")
+        if self._overrides.get("async_mode"):  # Host sampling switches it off.
+            self._require_no_override("Sampling on the host", "async_mode")
+        if spec.is_fused:
+            self._require_unfusing_allowed(spec)
+
+    def _steps_after(self, spec: Spec, failure: Failure) -> list[str]:
+        """Returns the steps that may avoid this failure, in the order to try them."""
+        if failure.part == Part.VISION.name:  # No other step changes the tower.
+            return [HOST_TOWER]
+        steps, known = self._usual_steps(spec), failure.known
+        is_only_fused = failure.part == Part.FUSED.name and SEPARATE_DRAFT in steps
+        if known and known.is_too_large:
+            steps = self._smaller_steps(spec, failure, known.steps)
+        elif known and (aimed := [step for step in known.steps if step in steps]):
+            return aimed  # The other steps would fail in the same way.
+        # If only the fused graph failed, the other parts have compiled.
+        return list(dict.fromkeys([SEPARATE_DRAFT] * is_only_fused + steps))
+
+    def _usual_steps(self, spec: Spec) -> list[str]:
+        """Returns those of the usual steps that would change the decoder's graphs."""
+        useful = {OTHER_FRAMEWORK, *frameworks.describe(spec).fallbacks}
+        return [step for step in _USUAL_STEPS if step in useful]
+
+    def _smaller_steps(self, spec: Spec, failure: Failure, steps: Sequence[str]) -> list[str]:
+        """Returns those of ``steps`` that would shrink what was too large."""
+        useful = {*self._usual_steps(spec), *self._shrinker.useful_steps(spec)}
+        if frameworks.describe(spec).plain_graphs_may_grow:
+            useful.discard(PLAIN_GRAPHS)
+        if failure.graph == "decode":
+            useful -= {SHORTER_PREFILL, OTHER_FRAMEWORK}
+        elif failure.graph == "score":
+            useful -= {SHORTER_PREFILL, FEWER_SEQUENCES, OTHER_FRAMEWORK}
+        # A prefill takes one sequence, and has the others among its inputs only as their cache.
+        elif failure.graph == "prefill" and (spec.paging or FEWER_BLOCKS not in steps):
+            useful.discard(FEWER_SEQUENCES)
+        steps = [step for step in steps if step in useful]
+        if FEW_BUCKETS in steps and Footprint.of(spec).cache < _LARGE_CACHE:
+            steps.sort(key=lambda step: step not in (SEPARATE_DRAFT, FEW_BUCKETS))
+        return steps
+
+    def _slot_cache(self, spec: Spec) -> Spec:
+        self._require_slot_cache_allowed()
+        return cache.size(replace(spec, paging=None), self._given, paged_by_default=False)
+
+    def _no_attention_kernel(self, spec: Spec) -> Spec:
+        self._require_no_override("Attention without the kernel", "attn_kernel_enabled")
+        overrides = spec.overrides | {"attn_kernel_enabled": False}
+        return replace(spec, overrides=overrides, plain_draft=True)
+
+    def _separate_draft(self, spec: Spec) -> Spec:
+        self._require_unfusing_allowed(spec)
+        return _unfused(spec)
+
+    def _host_sampling(self, spec: Spec) -> Spec:
+        self.require_host_sampling_allowed(spec)
+        plainer = replace(_unfused(spec), sampling="host", plain_draft=True)
+        return framework.choose(plainer, [spec.framework])
+
+    def _other_framework(self, spec: Spec, must_be_smaller: bool = False) -> Spec:
+        """Moves to the next framework.
+
+        It starts again from the first Spec, because the steps so far worked around faults of the
+        framework that failed. With ``must_be_smaller``, it keeps the batch of ``spec``, and must
+        have a shorter prefill.
+        """
+        ruled_out = "Another framework is ruled out by"
+        if spec.cpu:
+            raise UnsupportedError("CPU mode has no other framework.")
+        if environment.FRAMEWORK.get():
+            raise UnsupportedError(f"{ruled_out} VLLM_NEURON_FRAMEWORK. Unset that variable.")
+        if self._given.get("quantization"):  # Each library rounds the weights in its own way.
+            raise UnsupportedError(f"{ruled_out} --quantization. Remove that flag.")
+        self._require_no_override(
+            "Another framework", *self._first.overrides, "enable_fused_speculation"
+        )
+        names = framework.candidates(self._given.get("model_impl"))
+        if not (later := names[names.index(spec.framework) + 1 :]):
+            if self._given.get("model_impl", "auto") != "auto":
+                raise UnsupportedError(f"{ruled_out} --model-impl. Remove that flag.")
+            raise UnsupportedError("No further framework is installed.")
+        obstacles = []
+        for name in later:
+            try:
+                moved = self._moved_to(name, spec.slots if must_be_smaller else None)
+            except UnsupportedError as obstacle:
+                obstacles.append(str(obstacle))
+                continue
+            is_smaller = shrinking.longest_prefill(moved) < shrinking.longest_prefill(spec)
+            if is_smaller or not must_be_smaller:
+                return moved
+            obstacles.append(f"The graphs of {name} would be no smaller.")
+        raise UnsupportedError(" ".join(obstacles))
+
+    def _moved_to(self, name: str, slots: int | None = None) -> Spec:
+        """Returns the first Spec on this framework, if that can honour what the user chose."""
+        ruled_out = f"{name} is ruled out by"
+        other = replace(_unfused(self._first), paging=None, framework=name)
+        if objection := framework.why_unsupported(other):
+            raise UnsupportedError(f"{name} cannot run the model: {objection}.")
+        other = frameworks.get(name).with_own_settings(other)
+        before, after = frameworks.describe(self._first), frameworks.describe(other)
+        if before.returns_logits and not after.returns_logits:
+            raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
+        if before.own_code and before.own_code != after.own_code:
+            raise UnsupportedError(f"{ruled_out} your own model class in {before.own_code[0]}.")
+        given = self._given | ({"max_num_seqs": slots} if slots else {})
+        other = replace(other, slots=slots or other.slots)
+        other = cache.size(other, given, paged_by_default=bool(self._first.paging))
+        if self._first.paging and not other.paging:
+            self._require_slot_cache_allowed()
+        return other
+
+    def _require_slot_cache_allowed(self) -> None:
+        in_the_way = [name for name in _PAGING_FLAGS if self._given.get(name)]
+        # Without chunked prefill, one step must have room for the longest prompt.
+        if self._given.get("max_num_batched_tokens", self._first.max_len) < self._first.max_len:
+            in_the_way.append("max_num_batched_tokens")
+        if in_the_way:
+            flag = flag_of(in_the_way[0])
+            raise UnsupportedError(f"A slot cache is ruled out by {flag}. Remove that flag.")
+        self._require_no_override("A slot cache", "prefix_buckets")
+
+    def _require_unfusing_allowed(self, spec: Spec) -> None:
+        if spec.is_eagle:
+            raise UnsupportedError(
+                "EAGLE is one fused graph that samples on the device. Choose a draft model or "
+                "ngram in --speculative-config."
+            )
+        self._require_no_override("A draft model apart from its target", "enable_fused_speculation")
+
+    def _require_no_override(self, change: str, *keys: str) -> None:
+        """Raises UnsupportedError if the user set one of ``keys``, which rule ``change`` out."""
+        for key in keys:
+            if self._overrides.get(key) or (
+                key in self._first.overrides and key in self._overrides
+            ):
+                raise UnsupportedError(
+                    f"{change} is ruled out by {key} in override_neuron_config. Remove that key."
+                )
+
+
+def _unfused(spec: Spec) -> Spec:
+    if not spec.speculation or spec.is_eagle:
+        return spec
+    return replace(spec, speculation=replace(spec.speculation, fused=False))

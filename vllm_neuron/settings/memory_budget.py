@@ -1,0 +1,111 @@
+"""Finds the largest sizes that fit in memory, and refuses those that do not."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import DoesNotFitError
+from vllm_neuron.frameworks.memory.footprint import Estimator, Footprint, gib
+from vllm_neuron.frameworks.memory.loaded_graphs import LOAD_LIMIT
+
+_SHORTEST = 128
+# Once the default length has shrunk to this, the number of slots shrinks before the length does
+# again.
+_USEFUL_LENGTH = 1024
+
+
+def halvings(spec: Spec, fixed_len: bool, fixed_slots: bool) -> Iterator[Spec]:
+    """Yields the Spec and then ever smaller ones, each with about half the length or slots.
+
+    A size that is fixed does not change.
+    """
+    while True:
+        yield spec
+        can_shorten = not fixed_len and spec.max_len > _SHORTEST
+        if can_shorten and spec.max_len > _USEFUL_LENGTH:
+            spec = replace(spec, max_len=max(spec.max_len // 2, _USEFUL_LENGTH))
+        elif not fixed_slots and spec.slots > 1:
+            spec = replace(spec, slots=spec.slots // 2)
+        elif can_shorten:
+            spec = replace(spec, max_len=max(spec.max_len // 2, _SHORTEST))
+        else:
+            return
+
+
+def largest(limit: int, fits: Callable[[int], bool]) -> int:
+    """Returns the largest count up to ``limit`` that fits, or 0 if none does."""
+    return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
+
+
+class Room:
+    """Tests Specs against one core's memory budget, and against the user's limit for the cache.
+
+    The budget is for tensors. The graphs use what it leaves of a core, and take from it only what
+    they need beyond that.
+    """
+
+    def __init__(self, spec: Spec, budget: int, cache_limit: int | None = None) -> None:
+        self._estimator = Estimator(spec)
+        self._budget = budget
+        self._cache_limit = cache_limit or budget
+
+    def fits(self, spec: Spec) -> bool:
+        return all(
+            each.total <= self._for_tensors(each) and each.cache <= self._cache_limit
+            for each in self._estimator.by_stage(spec)
+        )
+
+    def require(self, spec: Spec) -> None:
+        """Raises DoesNotFitError, with settings that would help, if the Spec does not fit."""
+        if self.fits(spec):
+            return
+        stages = self._estimator.by_stage(spec)
+        needed = max(stages, key=lambda each: each.total - self._for_tensors(each))
+        budget = self._for_tensors(needed)
+        available = min(budget, needed.total - needed.cache + self._cache_limit)
+        remedies = self._smaller_sizes(replace(spec, paging=None))
+        if needed.adapters:
+            remedies.append("a lower --max-lora-rank or --max-loras")
+        if needed.total <= budget:
+            remedies.append("a larger --kv-cache-memory-bytes")
+        else:
+            remedies.append(
+                "a smaller model or dtype"
+                if spec.cpu
+                else "a larger --tensor-parallel-size or --pipeline-parallel-size"
+            )
+        where = "of host memory" if spec.cpu else f"on each of {spec.tp} NeuronCores"
+        adapters = f"{gib(needed.adapters)} of LoRA adapters, " if needed.adapters else ""
+        beside = f" beside about {gib(needed.graphs)} of graphs" if budget < self._budget else ""
+        raise DoesNotFitError(
+            f"The model needs {gib(needed.total)} {where} ({gib(needed.weights)} of weights, "
+            f"{adapters}the rest cache for max_num_seqs={spec.slots} and "
+            f"max_model_len={spec.max_len}), and {gib(available)} is available{beside}. "
+            f"Use {', or '.join(remedies)}."
+        )
+
+    def _for_tensors(self, footprint: Footprint) -> int:
+        if not footprint.graphs:
+            return self._budget
+        return max(min(self._budget, LOAD_LIMIT - footprint.graphs), 0)
+
+    def _smaller_sizes(self, spec: Spec) -> list[str]:
+        """Returns alternative flags, each of which would make the model fit."""
+
+        def longest(slots: int) -> int:
+            return _SHORTEST * largest(
+                spec.max_len // _SHORTEST,
+                lambda steps: self.fits(replace(spec, slots=slots, max_len=steps * _SHORTEST)),
+            )
+
+        flags = []
+        if length := longest(spec.slots):
+            flags.append(f"--max-model-len {length}")
+        if slots := largest(spec.slots, lambda count: self.fits(replace(spec, slots=count))):
+            flags.append(f"--max-num-seqs {slots}")
+        if not flags and (length := longest(1)):
+            flags.append(f"--max-num-seqs 1 --max-model-len {length}")
+        return flags
