@@ -22,9 +22,9 @@ from vllm_neuron.frameworks.static.graph.attention.kv_cache import MeasuringCach
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.prepare import prepare
-from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
+from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.model import miniature
-from vllm_neuron.model.architecture import experts_per_token, skeleton
+from vllm_neuron.model.architecture import experts_per_token, meta_model
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 PROMPT = 2048
@@ -46,7 +46,7 @@ def active_parameters(model: Any) -> int:
     return total - int(model.get_input_embeddings().weight.numel())
 
 
-def multiply_adds(decoder: Decoder, layout: Layout, graph: Graph) -> int:
+def multiply_adds(decoder: Decoder, layout: GraphShapes, graph: Graph) -> int:
     inputs = (each.to("meta") for each in layout.inputs(graph, []).tensors())
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
         decoder(*inputs)
@@ -57,7 +57,7 @@ def measure(name: str) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         spec = Spec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
-        model, layout = prepare(skeleton(spec.model), spec), Layout(spec)
+        model, layout = prepare(meta_model(spec.model), spec), GraphShapes(spec)
     decoder = Decoder(
         model,
         layout.block,
@@ -68,8 +68,8 @@ def measure(name: str) -> list[Any]:
     pieces = [layout.prefill(width, end, False) for end in range(width, PROMPT + 1, width)]
     prefill = sum(multiply_adds(decoder, layout, each) * pieces.count(each) for each in set(pieces))
     decode = min(
-        (each for each in layout.graphs() if each.kind == "decode" and each.span > PROMPT),
-        key=lambda each: (each.batch, each.span),
+        (each for each in layout.graphs() if each.kind == "decode" and each.context_len > PROMPT),
+        key=lambda each: (each.batch, each.context_len),
     )
     ratios = prefill / PROMPT / active, multiply_adds(decoder, layout, decode) / active
     return [name, active / 1e9, *ratios]

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks import harness
 from tests.support import sdk
-from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.settings.checkpoint import download, read_checkpoint
@@ -88,23 +88,23 @@ def prepare(kind: str, framework: str, folder: Path, cache: Path) -> list[Spec]:
     model = download(read_checkpoint(str(folder) if kind in KINDS else kind))
     specs = [Spec(framework, model, "bfloat16", max_len=16, slots=1, tp=tp) for tp in (1, 2)]
     for spec in specs:
-        with closing(Opener(Places(cache))) as opener:
-            opener.build(spec)
+        with closing(BuildLoader(LoadOptions(cache))) as loader:
+            loader.build(spec)
     return specs
 
 
 def growth(spec: Spec, cache: Path) -> tuple[int, int, float]:
     """Returns how far the process's peak memory rises, the weights' size, and the seconds."""
-    from vllm_neuron.model.architecture import skeleton
+    from vllm_neuron.model.architecture import meta_model
 
     sdk.require_model_builder()
     # Imports are not weights.
     module = "nxdi.load" if spec.framework == NXDI else "static.compiled"
     __import__(f"vllm_neuron.frameworks.{module}")
-    size = 2 * sum(each.numel() for each in skeleton(spec.model).parameters())
+    size = 2 * sum(each.numel() for each in meta_model(spec.model).parameters())
     before, started = harness.peak_bytes(), time.monotonic()
-    with closing(Opener(Places(cache, may_compile=False))) as opener:
-        device = opener.open(spec)
+    with closing(BuildLoader(LoadOptions(cache, may_compile=False))) as loader:
+        device = loader.open(spec)
         seconds = time.monotonic() - started
         # The real runtime reads every weight to copy it, and the stand-in only keeps it.
         for shard in device.runtime._graphs.weights if spec.framework == STATIC else ():

@@ -13,7 +13,7 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import prompt
 from vllm_neuron.builds import compiling, key
-from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.checks.conformance import generation
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora, Spec
@@ -33,9 +33,9 @@ def spec(llama):
 
 
 def sources(spec, **places):
-    with closing(Opener(Places(**places))) as opener:
-        opener.build(spec)
-    return sorted(opener.store.sources.elements())
+    with closing(BuildLoader(LoadOptions(**places))) as loader:
+        loader.build(spec)
+    return sorted(loader.store.sources.elements())
 
 
 def digest(spec):
@@ -123,7 +123,7 @@ def test_a_compilers_failure_names_the_graph_and_its_log(spec, tmp_path, monkeyp
     message = str(caught.value)
     assert Path(message.partition("its log is ")[2].partition(". ")[0]).is_file()
     assert ("host memory" in message) == (status == -9)
-    assert Opener(Places(tmp_path)).store.entries() == {}
+    assert BuildLoader(LoadOptions(tmp_path)).store.entries() == {}
 
 
 @needs_the_stand_in

@@ -1,4 +1,4 @@
-"""The ladder of fallbacks and the check at start, on a compiler and a device that go wrong."""
+"""The chain of fallbacks and the check at start, on a compiler and a device that go wrong."""
 
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -9,7 +9,7 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from vllm_neuron.builds import failures
 from vllm_neuron.builds.compiler_errors import identify
-from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.checks import startup
 from vllm_neuron.checks.conformance import exact, generation
 from vllm_neuron.checks.conformance.checker import Checker
@@ -22,7 +22,7 @@ from vllm_neuron.device.spec import (
     SLOT_CACHE,
     Speculation,
 )
-from vllm_neuron.engine.startup import Starter, StartError
+from vllm_neuron.engine.startup import StartError, Startup
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
@@ -42,24 +42,26 @@ class Machine:
         return len(self._graphs.read_text().splitlines())
 
     @contextmanager
-    def starter(self, spec, given, **places):
+    def startup(self, spec, given, **places):
         self._graphs.write_text("")
-        with closing(Opener(Places(**{"cache": self.folder / "cache"} | places))) as opener:
-            yield Starter(opener, spec, given | {"override_neuron_config": spec.overrides})
+        with closing(
+            BuildLoader(LoadOptions(**{"cache": self.folder / "cache"} | places))
+        ) as loader:
+            yield Startup(loader, spec, given | {"override_neuron_config": spec.overrides})
 
     def serve(self, spec, model, given=None, **places):
         """The steps that the start took. Its device must equal Hugging Face."""
         with (
-            self.starter(spec, given or {}, **places) as starter,
-            closing(starter.open()) as device,
+            self.startup(spec, given or {}, **places) as startup,
+            closing(startup.open()) as device,
         ):
-            checker = Checker(device, starter.spec, model.hf)
+            checker = Checker(device, startup.spec, model.hf)
             generation.greedy_beside_sampled(checker)
             generation.drafts_and_rejections(checker)
             exact.exact_draws(checker)
-        self.spec, self.capabilities = starter.spec, device.capabilities
+        self.spec, self.capabilities = startup.spec, device.capabilities
         assert self.spec.max_len == spec.max_len
-        return [each.step for each in starter.report.fallbacks]
+        return [each.step for each in startup.report.fallbacks]
 
 
 @pytest.fixture
@@ -123,17 +125,17 @@ def test_all_three_crashes_reach_another_machine_through_the_shared_cache(machin
     spec = make_spec(NXDI, model, paged=True, max_len=4096, slots=2, decode_buckets=[4096])
     shared = (machine.folder / "shared").as_uri()
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "paged,kernel,exact,sampler")
-    with machine.starter(spec, {}, shared=shared) as starter:
-        starter.compile()
-    steps = [each.step for each in starter.report.fallbacks]
+    with machine.startup(spec, {}, shared=shared) as startup:
+        startup.compile()
+    steps = [each.step for each in startup.report.fallbacks]
     assert sorted(steps) == sorted([PLAIN_GRAPHS, SLOT_CACHE, NO_ATTENTION_KERNEL, HOST_SAMPLING])
     assert machine.compiled <= 4 * 2 + 7  # Each doomed build costs a graph of each kind at most.
     elsewhere = machine.folder / "elsewhere"
     assert machine.serve(spec, model, cache=elsewhere, shared=shared, may_compile=False) == steps
     assert machine.serve(spec, model, cache=elsewhere, may_compile=False) == steps
-    store = Opener(Places(elsewhere)).store
-    told = failures.fallbacks_for(store, starter.report.builds[0].rpartition("/")[2])
-    assert told == starter.report.fallbacks and "NCC_ITEN404" in " ".join(map(str, told))
+    store = BuildLoader(LoadOptions(elsewhere)).store
+    told = failures.fallbacks_for(store, startup.report.builds[0].rpartition("/")[2])
+    assert told == startup.report.fallbacks and "NCC_ITEN404" in " ".join(map(str, told))
 
 
 def test_a_named_folder_gets_the_build_that_worked_and_serves_alone(machine, llama):
@@ -199,7 +201,7 @@ def test_the_error_names_what_stands_in_the_way(
         machine.set(f"SDK_ON_CPU_{name}", fault)
     with pytest.raises(StartError, match=named):
         machine.serve(replace(paged, **changes), llama, given)
-    entries = Opener(Places(machine.folder / "cache")).store.entries().values()
+    entries = BuildLoader(LoadOptions(machine.folder / "cache")).store.entries().values()
     assert all(each.kind != failures.KIND for each in entries)  # Nothing worked in its place.
 
 
@@ -232,7 +234,7 @@ def test_deleting_a_failure_brings_the_default_graphs_back(machine, llama):
     machine.set("SDK_ON_CPU_WRONG", "exact")
     assert machine.serve(spec, llama) == [PLAIN_GRAPHS]
     machine.set("SDK_ON_CPU_WRONG", "")
-    store = Opener(Places(machine.folder / "cache")).store
+    store = BuildLoader(LoadOptions(machine.folder / "cache")).store
     for folder, entry in store.entries().items():
         if "plain_graphs" not in entry.fields:  # Only the fallback's build stays.
             assert store.remove(folder)
@@ -248,9 +250,9 @@ def test_deleting_a_failure_brings_the_default_graphs_back(machine, llama):
 def test_a_sound_model_passes_the_check(machine, models, framework, changes):
     model = models.get("mixtral", num_local_experts=4)  # Rounding can change its experts.
     spec = make_spec(framework, model, **{"max_len": 64} | changes)
-    with machine.starter(spec, {}) as starter, closing(starter.open()):
-        check = starter.report.check
-    assert not starter.report.fallbacks
+    with machine.startup(spec, {}) as startup, closing(startup.open()):
+        check = startup.report.check
+    assert not startup.report.fallbacks
     assert all(each < check.tolerance / 2 for each in check.differences.values())
 
 
@@ -274,8 +276,8 @@ def test_an_unknown_error_stays_local_if_nothing_else_compiled(machine, paged, l
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "context_encoding:70")
     assert machine.serve(paged, llama, shared=shared.as_uri()) == [SLOT_CACHE]
     assert machine.serve(paged, llama, may_compile=False) == [SLOT_CACHE]
-    with closing(Opener(Places(machine.folder / "elsewhere", shared.as_uri()))) as opener:
-        assert failures.recall(opener.store, opener.failure_key(paged)) is None
+    with closing(BuildLoader(LoadOptions(machine.folder / "elsewhere", shared.as_uri()))) as loader:
+        assert failures.recall(loader.store, loader.failure_key(paged)) is None
 
 
 def test_a_child_that_is_killed_once_during_the_check_costs_no_fallback(machine, llama):

@@ -102,7 +102,7 @@ def test_a_server_compiles_once_or_says_how(restore, name, where, llama, tmp_pat
         with engine(llama, where, env, **LEFT_OPEN) as running:
             running.assert_greedy(*running.run(Request(prompt(5))))
             assert (running.spec.max_len, running.spec.slots) == (96, 3)
-            return dict(running.worker.model_runner._opener.store.sources)
+            return dict(running.worker.model_runner._loader.store.sources)
 
     with pytest.raises(UnsupportedError, match=rf"outdated.*{NO_COMPILE}.*compile --newest"):
         sources(**{NO_COMPILE: "1"})

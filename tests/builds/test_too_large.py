@@ -34,9 +34,9 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import StartError
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
-from vllm_neuron.frameworks.static.graph.shapes import Layout
+from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
 from vllm_neuron.settings import framework, shrinking
-from vllm_neuron.settings.fallbacks import Ladder, NoFallbackError
+from vllm_neuron.settings.fallbacks import FallbackChain, NoFallbackError
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 TOO_LARGE = [code for code, each in (KNOWN_ERRORS | LOAD_ERRORS).items() if each.is_too_large]
@@ -74,9 +74,9 @@ def serves_again(machine, spec, model, steps):
     assert machine.serve(spec, model, artifacts=named, may_compile=False) == steps
     alone = {"artifacts": named, "cache": machine.folder / "empty", "may_compile": False}
     for start in spec, first:  # The settings take the sizes from the folder, as in the second.
-        with machine.starter(start, {}, **alone) as starter:
-            starter.compile()
-        assert starter.spec == first and [each.step for each in starter.report.fallbacks] == steps
+        with machine.startup(start, {}, **alone) as startup:
+            startup.compile()
+        assert startup.spec == first and [each.step for each in startup.report.fallbacks] == steps
 
 
 @pytest.mark.parametrize(("name", "code"), [(NXDI, "NCC_EXSP001"), (STATIC, "NCC_EXTP004")])
@@ -171,24 +171,24 @@ def test_stages_may_have_different_prefills(machine, load_fails, models):
     model = models.get("llama", num_hidden_layers=4, tie_word_embeddings=True)
     spec = make_spec(STATIC, model, cpu=False, stages=[2, 2], stage=0, slots=2)
     load_fails("1")
-    with machine.starter(spec, {}) as starter, closing(starter.open()):
-        assert starter.spec == replace(spec, prefill_buckets=[128])
-    parts = [starter.spec, replace(spec, stage=1)]
+    with machine.startup(spec, {}) as startup, closing(startup.open()):
+        assert startup.spec == replace(spec, prefill_buckets=[128])
+    parts = [startup.spec, replace(spec, stage=1)]
     with pipeline(SimpleNamespace(by_stage=lambda: parts, steps_in_flight=3)) as device:
         generation.prompt_lengths(Checker(device, replace(spec, stage=None), model.hf))
 
 
 @pytest.fixture
 def descend(monkeypatch):
-    """Takes a Spec down the whole ladder. Returns each step with its Spec, and the last error."""
+    """Takes a Spec down the whole chain. Returns each step with its Spec, and the last error."""
     monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "0")
     monkeypatch.setattr(framework, "candidates", lambda _: [NXDI, TNX, STATIC])
 
     def walk(spec, failure, **given):
-        ladder, taken = Ladder(spec, given | {"override_neuron_config": spec.overrides}), []
+        chain, taken = FallbackChain(spec, given | {"override_neuron_config": spec.overrides}), []
         while True:
             try:
-                spec, step = ladder.step_down(spec, failure)
+                spec, step = chain.step_down(spec, failure)
             except NoFallbackError as error:
                 return taken, str(error)
             taken.append((step.step, spec))
@@ -222,7 +222,7 @@ def test_a_scoring_graph_gets_no_step_that_leaves_it_as_large(descend):
 @pytest.mark.parametrize("max_len", [100, 300, 4096])
 def test_the_ladder_knows_the_longest_static_prefill(max_len):
     spec = replace(SPECS["static"], max_len=max_len)
-    assert shrinking.longest_prefill(spec) == -(-Layout(spec).widths[-1] // 128) * 128
+    assert shrinking.longest_prefill(spec) == -(-GraphShapes(spec).widths[-1] // 128) * 128
 
 
 def test_a_large_cache_is_cut_before_the_buckets_and_a_fused_graph_before_both(descend):

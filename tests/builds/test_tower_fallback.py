@@ -31,18 +31,18 @@ def machine(tmp_path, monkeypatch):
 
 
 def serve(machine, model, **places):
-    """The Starter of a device whose answer about an image equals Hugging Face's."""
+    """The Startup of a device whose answer about an image equals Hugging Face's."""
     with (
-        machine.starter(compiled(model, **SIZES), {}, **places) as starter,
-        closing(starter.open()) as device,
+        machine.startup(compiled(model, **SIZES), {}, **places) as startup,
+        closing(startup.open()) as device,
     ):
-        session = Session(device, starter.spec, model)
+        session = Session(device, startup.spec, model)
         session.answer(session.add(0, (1, 2, 3)))
-    return starter
+    return startup
 
 
-def steps(starter):
-    return [each.step for each in starter.report.fallbacks]
+def steps(startup):
+    return [each.step for each in startup.report.fallbacks]
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,8 @@ def test_a_tower_that_does_not_compile_is_not_tried_again(machine, models):
 
 def test_a_wrong_tower_in_a_named_folder_moves_to_the_host_too(machine, models):
     model, named = seeing(models, "llava"), machine.folder / "named"
-    with machine.starter(compiled(model, **SIZES), {}, artifacts=named) as starter:
-        starter.compile()
+    with machine.startup(compiled(model, **SIZES), {}, artifacts=named) as startup:
+        startup.compile()
     machine.set("SDK_ON_CPU_WRONG", "tower")
     assert steps(serve(machine, model, artifacts=named)) == [HOST_TOWER]
 
@@ -91,9 +91,9 @@ def test_a_wrong_tower_in_a_named_folder_moves_to_the_host_too(machine, models):
 def test_a_check_that_fails_with_random_weights_is_not_held_against_real_ones(machine, models):
     spec = compiled(model := seeing(models, "llava"), **SIZES)
     machine.set("SDK_ON_CPU_WRONG", "tower-nan")
-    with machine.starter(replace(spec, model=replace(spec.model, is_random=True)), {}) as starter:
-        starter.open().close()
-    assert steps(starter) == [HOST_TOWER]
+    with machine.startup(replace(spec, model=replace(spec.model, is_random=True)), {}) as startup:
+        startup.open().close()
+    assert steps(startup) == [HOST_TOWER]
     machine.set("SDK_ON_CPU_WRONG", "")
     assert not steps(serve(machine, model))
 

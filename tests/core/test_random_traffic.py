@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from tests.core import fake_device
 from tests.core.fake_device import CRASH, OVERFLOW, OVERFLOWING_WEIGHTS, WEIGHTS_FILE, FakeDevice
 from tests.core.fake_engine import FakeEngine, Request
-from vllm_neuron.core.adapter_files import hold
+from vllm_neuron.core.adapter_files import snapshot
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
@@ -31,12 +31,12 @@ MAX_LEN, BLOCK, SLOTS = 32, 4, 3
 
 CACHES = {
     "slots": (None, {}),
-    "paged": (Paging(BLOCK, 14, 8), {"prefill_piece": 5, "clears_blocks": True}),
+    "paged": (Paging(BLOCK, 14, 8), {"prefill_chunk": 5, "clears_blocks": True}),
     "paged-at-marks": (
         Paging(BLOCK, 14, 8),
         {"resume_positions": range(0, MAX_LEN, 8), "clears_blocks": True},
     ),
-    "recurrent": (Paging(BLOCK, 14, 8), {"prefill_piece": 5, "is_recurrent": True}),
+    "recurrent": (Paging(BLOCK, 14, 8), {"prefill_chunk": 5, "is_recurrent": True}),
 }
 SAMPLERS = {
     "host": {},
@@ -153,7 +153,7 @@ class Traffic:
         name = name if self._has_adapters and self._weights.get(name) else None
         processors = processor_of(kind, prompt, lambda: request)
         options = Options(max_tokens=max_tokens, processors=processors, **OPTIONS[kind])
-        request = Request(prompt, options, name, name and hold(str(self._folder / name)))
+        request = Request(prompt, options, name, name and snapshot(str(self._folder / name)))
         request.picture = picture if prefix and self._takes_pictures else 0
         self.requests[request] = kind, self._weights.get(name)
         self.engine.waiting.append(request)

@@ -62,9 +62,9 @@ def break_every_rule(model):
         state = state * decay + key.mT * written
         return query @ state, state
 
-    def inputs(self, graph, rows, inputs=shapes.Layout.inputs):
+    def inputs(self, graph, rows, inputs=shapes.GraphShapes.inputs):
         made = inputs(self, graph, rows)
-        made.writes[made.writes >= self.scratch * self.block] = self.scratch * self.block
+        made.slot_mapping[made.slot_mapping >= self.scratch * self.block] = self.scratch * self.block
         return made
 
     def summed(module, part):
@@ -78,8 +78,8 @@ def break_every_rule(model):
 
     scans._step, linear.summed, moe._of_all = step, summed, of_all
     kv_cache.with_slots_written = lambda table, slots, rows: table.index_copy(0, slots, rows)
-    shapes.Layout.inputs, shapes._in_tiles = inputs, lambda width: width
-    collectives.Cores.join = lambda self, share: self.gather(share)
+    shapes.GraphShapes.inputs, shapes._in_tiles = inputs, lambda width: width
+    collectives.Collectives.join = lambda self, share: self.gather(share)
 
     def wasteful(module, inputs, logits):
         if logits.device.type != "xla":

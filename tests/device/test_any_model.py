@@ -43,7 +43,7 @@ def test_architecture(models, model_type):
     spec = make_spec(STATIC, model, max_len=48, slots=3)
     conforms(spec, model)
     spec = replace(spec, cpu=False)
-    module = builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    module = builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
     with closing(builder.device(builder.Eager(module), spec, Plan(1))) as device:
         checker = Checker(device, spec, model.hf)
         for case in generation.staggered_batches, exact.exact_draws:
@@ -136,7 +136,7 @@ def test_a_model_whose_shapes_follow_its_data_is_refused_before_compiling(llama)
         return output * 2 if output.abs().max() < 0 else output
 
     spec = make_spec(STATIC, llama, cpu=False)
-    model = weights.fill(weights.hollow(spec), spec)
+    model = weights.fill(weights.empty_model(spec), spec)
     model.model.norm.register_forward_hook(branch)
     with pytest.raises(ValueError, match="depend on its data"):
         builder.for_tracing(model, spec)

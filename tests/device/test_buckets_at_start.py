@@ -67,7 +67,7 @@ def test_a_larger_graph_must_win_clearly(monkeypatch, log, short, long, chosen):
 def test_a_call_gets_the_fastest_graph_that_holds_it(monkeypatch):
     few, other_kind = Bucket("decode", 2, 1, 1024), Bucket("prefill", 8, 128, 2048)
     choice = timed(monkeypatch, {few: [30], SHORT: [10], LONG: [20], other_kind: [1]})
-    assert [choice.choose(few, 2, 1, span) for span in (512, 513)] == [SHORT, LONG]
+    assert [choice.choose(few, 2, 1, context_len) for context_len in (512, 513)] == [SHORT, LONG]
     assert choice.choose(LONG, 3, 1, 513) == LONG
 
 

@@ -16,7 +16,7 @@ from vllm_neuron.cli import check
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph import builder, weights
-from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolingLayout
+from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.model import activations
 from vllm_neuron.settings import cache, pooling
@@ -45,13 +45,13 @@ def test_a_classifier_equals_hugging_face_and_is_static(kind, tmp_path):
     audit(spec := spec_for(model))
     conforms(spec, model, embeddings.CASES)
     spec = replace(spec, cpu=False)
-    builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
 
 
 def test_an_encoder_that_embeds_is_static(models):
     spec = make_spec(STATIC, models.get("bert"), cpu=False)
     spec = replace(spec, model=replace(spec.model, pooling="mean"))
-    module = builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    module = builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
     inputs = next(iter(builder.examples(spec).values()))
     assert module(*inputs)[0].shape == (spec.slots, 64)
 
@@ -105,7 +105,7 @@ def test_a_decoder_is_scored_before_its_trailing_padding_tokens(tmp_path):
 
 def test_every_prompt_gets_one_row_that_is_wide_enough(llama):
     layout, chance = (
-        PoolingLayout(make_spec(STATIC, llama, max_len=1000, slots=64)),
+        PoolerShapes(make_spec(STATIC, llama, max_len=1000, slots=64)),
         random.Random(0),
     )
     for count in range(65):
@@ -122,7 +122,7 @@ def test_every_prompt_gets_one_row_that_is_wide_enough(llama):
 def test_most_positions_are_real_at_the_default_settings(llama):
     spec = make_spec(STATIC, llama, cpu=False, max_len=512)
     spec = cache.with_default_slots(replace(spec, model=replace(spec.model, pooling="last")), {})
-    layout, lengths, computed = PoolingLayout(spec), benchmark.lengths(1024, 0.8), 0
+    layout, lengths, computed = PoolerShapes(spec), benchmark.lengths(1024, 0.8), 0
     for first in range(0, len(lengths), spec.slots):
         rows = [Row(0, 0, [2] * each, Outputs.POOLED) for each in lengths[first:][: spec.slots]]
         computed += sum(batch.rows * batch.width for batch, _ in layout.calls(rows))

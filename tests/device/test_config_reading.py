@@ -53,13 +53,13 @@ def written(folder, config, changes=None):
 
 def frequencies(checkpoint):
     """Each table of RoPE's frequencies in the model."""
-    model = loader.hollow(checkpoint, torch.float32)
+    model = loader.empty_model(checkpoint, torch.float32)
     names = dict(model.named_buffers())
     return [each for name, each in names.items() if "inv_freq" in name and "original" not in name]
 
 
 def assert_yarn(checkpoint):
-    rotary = loader.hollow(checkpoint, torch.float32).model.rotary_emb
+    rotary = loader.empty_model(checkpoint, torch.float32).model.rotary_emb
     torch.testing.assert_close(rotary.inv_freq, yarn_frequencies())
     assert rotary.attention_scaling == pytest.approx(1 + 0.1 * math.log(FACTOR))
 

@@ -24,7 +24,7 @@ from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.frameworks.static.graph.parallel import stage
 from vllm_neuron.frameworks.static.support import why_unsupported
 from vllm_neuron.model import miniature
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.model.peft import adaptable
@@ -77,7 +77,7 @@ def test_each_layer_gets_the_window_of_its_own_mask(model_type, config, expected
 def test_the_copy_of_a_70b_model_is_small():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
     made = miniature.of(unsaved("llama", 131072, **LLAMA_8B | sizes | {"num_hidden_layers": 80}))
-    assert skeleton(made.checkpoint).num_parameters() < 3e6 and made.length < 64
+    assert meta_model(made.checkpoint).num_parameters() < 3e6 and made.length < 64
     assert len(made.true_localities) == 80
 
 

@@ -28,8 +28,8 @@ def llama_8b(framework, max_len=4096, slots=8, tp=2, **config):
     return Spec(framework, model, "bfloat16", max_len, slots, tp=tp)
 
 
-def holding(spec):
-    return frameworks.get(spec.framework).holding(spec.model, spec)
+def memory_estimate(spec):
+    return frameworks.get(spec.framework).memory_estimate(spec.model, spec)
 
 
 @pytest.mark.parametrize(("tokens", "least", "most"), [(256, 0.68, 0.81), (512, 0.96, 1.01)])
@@ -55,15 +55,15 @@ def test_static_graphs_hold_the_activations_of_every_expert():
     def scratchpad(experts):
         sizes = {"num_hidden_layers": 1, "num_local_experts": experts}
         spec = llama_8b(STATIC, model_type="mixtral", **sizes)
-        assert holding(spec).layers.with_experts == 1
-        return holding(spec).scratchpad(Bucket("prefill", 1, 512, 512), spec)
+        assert memory_estimate(spec).layers.with_experts == 1
+        return memory_estimate(spec).scratchpad(Bucket("prefill", 1, 512, 512), spec)
 
     assert scratchpad(16) - scratchpad(8) == 8 * 512 * (2 * 14336 // 2) * 2
 
 
 def test_a_stage_and_the_host_pay_only_for_their_own_graphs():
     spec = llama_8b(STATIC, num_hidden_layers=4)
-    assert holding(replace(spec, stages=[1, 3], stage=1)).layers.dense == 3
+    assert memory_estimate(replace(spec, stages=[1, 3], stage=1)).layers.dense == 3
     assert Footprint.of(replace(spec, cpu=True, tp=1)).graphs == 0
 
 
@@ -85,7 +85,7 @@ def test_a_librarys_graphs_are_all_counted(llama, tmp_path, monkeypatch, changes
     monkeypatch.setenv("SDK_ON_CPU_GRAPH_LOG", str(log := tmp_path / "graphs"))
     spec = make_spec(sdk.FRAMEWORK, llama, max_len=300, **changes)
     with opened(spec, cache=tmp_path / "cache"):
-        assert len(holding(spec).graphs(spec)) == len(log.read_text().splitlines())
+        assert len(memory_estimate(spec).graphs(spec)) == len(log.read_text().splitlines())
 
 
 def test_the_cache_gives_up_only_what_the_graphs_need_beyond_the_flags_share():

@@ -14,7 +14,7 @@ from tests.support.architectures import LATENT, tiny
 from tests.support.devices import conforms, make_spec, opened
 from tests.support.models import Model, prompt
 from vllm_neuron.builds import key
-from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.checks import startup
 from vllm_neuron.checks.conformance import adapters, generation, sampler
 from vllm_neuron.checks.conformance.checker import Checker
@@ -25,7 +25,7 @@ from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.layers import int8, moe, moe_weights, scans
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.parallel.shards import Heads
-from vllm_neuron.frameworks.static.graph.shapes import Layout
+from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
 from vllm_neuron.frameworks.static.support import why_unsupported
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="these are for transformers 4.57 and 5")
@@ -90,8 +90,8 @@ def test_nan_in_a_token_or_in_an_expert_reaches_no_other(models):
 )
 def test_a_lone_row_gets_graphs_if_it_reads_far_fewer_experts(models, count, slots, batches):
     spec = compiled(models.get("mixtral", num_local_experts=count), slots=slots, max_len=256)
-    assert [each.batch for each in Layout(spec).graphs() if each.kind == "decode"] == batches
-    few = Layout(replace(spec, max_len=1024, few_buckets=True)).graphs()
+    assert [each.batch for each in GraphShapes(spec).graphs() if each.kind == "decode"] == batches
+    few = GraphShapes(replace(spec, max_len=1024, few_buckets=True)).graphs()
     assert [each.tag for each in few] == [
         f"decode_{slots}x1_1024", "prefill_1x512_1024", "score_1x128_1024",
     ]  # fmt: skip
@@ -149,7 +149,7 @@ def test_each_of_four_cores_holds_a_quarter(models, model_type):
 @needs_5
 def test_attention_that_mixes_its_heads_is_not_split_by_them(models):
     model = models.get("diffllama", num_key_value_heads=4)
-    with closing(Opener(Places()).open(spec := compiled(model, tp=2))) as device:
+    with closing(BuildLoader(LoadOptions()).open(spec := compiled(model, tp=2))) as device:
         generation.staggered_batches(Checker(device, spec, model.hf))
 
 
@@ -254,7 +254,7 @@ def test_8_bit_weights_give_the_rounded_models_answers(models, model_type, tp):
 def test_bfloat16(models, model_type):
     model = tiny(models, model_type)
     spec = make_spec(STATIC, model, max_len=48, dtype="bfloat16", cpu=False)
-    module = builder.for_tracing(weights.fill(weights.hollow(spec), spec), spec)
+    module = builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
     with closing(builder.device(builder.Eager(module), spec, Plan(1))) as device:
         report = startup.check(device, spec)
     assert not (report.logits_fault or report.sampler_fault) and len(report.differences) == 3

@@ -36,8 +36,8 @@ def slow(*values):
 def assert_close(spec):
     if sdk.IS_REAL:
         pytest.skip("only the stand-in counts memory")
-    with memory.counting(spec) as holdings, opened(spec):
-        held = max(holdings.by_rank())
+    with memory.counting(spec) as estimates, opened(spec):
+        held = max(estimates.by_rank())
     # TNX's inputs and outputs are counted generously, and they are a large part of a tiny model.
     margin = 1.15 if spec.framework == TNX else 1.05
     if spec.framework == TNX and spec.model.config["num_attention_heads"] % spec.tp:

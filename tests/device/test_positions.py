@@ -20,7 +20,7 @@ both_forms = pytest.mark.parametrize("cpu", [True, False], ids=["cpu-mode", "tra
 
 
 def loaded(spec):
-    return weights.fill(weights.hollow(spec), spec)
+    return weights.fill(weights.empty_model(spec), spec)
 
 
 def assembled(model, spec):

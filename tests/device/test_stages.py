@@ -18,7 +18,7 @@ from vllm_neuron.errors import DeviceLostError, UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.checks import equivalence
 from vllm_neuron.model import stages
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.weights import loader
 from vllm_neuron.pipeline.device import Calls, PipelineDevice
 from vllm_neuron.pipeline.stage import Stage
@@ -62,9 +62,9 @@ def test_architecture(models, model_type):
     model = tiny(models, model_type)
     if model_type in REFUSED:
         with pytest.raises(UnsupportedError, match=REFUSED[model_type]):
-            stages.balanced(skeleton(model.checkpoint), 2)
+            stages.balanced(meta_model(model.checkpoint), 2)
         return
-    counts = stages.balanced(skeleton(model.checkpoint), 2)
+    counts = stages.balanced(meta_model(model.checkpoint), 2)
     spec = make_spec(STATIC, model, max_len=48, slots=3, stages=counts)
     conforms(spec, model, [generation.staggered_batches, generation.every_position])
 
@@ -92,14 +92,14 @@ def test_three_uneven_stages(models, changes):
 def test_experts_on_two_cores(models, model_type):
     sdk.require_model_builder()
     model = tiny(models, model_type)
-    counts = stages.balanced(skeleton(model.checkpoint), 2)
+    counts = stages.balanced(meta_model(model.checkpoint), 2)
     spec = make_spec(STATIC, model, cpu=False, tp=2, max_len=48, stages=counts)
     conforms(spec, model, [generation.staggered_batches, exact.exact_draws])
 
 
 def test_a_stage_reads_and_holds_only_its_share(models, monkeypatch):
     model = models.get("llama", num_hidden_layers=10)
-    counts = stages.balanced(skeleton(model.checkpoint), 3)
+    counts = stages.balanced(meta_model(model.checkpoint), 3)
     spec = make_spec(STATIC, model, max_len=16, slots=1, stages=counts)
     equivalence.require(spec)  # The random weights of its small copy are not counted.
     whole, read, values = 4 * model.hf.num_parameters(), [], loader._values
@@ -113,7 +113,7 @@ def test_a_stage_reads_and_holds_only_its_share(models, monkeypatch):
 
 def test_too_many_stages(llama):
     with pytest.raises(UnsupportedError, match="2 layers, too few for 3 stages"):
-        stages.balanced(skeleton(llama.checkpoint), 3)
+        stages.balanced(meta_model(llama.checkpoint), 3)
 
 
 def test_a_failed_stage_refuses_the_steps_behind_it_until_the_cache_is_cleared(llama):

@@ -61,7 +61,7 @@ def audit_on(checkpoint, frameworks=(STATIC, NXDI, TNX)):
 
 
 def loaded(checkpoint):
-    return loader.fill(loader.hollow(checkpoint, torch.float32), checkpoint)
+    return loader.fill(loader.empty_model(checkpoint, torch.float32), checkpoint)
 
 
 def assert_same_logits(model):

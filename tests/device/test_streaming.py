@@ -59,7 +59,7 @@ def test_the_first_spelling_of_layer_norms_is_streamed(models, tmp_path):
 def test_the_stream_keeps_no_tensor_that_it_has_given(models, tmp_path):
     model = quantized(models.get("mixtral", **CONVERTED["mixtral"]), "fp8-block", tmp_path / "fp8")
     checkpoint, given = model.checkpoint, []
-    for _, tensor in loader.stream(loader.hollow(checkpoint, torch.bfloat16), checkpoint):
+    for _, tensor in loader.stream(loader.empty_model(checkpoint, torch.bfloat16), checkpoint):
         assert tensor.dtype == torch.bfloat16
         given.append(weakref.ref(tensor))
         assert [each() is not None for each in given].count(True) == 1

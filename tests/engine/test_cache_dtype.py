@@ -16,8 +16,8 @@ from vllm_neuron.builds.failures import Failure
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.registry import NXDI, TNX
-from vllm_neuron.settings.fallbacks import Ladder, NoFallbackError
-from vllm_neuron.settings.resolve import given_of, spec_of
+from vllm_neuron.settings.fallbacks import FallbackChain, NoFallbackError
+from vllm_neuron.settings.resolve import spec_of, user_args_of
 
 SIZES = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 2}
 SLOW = pytest.mark.slow
@@ -155,10 +155,10 @@ def test_every_fallback_keeps_it(llama, monkeypatch):
     for name in "VLLM_NEURON_FRAMEWORK", "VLLM_NEURON_CPU_MODE":
         monkeypatch.delenv(name, raising=False)
     specs = [spec_of(config)]
-    ladder = Ladder(specs[0], given_of(config))
+    chain = FallbackChain(specs[0], user_args_of(config))
     with pytest.raises(NoFallbackError) as end:
         for _ in range(20):
-            specs.append(ladder.step_down(specs[-1], Failure("compile", "It failed."))[0])
+            specs.append(chain.step_down(specs[-1], Failure("compile", "It failed."))[0])
     assert {spec.overrides["kv_cache_dtype"] for spec in specs} == {"fp8"}
     if IS_RECENT_NXDI:
         assert len(specs) > 2 and "remove --kv-cache-dtype" in str(end.value)

@@ -16,7 +16,7 @@ from vllm_neuron.builds.key import GRAPH_FORMAT
 from vllm_neuron.builds.manifest import Manifest
 from vllm_neuron.compat import versions
 from vllm_neuron.settings import draft_method
-from vllm_neuron.settings.resolve import given_of, spec_of
+from vllm_neuron.settings.resolve import spec_of, user_args_of
 
 
 def from_flags(*flags):
@@ -47,9 +47,9 @@ def test_one_core_contradicts_a_build_for_two(llama, tmp_path):
 
 def test_a_share_of_memory_counts_as_chosen_only_if_it_was_passed(llama):
     with engine(llama) as running:
-        assert "gpu_memory_utilization" not in given_of(running.llm.llm_engine.vllm_config)
+        assert "gpu_memory_utilization" not in user_args_of(running.llm.llm_engine.vllm_config)
     share = EngineArgs.gpu_memory_utilization or 0.9
-    chosen = given_of(configure(llama, gpu_memory_utilization=share))
+    chosen = user_args_of(configure(llama, gpu_memory_utilization=share))
     assert chosen["gpu_memory_utilization"] == share
 
 

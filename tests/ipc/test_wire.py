@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from vllm_neuron.device.interface import Embedded, Mode, Outputs, Result, Row, text_places
+from vllm_neuron.device.interface import Embedded, Mode, Outputs, Result, Row, text_positions
 from vllm_neuron.device.spec import Adopted, Lora, Paging, Spec, Speculation
 from vllm_neuron.ipc import wire
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -51,7 +51,7 @@ def test_a_row(sampling):
     row = Row(1, 2, [3, 4], outputs, sampling, 5, [6, 7], [8, 9], Mode.DRAFT_AND_VERIFY)
     row.second_text, row.in_largest_graph = [1, 2], True
     vectors = np.arange(6, dtype=np.float32).reshape(2, 3)
-    row.embedded = Embedded(-3, text_places(2, 4), vectors.T)
+    row.embedded = Embedded(-3, text_positions(2, 4), vectors.T)
     row.hidden = vectors + 1
     row.image = {"pixel_values": vectors, "mask": vectors > 2}
     for each in row, outputs:

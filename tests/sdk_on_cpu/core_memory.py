@@ -16,7 +16,7 @@ from unittest import mock
 from torch import Tensor
 
 
-class Holdings:
+class Allocations:
     """What was put on the cores. A tensor no longer counts once its owner has dropped it."""
 
     def __init__(self) -> None:
@@ -53,18 +53,18 @@ def _size(tensor: Tensor) -> int:
 
 
 @contextmanager
-def counting(is_tnx: bool) -> Iterator[Holdings]:
+def counting(is_tnx: bool) -> Iterator[Allocations]:
     """Watches the models that are loaded within this block."""
-    holdings = Holdings()
+    allocations = Allocations()
     with ExitStack() as patches:
-        for owner, name, watcher in (_tnx if is_tnx else _nxd)(holdings):
+        for owner, name, watcher in (_tnx if is_tnx else _nxd)(allocations):
             patches.enter_context(mock.patch.object(owner, name, watcher))
-        yield holdings
+        yield allocations
     if is_tnx:
         gc.collect()  # TNX drops some of the tensors that it uploads.
 
 
-def _nxd(holdings: Holdings) -> list[tuple[Any, str, Any]]:
+def _nxd(allocations: Allocations) -> list[tuple[Any, str, Any]]:
     from nxdi_on_cpu.runtime import Runtime
     from nxdi_on_cpu.spmd import SPMDModel
 
@@ -72,23 +72,23 @@ def _nxd(holdings: Holdings) -> list[tuple[Any, str, Any]]:
 
     def program(self: Any, *arguments: Any, **options: Any) -> None:
         load_program(self, *arguments, **options)
-        holdings.programs.add(self)
+        allocations.programs.add(self)
 
     def graph(self: Any, states: Any, weights: Any, *arguments: Any) -> None:
         load_graph(self, states, weights, *arguments)
-        holdings.graphs[self] = states, weights
+        allocations.graphs[self] = states, weights
 
     return [(Runtime, "initialize", program), (SPMDModel, "initialize", graph)]
 
 
-def _tnx(holdings: Holdings) -> list[tuple[Any, str, Any]]:
+def _tnx(allocations: Allocations) -> list[tuple[Any, str, Any]]:
     from tnx_on_cpu.runtime import _DeviceTensor
 
     original = _DeviceTensor.holding
 
     def holding(ranks: Tensor) -> Any:
         tensor = original(ranks)
-        holdings.uploads.append(weakref.ref(tensor))
+        allocations.uploads.append(weakref.ref(tensor))
         return tensor
 
     return [(_DeviceTensor, "holding", staticmethod(holding))]

@@ -7,7 +7,7 @@ from unittest import mock
 
 from tests.support import memory, sdk
 from vllm_neuron import frameworks
-from vllm_neuron.builds.loader import Opener, Places
+from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.checks.conformance import generation
 from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.spec import Paging, Spec, Speculation
@@ -31,12 +31,12 @@ def make_spec(framework, model, paged=False, **changes):
 def opened(spec, **places):
     assert frameworks.get(spec.framework).why_unsupported(spec) is None
     variables = {"VLLM_NEURON_PYTHON": places["python"]} if places.get("python") else {}
-    with mock.patch.dict(os.environ, variables), memory.counting(spec, variables) as holdings:
-        opener = Opener(Places(**places))
-        device = opener.open(spec)
-    with closing(opener), closing(device):
-        if holdings:
-            memory.assert_estimate_covers(spec, holdings.by_rank())
+    with mock.patch.dict(os.environ, variables), memory.counting(spec, variables) as estimates:
+        loader = BuildLoader(LoadOptions(**places))
+        device = loader.open(spec)
+    with closing(loader), closing(device):
+        if estimates:
+            memory.assert_estimate_covers(spec, estimates.by_rank())
         yield device
         if spec.cpu and not variables:  # Its cache is sized by the first call.
             memory.assert_estimate_covers(spec, [memory.held_on_host(device)])

@@ -23,8 +23,8 @@ class KnownError(NamedTuple):
     pattern: str  # A regular expression that finds the error in the tool's output.
     meaning: str
     remedy: str
-    # The steps of the fallback ladder that avoid the error, best first. If none of them would
-    # change the graphs, the ladder's usual steps are tried in turn.
+    # The steps of the fallback chain that avoid the error, best first. If none of them would
+    # change the graphs, the chain's usual steps are tried in turn.
     steps: tuple[str, ...] = ()
     # True if the build is too large. The usual steps are then never tried, as some enlarge a graph.
     is_too_large: bool = False

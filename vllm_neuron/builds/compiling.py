@@ -41,7 +41,9 @@ class CompileError(RuntimeError):
         super().__init__(message)
         self.code = code  # A key of KNOWN_ERRORS, or None if the error is not known.
         self.graph = graph  # A key of _KINDS, if only graphs of that kind failed.
-        self.part: str | None = None  # The name of the Part that failed, which the Opener adds.
+        self.part: str | None = (
+            None  # The name of the Part that failed, which the BuildLoader adds.
+        )
 
 
 def compile_graphs(factory: DeviceFactory, spec: Spec, folder: Path, work: Path) -> None:
@@ -130,7 +132,7 @@ def _as_compile_error(error: BaseException, work: Path) -> CompileError:
         message += f" {KNOWN_ERRORS[code].meaning}"
         if code == HOST_MEMORY:
             message += f" This host has {gib(hardware.host_bytes())}."
-        # If one step of the fallback ladder avoids the error, that step is the remedy.
+        # If one step of the fallback chain avoids the error, that step is the remedy.
         if KNOWN_ERRORS[code].is_too_large or not KNOWN_ERRORS[code].steps:
             message += f" {KNOWN_ERRORS[code].remedy}"
     kinds = {_kind(_graph(log, work)) for log in failed}

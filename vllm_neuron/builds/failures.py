@@ -38,7 +38,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Fallback:
-    """One step of the fallback ladder, from a build that failed to a simpler one."""
+    """One step of the fallback chain, from a build that failed to a simpler one."""
 
     step: str  # The step's name, such as SLOT_CACHE.
     gave_up: str  # A sentence that says what the step costs the user.

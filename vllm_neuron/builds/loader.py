@@ -31,7 +31,7 @@ UPGRADE = (
 
 
 @dataclass(frozen=True)
-class Places:
+class LoadOptions:
     """Where builds are stored and where they run. None of this is part of a build's key."""
 
     cache: Path = field(default_factory=default_root)
@@ -43,27 +43,27 @@ class Places:
     wants_newest: bool = False  # Whether to add a current build beside an outdated one.
 
 
-class Opener:
+class BuildLoader:
     """Finds or compiles a Spec's builds, and loads them as a Device.
 
     It protects those builds from pruning until it is closed. Close it after the Device, which needs
     them in order to restart.
     """
 
-    def __init__(self, places: Places) -> None:
-        self.store = Store(places.cache, SharedCache(places.shared) if places.shared else None)
+    def __init__(self, options: LoadOptions) -> None:
+        self.store = Store(options.cache, SharedCache(options.shared) if options.shared else None)
         # The folder that NEURON_COMPILED_ARTIFACTS names, if all that it has is an outdated build.
         self.outdated: Path | None = None
-        named = places.artifacts and artifacts.newest(places.artifacts)
+        named = options.artifacts and artifacts.newest(options.artifacts)
         if named and artifacts.holds_outdated(named):
-            if places.wants_newest:
+            if options.wants_newest:
                 named = artifacts.successor(named)
             else:
                 self.outdated, named = named, None
-        self._places = replace(places, artifacts=named)
-        self._weights = functools.partial(weights.digest, places.cache / "checksums")
-        if places.python:
-            logger.info("The framework runs under %s: %s.", places.python, installed.current())
+        self._load_options = replace(options, artifacts=named)
+        self._weights = functools.partial(weights.digest, options.cache / "checksums")
+        if options.python:
+            logger.info("The framework runs under %s: %s.", options.python, installed.current())
         self._factory = self._new_factory()
 
     def open(self, spec: Spec) -> Device:
@@ -102,7 +102,7 @@ class Opener:
 
     def export(self, parts: dict[Part, Spec], steps: list[failures.Fallback]) -> dict[Part, Spec]:
         """Copies the builds to NEURON_COMPILED_ARTIFACTS, if that is set and lacks them."""
-        if not (named := self._places.artifacts) or parts[Part.TARGET].adopted:
+        if not (named := self._load_options.artifacts) or parts[Part.TARGET].adopted:
             return parts
         exported = dict(parts)
         for name, part in parts.items():
@@ -128,11 +128,11 @@ class Opener:
 
     def can_provide(self, spec: Spec) -> bool:
         """Whether this Spec's builds could be found or compiled, in place of the current ones."""
-        return not self.artifacts_build(spec) and (self._places.may_compile or self.has(spec))
+        return not self.artifacts_build(spec) and (self._load_options.may_compile or self.has(spec))
 
     def artifacts_build(self, spec: Spec) -> Path | None:
         """Returns the folder that NEURON_COMPILED_ARTIFACTS names, if it holds a build."""
-        named = self._places.artifacts
+        named = self._load_options.artifacts
         return named if named and (spec.adopted or artifacts.is_ours(named)) else None
 
     def failure_key(self, spec: Spec) -> key.Key:
@@ -160,12 +160,12 @@ class Opener:
         self.store.close()
 
     def _new_factory(self) -> DeviceFactory:
-        python = self._places.python
-        return RemoteFactory(python, self._places.step_timeout) if python else LocalFactory()
+        python = self._load_options.python
+        return RemoteFactory(python, self._load_options.step_timeout) if python else LocalFactory()
 
     def _with_graphs(self, part: Spec, subfolder: str) -> Spec:
         """Returns the part with its build, from the user's folder, a cache or a new compile."""
-        if named := self._places.artifacts:
+        if named := self._load_options.artifacts:
             if part.adopted:
                 return replace(part, build=str(named))
             if artifacts.is_ours(named / subfolder):
@@ -175,7 +175,7 @@ class Opener:
         build_key = key.of_graphs(part, self._weights)
 
         def make(folder: Path) -> None:
-            if not self._places.may_compile:
+            if not self._load_options.may_compile:
                 raise self._may_not_compile()
             compiling.compile_graphs(self._factory, part, folder, self._work() / build_key.digest)
 

@@ -16,7 +16,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.machine import hardware
 from vllm_neuron.model import fixed_rope
-from vllm_neuron.model.architecture import Shape, auto_class
+from vllm_neuron.model.architecture import ModelDims, auto_class
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights import loader
 
@@ -56,10 +56,10 @@ def _reference(spec: Spec) -> Any:
 
 def _loaded(spec: Spec) -> Any:
     """Loads Hugging Face's model on the CPU, in float32 if that takes under half of the memory."""
-    fits = Shape.of(spec.model).parameters * 4 < hardware.host_bytes() / 2
+    fits = ModelDims.of(spec.model).parameters * 4 < hardware.host_bytes() / 2
     dtype = torch.float32 if fits else getattr(torch, spec.dtype)
     if not spec.model.is_plain:  # transformers would leave a decoder's weights random or packed.
-        return loader.fill(loader.hollow(spec.model, dtype), spec.model)
+        return loader.fill(loader.empty_model(spec.model, dtype), spec.model)
     model = auto_class(spec.model).from_pretrained(
         spec.model.path,
         config=load_config(spec.model),

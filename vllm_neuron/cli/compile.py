@@ -44,11 +44,11 @@ def resolved(words: list[str]) -> Any:
 def compile_only(words: list[str], wants_newest: bool = False) -> Report:
     """Compiles the builds that `vllm serve` would need with these flags, and loads nothing."""
     config = resolved(words)
-    from vllm_neuron.builds.loader import UPGRADE, Opener
+    from vllm_neuron.builds.loader import UPGRADE, BuildLoader
     from vllm_neuron.engine.runner import downloaded
-    from vllm_neuron.engine.startup import Starter
+    from vllm_neuron.engine.startup import Startup
     from vllm_neuron.settings import environment, load_options
-    from vllm_neuron.settings.resolve import given_of
+    from vllm_neuron.settings.resolve import user_args_of
 
     if environment.CPU_MODE.get():
         raise ValueError("CPU mode compiles nothing. Unset VLLM_NEURON_CPU_MODE.")
@@ -59,20 +59,20 @@ def compile_only(words: list[str], wants_newest: bool = False) -> Report:
     # A pipeline's last stage comes first, because the others follow it if it falls back.
     for spec in reversed(downloaded(config, will_load=False).by_stage()):
         chosen = replace(load_options.read(spec.stage), may_compile=True, wants_newest=wants_newest)
-        with closing(Opener(chosen)) as opener:
-            has_folder = chosen.artifacts and not opener.outdated
-            if not (has_folder or chosen.shared or opener.store.is_writable()):
+        with closing(BuildLoader(chosen)) as loader:
+            has_folder = chosen.artifacts and not loader.outdated
+            if not (has_folder or chosen.shared or loader.store.is_writable()):
                 raise ValueError(f"{chosen.cache} is read-only. Set VLLM_CACHE_ROOT.")
-            starter = Starter(opener, replace(spec, plain_graphs=is_plain), given_of(config))
-            starter.compile()
-        is_plain |= spec.is_last_stage and starter.spec.plain_graphs
-        is_outdated |= bool(opener.outdated)
-        verb = "Compiled" if "compiled" in opener.store.sources else "Already built"
-        folders[:0] = starter.report.builds
-        lines[:0] = [f"{verb}: {each}" for each in starter.report.builds]
-        steps += starter.report.fallbacks
-        failures += opener.store.shared.failures if opener.store.shared else []
-        sources.update(opener.store.sources)
+            startup = Startup(loader, replace(spec, plain_graphs=is_plain), user_args_of(config))
+            startup.compile()
+        is_plain |= spec.is_last_stage and startup.spec.plain_graphs
+        is_outdated |= bool(loader.outdated)
+        verb = "Compiled" if "compiled" in loader.store.sources else "Already built"
+        folders[:0] = startup.report.builds
+        lines[:0] = [f"{verb}: {each}" for each in startup.report.builds]
+        steps += startup.report.fallbacks
+        failures += loader.store.shared.failures if loader.store.shared else []
+        sources.update(loader.store.sources)
     data: dict[str, Any] = {"builds": folders, "sources": sources, "upload_failures": failures}
     data["fallbacks"] = list(map(asdict, steps))
     lines += [f"Fallback: {step}" for step in steps]

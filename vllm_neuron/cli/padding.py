@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.device.buckets import fit, ladder, round_up
+from vllm_neuron.device.buckets import fit, geometric_buckets, round_up
 
 Ints = NDArray[np.int64]
 
@@ -37,7 +37,7 @@ def choose(counts: Mapping[int, int], max_len: int, how_many: int | None, multip
         raise ValueError(
             f"Every prompt of the sample is over {max_len} tokens. Raise --max-model-len."
         )
-    default = ladder(_SMALLEST_DEFAULT, max_len)
+    default = geometric_buckets(_SMALLEST_DEFAULT, max_len)
     chosen = optimal(served, max_len, how_many or len(default), multiple)
     total = sum(counts.values())
     return Choice(

@@ -12,7 +12,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from vllm_neuron.builds.loader import Opener
+from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.device.interface import Device, Outputs, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.registry import NXDI
@@ -52,8 +52,8 @@ def of_plain_graphs(spec: Spec) -> dict[str, float | str]:
 def _time_build(spec: Spec) -> float | str:
     try:
         with (
-            closing(Opener(replace(load_options.read(), artifacts=None))) as opener,
-            closing(opener.open(spec)) as device,
+            closing(BuildLoader(replace(load_options.read(), artifacts=None))) as loader,
+            closing(loader.open(spec)) as device,
         ):
             return decode_ms(device, spec)
     except (RuntimeError, ValueError) as error:

@@ -66,7 +66,7 @@ class Adapter:
         return peft.stamp(self.path) == self.stamp
 
 
-def hold(path: str) -> Adapter:
+def snapshot(path: str) -> Adapter:
     """Returns the adapter that is at ``path`` now, with its files read into memory.
 
     If the files are gone, it returns the last version, provided that something still holds that.

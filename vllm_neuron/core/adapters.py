@@ -6,7 +6,7 @@ import functools
 from collections import deque
 from collections.abc import Collection
 
-from vllm_neuron.core.adapter_files import Adapter, hold
+from vllm_neuron.core.adapter_files import Adapter, snapshot
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Lora
 from vllm_neuron.errors import AdapterError
@@ -57,7 +57,7 @@ class Adapters:
                 f"max_loras ({self._lora.max_loras}) adapters are pinned already. "
                 "Remove one, or raise max_loras."
             )
-        self._pinned[adapter_id] = hold(self._known[adapter_id][0])
+        self._pinned[adapter_id] = snapshot(self._known[adapter_id][0])
         return self._pinned[adapter_id]
 
     def have_room_for(self, adapters: Collection[Adapter | None]) -> bool:

@@ -23,7 +23,7 @@ from vllm_neuron.device.interface import (
     Mode,
     Outputs,
     Row,
-    text_places,
+    text_positions,
 )
 from vllm_neuron.errors import MediaError
 from vllm_neuron.model.vision import Vision
@@ -50,12 +50,12 @@ class Media:
     """A sequence's Items, and where each of its prompt's tokens lies for attention and RoPE."""
 
     def __init__(self, items: list[Item], prompt_len: int, vision: Vision) -> None:
-        self._items, self._places = items, text_places(0, prompt_len)
+        self._items, self._places = items, text_positions(0, prompt_len)
         self._shift = 0  # How far RoPE's positions lag behind after the prompt's images.
         for item in sorted(items, key=lambda each: each.positions[0]):
             self._places[item.positions, IS_EMBEDDED] = 1
-            if item.image and vision.mutual_tokens:
-                for run in item.positions.reshape(-1, vision.mutual_tokens):
+            if item.image and vision.bidirectional_tokens:
+                for run in item.positions.reshape(-1, vision.bidirectional_tokens):
                     self._places[run, FIRST_SEEN], self._places[run, LAST_SEEN] = run[0], run[-1]
             if item.image and vision.rotary_axes:
                 self._lay_out(

@@ -63,8 +63,8 @@ class Planner:
             # can take it along in a call that it has to make.
             if marks:
                 end = at_or_below(marks, end)
-            elif capabilities.prefill_piece:
-                end -= (end - start) % capabilities.prefill_piece
+            elif capabilities.prefill_chunk:
+                end -= (end - start) % capabilities.prefill_chunk
         if sampled_by is None and not sequence.is_scoring:
             end = _boundary(sequence, end)
             if end <= start:

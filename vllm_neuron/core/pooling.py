@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from vllm_neuron.core.recovery import FAULTS, Recovery, RequestError
-from vllm_neuron.core.stats import Meter
+from vllm_neuron.core.stats import TimedDevice
 from vllm_neuron.device.interface import Row
 from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.sampling.types import Logits
 
 
-def pooled(rows: list[Row], meter: Meter, recovery: Recovery) -> list[Logits | RequestError]:
+def pooled(rows: list[Row], meter: TimedDevice, recovery: Recovery) -> list[Logits | RequestError]:
     """Returns each Row's result. After a fault the Rows run alone, so that only the cause fails."""
 
     def run(batch: list[Row]) -> list[Logits | RequestError]:

@@ -24,7 +24,7 @@ class Stats:
     builds: dict[str, int] = field(default_factory=dict)  # How many builds came from each source.
 
 
-class Meter:
+class TimedDevice:
     """Wraps a Device, and splits the engine's time into the device's share and the host's.
 
     The device's share is the time that the engine spends launching calls, waiting for them and

@@ -20,7 +20,7 @@ from vllm_neuron.core.routing import route
 from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.core.sequence import Outcome, Sequence, Work
 from vllm_neuron.core.slot_table import SlotTable
-from vllm_neuron.core.stats import Meter
+from vllm_neuron.core.stats import TimedDevice
 from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError, DeviceLostError, MediaError
@@ -62,7 +62,7 @@ class Stepper:
         self._replica = replica
         self._seeds = random.Random(f"{seed} {replica}" if replica and seed is not None else seed)
         self._checked = checked = CheckedDevice(device)
-        self.meter = Meter(checked)
+        self.meter = TimedDevice(checked)
         self._slots = SlotTable(checked, spec)
         self._recovery = Recovery(checked, spec, self._forget_device, self._slots.block_contents)
         self.drafter = Drafter(self.meter, spec, self._recovery)

@@ -10,7 +10,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def ladder(smallest: int, largest: int, factor: int = 2) -> list[int]:
+def geometric_buckets(smallest: int, largest: int, factor: int = 2) -> list[int]:
     """Returns sizes that start at ``smallest``, grow by ``factor`` and end with ``largest``.
 
     A size above four fifths of ``largest`` is left out, because it would save too little padding to

@@ -69,32 +69,32 @@ class Mode(IntEnum):
     )
 
 
-# The columns of ``Embedded.places``. A token attends to the positions from its first to its last
+# The columns of ``Embedded.mm_positions``. A token attends to the positions from its first to its last
 # seen one even if they lie ahead, and RoPE may have three axes.
 IS_EMBEDDED, FIRST_SEEN, LAST_SEEN, ROTARY = 0, 1, 2, slice(3, 6)
 
 
-def text_places(start: int, end: int, shift: int = 0) -> NDArray[np.int32]:
-    places = np.tile(np.arange(start, end, dtype=np.int32)[:, None], ROTARY.stop)
-    places[:, IS_EMBEDDED] = 0
-    places[:, ROTARY] += shift
-    return places
+def text_positions(start: int, end: int, shift: int = 0) -> NDArray[np.int32]:
+    mm_positions = np.tile(np.arange(start, end, dtype=np.int32)[:, None], ROTARY.stop)
+    mm_positions[:, IS_EMBEDDED] = 0
+    mm_positions[:, ROTARY] += shift
+    return mm_positions
 
 
 class Embedded(NamedTuple):
     """What a Row needs if its prompt has images, or embeddings in place of tokens."""
 
-    shift: int  # For a token past ``places``, this is added to its position to give RoPE's.
-    places: NDArray[np.int32] | None = None  # A line for each of the Row's tokens in the prompt.
+    shift: int  # For a token past ``mm_positions``, this is added to its position to give RoPE's.
+    mm_positions: NDArray[np.int32] | None = None  # A line for each of the Row's tokens in the prompt.
     vectors: Logits | None = None  # One for each line that is marked as embedded.
 
     def split(self, count: int) -> tuple[Embedded, Embedded]:
-        if self.places is None:
+        if self.mm_positions is None:
             return self, self
-        used, vectors = int(self.places[:count, IS_EMBEDDED].sum()), self.vectors
+        used, vectors = int(self.mm_positions[:count, IS_EMBEDDED].sum()), self.vectors
         return (
-            Embedded(self.shift, self.places[:count], None if vectors is None else vectors[:used]),
-            Embedded(self.shift, self.places[count:], None if vectors is None else vectors[used:]),
+            Embedded(self.shift, self.mm_positions[:count], None if vectors is None else vectors[:used]),
+            Embedded(self.shift, self.mm_positions[count:], None if vectors is None else vectors[used:]),
         )
 
 
@@ -184,7 +184,7 @@ class Capabilities:
     # the nearest one, and computes the Row's prefix again from there.
     resume_positions: Sequence[int] = ()
     # Unless this is 0, a prompt is cheapest in calls of this many tokens, however it is scheduled.
-    prefill_piece: int = 0
+    prefill_chunk: int = 0
     # Whether it keeps a recurrent state, so that a Row must start at 0 or where the last one ended.
     is_recurrent: bool = False
     # Whether it has graphs of several sizes, and heeds a Row's ``in_largest_graph``.

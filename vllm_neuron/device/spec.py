@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_neuron.model.checkpoint import Checkpoint, Task
 
-# The steps of the fallback ladder. The compile cache stores these names.
+# The steps of the fallback chain. The compile cache stores these names.
 PLAIN_GRAPHS = "plain graphs"
 SLOT_CACHE = "slot cache"
 NO_ATTENTION_KERNEL = "no attention kernel"
@@ -125,18 +125,18 @@ class Spec:
     suppressed_tokens: list[int] = field(default_factory=list)  # No request may generate these.
     is_tower: bool = False  # Whether this is the part that holds the vision tower alone.
     adopted: Adopted | None = None
-    # The fallback ladder sets this. The draft model then does without the device's sampler or the
+    # The fallback chain sets this. The draft model then does without the device's sampler or the
     # attention kernel whenever its target does.
     plain_draft: bool = False
-    # The fallback ladder sets this too. The graphs then do without the exact sampler of
+    # The fallback chain sets this too. The graphs then do without the exact sampler of
     # sampling/in_graph.py and our other additions. On NxDI, they are the library's own.
     plain_graphs: bool = False
     # Whether to load as few graphs as can serve every length, because the usual ones do not fit.
     # Buckets that the user chose stay as they are.
     few_buckets: bool = False
-    # The fallback ladder sets this to let the compiler make graphs with more instructions.
+    # The fallback chain sets this to let the compiler make graphs with more instructions.
     high_instruction_limit: bool = False
-    host_tower: bool = False  # The fallback ladder sets this to run the vision tower on the host.
+    host_tower: bool = False  # The fallback chain sets this to run the vision tower on the host.
     # Whether the child uses the transformers 5 that is installed beside the SDK's transformers 4.
     newer_transformers: bool = False
     build: str | None = None  # The folder of a part's compiled graphs, once there is one.

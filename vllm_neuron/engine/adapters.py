@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 from vllm.lora.request import LoRARequest
 
-from vllm_neuron.core.adapter_files import Adapter, hold
+from vllm_neuron.core.adapter_files import Adapter, snapshot
 
 
-class _HoldingRequest(LoRARequest, dict=True):  # type: ignore[call-arg]
+class _RequestWithSnapshot(LoRARequest, dict=True):  # type: ignore[call-arg]
     """A LoRARequest with an extra ``adapter`` attribute, which holds the adapter's files.
 
     The attribute is not a msgspec field, so it is never sent to another process.
@@ -23,20 +23,20 @@ class _HoldingRequest(LoRARequest, dict=True):  # type: ignore[call-arg]
         return hash(self.lora_name)
 
 
-def holding(request: Any) -> Any:
+def with_snapshot(request: Any) -> Any:
     """Returns a copy of the LoRARequest that holds the adapter's files as they are now.
 
     The files stay in memory for as long as vLLM keeps the copy.
     """
-    copy = _HoldingRequest(**msgspec.structs.asdict(request))
-    copy.adapter = hold(request.lora_path)
+    copy = _RequestWithSnapshot(**msgspec.structs.asdict(request))
+    copy.adapter = snapshot(request.lora_path)
     return copy
 
 
-def held_by(request: Any) -> Adapter:
+def snapshot_of(request: Any) -> Adapter:
     """Returns the adapter that a LoRARequest holds.
 
     A request that was given straight to the worker holds none, so it gets the files as they are
     now.
     """
-    return getattr(request, "adapter", None) or hold(request.lora_path)
+    return getattr(request, "adapter", None) or snapshot(request.lora_path)

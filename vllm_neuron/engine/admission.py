@@ -12,7 +12,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.core.options import HIGHEST_LIBRARY_TEMPERATURE
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
-from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.peft import Layers, adaptable, read_adapter, stamp
 from vllm_neuron.model.vision import Vision
 from vllm_neuron.settings import nnsight
@@ -49,17 +49,19 @@ def why_no_media(names: Iterable[str], takes_images: bool) -> str | None:
     return f"This request has {' and '.join(found)}, and this server takes only {served}."
 
 
-def gate_of(vllm_config: Any) -> Gate:
-    """Returns the configuration's Gate. It is made once, so that it keeps what it has read."""
+def validator_of(vllm_config: Any) -> RequestValidator:
+    """Returns the configuration's validator. It is made once, and keeps what it has read."""
     holder = vllm_config.model_config
-    if not hasattr(holder, "_neuron_gate"):
+    if not hasattr(holder, "_neuron_validator"):
         takes_traces = vllm_config.additional_config[nnsight.KEY]
-        holder._neuron_gate = Gate(spec_of(vllm_config), holder.get_vocab_size(), takes_traces)
-    gate: Gate = holder._neuron_gate
-    return gate
+        holder._neuron_validator = RequestValidator(
+            spec_of(vllm_config), holder.get_vocab_size(), takes_traces
+        )
+    validator: RequestValidator = holder._neuron_validator
+    return validator
 
 
-class Gate:
+class RequestValidator:
     """Checks each request's prompt, sampling parameters and adapter against the model."""
 
     def __init__(self, spec: Spec, vocabulary: int, takes_traces: bool) -> None:
@@ -102,13 +104,16 @@ class Gate:
         if (embeddings := request.prompt_embeds) is not None:
             if not self._spec.takes_prompt_embeds:
                 raise ValueError("Prompt embeddings need --enable-prompt-embeds.")
-            width = shared_skeleton(self._spec.model).get_input_embeddings().weight.shape[1]
+            width = shared_meta_model(self._spec.model).get_input_embeddings().weight.shape[1]
             if embeddings.shape[1:] != (width,) or not embeddings.isfinite().all():
                 raise ValueError(f"prompt_embeds must be finite, and of shape [tokens, {width}].")
             if request.sampling_params.prompt_logprobs is not None:
                 raise ValueError("Prompt embeddings have no tokens to give prompt_logprobs for.")
         for feature in request.mm_features or ():
-            if self._vision.mutual_tokens and request.sampling_params.prompt_logprobs is not None:
+            if (
+                self._vision.bidirectional_tokens
+                and request.sampling_params.prompt_logprobs is not None
+            ):
                 raise ValueError(
                     "This model's image tokens attend to later ones, so a prompt with an image has "
                     "no prompt_logprobs."

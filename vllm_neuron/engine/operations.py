@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_neuron.builds.loader import Opener
+from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.compat import versions
 from vllm_neuron.core import health, sleep
 from vllm_neuron.core.stepper import Stepper
@@ -13,13 +13,13 @@ from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.engine.profiling import Profiler
 
 
-class Upkeep:
+class Operations:
     """The part of a runner that answers these requests."""
 
     vllm_config: Any
     spec: Spec
     stepper: Stepper
-    _opener: Opener
+    _loader: BuildLoader
     _parts: dict[Part, Spec]
     profiler: Profiler | None = None
 
@@ -46,5 +46,5 @@ class Upkeep:
 
     def _reopen(self) -> Device:
         """Loads the builds that passed the check at start, even if the cache has newer ones."""
-        self._opener.restart()
-        return self._opener.load(self.spec, self._parts)
+        self._loader.restart()
+        return self._loader.load(self.spec, self._parts)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import activations
 from vllm_neuron.model.activations import Activation
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights.decoder_weights import lazy_tensors
@@ -72,7 +72,7 @@ def _dense_weights(
 
 def _label_head(checkpoint: Checkpoint, tokens: list[int]) -> Activation:
     """Returns the rows of the language model's output head that give these tokens' logits."""
-    model = skeleton(replace(checkpoint, pooling=None))
+    model = meta_model(replace(checkpoint, pooling=None))
     head, stored = model.get_output_embeddings(), lazy_tensors(checkpoint)
     wanted = model.state_dict(keep_vars=True)
 

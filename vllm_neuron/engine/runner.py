@@ -11,24 +11,24 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.builds.loader import Opener
+from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.compat import versions
 from vllm_neuron.core import sleep
-from vllm_neuron.core.adapter_files import Adapter, hold
+from vllm_neuron.core.adapter_files import Adapter, snapshot
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Part, Spec
 from vllm_neuron.engine import summary
-from vllm_neuron.engine.adapters import held_by
-from vllm_neuron.engine.operations import Upkeep
+from vllm_neuron.engine.adapters import snapshot_of
+from vllm_neuron.engine.operations import Operations
 from vllm_neuron.engine.pooling import Pooler
-from vllm_neuron.engine.startup import Starter
+from vllm_neuron.engine.startup import Startup
 from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.ipc.watchdog import WatchedDevice
 from vllm_neuron.machine import exit_with_parent
 from vllm_neuron.settings import chip, environment, load_options
 from vllm_neuron.settings.checkpoint import adapter_folder, download
-from vllm_neuron.settings.resolve import follow_fallback, given_of, spec_of
+from vllm_neuron.settings.resolve import follow_fallback, spec_of, user_args_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ def downloaded(vllm_config: Any, will_load: bool = True) -> Spec:
     return spec
 
 
-class TimingOpener(Opener):
-    """An Opener whose devices have a time limit on each call, even during the check at start."""
+class TimedLoader(BuildLoader):
+    """An BuildLoader whose devices have a time limit on each call, even during the check at start."""
 
     def __init__(self, spec: Spec) -> None:
         chosen = load_options.read(spec.stage)
@@ -55,13 +55,15 @@ class TimingOpener(Opener):
         super().__init__(chosen)
 
     def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
-        device, seconds = super().load(spec, parts), self._places.step_timeout
-        if self._places.python or seconds == math.inf:  # The link to a child has its own limit.
+        device, seconds = super().load(spec, parts), self._load_options.step_timeout
+        if (
+            self._load_options.python or seconds == math.inf
+        ):  # The link to a child has its own limit.
             return device
         return WatchedDevice(device, seconds, spec.host_tower)
 
 
-class RunnerBase(Upkeep):
+class RunnerBase(Operations):
     stepper: Stepper
     stepper_class = Stepper
 
@@ -86,7 +88,7 @@ class RunnerBase(Upkeep):
             self.spec,
             stepper.device.capabilities if stepper else None,
             self.start.fallbacks,
-            self._opener.store.sources,
+            self._loader.store.sources,
         )
         logger.info(
             "Loaded %s on %s%s in %.0f s, with a %s cache.\n%s",
@@ -94,25 +96,25 @@ class RunnerBase(Upkeep):
             "paged" if self.spec.paging else "slot", choices,
         )  # fmt: skip
 
-    def _new_opener(self) -> Opener:
-        return TimingOpener(self.spec)
+    def _new_loader(self) -> BuildLoader:
+        return TimedLoader(self.spec)
 
     def _load(self, first: Spec) -> None:
-        self._opener = self._new_opener()
+        self._loader = self._new_loader()
         if not first.task.generates:
             self.pooler = Pooler(first.model, self.model_config)
-        starter = Starter(self._opener, first, given_of(self.vllm_config))
-        self.start = starter.report
-        device = starter.open()
-        self.spec = spec = starter.spec
-        self._parts = starter.parts
+        startup = Startup(self._loader, first, user_args_of(self.vllm_config))
+        self.start = startup.report
+        device = startup.open()
+        self.spec = spec = startup.spec
+        self._parts = startup.parts
         if spec != first:
             follow_fallback(self.vllm_config, spec)
         replica = versions.replica_index(self.vllm_config.parallel_config)
         self.stepper = self.stepper_class(device, spec, self.model_config.seed, replica)
-        self.stepper.meter.stats.builds = dict(self._opener.store.sources)
+        self.stepper.meter.stats.builds = dict(self._loader.store.sources)
         for path in spec.lora.preloaded.values() if spec.lora else ():
-            self.stepper.load_adapter(hold(path))
+            self.stepper.load_adapter(snapshot(path))
 
     def get_model(self) -> Any:
         raise NotImplementedError("On Neuron the model is a set of compiled graphs, not a module.")
@@ -121,7 +123,7 @@ class RunnerBase(Upkeep):
         """Returns a LoRARequest's adapter and registers it, as offline use skips ``add_lora``."""
         if request is None:
             return None
-        adapter = held_by(request)
+        adapter = snapshot_of(request)
         self.stepper.adapters.register(request.lora_int_id, adapter)
         return adapter
 
@@ -129,7 +131,7 @@ class RunnerBase(Upkeep):
         self._require_lora()
         assert self.spec.lora is not None
         path = adapter_folder(lora_request.lora_name, lora_request.lora_path, self.spec.lora)
-        adapter = hold(path)
+        adapter = snapshot(path)
         self._preload(adapter)
         return self.stepper.adapters.register(lora_request.lora_int_id, adapter)
 
@@ -149,7 +151,7 @@ class RunnerBase(Upkeep):
     def close(self) -> None:
         if stepper := vars(self).pop("stepper", None):
             stepper.close()
-            self._opener.close()
+            self._loader.close()
 
     def _preload(self, adapter: Adapter) -> None:
         """A sleeping device is left alone, since an adapter is also loaded at its first use."""

@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Part, Spec
-from vllm_neuron.engine.runner import TimingOpener
+from vllm_neuron.engine.runner import TimedLoader
 from vllm_neuron.errors import UnsupportedError, differences
 from vllm_neuron.pipeline.device import Calls, PipelineDevice
 from vllm_neuron.pipeline.ring import SILENCE_SECONDS, Ring
@@ -79,8 +79,8 @@ class Connection:
         return self.stage.stop(_STOPPING_SECONDS)
 
 
-class PipelineOpener(TimingOpener):
-    """The last stage's Opener. What it loads is the whole pipeline, once all stages are ready."""
+class PipelineLoader(TimedLoader):
+    """The last stage's BuildLoader. What it loads is the whole pipeline, once all stages are ready."""
 
     def __init__(self, spec: Spec, connection: Connection, steps: int) -> None:
         super().__init__(spec)

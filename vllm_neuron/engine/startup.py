@@ -15,13 +15,13 @@ from vllm_neuron.builds import artifacts, failures, load_failures
 from vllm_neuron.builds.compiling import CompileError
 from vllm_neuron.builds.failures import Failure, Fallback
 from vllm_neuron.builds.key import Key
-from vllm_neuron.builds.loader import Opener
+from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.checks import encoder, startup
 from vllm_neuron.device.interface import Capabilities, Device
 from vllm_neuron.device.spec import HOST_SAMPLING, HOST_TOWER, PLAIN_GRAPHS, Part, Spec
 from vllm_neuron.errors import DeviceLostError, GraphError, StartError, UnsupportedError
 from vllm_neuron.settings import environment
-from vllm_neuron.settings.fallbacks import COSTS, Ladder, NoFallbackError
+from vllm_neuron.settings.fallbacks import COSTS, FallbackChain, NoFallbackError
 
 logger = logging.getLogger(__name__)
 
@@ -54,18 +54,18 @@ class StartReport:
     built_capabilities: Capabilities | None = None
 
 
-class Starter:
-    """Goes down the fallback ladder until a Spec works.
+class Startup:
+    """Goes down the fallback chain until a Spec works.
 
     ``spec`` is the Spec that is being tried, so after a successful start it is the one that works.
     """
 
-    def __init__(self, opener: Opener, spec: Spec, given: Mapping[str, Any]) -> None:
+    def __init__(self, loader: BuildLoader, spec: Spec, user_args: Mapping[str, Any]) -> None:
         self.spec = spec
         self.report = StartReport()
         self.parts: dict[Part, Spec] = {}  # Those that ``open`` has loaded.
-        self._opener = opener
-        self._ladder = Ladder(spec, given)
+        self._loader = loader
+        self._chain = FallbackChain(spec, user_args)
         self._may_fall_back = environment.FALLBACKS.get() is not False
         # A failure is remembered only once a later build has got past the same stage, since the
         # fault may otherwise lie with the machine or the weights.
@@ -90,7 +90,7 @@ class Starter:
                     break
                 # The error is gone by now, and with it the last hold on a model that half loaded.
                 gc.collect()
-                self._opener.restart()
+                self._loader.restart()
                 self._fall_back(failure)
             self.parts = parts
             self._remember("load", parts)
@@ -98,7 +98,7 @@ class Starter:
             self._export(parts)
             return device
         except BaseException:
-            self._opener.close()
+            self._loader.close()
             raise
 
     def _failure_of(self, error: RuntimeError) -> Failure | None:
@@ -120,17 +120,17 @@ class Starter:
         """Returns the parts with their builds, and falls back for as long as compiles fail."""
         if self.spec.cpu:
             return self.spec.parts()
-        if folder := self._opener.artifacts_build(self.spec):
+        if folder := self._loader.artifacts_build(self.spec):
             self._repeat_steps_of(folder)
-            return self._opener.prepare(self.spec)
+            return self._loader.prepare(self.spec)
         # Replicas take turns here, so that only the first of them meets a failure.
-        with self._opener.one_at_a_time(self.spec):
+        with self._loader.one_at_a_time(self.spec):
             while True:
                 self._skip_known_failures()
                 try:
-                    parts = self._opener.prepare(self.spec)
+                    parts = self._loader.prepare(self.spec)
                 except CompileError as error:
-                    self._opener.restart()
+                    self._loader.restart()
                     self._fall_back(
                         Failure("compile", str(error), error.code, error.part, error.graph)
                     )
@@ -146,7 +146,7 @@ class Starter:
         """Takes the steps that led to the folder's build, and keeps one that needs no build."""
         steps = failures.read_steps(folder)
         built = {} if self.spec.adopted else artifacts.read(folder).fields
-        self.spec = self._ladder.repeat(self.spec, steps, built)
+        self.spec = self._chain.repeat(self.spec, steps, built)
         for step in steps:
             logger.warning("The build in %s is a fallback. %s", folder, step)
         kept = [step for step in self.report.fallbacks if step.step == HOST_TOWER]
@@ -155,43 +155,43 @@ class Starter:
     def _skip_known_failures(self) -> None:
         """Takes the fallbacks that the compile cache remembers, without trying those builds."""
         while self._may_fall_back:
-            key = self._opener.failure_key(self.spec)
-            failure = failures.recall(self._opener.store, key)
+            key = self._loader.failure_key(self.spec)
+            failure = failures.recall(self._loader.store, key)
             if not failure:
                 return
             try:
-                plainer, step = self._ladder.step_down(self.spec, failure)
+                plainer, step = self._chain.step_down(self.spec, failure)
             except NoFallbackError:
                 return  # The user's settings ask for this very build, so it gets another try.
-            if failure.stage == "compile" and self._opener.has(self.spec):
+            if failure.stage == "compile" and self._loader.has(self.spec):
                 return  # It has compiled since.
             self.spec = plainer
             self.report.fallbacks.append(step)
             logger.warning("Falling back, as cache entry %s remembers. %s", key.digest, step)
 
     def _fall_back(self, failure: Failure) -> None:
-        """Moves ``spec`` one step down the fallback ladder, or raises StartError."""
+        """Moves ``spec`` one step down the fallback chain, or raises StartError."""
         if failure.known and failure.known.is_machine_fault:
             raise self._giving_up(failure.cause)
         if not self._may_fall_back:
             raise self._giving_up(failure.cause, "VLLM_NEURON_FALLBACKS=0 rules out other builds.")
         needs_build = failure.part != Part.VISION.name
-        if needs_build and (folder := self._opener.artifacts_build(self.spec)):
+        if needs_build and (folder := self._loader.artifacts_build(self.spec)):
             remedy = f"NEURON_COMPILED_ARTIFACTS ({folder}) rules out others. Name an empty folder."
             raise self._giving_up(failure.cause, remedy)
         try:
-            plainer, step = self._ladder.step_down(self.spec, failure)
+            plainer, step = self._chain.step_down(self.spec, failure)
         except NoFallbackError as obstacles:
             has_remedy = failure.stage == "load" or _NARROW_CACHE in failure.cause
             advice = "" if self.spec.cpu or has_remedy else _LAST_RESORT
             raise self._giving_up(failure.cause, str(obstacles), advice) from None
-        self._unconfirmed.append((self._opener.failure_key(self.spec), failure))
+        self._unconfirmed.append((self._loader.failure_key(self.spec), failure))
         self.spec = plainer
         self.report.fallbacks.append(step)
         logger.warning("Falling back to a plainer build. %s", step)
 
     def _load_and_check(self, parts: dict[Part, Spec]) -> Device:
-        device = self._opener.load(self.spec, parts)
+        device = self._loader.load(self.spec, parts)
         self.report.built_capabilities = device.capabilities
         # A pipeline is checked as a whole, by its last stage.
         if environment.START_CHECK.get() is False or not self.spec.is_last_stage:
@@ -230,7 +230,7 @@ class Starter:
         """Whether these builds have our exact sampler, and plain graphs could take their place."""
         plain = replace(self.spec, plain_graphs=True)
         has_sampler = PLAIN_GRAPHS in frameworks.describe(self.spec).fallbacks
-        return has_sampler and self._may_fall_back and self._opener.can_provide(plain)
+        return has_sampler and self._may_fall_back and self._loader.can_provide(plain)
 
     def _sample_on_host(self, device: Device, cause: str) -> None:
         """Switches the device's sampler off.
@@ -238,7 +238,7 @@ class Starter:
         These graphs return logits as well as tokens, so the host can sample without another build.
         """
         try:
-            self._ladder.require_host_sampling_allowed(self.spec)
+            self._chain.require_host_sampling_allowed(self.spec)
         except UnsupportedError as obstacle:
             device.close()
             raise self._giving_up(cause, str(obstacle)) from None
@@ -257,7 +257,7 @@ class Starter:
         if stage == "check" and self.spec.model.is_random:
             return  # Real weights share the key, and random ones say too little about them.
         builds = [Path(part.build).name for part in parts.values() if part.build]
-        store = self._opener.store
+        store = self._loader.store
         for key, failure in self._unconfirmed:
             if failure.stage == stage:
                 # If nothing has compiled here, an unknown error may be this machine's alone.
@@ -265,7 +265,7 @@ class Starter:
                 failures.remember(store, key, failure, self._steps_built(), builds, share)
 
     def _export(self, parts: dict[Part, Spec]) -> None:
-        exported = self._opener.export(parts, self._steps_built())
+        exported = self._loader.export(parts, self._steps_built())
         self.report.builds = [part.build for part in exported.values() if part.build]
 
     def _steps_built(self) -> list[Fallback]:

@@ -20,7 +20,7 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.frameworks.memory.footprint import gib
 from vllm_neuron.settings import precision, reasons
 
-# The choice that each step of the fallback ladder changes.
+# The choice that each step of the fallback chain changes.
 _CHANGED_BY = {
     OTHER_FRAMEWORK: "framework",
     SLOT_CACHE: "cache",

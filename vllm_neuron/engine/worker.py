@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.architecture import ModelDims
 
 
 class SharedWorker:
@@ -24,7 +24,7 @@ class SharedWorker:
 
     def get_cache_block_size_bytes(self) -> int:
         """Returns the size of one block's keys and values, over all layers and cores."""
-        return Shape.of(self._spec.model).cache_bytes(
+        return ModelDims.of(self._spec.model).cache_bytes(
             self._spec.dtype, self._spec.tp, self._spec.block_size
         )
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.memory.estimate import Holding
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.model.checkpoint import Checkpoint
 
 
@@ -33,9 +33,9 @@ class Description:
     # The longest prefill bucket, unless the Spec has buckets of its own. A longer prompt takes
     # several calls. It is 0 if one call must take the whole prompt.
     longest_prefill: int = 512
-    shortest_prefill: int = 128  # The fallback ladder shortens that bucket down to this.
+    shortest_prefill: int = 128  # The fallback chain shortens that bucket down to this.
     plain_graphs_may_grow: bool = False  # Whether they may be larger or more than the default ones.
-    # The steps of the fallback ladder that would change the graphs, apart from those for sizes.
+    # The steps of the fallback chain that would change the graphs, apart from those for sizes.
     fallbacks: Collection[str] = ()
     quantized_checkpoint: QuantizedCheckpoint | None = None
 
@@ -64,7 +64,7 @@ class Framework(Protocol):
 
     def describe(self, spec: Spec) -> Description: ...
 
-    def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
+    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
         """Returns an estimate of the memory that a model takes on each core in this part."""
 
     def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     needs_transformers_4: bool
 
 
-# The frameworks are listed in order of preference, which the fallback ladder follows too.
+# The frameworks are listed in order of preference, which the fallback chain follows too.
 FRAMEWORKS = {
     NXDI: Entry(
         folder="nxdi",

@@ -32,7 +32,7 @@ class _NoFillsOnMeta(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def skeleton(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
+def meta_model(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
     """Returns the Hugging Face model on the meta device, where it has shapes but no weights."""
     try:
         with torch.device("meta"):
@@ -47,17 +47,17 @@ def skeleton(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
         ) from error
 
 
-def shared_skeleton(checkpoint: Checkpoint) -> Any:
-    """Like ``skeleton``, for callers that only read it.
+def shared_meta_model(checkpoint: Checkpoint) -> Any:
+    """Like ``meta_model``, for callers that only read it.
 
     Making one takes a second for a large model, and sizing asks for it many times.
     """
-    return _cached_skeleton(json.dumps(asdict(checkpoint), default=str))
+    return _cached_meta_model(json.dumps(asdict(checkpoint), default=str))
 
 
 @functools.lru_cache(maxsize=2)  # A target and its draft.
-def _cached_skeleton(fields: str) -> Any:
-    return skeleton(Checkpoint(**json.loads(fields)))
+def _cached_meta_model(fields: str) -> Any:
+    return meta_model(Checkpoint(**json.loads(fields)))
 
 
 def auto_class(checkpoint: Checkpoint) -> Any:
@@ -125,7 +125,7 @@ def projections(model: Any) -> dict[str, tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelDims:
     """The sizes that decide how much memory a model takes. Heads are those of its first layer."""
 
     checkpoint: Checkpoint
@@ -136,7 +136,7 @@ class Shape:
     cached_width: int  # The width of one head's cached key and value together.
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Shape:
+    def of(cls, checkpoint: Checkpoint) -> ModelDims:
         config = load_config(checkpoint).get_text_config()
         layers = config.num_hidden_layers
         if getattr(config, "is_heterogeneous", False):
@@ -158,7 +158,7 @@ class Shape:
 
     @functools.cached_property
     def parameters(self) -> int:
-        return sum(each.numel() for each in shared_skeleton(self.checkpoint).parameters())
+        return sum(each.numel() for each in shared_meta_model(self.checkpoint).parameters())
 
     def kv_heads_per_core(self, tp: int) -> int:
         """Returns how many key/value heads each core holds, as AWS's libraries divide them.

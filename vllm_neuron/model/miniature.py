@@ -17,7 +17,7 @@ from torch import Tensor
 
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import fixed_rope, shortening
-from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.locality import Locality
@@ -36,7 +36,7 @@ class Miniature(NamedTuple):
 
     def untouched(self) -> Any:
         """Returns it as transformers makes it, but for the frequencies that we fix on purpose."""
-        model = loader.fill(loader.hollow(self.checkpoint, torch.float32), self.checkpoint)
+        model = loader.fill(loader.empty_model(self.checkpoint, torch.float32), self.checkpoint)
         fixed_rope.fix(model, self.checkpoint.config, self.length)
         return model
 
@@ -109,7 +109,7 @@ def _like_layers(real: Checkpoint, small: Checkpoint) -> list[int]:
 @torch.no_grad()
 def _masks(made: Miniature) -> dict[int, Tensor]:
     """Runs the model, and returns which keys each layer's own mask lets each query see."""
-    if shared_skeleton(made.checkpoint).num_parameters() > _MOST_PARAMETERS:
+    if shared_meta_model(made.checkpoint).num_parameters() > _MOST_PARAMETERS:
         raise ValueError("no copy that works is small enough")
     model, length, masks = made.untouched(), made.length, {}
 

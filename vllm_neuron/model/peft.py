@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 
 from vllm_neuron.errors import AdapterError
-from vllm_neuron.model.architecture import projections, skeleton
+from vllm_neuron.model.architecture import meta_model, projections
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights.conversion import renamer
 
@@ -91,7 +91,7 @@ def adaptable(checkpoint: Checkpoint, wanted: list[str] | None) -> Layers:
     ``wanted`` limits them to those kinds of layer. The experts of a mixture get no tables, because
     an expert sees only the tokens routed to it and cannot tell which sequence each one came from.
     """
-    model = skeleton(checkpoint)
+    model = meta_model(checkpoint)
     widths = {
         name: each
         for name, each in projections(model).items()

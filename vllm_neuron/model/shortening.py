@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 
@@ -134,7 +134,7 @@ def _by_layer(value: Any, layers: int) -> bool:
 
 def _shapes(checkpoint: Checkpoint) -> list[Any] | None:
     try:
-        return [each.shape for each in skeleton(checkpoint).parameters()]
+        return [each.shape for each in meta_model(checkpoint).parameters()]
     except UnsupportedError:
         return None
 

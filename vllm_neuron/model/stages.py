@@ -13,7 +13,7 @@ from vllm_neuron.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
-class Outline:
+class StageLayout:
     """The names of a decoder's modules, by where they run."""
 
     before: list[str]  # The embeddings, which the first stage holds.
@@ -22,7 +22,7 @@ class Outline:
     after: list[str]  # The last norm and the output head, which the last stage holds.
 
     @classmethod
-    def of(cls, model: Any) -> Outline:
+    def of(cls, model: Any) -> StageLayout:
         """Follows the model's ``pp_plan``. Without one, the kinds of its modules decide."""
         prefix = _name_of(model.get_input_embeddings(), model).rpartition(".")[0]
         base = model.get_submodule(prefix)
@@ -55,19 +55,19 @@ class Outline:
 
 def balanced(model: Any, stages: int) -> list[int]:
     """Returns each stage's number of layers, so that the fullest has as few weights as it can."""
-    outline = Outline.of(model)
-    if stages > outline.count:
+    stage_layout = StageLayout.of(model)
+    if stages > stage_layout.count:
         raise UnsupportedError(
-            f"The model has {outline.count} layers, too few for {stages} stages. "
+            f"The model has {stage_layout.count} layers, too few for {stages} stages. "
             "Lower --pipeline-parallel-size."
         )
 
     def size(*names: str) -> int:
         return sum(sum(_sizes(model.get_submodule(name))) for name in names)
 
-    sizes = [size(f"{outline.layers}.{index}") for index in range(outline.count)]
-    sizes[0] += size(*outline.before)
-    sizes[-1] += size(*outline.after)
+    sizes = [size(f"{stage_layout.layers}.{index}") for index in range(stage_layout.count)]
+    sizes[0] += size(*stage_layout.before)
+    sizes[-1] += size(*stage_layout.after)
     counts: list[int] = []
     for left in range(stages, 0, -1):
         limit = bisect_left(range(sum(sizes)), True, key=lambda most: _runs(sizes, most) <= left)

@@ -46,7 +46,7 @@ class Vision:
     """How the decoder treats the vectors that stand for an image. By default they are like text."""
 
     # If the tokens of an image attend to each other in both directions, how many there are.
-    mutual_tokens: int = 0
+    bidirectional_tokens: int = 0
     # If RoPE has three axes (time, row and column), the axis of each of its frequencies.
     rotary_axes: tuple[int, ...] = ()
     merge: int = 1  # One token stands for a square of patches with this side.
@@ -62,7 +62,7 @@ class Vision:
         tower = config.vision_config
         if config.model_type in TILED:
             mutual = config.mm_tokens_per_image if config.model_type == "gemma3" else 0
-            return cls(mutual_tokens=mutual, tile_side=tower.image_size)
+            return cls(bidirectional_tokens=mutual, tile_side=tower.image_size)
         if config.model_type not in QWEN:
             merge = config.spatial_merge_size
             side = -(-tower.image_size // tower.patch_size // merge)
@@ -80,7 +80,7 @@ class Vision:
         shape = tuple(image["pixel_values"].shape)
         if self.tile_side:
             tiles = math.prod(shape[:-3])
-            is_whole = not self.mutual_tokens or places == tiles * self.mutual_tokens
+            is_whole = not self.bidirectional_tokens or places == tiles * self.bidirectional_tokens
             return is_whole and shape[-3:] == (3, self.tile_side, self.tile_side)
         if self.rotary_axes:
             _, height, width = map(int, image["image_grid_thw"].flatten())

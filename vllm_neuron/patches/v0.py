@@ -41,7 +41,9 @@ def _hash_adapter_versions() -> None:
     def _(original: Any, sequence: Any) -> Any:
         request = sequence.lora_request
         return (
-            hash((original(sequence), adapters.held_by(request))) if request else original(sequence)
+            hash((original(sequence), adapters.snapshot_of(request)))
+            if request
+            else original(sequence)
         )
 
 
@@ -74,14 +76,16 @@ def _admit_requests() -> None:
         params: Any,
         **rest: Any,
     ) -> Any:
-        gate = admission.gate_of(engine.vllm_config)
+        validator = admission.validator_of(engine.vllm_config)
         if processed_inputs.get("mm_kwargs") or "prompt_embeds" in processed_inputs:
             raise ValueError("This backend takes only text or token ids as a prompt.")
         if any(processed_inputs.get("token_type_ids") or ()):
             raise ValueError("token_type_ids are not supported on Neuron. Leave them out.")
-        gate.check(processed_inputs.get("prompt_token_ids"), params)
+        validator.check(processed_inputs.get("prompt_token_ids"), params)
         if rest["lora_request"]:
-            rest["lora_request"] = adapters.holding(gate.check_adapter(rest["lora_request"]))
+            rest["lora_request"] = adapters.with_snapshot(
+                validator.check_adapter(rest["lora_request"])
+            )
         if isinstance(params, SamplingParams) and params.max_tokens is None:
             # With speculation, vLLM subtracts from max_tokens, which fails for None.
             params = params.clone()

@@ -42,11 +42,11 @@ def _admit_requests() -> None:
     @around(InputProcessor, "process_inputs")
     def _(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
         request = original(processor, *args, **kwargs)
-        gate = admission.gate_of(processor.vllm_config)
+        validator = admission.validator_of(processor.vllm_config)
         try:
-            gate.check_vectors(request)
+            validator.check_vectors(request)
             stand_ins = [] if request.prompt_embeds is None else [0] * len(request.prompt_embeds)
-            gate.check(request.prompt_token_ids or stand_ins, request.sampling_params)
+            validator.check(request.prompt_token_ids or stand_ins, request.sampling_params)
             if getattr(request, "resumable", False) and request.sampling_params.structured_outputs:
                 raise ValueError(
                     "A prompt that is streamed in parts cannot have structured_outputs, because "
@@ -55,7 +55,7 @@ def _admit_requests() -> None:
             if params := request.pooling_params:
                 pooling.check(params, request.prompt_token_ids, processor.model_config)
             if request.lora_request:
-                request.lora_request = gate.check_adapter(request.lora_request)
+                request.lora_request = validator.check_adapter(request.lora_request)
         except ValueError as error:
             raise BadRequest(str(error)) from error
         return request
@@ -73,7 +73,7 @@ def _hold_adapters() -> None:
         if not request.lora_request:
             return original(request, block_hasher, *args, **kwargs)
         request = copy.copy(request)
-        request.lora_request = adapters.holding(request.lora_request)
+        request.lora_request = adapters.with_snapshot(request.lora_request)
         # The salt keeps two versions of one adapter from sharing blocks of the prefix cache.
         request.cache_salt = request.lora_request.adapter.version + (request.cache_salt or "")
         # 0.35 may pass the hashes that a front end made, which lack this salt.

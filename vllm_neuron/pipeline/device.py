@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.core.adapter_files import hold
+from vllm_neuron.core.adapter_files import snapshot
 from vllm_neuron.device.interface import Device, Pending, Result, Row
 from vllm_neuron.pipeline.stage import Call
 
@@ -72,7 +72,7 @@ class PipelineDevice:
 
     def set_adapter(self, index: int, path: str | None) -> None:
         """The files travel with the call, since ``path`` may exist only on this host."""
-        self._calls.start("set_adapter", (index, hold(path) if path else None))()
+        self._calls.start("set_adapter", (index, snapshot(path) if path else None))()
 
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         self._calls.start("clear_cache", blocks)()

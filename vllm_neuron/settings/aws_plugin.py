@@ -19,19 +19,19 @@ _ROW_COUNTS = "batch_size", "max_batch_size", "tkg_batch_size", "kv_cache_batch_
 _TOWERS = "text_neuron_config", "vision_neuron_config"
 
 
-def translate(overrides: dict[str, Any], given: dict[str, Any]) -> None:
-    """Moves what the overrides say about the scheduler into ``given``, and edits both in place."""
+def translate(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
+    """Moves what the overrides say about the scheduler into ``user_args``, and edits both in place."""
     _refuse_towers(overrides)
-    _fold_chunking(overrides, given)
-    if given.get("enable_chunked_prefill") and given.get("enable_prefix_caching") is False:
+    _fold_chunking(overrides, user_args)
+    if user_args.get("enable_chunked_prefill") and user_args.get("enable_prefix_caching") is False:
         # The blocks are for the chunks, so this key does not ask for prefix caching here.
         overrides.pop("is_block_kv_layout", None)
-    fold_into_flags(overrides, given)
-    if given.get("max_num_seqs") == 1 and overrides.get("is_continuous_batching") is False:
+    fold_into_flags(overrides, user_args)
+    if user_args.get("max_num_seqs") == 1 and overrides.get("is_continuous_batching") is False:
         del overrides["is_continuous_batching"]  # With one slot the graphs are the same.
     _respell_top_k(overrides)
-    _prefer_eagle_to_paging(overrides, given)
-    _add_reserved_blocks(given)
+    _prefer_eagle_to_paging(overrides, user_args)
+    _add_reserved_blocks(user_args)
 
 
 def _refuse_towers(overrides: dict[str, Any]) -> None:
@@ -44,7 +44,7 @@ def _refuse_towers(overrides: dict[str, Any]) -> None:
         )
 
 
-def _fold_chunking(overrides: dict[str, Any], given: dict[str, Any]) -> None:
+def _fold_chunking(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
     """Turns chunked_prefill_config into vLLM's flags. Our chunks run as prefills after a prefix."""
     if (config := overrides.get(CHUNKING)) is None:
         return
@@ -52,22 +52,22 @@ def _fold_chunking(overrides: dict[str, Any], given: dict[str, Any]) -> None:
     if not isinstance(config, dict):
         raise UnsupportedError(f"{CHUNKING} must be a dictionary, not {config!r}.")
     require_known(config, ("max_num_seqs", *_CHUNK_TUNING), CHUNKING)
-    if given.get("enable_chunked_prefill") is False:
+    if user_args.get("enable_chunked_prefill") is False:
         raise UnsupportedError(f"{CHUNKING} contradicts --no-enable-chunked-prefill. Remove one.")
-    given["enable_chunked_prefill"] = True
+    user_args["enable_chunked_prefill"] = True
     for key in _ROW_COUNTS:
         if overrides.get(key) == 1:
             del overrides[key]
     overrides.pop("is_continuous_batching", None)  # AWS turns it off for that single row.
     if sequences := config.get("max_num_seqs"):
-        if given.get("max_num_seqs", sequences) != sequences:
+        if user_args.get("max_num_seqs", sequences) != sequences:
             logger.warning(
                 "%s.max_num_seqs=%s takes the place of max_num_seqs=%s.",
-                CHUNKING, sequences, given["max_num_seqs"],
+                CHUNKING, sequences, user_args["max_num_seqs"],
             )  # fmt: skip
-        given["max_num_seqs"] = sequences
+        user_args["max_num_seqs"] = sequences
     if longest := overrides.get("max_context_length"):
-        given.setdefault("max_num_batched_tokens", longest)
+        user_args.setdefault("max_num_batched_tokens", longest)
     unused = [key for key in _CHUNK_TUNING if key in config]
     logger.info(
         "%s is served by our own chunked prefill, which runs each chunk as a prefill after a "
@@ -84,42 +84,42 @@ def _respell_top_k(overrides: dict[str, Any]) -> None:
         logger.info("on_device_sampling_config's global_top_k is read as NxDI's global_topk.")
 
 
-def _prefer_eagle_to_paging(overrides: dict[str, Any], given: dict[str, Any]) -> None:
+def _prefer_eagle_to_paging(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
     """Turns prefix caching off under EAGLE, which no framework here can combine with it.
 
     A draft model or ngram keeps its refusal, since the static graphs run those over a paged cache.
     """
-    speculation = given.get("speculative_config") or {}
+    speculation = user_args.get("speculative_config") or {}
     is_eagle = speculation.get("method") in ("eagle", "eagle3") or overrides.get(
         "enable_eagle_speculation"
     )
-    if not (speculation and is_eagle and given.get("enable_prefix_caching")):
+    if not (speculation and is_eagle and user_args.get("enable_prefix_caching")):
         return
     logger.warning(
         "Prefix caching is off, although it was asked for, because our EAGLE graph cannot read a "
         "paged cache. The answers are the same, but a shared prefix is computed for each request. "
         "If that costs more than EAGLE gains, remove --speculative-config."
     )
-    given["enable_prefix_caching"] = False
-    given.pop("num_gpu_blocks_override", None)
+    user_args["enable_prefix_caching"] = False
+    user_args.pop("num_gpu_blocks_override", None)
     overrides.pop("prefix_buckets", None)
 
 
-def _add_reserved_blocks(given: dict[str, Any]) -> None:
+def _add_reserved_blocks(user_args: dict[str, Any]) -> None:
     """Adds the blocks that vLLM keeps for itself to a count that holds just one sequence.
 
     AWS's rule for the count leaves them out, and its plugin adds them. This comes before the flags
     are compared with a stored build, which has the raised count.
     """
     flags = "num_gpu_blocks_override", "block_size", "max_model_len"
-    is_paged = given.get("enable_prefix_caching", True) or given.get("enable_chunked_prefill")
-    if not is_paged or given.get("max_num_seqs") != 1 or any(flag not in given for flag in flags):
+    is_paged = user_args.get("enable_prefix_caching", True) or user_args.get("enable_chunked_prefill")
+    if not is_paged or user_args.get("max_num_seqs") != 1 or any(flag not in user_args for flag in flags):
         return
-    blocks, block, length = (given[flag] for flag in flags)
+    blocks, block, length = (user_args[flag] for flag in flags)
     usable = -(-length // block)
     if 1 < usable <= blocks < (needed := cache.with_reserve(usable)):
         logger.info(
             "num_gpu_blocks_override is raised from %d to %d, since vLLM keeps some blocks back.",
             blocks, needed,
         )  # fmt: skip
-        given["num_gpu_blocks_override"] = needed
+        user_args["num_gpu_blocks_override"] = needed

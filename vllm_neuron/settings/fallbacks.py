@@ -1,4 +1,4 @@
-"""The fallback ladder: it replaces a failed build with a simpler one that answers the same.
+"""The fallback chain: it replaces a failed build with a simpler one that answers the same.
 
 A step may change only settings that the user did not choose. It never changes max_model_len,
 because vLLM's front end has been told that length before the first compile starts.
@@ -90,19 +90,19 @@ class NoFallbackError(RuntimeError):
     """No step is left. The message says which steps the user's own settings rule out."""
 
 
-class Ladder:
+class FallbackChain:
     """Chooses the Spec to try next.
 
     Each step is a method that returns a simpler Spec, or raises UnsupportedError if it is ruled
     out.
     """
 
-    def __init__(self, first: Spec, given: Mapping[str, Any]) -> None:
-        """``given`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
+    def __init__(self, first: Spec, user_args: Mapping[str, Any]) -> None:
+        """``user_args`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
         self._first = first
-        self._given = {**given, "max_model_len": first.max_len}
-        self._overrides = given.get("override_neuron_config") or {}
-        self._shrinker = shrinking.Shrinker(first, given)
+        self._user_args = {**user_args, "max_model_len": first.max_len}
+        self._overrides = user_args.get("override_neuron_config") or {}
+        self._shrinker = shrinking.Shrinker(first, user_args)
         self._steps: dict[str, Callable[[Spec], Spec]] = {
             PLAIN_GRAPHS: lambda spec: replace(spec, plain_graphs=True),
             SLOT_CACHE: self._slot_cache,
@@ -202,7 +202,7 @@ class Ladder:
 
     def _slot_cache(self, spec: Spec) -> Spec:
         self._require_slot_cache_allowed()
-        return cache.size(replace(spec, paging=None), self._given, paged_by_default=False)
+        return cache.size(replace(spec, paging=None), self._user_args, paged_by_default=False)
 
     def _no_attention_kernel(self, spec: Spec) -> Spec:
         self._require_no_override("Attention without the kernel", "attn_kernel_enabled")
@@ -230,14 +230,14 @@ class Ladder:
             raise UnsupportedError("CPU mode has no other framework.")
         if environment.FRAMEWORK.get():
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_FRAMEWORK. Unset that variable.")
-        if self._given.get("quantization"):  # Each library rounds the weights in its own way.
+        if self._user_args.get("quantization"):  # Each library rounds the weights in its own way.
             raise UnsupportedError(f"{ruled_out} --quantization. Remove that flag.")
         self._require_no_override(
             "Another framework", *self._first.overrides, "enable_fused_speculation"
         )
-        names = framework.candidates(self._given.get("model_impl"))
+        names = framework.candidates(self._user_args.get("model_impl"))
         if not (later := names[names.index(spec.framework) + 1 :]):
-            if self._given.get("model_impl", "auto") != "auto":
+            if self._user_args.get("model_impl", "auto") != "auto":
                 raise UnsupportedError(f"{ruled_out} --model-impl. Remove that flag.")
             raise UnsupportedError("No further framework is installed.")
         obstacles = []
@@ -265,17 +265,17 @@ class Ladder:
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
         if before.own_code and before.own_code != after.own_code:
             raise UnsupportedError(f"{ruled_out} your own model class in {before.own_code[0]}.")
-        given = self._given | ({"max_num_seqs": slots} if slots else {})
+        user_args = self._user_args | ({"max_num_seqs": slots} if slots else {})
         other = replace(other, slots=slots or other.slots)
-        other = cache.size(other, given, paged_by_default=bool(self._first.paging))
+        other = cache.size(other, user_args, paged_by_default=bool(self._first.paging))
         if self._first.paging and not other.paging:
             self._require_slot_cache_allowed()
         return other
 
     def _require_slot_cache_allowed(self) -> None:
-        in_the_way = [name for name in _PAGING_FLAGS if self._given.get(name)]
+        in_the_way = [name for name in _PAGING_FLAGS if self._user_args.get(name)]
         # Without chunked prefill, one step must have room for the longest prompt.
-        if self._given.get("max_num_batched_tokens", self._first.max_len) < self._first.max_len:
+        if self._user_args.get("max_num_batched_tokens", self._first.max_len) < self._first.max_len:
             in_the_way.append("max_num_batched_tokens")
         if in_the_way:
             flag = flag_of(in_the_way[0])

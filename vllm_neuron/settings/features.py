@@ -57,7 +57,7 @@ def sampling_mode(overrides: dict[str, Any]) -> str:
     return "host" if is_off else mode or "exact"
 
 
-def with_cache_format(spec: Spec, given: Mapping[str, Any], model_dtype: str) -> Spec:
+def with_cache_format(spec: Spec, user_args: Mapping[str, Any], model_dtype: str) -> Spec:
     """Returns the Spec with the 8-bit cache that ``--kv-cache-dtype`` asks for, if it does.
 
     ``model_dtype`` differs from the Spec's dtype where CPU mode has widened that.
@@ -67,7 +67,7 @@ def with_cache_format(spec: Spec, given: Mapping[str, Any], model_dtype: str) ->
             f"override_neuron_config has the key {cache_format.KEY!r}, which no library reads. "
             "Pass --kv-cache-dtype instead."
         )
-    value = given.get("kv_cache_dtype", "auto")
+    value = user_args.get("kv_cache_dtype", "auto")
     if value in ("auto", spec.dtype, model_dtype):
         return spec
     if value not in _CACHE_FORMATS:
@@ -84,10 +84,10 @@ def with_cache_format(spec: Spec, given: Mapping[str, Any], model_dtype: str) ->
     return replace(spec, overrides=spec.overrides | {cache_format.KEY: _CACHE_FORMATS[value]})
 
 
-def lora(config: Any, given: Mapping[str, Any], overrides: dict[str, Any]) -> Lora | None:
+def lora(config: Any, user_args: Mapping[str, Any], overrides: dict[str, Any]) -> Lora | None:
     """Returns the LoRA settings, or None. It removes the LoRA keys from ``overrides``."""
     preloaded = take_adapters(overrides)
-    modules = overrides.pop("target_modules", None) or given.get("lora_target_modules")
+    modules = overrides.pop("target_modules", None) or user_args.get("lora_target_modules")
     if config.lora_config is None:
         if preloaded or modules:
             raise UnsupportedError("override_neuron_config has LoRA keys. Pass --enable-lora too.")
@@ -96,7 +96,7 @@ def lora(config: Any, given: Mapping[str, Any], overrides: dict[str, Any]) -> Lo
     return Lora(*limits, sorted(modules) if modules else None, preloaded)
 
 
-def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
+def with_speculation(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
     """Returns the Spec with its Speculation set, and without the overrides that describe it."""
     overrides, resolved = dict(spec.overrides), config.speculative_config
     eagle = overrides.pop("enable_eagle_speculation", False)
@@ -109,7 +109,7 @@ def with_speculation(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
                 "override_neuron_config has speculation keys. Pass --speculative-config too."
             )
         return replace(spec, overrides=overrides)
-    asked = given.get("speculative_config") or {}
+    asked = user_args.get("speculative_config") or {}
     _refuse_unsupported(spec, asked, length, resolved.num_speculative_tokens)
     method = asked.get("method") or resolved.method
     if overrides.pop("is_eagle3", False):

@@ -98,12 +98,12 @@ _DECIDING_MEMBER = {
 }
 # Each of these arguments is refused only if the others give it an effect.
 _HAS_EFFECT: dict[str, Callable[[Mapping[str, Any]], Any]] = {
-    "code_revision": lambda given: (
-        given.get("trust_remote_code")
-        and given["code_revision"] != given.get("revision", "main")
-        and not Path(given.get("model", "no folder")).is_dir()  # Only the hub has revisions.
+    "code_revision": lambda user_args: (
+        user_args.get("trust_remote_code")
+        and user_args["code_revision"] != user_args.get("revision", "main")
+        and not Path(user_args.get("model", "no folder")).is_dir()  # Only the hub has revisions.
     ),
-    "kv_cache_dtype_skip_layers": lambda given: "fp8" in given.get("kv_cache_dtype", ""),
+    "kv_cache_dtype_skip_layers": lambda user_args: "fp8" in user_args.get("kv_cache_dtype", ""),
 }
 
 _NO_DISAGGREGATION = "Disaggregated prefill is not supported; unset it."
@@ -125,28 +125,28 @@ def refuse_variables() -> None:
                 refusals.add(f"{name} is set, and this backend does not read it. {remedy}")
 
 
-def unsupported(given: Mapping[str, Any]) -> dict[str, str]:
+def unsupported(user_args: Mapping[str, Any]) -> dict[str, str]:
     """Returns, for each of the user's arguments that is refused, its cause and remedy."""
     causes = {}
-    for name, value in given.items():
+    for name, value in user_args.items():
         allowed, remedy = LIMITED.get(name, ((), REFUSED.get(name)))
         judged = member(value, _DECIDING_MEMBER[name]) if name in _DECIDING_MEMBER else value
-        if remedy and judged and judged not in allowed and _HAS_EFFECT.get(name, bool)(given):
+        if remedy and judged and judged not in allowed and _HAS_EFFECT.get(name, bool)(user_args):
             causes[name] = _cause(name, value, remedy)
     if "aux_output_config" in causes and (cause := causes.get("enable_return_routed_experts")):
         causes["aux_output_config"] = cause  # vLLM has set it from the flag that the user gave.
     return causes
 
 
-def unsupported_for(spec: Spec, given: Mapping[str, Any]) -> list[str]:
+def unsupported_for(spec: Spec, user_args: Mapping[str, Any]) -> list[str]:
     """Returns the cause and remedy for each argument that is refused only with this model."""
     causes = [
-        _cause(name, given[name], remedy)
+        _cause(name, user_args[name], remedy)
         for name, remedy in REFUSED_WITH_IMAGES.items()
-        if spec.takes_images and given.get(name)
+        if spec.takes_images and user_args.get(name)
     ]
     # vLLM usually cuts the length to the window, and then no token ever leaves the window.
-    if given.get("disable_sliding_window") and spec.max_len > (window := _window(spec)) > 0:
+    if user_args.get("disable_sliding_window") and spec.max_len > (window := _window(spec)) > 0:
         causes.append(
             f"--disable-sliding-window cannot be honoured beyond the model's window of {window} "
             f"tokens. Remove the flag, or pass --max-model-len {window}."

@@ -17,14 +17,14 @@ logger = logging.getLogger(__name__)
 _NO_ROOM = "a fused graph's own copy of both models would not fit"
 
 
-def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
+def decide(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
     """Returns the Spec with fused speculation on, if that is possible and not turned off."""
-    asked = given["override_neuron_config"].get("enable_fused_speculation")
+    asked = user_args["override_neuron_config"].get("enable_fused_speculation")
     if not spec.speculation or spec.is_eagle or asked is False:
         return spec
     fused = replace(spec, speculation=replace(spec.speculation, fused=True))
     obstacle = frameworks.describe(fused).why_not_fused
-    if not obstacle and not _has_room(fused, given):
+    if not obstacle and not _has_room(fused, user_args):
         obstacle = _NO_ROOM
     if obstacle and asked:
         raise UnsupportedError(
@@ -35,6 +35,6 @@ def decide(spec: Spec, given: Mapping[str, Any]) -> Spec:
     return spec if obstacle else fused
 
 
-def _has_room(fused: Spec, given: Mapping[str, Any]) -> bool:
-    wanted = cache.with_default_slots(fused, given)
-    return memory_budget.Room(wanted, cache.budget(fused, given)).fits(wanted)
+def _has_room(fused: Spec, user_args: Mapping[str, Any]) -> bool:
+    wanted = cache.with_default_slots(fused, user_args)
+    return memory_budget.MemoryBudget(wanted, cache.budget(fused, user_args)).fits(wanted)

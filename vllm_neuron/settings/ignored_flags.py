@@ -99,12 +99,12 @@ def member(settings: Any, name: str) -> Any:
     return settings.get(name) if isinstance(settings, Mapping) else getattr(settings, name, None)
 
 
-def among(given: Mapping[str, Any]) -> list[str]:
+def among(user_args: Mapping[str, Any]) -> list[str]:
     """Returns those of the user's arguments that have no effect."""
-    working = {"numa_bind", "numa_bind_cpus"} if given.get("numa_bind_nodes") else set()
-    if member(given.get("profiler_config"), "profiler") == "torch":
+    working = {"numa_bind", "numa_bind_cpus"} if user_args.get("numa_bind_nodes") else set()
+    if member(user_args.get("profiler_config"), "profiler") == "torch":
         working.add("profiler_config")
-    return [name for name in given if name in REASONS and name not in working]
+    return [name for name in user_args if name in REASONS and name not in working]
 
 
 def log(names: Collection[str]) -> None:

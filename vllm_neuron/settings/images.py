@@ -17,10 +17,10 @@ from vllm_neuron.settings.checkpoint import has_file
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 
 
-def why_off(checkpoint: Checkpoint, args: Any, given: Mapping[str, Any]) -> str | None:
+def why_off(checkpoint: Checkpoint, args: Any, user_args: Mapping[str, Any]) -> str | None:
     """Says why requests may have no images, or returns None.
 
-    ``args`` are the EngineArgs that vLLM gets, and ``given`` holds those that the user chose.
+    ``args`` are the EngineArgs that vLLM gets, and ``user_args`` holds those that the user chose.
     """
     if reason := vision.why_no_images(checkpoint):
         return reason
@@ -31,7 +31,7 @@ def why_off(checkpoint: Checkpoint, args: Any, given: Mapping[str, Any]) -> str 
         limit = limit.get("count")
     if limit == 0 or getattr(args, "language_model_only", False):
         return "the flags allow none"
-    if pipeline.count(given) > 1:
+    if pipeline.count(user_args) > 1:
         if limit:
             raise UnsupportedError(
                 "--limit-mm-per-prompt asks for images, and a pipeline takes only text. "
@@ -44,7 +44,7 @@ def why_off(checkpoint: Checkpoint, args: Any, given: Mapping[str, Any]) -> str 
     is_mistrals = "mistral" in (args.config_format, args.tokenizer_mode)
     if not has_processor or is_mistrals or args.skip_tokenizer_init:
         return "they need the model's processor and tokenizer in Hugging Face's format"
-    is_for_a_library = set(given.get("override_neuron_config") or ()) - {WORKER_COUNT}
-    if is_for_a_library or STATIC not in framework.candidates(given.get("model_impl")):
+    is_for_a_library = set(user_args.get("override_neuron_config") or ()) - {WORKER_COUNT}
+    if is_for_a_library or STATIC not in framework.candidates(user_args.get("model_impl")):
         return f"only the {STATIC} framework takes them, and the settings ask for another"
     return None

@@ -40,7 +40,7 @@ def largest(limit: int, fits: Callable[[int], bool]) -> int:
     return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
-class Room:
+class MemoryBudget:
     """Tests Specs against one core's memory budget, and against the user's limit for the cache.
 
     The budget is for tensors. The graphs use what it leaves of a core, and take from it only what

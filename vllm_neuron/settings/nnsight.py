@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device.buckets import ladder
+from vllm_neuron.device.buckets import geometric_buckets
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import interpreter
@@ -39,7 +39,7 @@ def is_describing() -> bool:
     )
 
 
-def apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
+def apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
     """If NNsight is starting the engine, selects its worker and adapts the Spec to traces.
 
     Otherwise it only checks that the user has not named that worker.
@@ -56,7 +56,7 @@ def apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
         raise UnsupportedError("A trace follows plain generation. Remove speculation or pooling.")
     if spec.stages:
         raise UnsupportedError("A trace runs beside the whole model. Remove the pipeline's stages.")
-    if given.get("enable_prefix_caching") or given.get("enable_chunked_prefill"):
+    if user_args.get("enable_prefix_caching") or user_args.get("enable_chunked_prefill"):
         raise UnsupportedError(
             "A trace sees a whole prompt at once. Turn prefix caching and chunked prefill off."
         )
@@ -65,7 +65,7 @@ def apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> Spec:
     if spec.cpu:
         if interpreter.chosen():
             raise UnsupportedError("A trace runs beside the model. Unset VLLM_NEURON_PYTHON.")
-        return replace(spec, prefill_buckets=ladder(16, spec.max_len))
+        return replace(spec, prefill_buckets=geometric_buckets(16, spec.max_len))
     taps = config.additional_config.get("nnsight_taps") or ()
     if others := [tap for tap in taps if not tap.endswith(".output") or ".source." in tap]:
         raise UnsupportedError(

@@ -40,9 +40,9 @@ _DERIVED = {
 }
 
 
-def gather(given: Mapping[str, Any]) -> dict[str, Any]:
+def gather(user_args: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the merged overrides as plain JSON values. The user's dictionaries stay unchanged."""
-    additional = given.get("additional_config") or {}
+    additional = user_args.get("additional_config") or {}
     if "neuron_config" in additional:
         raise UnsupportedError(
             "additional_config's neuron_config belongs to AWS's plugin for Trn2 and Trn3. "
@@ -50,7 +50,7 @@ def gather(given: Mapping[str, Any]) -> dict[str, Any]:
         )
     merged: dict[str, Any] = {}
     sources = [additional.get(spelling) for spelling in SPELLINGS]
-    for source in environment.OVERRIDES.get(), *sources, given.get("override_neuron_config"):
+    for source in environment.OVERRIDES.get(), *sources, user_args.get("override_neuron_config"):
         if source is not None and not isinstance(source, Mapping):
             raise UnsupportedError(f"override_neuron_config must be a dictionary, not {source!r}.")
         merged |= json.loads(json.dumps(source or {}, default=_plain))
@@ -67,8 +67,8 @@ def _plain(value: Any) -> Any:
     return list(value)
 
 
-def fold_into_flags(overrides: dict[str, Any], given: dict[str, Any]) -> None:
-    """Moves the keys that mean the same as a vLLM flag from ``overrides`` to ``given``.
+def fold_into_flags(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
+    """Moves the keys that mean the same as a vLLM flag from ``overrides`` to ``user_args``.
 
     If both are set, the override wins, as it does in AWS's backends. The environment variables for
     the length and the number of sequences win over both.
@@ -84,11 +84,11 @@ def fold_into_flags(overrides: dict[str, Any], given: dict[str, Any]) -> None:
             sources[flag] = variable.name, value
     for flag, (source, value) in sources.items():
         if value is not None:
-            if given.get(flag, value) != value:
-                logger.warning("%s=%s takes the place of %s=%s.", source, value, flag, given[flag])
-            given[flag] = value
+            if user_args.get(flag, value) != value:
+                logger.warning("%s=%s takes the place of %s=%s.", source, value, flag, user_args[flag])
+            user_args[flag] = value
     for key, flag in _DERIVED.items():
-        if key in overrides and overrides.pop(key) != given.get(flag):
+        if key in overrides and overrides.pop(key) != user_args.get(flag):
             raise UnsupportedError(f"The {key} override must equal {flag}. Set that flag instead.")
 
 

@@ -14,7 +14,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import Refusals, UnsupportedError, require_known
 from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
 from vllm_neuron.model import stages
-from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.settings.flag_names import as_typed, flag_of
 
 logger = logging.getLogger(__name__)
@@ -29,47 +29,47 @@ _NOT_IN_A_PIPELINE = {
 }
 
 
-def count(given: Mapping[str, Any]) -> int:
+def count(user_args: Mapping[str, Any]) -> int:
     """Returns the number of stages that the user's engine arguments ask for."""
-    return int(given.get("pipeline_parallel_size", 1))
+    return int(user_args.get("pipeline_parallel_size", 1))
 
 
-def executor(given: Mapping[str, Any]) -> str:
+def executor(user_args: Mapping[str, Any]) -> str:
     """Returns the name of vLLM's executor. One process drives all the cores of a stage."""
-    return str(given.get("distributed_executor_backend", "mp")) if count(given) > 1 else "uni"
+    return str(user_args.get("distributed_executor_backend", "mp")) if count(user_args) > 1 else "uni"
 
 
-def hides_tensor_parallelism(given: Mapping[str, Any]) -> bool:
+def hides_tensor_parallelism(user_args: Mapping[str, Any]) -> bool:
     """Whether vLLM would count a worker for each core, and so must be told that there is one."""
-    return count(given) > 1 or given.get("nnodes", 1) > 1
+    return count(user_args) > 1 or user_args.get("nnodes", 1) > 1
 
 
-def refuse_flags(given: Mapping[str, Any]) -> None:
-    hosts, backend = given.get("nnodes", 1), given.get("distributed_executor_backend")
-    if hides_tensor_parallelism(given) and versions.RELEASE < (0, 16):
-        flag = "--pipeline-parallel-size" if count(given) > 1 else "--nnodes"
+def refuse_flags(user_args: Mapping[str, Any]) -> None:
+    hosts, backend = user_args.get("nnodes", 1), user_args.get("distributed_executor_backend")
+    if hides_tensor_parallelism(user_args) and versions.RELEASE < (0, 16):
+        flag = "--pipeline-parallel-size" if count(user_args) > 1 else "--nnodes"
         raise UnsupportedError(f"{flag} needs vLLM 0.16 or later. Upgrade vLLM.")
     with Refusals() as refusals:
-        if (workers := count(given) * given.get("data_parallel_size", 1)) % hosts:
+        if (workers := count(user_args) * user_args.get("data_parallel_size", 1)) % hosts:
             refusals.add(
                 f"{as_typed('nnodes', hosts)} does not divide {workers}, the number of stages in "
                 "all replicas. Tensor parallelism stays within a host, so split the model across "
                 f"hosts with --pipeline-parallel-size {hosts}, or replicate it with "
                 f"--data-parallel-size {hosts}."
             )
-        elif (replicas := given.get("data_parallel_size", 1)) > 1 and replicas % hosts:
+        elif (replicas := user_args.get("data_parallel_size", 1)) > 1 and replicas % hosts:
             refusals.add(
                 f"{as_typed('data_parallel_size', replicas)} on {hosts} hosts would spread a "
                 "replica over several of them. Start each such replica as a server of its own."
             )
-        if backend == ("uni" if count(given) > 1 else "ray"):
+        if backend == ("uni" if count(user_args) > 1 else "ray"):
             refusals.add(
-                f"{as_typed('distributed_executor_backend', backend)} cannot run {count(given)} "
+                f"{as_typed('distributed_executor_backend', backend)} cannot run {count(user_args)} "
                 "stage(s): a pipeline needs mp or ray, and a single stage needs neither. "
                 "Remove the flag."
             )
-        for name, reason in _NOT_IN_A_PIPELINE.items() if count(given) > 1 else ():
-            if given.get(name):
+        for name, reason in _NOT_IN_A_PIPELINE.items() if count(user_args) > 1 else ():
+            if user_args.get(name):
                 refusals.add(
                     f"{flag_of(name)} cannot go with a pipeline, because {reason}. "
                     "Remove it, or --pipeline-parallel-size."
@@ -95,7 +95,7 @@ def with_stages(spec: Spec, number: int) -> Spec:
             "or replicate the model with --data-parallel-size."
         )
     require_known(spec.overrides, [WORKER_COUNT], "A pipeline's override_neuron_config")
-    counts = stages.balanced(shared_skeleton(spec.model), number)
+    counts = stages.balanced(shared_meta_model(spec.model), number)
     if chosen := os.environ.get(_PARTITION):
         counts = _chosen_counts(chosen, number, sum(counts))
     ends = list(itertools.accumulate(counts))

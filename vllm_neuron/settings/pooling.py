@@ -11,7 +11,7 @@ import torch
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import activations
-from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint, Task
 from vllm_neuron.model.config import load_config
 from vllm_neuron.settings import sentence_modules, sentence_support
@@ -87,7 +87,7 @@ def longest(checkpoint: Checkpoint, limit: int) -> int:
     """Returns ``limit``, or less for a pooling model that has no position for so many tokens."""
     if checkpoint.task.generates:
         return limit
-    for name, table in shared_skeleton(checkpoint).named_modules():
+    for name, table in shared_meta_model(checkpoint).named_modules():
         if name.endswith("position_embeddings") and isinstance(table, torch.nn.Embedding):
             # RoBERTa and its kin number their positions from just after the padding token's id.
             first = 0 if table.padding_idx is None else table.padding_idx + 1

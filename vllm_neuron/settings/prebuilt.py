@@ -32,14 +32,14 @@ def _folder() -> Path | None:
     return None if folder is None or artifacts.is_unfinished(folder) else artifacts.newest(folder)
 
 
-def fill_flags(given: dict[str, Any]) -> None:
-    """Adds the build's settings to ``given``. A flag that contradicts them is an error.
+def fill_flags(user_args: dict[str, Any]) -> None:
+    """Adds the build's settings to ``user_args``. A flag that contradicts them is an error.
 
     An outdated build is compiled again, so there the user's sizes win.
     """
     if not (folder := _folder()):
         return
-    stages = given.get("pipeline_parallel_size", 1)
+    stages = user_args.get("pipeline_parallel_size", 1)
     is_whole = artifacts.is_ours(folder) or _foreign_build(folder)[0]
     if is_whole and stages > 1:
         raise build_mismatch(folder, [f"the build has one stage, and {stages} are asked for"])
@@ -47,7 +47,7 @@ def fill_flags(given: dict[str, Any]) -> None:
         if (count := artifacts.read(first).fields["pipeline_parallel_size"]) != stages:
             raise build_mismatch(folder, [f"the build needs --pipeline-parallel-size {count}"])
         folder = artifacts.newest(first)
-    chosen = set(given)
+    chosen = set(user_args)
     built: dict[str, Any]
     _, saved = _foreign_build(folder)
     if saved:
@@ -56,33 +56,33 @@ def fill_flags(given: dict[str, Any]) -> None:
         fields = artifacts.read(folder).fields
         built = {flag: fields.get(flag) for flag in AS_FLAGS.values()}
         if "max_num_batched_tokens" in fields:
-            given.setdefault("max_num_batched_tokens", fields["max_num_batched_tokens"])
+            user_args.setdefault("max_num_batched_tokens", fields["max_num_batched_tokens"])
     else:
         return
     built["enable_prefix_caching"] = bool(built["enable_prefix_caching"])
     if not built["enable_prefix_caching"]:
         del built["block_size"], built["num_gpu_blocks_override"]
-    elif saved and given.get("num_gpu_blocks_override") == built["num_gpu_blocks_override"] - 1:
-        del given["num_gpu_blocks_override"]  # AWS's plugin adds the null block to the flag.
+    elif saved and user_args.get("num_gpu_blocks_override") == built["num_gpu_blocks_override"] - 1:
+        del user_args["num_gpu_blocks_override"]  # AWS's plugin adds the null block to the flag.
     # Chunked prefill needs a paged cache too, so the build suits it with or without prefix caching.
-    elif given.get("enable_chunked_prefill"):
+    elif user_args.get("enable_chunked_prefill"):
         del built["enable_prefix_caching"]
     is_outdated = artifacts.holds_outdated(folder)
-    if is_outdated and any(given.get(name, built.get(name)) != built.get(name) for name in _SIZES):
+    if is_outdated and any(user_args.get(name, built.get(name)) != built.get(name) for name in _SIZES):
         built.pop("num_gpu_blocks_override", None)  # It was chosen for the other sizes.
-        built |= {name: given[name] for name in _SIZES if name in given}
-    if "dtype" in given:
-        given["dtype"] = _dtype(given["dtype"])
-    if gaps := differences(built, built | {flag: given[flag] for flag in built if flag in given}):
+        built |= {name: user_args[name] for name in _SIZES if name in user_args}
+    if "dtype" in user_args:
+        user_args["dtype"] = _dtype(user_args["dtype"])
+    if gaps := differences(built, built | {flag: user_args[flag] for flag in built if flag in user_args}):
         raise build_mismatch(folder, list(gaps.values()))
-    given |= built
+    user_args |= built
     if is_outdated:
-        given[INHERITED] = sorted(given.keys() - chosen)
+        user_args[INHERITED] = sorted(user_args.keys() - chosen)
 
 
-def as_chosen(given: Mapping[str, Any]) -> dict[str, Any]:
+def as_chosen(user_args: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments without those that an outdated build has filled in."""
-    return {name: value for name, value in given.items() if name not in given.get(INHERITED, ())}
+    return {name: value for name, value in user_args.items() if name not in user_args.get(INHERITED, ())}
 
 
 def _dtype(value: Any) -> str:

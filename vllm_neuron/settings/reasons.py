@@ -16,7 +16,7 @@ KEY = "neuron_reasons"
 
 
 def explain(
-    wanted: Spec, sized: Spec, given: Mapping[str, Any], names: list[str], longest: int
+    wanted: Spec, sized: Spec, user_args: Mapping[str, Any], names: list[str], longest: int
 ) -> dict[str, str]:
     """Returns a phrase for each choice that turned the Spec ``wanted`` into ``sized``.
 
@@ -25,32 +25,32 @@ def explain(
     is_prebuilt = prebuilt.framework() is not None
     chosen = "as in NEURON_COMPILED_ARTIFACTS" if is_prebuilt else "as you set"
     reasons = {
-        "framework": chosen if is_prebuilt else _framework(wanted, sized, given, names),
-        "cores": chosen if "tensor_parallel_size" in given else "the default",
-        "cache": _cache(sized, given, chosen),
+        "framework": chosen if is_prebuilt else _framework(wanted, sized, user_args, names),
+        "cores": chosen if "tensor_parallel_size" in user_args else "the default",
+        "cache": _cache(sized, user_args, chosen),
     }
-    if "max_model_len" in given:
+    if "max_model_len" in user_args:
         reasons["length"] = chosen
     elif sized.max_len == longest:
         reasons["length"] = "all that the model takes"
     else:
         why = "cut to fit in memory" if sized.max_len < wanted.max_len else "the default"
         reasons["length"] = f"{why}; the model takes {longest}, and --max-model-len chooses"
-    if "max_num_seqs" in given:
+    if "max_num_seqs" in user_args:
         reasons["sequences"] = chosen
     else:
-        usual = cache.with_default_slots(replace(sized, slots=wanted.slots), given).slots
+        usual = cache.with_default_slots(replace(sized, slots=wanted.slots), user_args).slots
         why = "cut to fit in memory" if sized.slots < usual else "the default"
         reasons["sequences"] = f"{why}; --max-num-seqs chooses"
     return reasons
 
 
-def _framework(wanted: Spec, sized: Spec, given: Mapping[str, Any], names: list[str]) -> str:
+def _framework(wanted: Spec, sized: Spec, user_args: Mapping[str, Any], names: list[str]) -> str:
     if sized.cpu:
         return "because VLLM_NEURON_CPU_MODE is set"
     if environment.FRAMEWORK.get():
         return "because VLLM_NEURON_FRAMEWORK names it"
-    if given.get("model_impl") == "transformers":
+    if user_args.get("model_impl") == "transformers":
         return "because of --model-impl transformers"
     wanted = replace(wanted, quantization=sized.quantization)
     objections = [
@@ -62,14 +62,14 @@ def _framework(wanted: Spec, sized: Spec, given: Mapping[str, Any], names: list[
     return "the first choice of those installed" if names[1:] else "the only one that can be used"
 
 
-def _cache(spec: Spec, given: Mapping[str, Any], chosen: str) -> str:
+def _cache(spec: Spec, user_args: Mapping[str, Any], chosen: str) -> str:
     if spec.paging:
-        if "num_gpu_blocks_override" in given:
+        if "num_gpu_blocks_override" in user_args:
             return chosen
         if spec.num_blocks * spec.block_size > spec.slots * spec.max_len:
             return "enough for every sequence at full length"
         return "all that fit, so long sequences may be preempted"
-    if given.get("enable_prefix_caching") is False:
+    if user_args.get("enable_prefix_caching") is False:
         return f"because prefix caching is off, {chosen}"
     if objection := frameworks.describe(spec).why_no_paging:
         return f"because {objection}"

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.model.architecture import has_recurrent_layers, shared_skeleton
+from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 
 def is_recurrent(checkpoint: Checkpoint) -> bool:
-    return checkpoint.task.generates and has_recurrent_layers(shared_skeleton(checkpoint))
+    return checkpoint.task.generates and has_recurrent_layers(shared_meta_model(checkpoint))
 
 
 def without_speculation(spec: Spec, config: Any) -> Spec:

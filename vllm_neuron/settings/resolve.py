@@ -59,7 +59,7 @@ def spec_of(config: Any) -> Spec:
     return Spec.from_dict(config.additional_config[SPEC_KEY])
 
 
-def given_of(config: Any) -> dict[str, Any]:
+def user_args_of(config: Any) -> dict[str, Any]:
     """Returns those of the user's engine arguments that the worker needs in order to fall back."""
     return dict(config.additional_config[_GIVEN_KEY])
 
@@ -71,61 +71,61 @@ def follow_fallback(config: Any, spec: Spec) -> None:
     loaded. So the scheduler never sees the first Spec.
     """
     config.additional_config[SPEC_KEY] = spec.to_dict()
-    _apply(spec, config, given_of(config))
+    _apply(spec, config, user_args_of(config))
 
 
-def prepare(given: dict[str, Any]) -> dict[str, Any]:
+def prepare(user_args: dict[str, Any]) -> dict[str, Any]:
     """Checks the user's arguments before vLLM reads a model, and returns a completed copy.
 
     The copy has the merged overrides, and the settings of any build in NEURON_COMPILED_ARTIFACTS.
     """
     with Refusals() as refusals:
-        refusals.add(*flags.unsupported(given).values())
+        refusals.add(*flags.unsupported(user_args).values())
         refusals.attempt(flags.refuse_variables)
         refusals.attempt(chip.refuse_unsafe_variables)
-        refusals.attempt(pipeline.refuse_flags, given)
+        refusals.attempt(pipeline.refuse_flags, user_args)
         refusals.attempt(load_options.read)
-        refusals.attempt(framework.candidates, given.get("model_impl"))
-        given, overrides = dict(given), gather(given)
-        if given.get("quantization") in formats.FLAG_VALUES:  # It asks nothing of the device.
-            given["stored_format"] = given.pop("quantization")
-        if given.get("speculative_config"):
-            given["speculative_config"] = draft_method.completed(given)
+        refusals.attempt(framework.candidates, user_args.get("model_impl"))
+        user_args, overrides = dict(user_args), gather(user_args)
+        if user_args.get("quantization") in formats.FLAG_VALUES:  # It asks nothing of the device.
+            user_args["stored_format"] = user_args.pop("quantization")
+        if user_args.get("speculative_config"):
+            user_args["speculative_config"] = draft_method.completed(user_args)
         if nnsight.is_describing():  # NNsight then asks for one core, whatever the user chose.
-            given.pop("tensor_parallel_size", None)
-        refusals.attempt(aws_plugin.translate, overrides, given)
-        if given.get("max_model_len") == -1:  # In vLLM, -1 means "as long as fits".
-            del given["max_model_len"]
+            user_args.pop("tensor_parallel_size", None)
+        refusals.attempt(aws_plugin.translate, overrides, user_args)
+        if user_args.get("max_model_len") == -1:  # In vLLM, -1 means "as long as fits".
+            del user_args["max_model_len"]
         refusals.attempt(chip.refuse_later_chips, overrides)
-        prebuilt.fill_flags(given)
-    return given | {"override_neuron_config": overrides}
+        prebuilt.fill_flags(user_args)
+    return user_args | {"override_neuron_config": overrides}
 
 
-def resolve(config: Any, given: Mapping[str, Any]) -> None:
+def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
     """Makes the Spec, stores it in the VllmConfig, and adjusts vLLM's settings to match it.
 
-    ``given`` comes from :func:`prepare`. It holds only what the user chose, under EngineArgs'
+    ``user_args`` comes from :func:`prepare`. It holds only what the user chose, under EngineArgs'
     names.
     """
     with Refusals() as refusals:
-        spec, longest = _as_asked(config, given, refusals)
-        names = framework.candidates(given.get("model_impl"))
+        spec, longest = _as_asked(config, user_args, refusals)
+        names = framework.candidates(user_args.get("model_impl"))
         # NNsight makes this configuration with one core, however many the engine will have, so
         # the model must not be sized for it.
         if nnsight.is_describing():
             config.additional_config = {SPEC_KEY: spec.to_dict()}
             return
-        spec = pipeline.with_stages(spec, pipeline.count(given))
+        spec = pipeline.with_stages(spec, pipeline.count(user_args))
         # The first call spares a recurrent target the refusal of a method that is dropped anyway.
         spec = recurrence.without_speculation(spec, config)
-        spec = refusals.attempt(features.with_speculation, spec, config, given) or spec
-        wanted = nnsight.apply(recurrence.without_speculation(spec, config), config, given)
+        spec = refusals.attempt(features.with_speculation, spec, config, user_args) or spec
+        wanted = nnsight.apply(recurrence.without_speculation(spec, config), config, user_args)
 
         def share_cores(spec: Spec) -> list[str | int]:
             return chip.cores_by_replica(spec, config.parallel_config)
 
         spec = precision.fitted(
-            wanted, lambda each: sizing.sized(each, given, names, not versions.IS_V0, share_cores)
+            wanted, lambda each: sizing.sized(each, user_args, names, not versions.IS_V0, share_cores)
         )
         if spec.suppressed_tokens and not frameworks.returns_logits(spec):
             refusals.add(
@@ -136,15 +136,15 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         ours = {
             SPEC_KEY: spec.to_dict(),
             _GIVEN_KEY: {
-                k: v for k, v in prebuilt.as_chosen(given).items() if k in _SENT_TO_WORKER
+                k: v for k, v in prebuilt.as_chosen(user_args).items() if k in _SENT_TO_WORKER
             },
             chip.CORES_KEY: share_cores(spec),
             nnsight.KEY: nnsight.is_starting.get(),
-            reasons.KEY: reasons.explain(wanted, spec, given, names, longest),
+            reasons.KEY: reasons.explain(wanted, spec, user_args, names, longest),
         }
         config.additional_config = {**(config.additional_config or {}), **ours}
-        _apply(spec, config, given)
-    if "max_model_len" not in given or "max_num_seqs" not in given:
+        _apply(spec, config, user_args)
+    if "max_model_len" not in user_args or "max_num_seqs" not in user_args:
         logger.info(
             "Graphs have static shapes: building for max_model_len=%d (the model takes %d) and "
             "max_num_seqs=%d. Pass either flag to choose.",
@@ -152,42 +152,42 @@ def resolve(config: Any, given: Mapping[str, Any]) -> None:
         )  # fmt: skip
 
 
-def _as_asked(config: Any, given: Mapping[str, Any], refusals: Refusals) -> tuple[Spec, int]:
+def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> tuple[Spec, int]:
     """Returns the Spec before it has a framework or is sized, and the model's own longest length.
 
     A feature that is refused is left out, so that the checks of the others can go on.
     """
     model = config.model_config
-    overrides = dict(given["override_neuron_config"])
+    overrides = dict(user_args["override_neuron_config"])
     cpu = bool(environment.CPU_MODE.get())
     dtype = model_dtype = str(model.dtype).removeprefix("torch.")
-    if cpu and "dtype" not in given and dtype != "float32":
+    if cpu and "dtype" not in user_args and dtype != "float32":
         logger.info("CPU mode computes in float32, which most CPUs run faster than %s.", dtype)
         dtype = "float32"
     checkpoint = pooling.served(describe_target(model), model)
-    checkpoint = replace(checkpoint, is_random=given.get("load_format") == "dummy")
+    checkpoint = replace(checkpoint, is_random=user_args.get("load_format") == "dummy")
     max_len = pooling.longest(checkpoint, model.max_model_len)
     spec = Spec(
         framework="",
         model=checkpoint,
         dtype=dtype,
         max_len=max_len
-        if "max_model_len" in given
+        if "max_model_len" in user_args
         else min(max_len, _default_len(checkpoint, model)),
-        slots=given.get(
-            "max_num_seqs", max(cache.DEFAULT_SLOTS, given.get("max_num_active_seqs", 0))
+        slots=user_args.get(
+            "max_num_seqs", max(cache.DEFAULT_SLOTS, user_args.get("max_num_active_seqs", 0))
         ),
-        tp=given.get("tensor_parallel_size", config.parallel_config.tensor_parallel_size),
+        tp=user_args.get("tensor_parallel_size", config.parallel_config.tensor_parallel_size),
         cpu=cpu,
         sampling=refusals.attempt(features.sampling_mode, overrides) or "exact",
         prefill_buckets=environment.PREFILL_BUCKETS.get(),
         decode_buckets=environment.DECODE_BUCKETS.get(),
         scoring_width=environment.SCORING_WIDTH.get() or 0,
-        lora=refusals.attempt(features.lora, config, given, overrides),
-        quantization=given.get("quantization") and (environment.QUANT_DTYPE.get() or "s8"),
+        lora=refusals.attempt(features.lora, config, user_args, overrides),
+        quantization=user_args.get("quantization") and (environment.QUANT_DTYPE.get() or "s8"),
         overrides=overrides,
         takes_images=not versions.IS_V0 and bool(model.is_multimodal_model),
-        takes_prompt_embeds=bool(given.get("enable_prompt_embeds")),
+        takes_prompt_embeds=bool(user_args.get("enable_prompt_embeds")),
     )
     if spec.takes_prompt_embeds and (versions.IS_V0 or not spec.task.generates):
         refusals.add(
@@ -197,9 +197,9 @@ def _as_asked(config: Any, given: Mapping[str, Any], refusals: Refusals) -> tupl
     if spec.task.generates:
         suppressed = refusals.attempt(generation.suppressed_tokens, model)
         spec = replace(spec, suppressed_tokens=suppressed or [])
-    spec = refusals.attempt(features.with_cache_format, spec, given, model_dtype) or spec
-    refusals.add(*flags.unsupported_for(spec, given))
-    refusals.attempt(formats.require_named, spec.model, given.get("stored_format"))
+    spec = refusals.attempt(features.with_cache_format, spec, user_args, model_dtype) or spec
+    refusals.add(*flags.unsupported_for(spec, user_args))
+    refusals.attempt(formats.require_named, spec.model, user_args.get("stored_format"))
     log_reading(spec.model, dtype)
     return spec, max_len
 
@@ -211,7 +211,7 @@ def _default_len(checkpoint: Checkpoint, model_config: Any) -> int:
     return max([min(cache.DEFAULT_MAX_LEN, saved or cache.DEFAULT_MAX_LEN), *buckets])
 
 
-def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
+def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
     """Writes the Spec's sizes into vLLM's configuration, and selects our worker."""
     config.model_config.max_model_len = spec.max_len
     config.model_config.dtype = getattr(torch, spec.dtype)
@@ -230,44 +230,44 @@ def _apply(spec: Spec, config: Any, given: Mapping[str, Any]) -> None:
     kv = config.cache_config
     kv.block_size = spec.block_size
     kv.num_gpu_blocks_override = spec.num_blocks
-    kv.enable_prefix_caching = given.get("enable_prefix_caching", paged_default)
+    kv.enable_prefix_caching = user_args.get("enable_prefix_caching", paged_default)
     recurrence.without_prefix_caching(spec, kv)
     # With a sliding window V0 would reuse blocks, which the graphs do not expect.
     kv.sliding_window = None
 
-    is_chunked = given.get("enable_chunked_prefill", paged_default)
+    is_chunked = user_args.get("enable_chunked_prefill", paged_default)
     if versions.IS_V0:
         versions.fit_v0_scheduler(config, is_chunked)
     decode_tokens = spec.slots * (1 + spec.lookahead)
     # The default number of tokens in a step gives way to the flags that need more.
-    wanted = given.get("max_num_scheduled_tokens", 0)
+    wanted = user_args.get("max_num_scheduled_tokens", 0)
     if spec.takes_images and config.scheduler_config.disable_chunked_mm_input:
         wanted = max(wanted, spec.max_len + decode_tokens, cache.WHOLE_IMAGE_BUDGET)
     if is_chunked and spec.paging:
         # The budget may exceed one chunk, so that several short prompts can share a step.
         default_budget = max(spec.paging.chunk, cache.DEFAULT_CHUNK, wanted)
         min_budget = decode_tokens
-        budget = max(given.get("max_num_batched_tokens", default_budget), min_budget)
+        budget = max(user_args.get("max_num_batched_tokens", default_budget), min_budget)
     else:
-        if given.get("long_prefill_token_threshold"):
+        if user_args.get("long_prefill_token_threshold"):
             raise UnsupportedError(
                 "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
             )
         min_budget = (
             spec.max_len + decode_tokens if spec.task.generates else spec.max_len * spec.slots
         )
-        budget = max(given.get("max_num_batched_tokens", wanted), min_budget)
-    if budget != given.get("max_num_batched_tokens", budget):
+        budget = max(user_args.get("max_num_batched_tokens", wanted), min_budget)
+    if budget != user_args.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)
     versions.set_scheduler_limits(config.scheduler_config, spec, budget, is_chunked)
-    if limit := given.get("max_num_scheduled_tokens"):
+    if limit := user_args.get("max_num_scheduled_tokens"):
         config.scheduler_config.max_num_scheduled_tokens = min(max(limit, min_budget), budget)
 
     if not spec.task.generates and not versions.IS_V0:
         # A pooling request takes only one step, so there is nothing to overlap.
         config.scheduler_config.async_scheduling = False
     if spec.speculation and not versions.IS_V0:
-        if given.get("async_scheduling"):
+        if user_args.get("async_scheduling"):
             raise UnsupportedError(
                 "Drafts are made from the last step's tokens, so --async-scheduling cannot go "
                 "with speculation. Remove it."

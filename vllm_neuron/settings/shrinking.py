@@ -1,4 +1,4 @@
-"""The steps of the fallback ladder for a build that is too large to compile or to load.
+"""The steps of the fallback chain for a build that is too large to compile or to load.
 
 None of them makes a graph larger. Each returns a smaller Spec, or raises UnsupportedError if the
 user's settings rule it out.
@@ -41,9 +41,9 @@ def longest_prefill(spec: Spec) -> int:
 
 
 class Shrinker:
-    def __init__(self, first: Spec, given: Mapping[str, Any]) -> None:
-        """``given`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
-        self._given = given
+    def __init__(self, first: Spec, user_args: Mapping[str, Any]) -> None:
+        """``user_args`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
+        self._user_args = user_args
         self._prefill_setting = _setting_of(
             first,
             first.prefill_buckets,
@@ -83,9 +83,9 @@ class Shrinker:
         """
         if SHORTER_PREFILL in steps and not self._prefill_setting:
             spec = replace(spec, prefill_buckets=built.get("NEURON_CONTEXT_LENGTH_BUCKETS"))
-        if FEWER_SEQUENCES in steps and "max_num_seqs" not in self._given:
+        if FEWER_SEQUENCES in steps and "max_num_seqs" not in self._user_args:
             spec = replace(spec, slots=built["max_num_seqs"])
-        is_open = spec.paging and "num_gpu_blocks_override" not in self._given
+        is_open = spec.paging and "num_gpu_blocks_override" not in self._user_args
         if is_open and {FEWER_BLOCKS, FEWER_SEQUENCES} & set(steps):
             spec = _with_blocks(spec, built.get("num_gpu_blocks_override", spec.num_blocks))
         return spec
@@ -110,7 +110,7 @@ class Shrinker:
     def _fewer_blocks(self, spec: Spec) -> Spec:
         blocks = max(spec.num_blocks // 2, cache.blocks_for(1, spec, spec.block_size))
         self._require_resizable("A smaller cache", "num_gpu_blocks_override", blocks, spec)
-        if "kv_cache_memory_bytes" in self._given:
+        if "kv_cache_memory_bytes" in self._user_args:
             raise UnsupportedError(
                 "A smaller cache is ruled out by --kv-cache-memory-bytes. Lower or remove it."
             )
@@ -129,12 +129,12 @@ class Shrinker:
     def _fewer_sequences(self, spec: Spec) -> Spec:
         change, smaller = "A smaller batch", replace(spec, slots=spec.slots // 2)
         self._require_resizable(change, "max_num_seqs", smaller.slots, spec)
-        if not spec.paging and "num_gpu_blocks_override" in self._given:
+        if not spec.paging and "num_gpu_blocks_override" in self._user_args:
             raise UnsupportedError(
                 f"{change} is ruled out by --num-gpu-blocks-override. Remove it."
             )
         if spec.paging and not {"num_gpu_blocks_override", "kv_cache_memory_bytes"} & {
-            *self._given
+            *self._user_args
         }:
             useful = cache.blocks_for(smaller.slots, spec, spec.block_size)
             smaller = _with_blocks(smaller, min(spec.num_blocks, useful))
@@ -143,7 +143,7 @@ class Shrinker:
     def _require_resizable(self, change: str, name: str, wanted: int, spec: Spec) -> None:
         """Raises UnsupportedError unless we may change the size that the argument ``name`` sets."""
         flag = flag_of(name)
-        if name in self._given:
+        if name in self._user_args:
             raise UnsupportedError(f"{change} is ruled out by {flag}. Lower or remove that flag.")
         if spec.stages:  # The scheduler and the other stages have their sizes, in other processes.
             raise UnsupportedError(

@@ -19,35 +19,35 @@ _MAY_SHRINK = "num_gpu_blocks_override", "max_num_seqs"  # In this order.
 
 def sized(
     spec: Spec,
-    given: Mapping[str, Any],
+    user_args: Mapping[str, Any],
     names: list[str],
     paged_by_default: bool,
     check_cores: Callable[[Spec], object] | None = None,
 ) -> Spec:
     """Returns the Spec with the first framework in ``names`` that can run it, and with its cache.
 
-    ``given`` holds the user's engine arguments. ``check_cores`` runs before memory is counted,
+    ``user_args`` holds the user's engine arguments. ``check_cores`` runs before memory is counted,
     because a wrong number of cores is the better error.
     """
     spec = framework.choose(spec, names)
     spec = frameworks.get(spec.framework).with_own_settings(spec)
-    spec = prebuilt.adopt(fusing.decide(spec, given))
+    spec = prebuilt.adopt(fusing.decide(spec, user_args))
     if check_cores:
         check_cores(spec)
-    return _with_cache(spec, given, paged_by_default)
+    return _with_cache(spec, user_args, paged_by_default)
 
 
-def _with_cache(spec: Spec, given: Mapping[str, Any], paged_by_default: bool) -> Spec:
+def _with_cache(spec: Spec, user_args: Mapping[str, Any], paged_by_default: bool) -> Spec:
     """Sizes the cache, and gives up the sizes of an outdated build if they no longer fit.
 
     An earlier release estimated memory in another way, and may have filled all that it saw.
     """
-    inherited = given.get(prebuilt.INHERITED, ())
-    size = next((name for name in _MAY_SHRINK if name in given and name in inherited), None)
+    inherited = user_args.get(prebuilt.INHERITED, ())
+    size = next((name for name in _MAY_SHRINK if name in user_args and name in inherited), None)
     try:
-        return cache.size(spec, given, paged_by_default, keeps_graphs=bool(size))
+        return cache.size(spec, user_args, paged_by_default, keeps_graphs=bool(size))
     except DoesNotFitError:
         if not size:
             raise
     logger.warning("The outdated build's %s no longer fits, and is lowered.", flag_of(size))
-    return _with_cache(spec, {k: v for k, v in given.items() if k != size}, paged_by_default)
+    return _with_cache(spec, {k: v for k, v in user_args.items() if k != size}, paged_by_default)

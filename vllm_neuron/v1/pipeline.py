@@ -16,14 +16,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_neuron.builds.loader import Opener
+from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.runner import RunnerBase
-from vllm_neuron.engine.stages import Connection, PipelineOpener, require_same_settings
-from vllm_neuron.engine.startup import Starter
+from vllm_neuron.engine.stages import Connection, PipelineLoader, require_same_settings
+from vllm_neuron.engine.startup import Startup
 from vllm_neuron.pipeline.ring import SILENCE_SECONDS
-from vllm_neuron.settings.resolve import given_of
+from vllm_neuron.settings.resolve import user_args_of
 from vllm_neuron.v1.outputs import PendingOutput
 from vllm_neuron.v1.runner import NeuronModelRunner
 
@@ -43,15 +43,15 @@ class EarlierStageRunner(RunnerBase):
         self._connection = Connection(spec, self._adapter_ids.put)
 
     def _load(self, first: Spec) -> None:
-        self._opener = self._new_opener()
+        self._loader = self._new_loader()
         self._open(first)
         self._connection.stage.open, self._connection.stage.release = self._follow, self._release
         self._connection.stage.start()
 
     def _open(self, spec: Spec) -> None:
-        starter = Starter(self._opener, spec, given_of(self.vllm_config))
-        self.start = starter.report
-        self._connection.stage.device, self.spec = starter.open(), starter.spec
+        startup = Startup(self._loader, spec, user_args_of(self.vllm_config))
+        self.start = startup.report
+        self._connection.stage.device, self.spec = startup.open(), startup.spec
 
     def _follow(self, last: Spec) -> None:
         """The check at start cannot tell which stage is wrong, so all fall back together."""
@@ -61,7 +61,7 @@ class EarlierStageRunner(RunnerBase):
             self._release()
             self.spec = replace(self.spec, plain_graphs=True)
         if not hasattr(self._connection.stage, "device"):
-            self._opener.restart()
+            self._loader.restart()
             self._open(self.spec)
 
     def _release(self) -> None:
@@ -96,9 +96,9 @@ class EarlierStageRunner(RunnerBase):
         return ids
 
     def close(self) -> None:
-        if self._connection.close() and hasattr(self, "_opener"):
+        if self._connection.close() and hasattr(self, "_loader"):
             self._release()
-            self._opener.close()
+            self._loader.close()
 
 
 @dataclass
@@ -131,8 +131,8 @@ class LastStageRunner(NeuronModelRunner):
         self._current = _Launched()
         self._connection = Connection(spec, self._announced.put)
 
-    def _new_opener(self) -> Opener:
-        return PipelineOpener(self.spec, self._connection, self.spec.steps_in_flight)
+    def _new_loader(self) -> BuildLoader:
+        return PipelineLoader(self.spec, self._connection, self.spec.steps_in_flight)
 
     def begin_serving(self) -> None:
         self._connection.ring.limit_silence(SILENCE_SECONDS)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_neuron.device.buckets import ladder
+from vllm_neuron.device.buckets import geometric_buckets
 from vllm_neuron.device.interface import Device, Mode, Outputs, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.peft import Factors
@@ -148,6 +148,6 @@ def _describe(row: Row) -> str:
 
 def edge_lengths(spec: Spec) -> list[int]:
     """Returns the prompt lengths that are likeliest to fail: 1, 2 and those around each bucket."""
-    edges = [*ladder(16, spec.max_len), *(spec.prefill_buckets or ())]
+    edges = [*geometric_buckets(16, spec.max_len), *(spec.prefill_buckets or ())]
     lengths = {1, 2, *(edge + offset for edge in edges for offset in (-1, 0, 1))}
     return sorted(each for each in lengths if 0 < each <= spec.max_len)

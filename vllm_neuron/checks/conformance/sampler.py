@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vllm_neuron.checks.conformance.checker import Checker, MismatchError
-from vllm_neuron.device.buckets import ladder
+from vllm_neuron.device.buckets import geometric_buckets
 from vllm_neuron.device.interface import Outputs, Result, Row
 from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logits
 
@@ -73,7 +73,7 @@ class _Position:
 
     def ranks(self, top_k: int) -> list[int]:
         """Returns each n for which the test counts how often the token is among the n likeliest."""
-        return ladder(1, top_k or len(self._logits)) if self._greedy is None else [1]
+        return geometric_buckets(1, top_k or len(self._logits)) if self._greedy is None else [1]
 
     def is_among(self, token: int, rank: int) -> bool:
         if self._greedy is not None:

@@ -39,7 +39,7 @@ class Traffic(NamedTuple):
 def plan(
     model: str,
     instance: str,
-    given: dict[str, Any],
+    user_args: dict[str, Any],
     traffic: Traffic | None,
     goal: Goal | None = None,
 ) -> Report:
@@ -47,9 +47,9 @@ def plan(
     if instance not in INSTANCES:
         raise ValueError(f"--instance {instance} is unknown. Choose among {', '.join(INSTANCES)}.")
     if traffic:  # A paged cache prefills in chunks, whose lengths are not the prompts'.
-        given = given | {"enable_prefix_caching": False}
+        user_args = user_args | {"enable_prefix_caching": False}
     with _quiet():
-        return _Planner(reading.read(model, given), instance, traffic, goal or Goal()).report()
+        return _Planner(reading.read(model, user_args), instance, traffic, goal or Goal()).report()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.memory.loaded_graphs import LOAD_LIMIT
 from vllm_neuron.frameworks.registry import FRAMEWORKS, MAIN_SDK, STATIC
 from vllm_neuron.machine.instances import Instance
-from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.architecture import ModelDims
 from vllm_neuron.settings import cache, environment, framework, pipeline, precision, sizing
 
 # The plan is for another machine, so what is installed on this one does not count.
@@ -159,8 +159,8 @@ class Sizer:
 
 def _as_the_engine(spec: Spec, wanted: Wanted) -> Spec:
     named = environment.FRAMEWORK.get()
-    given: dict[str, Any] = wanted.flags | {"override_neuron_config": {}}
-    return sizing.sized(spec, given, [named] if named else _IN_MAIN_SDK, not versions.IS_V0)
+    user_args: dict[str, Any] = wanted.flags | {"override_neuron_config": {}}
+    return sizing.sized(spec, user_args, [named] if named else _IN_MAIN_SDK, not versions.IS_V0)
 
 
 def _attention_scores(spec: Spec) -> int:
@@ -168,5 +168,5 @@ def _attention_scores(spec: Spec) -> int:
 
     This is the activation that grows with the length. A graph may hold less of it at a time.
     """
-    heads = -(-Shape.of(spec.model).heads // spec.tp)
+    heads = -(-ModelDims.of(spec.model).heads // spec.tp)
     return heads * min(cache.DEFAULT_CHUNK, spec.max_len) * spec.max_len * 4

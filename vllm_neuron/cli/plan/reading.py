@@ -43,8 +43,8 @@ class Wanted:
         return replace(self, spec=replace(self.spec, max_len=length, slots=sequences), flags=flags)
 
 
-def read(model: str, given: dict[str, Any]) -> Wanted:
-    flags = dict(given)
+def read(model: str, user_args: dict[str, Any]) -> Wanted:
+    flags = dict(user_args)
     checkpoint = _with_task(
         read_checkpoint(model, flags.get("revision"), "trust_remote_code" in flags)
     )

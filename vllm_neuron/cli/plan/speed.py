@@ -7,7 +7,7 @@ import statistics
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.machine.instances import CORE_BYTES_PER_SECOND, PUBLISHED_STEPS
-from vllm_neuron.model.architecture import experts_per_token, shared_skeleton
+from vllm_neuron.model.architecture import experts_per_token, shared_meta_model
 
 _SLOPE, _FIXED_MS = statistics.linear_regression(*zip(*PUBLISHED_STEPS, strict=True))
 _WORST_MISS = max(abs((_FIXED_MS + _SLOPE * floor) / ms - 1) for floor, ms in PUBLISHED_STEPS)
@@ -30,7 +30,7 @@ class Speed:
     """Estimates the time between two tokens of a sequence, while all slots are decoding."""
 
     def __init__(self, spec: Spec) -> None:
-        model = shared_skeleton(spec.model)
+        model = shared_meta_model(spec.model)
         picked, count = experts_per_token(model.config), _first(model.config, _EXPERTS)
         self._picked = picked / count if picked and count else 1
         sizes = {name: each.numel() for name, each in model.named_parameters()}

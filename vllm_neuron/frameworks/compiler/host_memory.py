@@ -16,7 +16,7 @@ peak comes late in a compile, so the memory that is free when a compiler starts 
 from __future__ import annotations
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.architecture import ModelDims
 
 # A line through those figures. If it is too low for a model, a killed compiler is run again alone.
 _LEAST_BYTES, _MOST_BYTES = 2 * 10**9, 175 * 10**9
@@ -31,9 +31,9 @@ def for_weights(weights: float, tokens: int) -> int:
     return min(_LEAST_BYTES + int(multiplications * _BYTES_PER_MULTIPLICATION), _MOST_BYTES)
 
 
-def for_text(spec: Spec, tokens: int, span: int) -> int:
+def for_text(spec: Spec, tokens: int, context_len: int) -> int:
     """Returns the bytes for a graph whose ``tokens``, over all rows, each attend to ``span``."""
-    shape = Shape.of(spec.model)
-    attention = shape.layers * shape.heads * shape.cached_width * span
+    shape = ModelDims.of(spec.model)
+    attention = shape.layers * shape.heads * shape.cached_width * context_len
     share = 1 if spec.stage is None else len(spec.stage_layers) / shape.layers
     return for_weights((shape.parameters + attention) * share / spec.tp, tokens)

@@ -6,12 +6,12 @@ import re
 from abc import abstractmethod
 from typing import Any
 
-from vllm_neuron.device.buckets import covering, ladder, round_up
+from vllm_neuron.device.buckets import covering, geometric_buckets, round_up
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.memory.estimate import Holding
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
-from vllm_neuron.model.architecture import Shape, itemsize, shared_skeleton
+from vllm_neuron.model.architecture import ModelDims, itemsize, shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 
@@ -36,10 +36,12 @@ def slot_length(part: Spec) -> int:
 
 def slot_buckets(part: Spec, chosen: list[int] | None, longest: int) -> list[int]:
     """Returns the lengths of one kind of graph over a slot cache. ``chosen`` are the user's."""
-    return covering(chosen or ([] if part.few_buckets else ladder(TILE, longest)), longest)
+    return covering(
+        chosen or ([] if part.few_buckets else geometric_buckets(TILE, longest)), longest
+    )
 
 
-def layer_widths(name: str, widths: tuple[int, int], shape: Shape, tp: int) -> tuple[int, int]:
+def layer_widths(name: str, widths: tuple[int, int], shape: ModelDims, tp: int) -> tuple[int, int]:
     """Returns the input and output widths of one core's piece of a linear layer.
 
     ``widths`` are the input and output widths of the whole layer.
@@ -54,15 +56,15 @@ def layer_widths(name: str, widths: tuple[int, int], shape: Shape, tp: int) -> t
     return inputs, by_heads.get(layer, share(outputs, tp))
 
 
-class LibraryHolding(Holding):
+class LibraryEstimate(MemoryEstimate):
     """The base of the estimates for NxDI and TNX. Its subclasses supply what differs."""
 
     def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
         config = load_config(checkpoint).get_text_config()
-        self.shape = Shape.of(checkpoint)
+        self.shape = ModelDims.of(checkpoint)
         self.hidden: int = config.hidden_size
         self.vocabulary: int = config.vocab_size
-        model = shared_skeleton(checkpoint)
+        model = shared_meta_model(checkpoint)
         self.weights = self._count_weights(model, part)
         self.layers = Layers.of(model.named_parameters(), self.hidden, self.shape.heads, part.tp)
         self._is_target = checkpoint is part.model
@@ -73,12 +75,14 @@ class LibraryHolding(Holding):
         return part.slots * slot_length(part)
 
     def graphs(self, part: Spec) -> list[Bucket]:
-        prefills, spans = self.buckets(part)
+        prefills, context_lens = self.buckets(part)
         widths = [1, part.verify_width] if part.verify_width else [1]
         if part.is_fused:  # One graph holds the target's verify, and each of the draft's decodes.
             widths = [part.verify_width] if self._is_target else [1] * part.verify_width
         return prefills + [
-            Bucket("decode", part.slots, width, span) for width in widths for span in spans
+            Bucket("decode", part.slots, width, context_len)
+            for width in widths
+            for context_len in context_lens
         ]
 
     def scratchpad(self, graph: Bucket, part: Spec) -> int:
@@ -90,8 +94,8 @@ class LibraryHolding(Holding):
         """Returns the prefill graphs, and the spans of the decode graphs."""
         length = slot_length(part)
         widths = slot_buckets(part, part.prefill_buckets, length)
-        spans = slot_buckets(part, part.decode_buckets, length)
-        return [Bucket("prefill", 1, width) for width in widths], spans
+        context_lens = slot_buckets(part, part.decode_buckets, length)
+        return [Bucket("prefill", 1, width) for width in widths], context_lens
 
     def attention_degrees(self, part: Spec) -> list[int]:
         """Returns, for each copy of the attention weights, how many cores it is split over.

@@ -10,7 +10,7 @@ from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.model.architecture import itemsize
 
 
-class Holding(ABC):
+class MemoryEstimate(ABC):
     """An estimate of the bytes that one model takes on each core.
 
     It reads the model once, so that many sizes can then be tried quickly. The methods take the

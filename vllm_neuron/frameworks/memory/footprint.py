@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.memory.estimate import Holding
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import RUNTIME_BYTES
 from vllm_neuron.model.checkpoint import Checkpoint
 
@@ -49,10 +49,10 @@ class Estimator:
     def __init__(self, spec: Spec) -> None:
         framework = frameworks.get(spec.framework)
         self._by_stage = [
-            [framework.holding(model, part) for model, part in _models(stage)]
+            [framework.memory_estimate(model, part) for model, part in _models(stage)]
             for stage in spec.by_stage()
         ]
-        self.holdings = self._by_stage[0]
+        self.estimates = self._by_stage[0]
         self._graphs: dict[tuple[object, ...], int] = {}
 
     def footprint(self, spec: Spec) -> Footprint:
@@ -62,8 +62,8 @@ class Estimator:
         """``spec`` may differ from the constructor's only in its length, slots and paging."""
         return list(map(self._of_stage, self._by_stage, spec.by_stage()))
 
-    def _of_stage(self, holdings: list[Holding], spec: Spec) -> Footprint:
-        held = list(zip(holdings, (part for _, part in _models(spec)), strict=True))
+    def _of_stage(self, estimates: list[MemoryEstimate], spec: Spec) -> Footprint:
+        held = list(zip(estimates, (part for _, part in _models(spec)), strict=True))
         # Listing the graphs is slow, and the number of blocks does not change them.
         paging = spec.paging and replace(spec.paging, num_blocks=0)
         key = spec.stage, spec.max_len, spec.slots, paging
@@ -71,21 +71,21 @@ class Estimator:
             # One of AWS's builds has buckets of its own, and costs no compile to try.
             self._graphs[key] = 0 if spec.cpu or spec.adopted else _graph_bytes(held)
         return Footprint(
-            weights=sum(holding.weights for holding, _ in held),
-            adapters=sum(holding.adapters(part) for holding, part in held),
-            cache=sum(holding.cache(part) for holding, part in held),
-            buffers=sum(holding.buffers(part) for holding, part in held),
+            weights=sum(memory_estimate.weights for memory_estimate, _ in held),
+            adapters=sum(memory_estimate.adapters(part) for memory_estimate, part in held),
+            cache=sum(memory_estimate.cache(part) for memory_estimate, part in held),
+            buffers=sum(memory_estimate.buffers(part) for memory_estimate, part in held),
             graphs=self._graphs[key],
         )
 
 
-def _graph_bytes(held: list[tuple[Holding, Spec]]) -> int:
+def _graph_bytes(held: list[tuple[MemoryEstimate, Spec]]) -> int:
     """All the graphs on a core share one scratchpad, even those of different models."""
     code = scratchpad = 0
-    for holding, part in held:
-        for graph in holding.graphs(part):
-            code += holding.layers.code_bytes(graph)
-            scratchpad = max(scratchpad, holding.scratchpad(graph, part))
+    for memory_estimate, part in held:
+        for graph in memory_estimate.graphs(part):
+            code += memory_estimate.layers.code_bytes(graph)
+            scratchpad = max(scratchpad, memory_estimate.scratchpad(graph, part))
     return RUNTIME_BYTES + code + scratchpad
 
 

@@ -80,8 +80,8 @@ class Layers:
         attend to, and each runs ``expert_tokens`` tokens through every expert.
         """
         values = graph.batch * graph.width * self.width + expert_tokens * self.experts_width
-        keys = min(max(graph.span, graph.width), _MOST_KEYS)
+        keys = min(max(graph.context_len, graph.width), _MOST_KEYS)
         scores = graph.batch * self.heads * min(graph.width, _MOST_QUERIES) * keys * 4
-        gathered = graph.batch * graph.span * gathered_per_token
+        gathered = graph.batch * graph.context_len * gathered_per_token
         layers = max(self.dense + self.with_experts, 1)
         return _LEAST_SCRATCHPAD + values * itemsize + scores + gathered // layers

@@ -125,7 +125,13 @@ class Calls:
         )
 
     def decode(
-        self, graph: Any, rows: Sequence[Row], ids: Ints, starts: Ints, span: int, **paging: Any
+        self,
+        graph: Any,
+        rows: Sequence[Row],
+        ids: Ints,
+        starts: Ints,
+        context_len: int,
+        **paging: Any,
     ) -> Output:
         """Runs a decode graph. Batch row i is slot i, unless the graph takes a single row.
 
@@ -145,11 +151,11 @@ class Calls:
             self._wait_unless_queued()
             input_ids = torch.from_numpy(ids)
         positions = starts[:, None] + np.arange(ids.shape[1], dtype=np.int32)
-        cached = np.arange(span, dtype=np.int32) < starts[:, None]
+        cached = np.arange(context_len, dtype=np.int32) < starts[:, None]
         # This repeats NxDI's choice of bucket, for the metrics. A paged graph's buckets are pairs,
         # of which the length is the second.
         sizes = [each if isinstance(each, int) else each[1] for each in graph.neuron_config.buckets]
-        bucket = next((size for size in sizes if size >= span + ids.shape[1]), sizes[-1])
+        bucket = next((size for size in sizes if size >= context_len + ids.shape[1]), sizes[-1])
         self._graph_counts.count("decode", bucket, sum(len(row.tokens) for row in rows), ids.size)
         return self._call(
             graph,

@@ -42,6 +42,6 @@ def for_quantizing(base: Any, checkpoint: Checkpoint) -> Any:
 
     def load_hf_model(*_: Any, **__: Any) -> Any:
         # NxDI loads a float checkpoint in float32 too, so both give the same 8-bit weights.
-        return loader.fill(loader.hollow(checkpoint, torch.float32), checkpoint)
+        return loader.fill(loader.empty_model(checkpoint, torch.float32), checkpoint)
 
     return type(base.__name__, (base,), {"load_hf_model": staticmethod(load_hf_model)})

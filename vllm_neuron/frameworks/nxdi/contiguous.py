@@ -55,29 +55,31 @@ class ContiguousGraphs(Loaded):
         return self._calls.prefill(row, *padded(row.tokens, bucket), mask)
 
     def decode(self, rows: Sequence[Row], ids: Ints, starts: Ints) -> Output:
-        span = max(row.start for row in rows)
+        context_len = max(row.start for row in rows)
         if ids.shape[1] == 1:
-            return self._decode(self._model.token_generation_model, rows, ids, starts, span)
+            return self._decode(self._model.token_generation_model, rows, ids, starts, context_len)
         if self.verifies_one_row:
             # NxDI writes zeros to the other slots at the bucket's last position. We choose the
             # largest bucket, whose last position is a spare one.
             only_row = slice(rows[0].slot, rows[0].slot + 1)
-            ids, starts, span = (
+            ids, starts, context_len = (
                 ids[only_row],
                 starts[only_row],
                 self.slot_length - self.verify_width,
             )
-        return self._decode(self._model.speculation_model, rows, ids, starts, span)
+        return self._decode(self._model.speculation_model, rows, ids, starts, context_len)
 
     def _decode(
-        self, graph: Any, rows: Sequence[Row], ids: Ints, starts: Ints, span: int
+        self, graph: Any, rows: Sequence[Row], ids: Ints, starts: Ints, context_len: int
     ) -> Output:
         """NxDI takes the first bucket that is longer than the mask and any drafts together."""
         buckets = self._buckets[graph.tag]
         is_plain = buckets[0].kind == "decode"
         spare = 1 if is_plain else 1 + graph.neuron_config.speculation_length
-        smallest = next((each for each in buckets if each.span >= span + spare), buckets[-1])
-        chosen = self._choice.choose(smallest, 1, 1, span + spare, rows[0].in_largest_graph)
+        smallest = next(
+            (each for each in buckets if each.context_len >= context_len + spare), buckets[-1]
+        )
+        chosen = self._choice.choose(smallest, 1, 1, context_len + spare, rows[0].in_largest_graph)
         if chosen != smallest:
-            span = chosen.span - spare
-        return self._calls.decode(graph, rows, ids, starts, span)
+            context_len = chosen.context_len - spare
+        return self._calls.decode(graph, rows, ids, starts, context_len)

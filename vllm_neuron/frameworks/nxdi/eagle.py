@@ -9,7 +9,7 @@ import torch
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights.decoder_weights import lazy_tensors, read
 from vllm_neuron.model.weights.files import Tensors
@@ -33,7 +33,7 @@ _FORMATS = {
 
 def check(draft: Checkpoint, stored: Tensors, is_eagle3: bool) -> None:
     """Raises UnsupportedError unless ``stored`` holds the draft's tensors, and no others."""
-    model = skeleton(draft)
+    model = meta_model(draft)
     # No two names share a tensor object here, since a draft's head is never tied.
     wanted = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
     width = model.config.hidden_size

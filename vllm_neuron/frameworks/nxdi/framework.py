@@ -21,7 +21,7 @@ from vllm_neuron.device.spec import (
 )
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.memory.estimate import Holding
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.nxdi import (
     aws_builds,
     features,
@@ -31,7 +31,7 @@ from vllm_neuron.frameworks.nxdi import (
     support,
     validation,
 )
-from vllm_neuron.frameworks.nxdi.memory import NxdiHolding
+from vllm_neuron.frameworks.nxdi.memory import NxdiEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework, QuantizedCheckpoint
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.frameworks.runtime import speculative
@@ -88,8 +88,8 @@ class Nxdi(Framework):
             own_code=[Path(inspect.getfile(own_class))] if own_class else [],
         )
 
-    def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
-        return NxdiHolding(checkpoint, part)
+    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
+        return NxdiEstimate(checkpoint, part)
 
     def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
         validation.check_weights(part, must_exist, eagle_method)
@@ -128,7 +128,7 @@ def _quantized_checkpoint(spec: Spec) -> QuantizedCheckpoint | None:
 
 
 def _fallbacks(spec: Spec) -> list[str]:
-    """Returns the steps of the fallback ladder that would change these graphs."""
+    """Returns the steps of the fallback chain that would change these graphs."""
     applies = {
         PLAIN_GRAPHS: any(map(features.has_additions, spec.parts().values())),
         SLOT_CACHE: spec.paging is not None,

@@ -7,7 +7,7 @@ from typing import Any
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi import support
-from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.architecture import ModelDims
 from vllm_neuron.model.config import load_config
 
 _WIDEST_HEAD = 128  # A head must fit across the partitions of a core's on-chip memory.
@@ -26,7 +26,7 @@ def without_unfit_kernels(spec: Spec, settings: dict[str, Any]) -> dict[str, Any
     # From release 0.9 on there is only one attention kernel, and on Inf2 and Trn1 it does not
     # support a sliding window.
     lacks_window = support.release() > (0, 8) and support.ring(spec)
-    if lacks_window or Shape.of(spec.model).head_dim > _WIDEST_HEAD:
+    if lacks_window or ModelDims.of(spec.model).head_dim > _WIDEST_HEAD:
         settings = {"attn_kernel_enabled": False} | settings
     if spec.model.config["model_type"] == "llama4_text":
         # Llama 4 scales an expert's input by the router's score. On Inf2 and Trn1, NxD does not

@@ -13,7 +13,7 @@ from vllm_neuron.frameworks.nxdi.calls import Calls
 from vllm_neuron.frameworks.nxdi.lora import AdapterTable
 from vllm_neuron.frameworks.runtime import clearing, exact_sampler
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS, CallQueue
-from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.architecture import ModelDims
 
 KEYS_AND_VALUES = "past_key_values"  # The name of each layer's cache in NxDI's state has this.
 
@@ -37,7 +37,7 @@ class Loaded:
         has_8_bit_cache = fp8_cache.is_set_by(vars(config))
         cache_dtype = "int8" if has_8_bit_cache else spec.dtype
         self.capabilities = Capabilities(
-            cache_bytes=Shape.of(spec.model).cache_bytes(cache_dtype, spec.tp, cached_tokens),
+            cache_bytes=ModelDims.of(spec.model).cache_bytes(cache_dtype, spec.tp, cached_tokens),
             max_top_k=top_k,
             returns_logits=self._calls.layout.has_logits,
             feeds_back_tokens=config.async_mode,

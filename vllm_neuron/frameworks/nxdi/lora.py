@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.architecture import ModelDims
 from vllm_neuron.model.peft import Factors, adaptable, read_adapter
 
 _LAYER = re.compile(r"layers\.(\d+)\..*?(\w+)$")
@@ -24,7 +24,7 @@ class AdapterTable:
         assert spec.lora is not None
         self._max_rank = spec.lora.max_rank
         self._layers = adaptable(spec.model, spec.lora_modules)
-        self._head_dim = Shape.of(spec.model).head_dim
+        self._head_dim = ModelDims.of(spec.model).head_dim
         self._ranks = model.traced_model.nxd_model.weights
         names = {_layer_and_projection(name): name for name in self._layers}
         self._tables = {

@@ -6,7 +6,7 @@ from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.memory.aws_libraries import (
     SPLIT_BY_INPUT,
-    LibraryHolding,
+    LibraryEstimate,
     layer_widths,
     share,
     slot_buckets,
@@ -16,12 +16,12 @@ from vllm_neuron.frameworks.memory.estimate import sampler_state_bytes
 from vllm_neuron.frameworks.nxdi import features, fp8_cache, support
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets, prefill_pairs
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
-from vllm_neuron.model.architecture import Shape, itemsize
+from vllm_neuron.model.architecture import ModelDims, itemsize
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.peft import adaptable
 
 
-class NxdiHolding(LibraryHolding):
+class NxdiEstimate(LibraryEstimate):
     def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
         super().__init__(checkpoint, part)
         # This many of the target's hidden states go to an EAGLE draft for each token.
@@ -58,14 +58,14 @@ class NxdiHolding(LibraryHolding):
         length = round_up(slot_length(part), part.block_size if part.paging else 1)
         settings = {"seq_len": length, "max_context_length": length, **part.overrides}
         widths = settings.get("context_encoding_buckets") or part.prefill_buckets
-        spans = settings.get("token_generation_buckets") or part.decode_buckets
+        context_lens = settings.get("token_generation_buckets") or part.decode_buckets
         if not part.paging:
             longest = settings["max_context_length"]
             if not settings.get("enable_bucketing", True):
-                widths, spans = [longest], [length]
+                widths, context_lens = [longest], [length]
             prefills = [Bucket("prefill", 1, each) for each in slot_buckets(part, widths, longest)]
-            return prefills, slot_buckets(part, spans, length)
-        chosen = paged_buckets(part, settings, widths, spans)
+            return prefills, slot_buckets(part, context_lens, length)
+        chosen = paged_buckets(part, settings, widths, context_lens)
         widths, prefixes = chosen["context_encoding_buckets"], [0, *chosen["prefix_buckets"]]
         pairs = [[width, prefix] for width in widths for prefix in prefixes]
         if features.has_additions(part):
@@ -91,7 +91,7 @@ class NxdiHolding(LibraryHolding):
         return support.is_quantized(part) and not any(each in layer for each in kept_float)
 
 
-def _adapters(shape: Shape, part: Spec) -> tuple[int, int]:
+def _adapters(shape: ModelDims, part: Spec) -> tuple[int, int]:
     """Returns the bytes of the adapter tables, and of one sequence's copy of its adapter.
 
     Of LoRA's two matrices, one is split like its layer. The other is split in the tables if the

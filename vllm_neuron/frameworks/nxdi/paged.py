@@ -23,7 +23,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi import features, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import KEYS_AND_VALUES, Loaded
-from vllm_neuron.frameworks.runtime.rows import Ints, Pieces, take, take_last
+from vllm_neuron.frameworks.runtime.rows import Ints, StepCalls, take, take_last
 
 _SCRATCH = -1  # NxDI writes a token with this slot mapping to a spare block.
 
@@ -51,23 +51,23 @@ class PagedDevice(Loaded):
         if self._masks_prefix:
             assert spec.paging
             piece = fit(self._lengths, min(spec.paging.chunk, self._lengths[-1]))
-            self.capabilities = replace(self.capabilities, prefill_piece=piece)
+            self.capabilities = replace(self.capabilities, prefill_chunk=piece)
         else:
             self.capabilities = replace(self.capabilities, resume_positions=self._prefixes)
 
     def submit(self, rows: list[Row]) -> Pending:
         self.prepare(rows)
-        pieces = Pieces(self.queue)
+        step = StepCalls(self.queue)
         if decodes := [row for row in rows if not row.is_prefill]:
-            pieces.start(decodes, partial(self._decode, decodes), _take_by_slot)
+            step.start(decodes, partial(self._decode, decodes), _take_by_slot)
         for row in rows:
             if row.is_prefill and row.outputs == Outputs.ALL_LOGITS:
-                self._score(row, pieces)
+                self._score(row, step)
             elif row.is_prefill:
-                self._prefill(row, pieces)
-        return partial(pieces.results, rows)
+                self._prefill(row, step)
+        return partial(step.results, rows)
 
-    def _prefill(self, row: Row, pieces: Pieces) -> None:
+    def _prefill(self, row: Row, step: StepCalls) -> None:
         def resumable(position: int) -> int:
             return position if self._masks_prefix else at_or_below(self._prefixes, position)
 
@@ -77,10 +77,10 @@ class PagedDevice(Loaded):
             if end < row.end:
                 end, piece = resumable(end), replace(row, outputs=Outputs.NOTHING)
             end = min(end, row.end)
-            pieces.start([piece], partial(self._prefill_piece, piece, start, end), take_last)
+            step.start([piece], partial(self._prefill_chunk, piece, start, end), take_last)
             start = end
 
-    def _prefill_piece(self, row: Row, start: int, end: int) -> Output:
+    def _prefill_chunk(self, row: Row, start: int, end: int) -> Output:
         """Prefills the positions from ``start`` to ``end`` in one call.
 
         We pad the tokens to their bucket ourselves, because NxDI would fill the bucket by
@@ -125,11 +125,11 @@ class PagedDevice(Loaded):
 
         If ``writes`` is false, the new keys and values go to the spare block.
         """
-        span = max(row.start for row in rows)
+        context_len = max(row.start for row in rows)
         ids: Ints = np.zeros((self.slots, 1), np.int32)
         starts: Ints = np.zeros(self.slots, np.int32)
         mapping = np.full((self.slots, 1), _SCRATCH, np.int32)
-        table = np.zeros((self.slots, span // self._block + 1), np.int32)
+        table = np.zeros((self.slots, context_len // self._block + 1), np.int32)
         for row in rows:
             last, offset = divmod(row.start, self._block)
             ids[row.slot, 0], starts[row.slot] = row.tokens[0], row.start
@@ -138,30 +138,30 @@ class PagedDevice(Loaded):
                 mapping[row.slot, 0] = row.blocks[last] * self._block + offset
         # NxDI chooses the bucket by these lengths. The graph itself does not read them.
         lengths = starts[:, None]
-        smallest = next(each for each in self._decodes if each.span > span)
-        chosen = self._choice.choose(smallest, 1, 1, span + 1, rows[0].in_largest_graph)
+        smallest = next(each for each in self._decodes if each.context_len > context_len)
+        chosen = self._choice.choose(smallest, 1, 1, context_len + 1, rows[0].in_largest_graph)
         if chosen != smallest:
-            span = chosen.span - 1
-            lengths = np.full_like(lengths, span)
+            context_len = chosen.context_len - 1
+            lengths = np.full_like(lengths, context_len)
         return self._calls.decode(
             self._model.token_generation_model,
             rows,
             ids,
             starts,
-            span,
+            context_len,
             slot_mapping=torch.from_numpy(mapping),
             block_table=torch.from_numpy(table),
             full_context_lens=torch.from_numpy(lengths + 1),
             computed_context_lens=torch.from_numpy(lengths),
         )
 
-    def _score(self, row: Row, pieces: Pieces) -> None:
+    def _score(self, row: Row, step: StepCalls) -> None:
         """Computes the logits of every position of the Row.
 
         A prefill returns only the last position's logits. So it merely fills the cache here, and
         each batch row of the decode graph then computes the logits of one position.
         """
-        self._prefill(replace(row, outputs=Outputs.NOTHING), pieces)
+        self._prefill(replace(row, outputs=Outputs.NOTHING), step)
         lanes = [row.slot] if self._adapters else range(self.slots)
         for first in range(row.start, row.end, len(lanes)):
             probes = [
@@ -171,7 +171,7 @@ class PagedDevice(Loaded):
             for probe in probes:
                 probe.adapter = row.adapter
             launch = partial(self._decode, probes, writes=False)
-            pieces.start([row], launch, partial(_join_lanes, probes))
+            step.start([row], launch, partial(_join_lanes, probes))
 
 
 def _take_by_slot(output: Output, row: Row) -> Result:

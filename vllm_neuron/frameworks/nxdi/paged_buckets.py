@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from vllm_neuron.device.buckets import covering, fit, ladder, round_up
+from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi.features import has_additions
@@ -113,8 +113,8 @@ def _padded_defaults(paging: Paging, slot_length: int) -> _Defaults:
     """Returns the default buckets for padded prefixes. They make no more graphs than the plain."""
     plain = _plain_defaults(paging, slot_length)
     longest = plain.lengths[-1]
-    prefixes = ladder(min(2 * longest, _USUAL_FIRST_PREFIX), slot_length)
-    return plain._replace(lengths=ladder(_TILE, longest), extra_prefixes=prefixes)
+    prefixes = geometric_buckets(min(2 * longest, _USUAL_FIRST_PREFIX), slot_length)
+    return plain._replace(lengths=geometric_buckets(_TILE, longest), extra_prefixes=prefixes)
 
 
 def _plain_defaults(paging: Paging, slot_length: int) -> _Defaults:
@@ -129,4 +129,4 @@ def _plain_defaults(paging: Paging, slot_length: int) -> _Defaults:
     # Most shared prefixes are short system prompts, so we add a prefix at half the first step.
     halves = [round_up(step // 2, unit)] if step <= _USUAL_PREFIX_STEP else []
     shortest_decode = min(_SHORTEST_DECODE, round_up(slot_length // 4, _TILE))
-    return _Defaults(lengths, step, halves, ladder(shortest_decode, slot_length))
+    return _Defaults(lengths, step, halves, geometric_buckets(shortest_decode, slot_length))

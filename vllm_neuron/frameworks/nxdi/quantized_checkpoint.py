@@ -9,7 +9,7 @@ import torch
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model.architecture import projections, skeleton
+from vllm_neuron.model.architecture import meta_model, projections
 from vllm_neuron.model.weights.files import Weights, read_pickled
 from vllm_neuron.model.weights.validation import Comparison, dtype_name, is_quantized, layouts
 
@@ -44,7 +44,7 @@ def check(spec: Spec) -> None:
         for name, tensor in tensors.items()
         if tensor is not None
     }
-    model = skeleton(spec.model)
+    model = meta_model(spec.model)
     wanted = dict(layouts(model, loads_with_transformers_5=False)[0])
     for layer in *projections(model), "lm_head":
         name = layer.removeprefix("model.")

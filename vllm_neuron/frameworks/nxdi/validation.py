@@ -5,7 +5,7 @@ from __future__ import annotations
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.nxdi import eagle, fp8_cache, quantized_checkpoint
 from vllm_neuron.frameworks.nxdi.support import registered_class
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.weights.decoder_weights import headers
 from vllm_neuron.model.weights.files import has_weights
 from vllm_neuron.model.weights.validation import compare
@@ -28,4 +28,4 @@ def check_weights(part: Spec, must_exist: bool, eagle_method: str | None) -> Non
         if eagle_method:
             eagle.check(part.model, stored, eagle_method == "eagle3")
         else:
-            compare(part.model, skeleton(part.model), stored, reads_both=False).require_match()
+            compare(part.model, meta_model(part.model), stored, reads_both=False).require_match()

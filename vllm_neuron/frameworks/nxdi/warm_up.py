@@ -32,9 +32,9 @@ def buckets_of(graph: Any) -> list[Bucket]:
     config = graph.neuron_config
     if graph.tag != _PREFILL:
         # A paged graph's buckets are pairs, of which the span is the second.
-        spans = (each if isinstance(each, int) else each[1] for each in config.buckets)
+        context_lens = (each if isinstance(each, int) else each[1] for each in config.buckets)
         kind, width = _DECODES.get(graph.tag, "fused"), config.n_active_tokens
-        return [Bucket(kind, config.batch_size, width, span) for span in spans]
+        return [Bucket(kind, config.batch_size, width, context_len) for context_len in context_lens]
     if not config.is_prefix_caching:
         return [Bucket("prefill", 1, width) for width in config.buckets]
     # Only the wrapper in additions.py masks the unused part of a prefix.

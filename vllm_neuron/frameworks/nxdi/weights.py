@@ -15,7 +15,7 @@ from vllm_neuron.frameworks.nxdi.eagle import EMBEDDING, HEAD
 from vllm_neuron.frameworks.nxdi.features import has_additions, has_exact_sampler, returns_logits
 from vllm_neuron.frameworks.nxdi.support import is_eagle3
 from vllm_neuron.frameworks.nxdi.unused import Lineage, Origins, Watched
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights.validation import Comparison
 
@@ -55,7 +55,7 @@ def private_class(spec: Spec) -> Any:
     @functools.cache
     def comparison(is_draft: bool) -> Comparison:
         checkpoint = spec.draft if is_draft else spec.model
-        return Comparison(checkpoint, skeleton(checkpoint), {}, {})
+        return Comparison(checkpoint, meta_model(checkpoint), {}, {})
 
     def refuse_unless_spare(origin: str) -> None:
         is_draft = origin.startswith(_DRAFT)

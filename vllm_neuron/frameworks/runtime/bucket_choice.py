@@ -28,14 +28,14 @@ class Bucket(NamedTuple):
     kind: str
     batch: int
     width: int  # The number of tokens in each row.
-    span: int = 0  # The number of cache positions that each row attends to, if that varies.
+    context_len: int = 0  # The number of cache positions that each row attends to, if that varies.
 
-    def holds(self, batch: int, width: int, span: int) -> bool:
-        return batch <= self.batch and width <= self.width and span <= self.span
+    def holds(self, batch: int, width: int, context_len: int) -> bool:
+        return batch <= self.batch and width <= self.width and context_len <= self.context_len
 
     def __str__(self) -> str:
-        span = f", span {self.span}" if self.span else ""
-        return f"{self.kind} ({self.batch} x {self.width} tokens{span})"
+        context_len = f", span {self.context_len}" if self.context_len else ""
+        return f"{self.kind} ({self.batch} x {self.width} tokens{context_len})"
 
 
 class BucketChoice:
@@ -43,7 +43,7 @@ class BucketChoice:
 
     def __init__(self, buckets: Iterable[Bucket]) -> None:
         self._by_kind: dict[str, list[Bucket]] = {}
-        for bucket in sorted(buckets, key=lambda each: (each.width, each.span, each.batch)):
+        for bucket in sorted(buckets, key=lambda each: (each.width, each.context_len, each.batch)):
             self._by_kind.setdefault(bucket.kind, []).append(bucket)
         self._faster: dict[Bucket, list[Bucket]] = {}  # Each list starts with the fastest.
 
@@ -52,7 +52,7 @@ class BucketChoice:
         return any(len(buckets) > 1 for buckets in self._by_kind.values())
 
     def choose(
-        self, smallest: Bucket, batch: int, width: int, span: int = 0, largest: bool = False
+        self, smallest: Bucket, batch: int, width: int, context_len: int = 0, largest: bool = False
     ) -> Bucket:
         """Returns the graph for a call of these sizes, which ``smallest`` holds.
 
@@ -62,7 +62,9 @@ class BucketChoice:
             candidates = self._by_kind.get(smallest.kind, [])[::-1]
         elif not (candidates := self._faster.get(smallest, [])):
             return smallest
-        return next((each for each in candidates if each.holds(batch, width, span)), smallest)
+        return next(
+            (each for each in candidates if each.holds(batch, width, context_len)), smallest
+        )
 
     def measure(self, prepare: Callable[[Bucket], Callable[[], object]]) -> None:
         """Warms the graphs up and times them. Raises GraphError if one fails.

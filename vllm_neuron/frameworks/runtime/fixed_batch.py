@@ -23,7 +23,7 @@ from vllm_neuron.device.interface import (
     Row,
 )
 from vllm_neuron.frameworks.runtime.call_queue import CallQueue
-from vllm_neuron.frameworks.runtime.rows import Ints, Output, Pieces, split, take, take_last
+from vllm_neuron.frameworks.runtime.rows import Ints, Output, StepCalls, split, take, take_last
 from vllm_neuron.sampling.types import GREEDY, LibrarySampling
 
 
@@ -80,7 +80,7 @@ class FixedBatchDevice:
 
     def submit(self, rows: list[Row]) -> Pending:
         self._graphs.prepare(rows)
-        parts = Pieces(self._graphs.queue)
+        parts = StepCalls(self._graphs.queue)
         self._extend([row for row in rows if row.start], parts)
         for row in rows:
             if not row.start:
@@ -103,7 +103,7 @@ class FixedBatchDevice:
     def close(self) -> None:
         self._graphs.close()
 
-    def _extend(self, rows: list[Row], parts: Pieces) -> None:
+    def _extend(self, rows: list[Row], parts: StepCalls) -> None:
         """Runs Rows of any length that start past position 0, in as few calls as graphs allow."""
         graphs = self._graphs
         while rows:
@@ -117,22 +117,22 @@ class FixedBatchDevice:
                 batch = [row for row in rows if len(row.tokens) > 1 or not _needs_top_k(row)]
             # If a Row samples only its last token, and not greedily, that token is held back. The
             # exact sampler expects it to come first, and a library's is greedy in the verify graph.
-            pieces = [
+            calls = [
                 split(row, min(width, max(len(row.tokens) - _is_random(row), 1))) for row in batch
             ]
-            self._decode([head for head, _ in pieces], width, parts)
+            self._decode([head for head, _ in calls], width, parts)
             served = {row.slot for row in batch}
             rows = [row for row in rows if row.slot not in served]
-            rows += [rest for _, rest in pieces if rest]
+            rows += [rest for _, rest in calls if rest]
 
-    def _prefill(self, row: Row, parts: Pieces) -> None:
+    def _prefill(self, row: Row, parts: StepCalls) -> None:
         self._ends[row.slot] = row.end
         if self._graphs.is_ring:
             self._history[row.slot] = list(row.tokens)
             self._intact.add(row.slot)
         parts.start([row], partial(self._graphs.prefill, row), take_last)
 
-    def _decode(self, rows: list[Row], width: int, parts: Pieces) -> None:
+    def _decode(self, rows: list[Row], width: int, parts: StepCalls) -> None:
         graphs = self._graphs
         if graphs.is_ring:
             self._repair(rows)
@@ -165,7 +165,7 @@ class FixedBatchDevice:
             history = self._history[row.slot]
             if row.slot not in self._intact or len(history) != row.start:
                 again = replace(row, start=0, tokens=history[: row.start], outputs=Outputs.NOTHING)
-                self._prefill(again, Pieces(self._graphs.queue))
+                self._prefill(again, StepCalls(self._graphs.queue))
             self._history[row.slot] += row.tokens
         self._intact = {row.slot for row in rows}
 

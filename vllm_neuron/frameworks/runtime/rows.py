@@ -93,7 +93,7 @@ def join(parts: list[Result]) -> Result:
     return replace(parts[-1], tokens=tokens, logits=joined, tapped=tapped, is_finite=is_finite)
 
 
-class Pieces:
+class StepCalls:
     """The calls that a step's Rows run in, and the Results that they will give."""
 
     def __init__(self, queue: CallQueue) -> None:

@@ -8,14 +8,14 @@ from pathlib import Path
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import PLAIN_GRAPHS, Spec
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.memory.estimate import Holding
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
 from vllm_neuron.frameworks.runtime import speculative
 from vllm_neuron.frameworks.static import support, transformers_version
 from vllm_neuron.frameworks.static.graph.encoders import loading
-from vllm_neuron.frameworks.static.memory import StaticHolding
-from vllm_neuron.frameworks.static.runtime.encoder import TowerHolding
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.frameworks.static.memory import StaticEstimate
+from vllm_neuron.frameworks.static.runtime.encoder import TowerEstimate
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights.decoder_weights import headers
 from vllm_neuron.model.weights.files import has_weights
@@ -39,18 +39,18 @@ class StaticGraphs(Framework):
             own_code=spec.model.own_code(),
         )
 
-    def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
-        return TowerHolding(part) if part.is_tower else StaticHolding(part)
+    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
+        return TowerEstimate(part) if part.is_tower else StaticEstimate(part)
 
     def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
         if not (must_exist or has_weights(part.model.path)):
             return
         if part.takes_images:
-            loading.sources(loading.hollow(part), part)
+            loading.sources(loading.empty_model(part), part)
         # The framework's interpreter may have another transformers than this process.
         release = installed.current().release("transformers") or (4, 0)
         reads_both = part.newer_transformers or release >= (5, 0)
-        model = skeleton(part.model)
+        model = meta_model(part.model)
         comparison = compare(part.model, model, headers(part.model), reads_both)
         # The model's own code may find the missing tensors under other names. Such a model is
         # checked when it is loaded.

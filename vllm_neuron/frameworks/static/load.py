@@ -29,7 +29,7 @@ def load(spec: Spec) -> Device:
         if spec.is_tower:
             module = loading.filled(spec)
         else:
-            module = builder.for_cpu(weights.fill(weights.hollow(spec), spec), spec)
+            module = builder.for_cpu(weights.fill(weights.empty_model(spec), spec), spec)
         return builder.device(builder.Eager(module), spec, Plan(1))
     from vllm_neuron.frameworks.static.runtime import compiled
 

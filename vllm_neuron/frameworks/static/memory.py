@@ -11,28 +11,28 @@ import torch
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.memory.estimate import Holding, sampler_state_bytes
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate, sampler_state_bytes
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.layers import int8, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import sharding, stage, tp_plan
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
-from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolingLayout
-from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
-from vllm_neuron.frameworks.static.graph.shapes import SLOT_BLOCK, Layout
+from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.frameworks.static.graph.shapes import SLOT_BLOCK, GraphShapes
 from vllm_neuron.machine import interpreter
-from vllm_neuron.model.architecture import Shape, itemsize
+from vllm_neuron.model.architecture import ModelDims, itemsize
 from vllm_neuron.model.peft import adaptable
 
 
-class StaticHolding(Holding):
+class StaticEstimate(MemoryEstimate):
     def __init__(self, part: Spec) -> None:
-        self._model, self._shape = prepared_skeleton(part), Shape.of(part.model)
+        self._model, self._shape = prepared_meta_model(part), ModelDims.of(part.model)
         plan, size = sharding.plan(self._model, part), itemsize(part.dtype)
-        is_held = stage.holds(part)
+        is_owned = stage.owns(part)
         self.weights = sum(
-            size for name, size in _weights(self._model, plan, part) if is_held(name)
+            size for name, size in _weights(self._model, plan, part) if is_owned(name)
         )
         # The child's transformers may have older code for this model than the one here.
         older_types = installed.current().own_attention_types if interpreter.chosen() else ()
@@ -43,9 +43,9 @@ class StaticHolding(Holding):
             # It has no cache. On a core its activations are in the scratchpad, and on the host we
             # count one layer's keys and values for them.
             self.per_token = self.per_token // self._shape.layers if part.cpu else 0
-        self._per_slot = sum(_states(self._model, plan, size, is_held))
-        self._adapters = _adapters(plan, part, is_held)
-        held = (pair for pair in self._model.named_parameters() if is_held(pair[0]))
+        self._per_slot = sum(_states(self._model, plan, size, is_owned))
+        self._adapters = _adapters(plan, part, is_owned)
+        held = (pair for pair in self._model.named_parameters() if is_owned(pair[0]))
         hidden = self._model.config.get_text_config().hidden_size
         self.layers = Layers.of(held, hidden, self._shape.heads, part.tp)
 
@@ -63,12 +63,12 @@ class StaticHolding(Holding):
 
     def graphs(self, part: Spec) -> list[Bucket]:
         if not part.task.generates:
-            return [Bucket("embed", *each) for each in PoolingLayout(part).batches]
-        return list(map(Bucket._make, Layout(part).graphs()))
+            return [Bucket("embed", *each) for each in PoolerShapes(part).batches]
+        return list(map(Bucket._make, GraphShapes(part).graphs()))
 
     def slot_cache_positions(self, part: Spec) -> int:
         if not part.task.generates:
-            return max(each.rows * each.width for each in PoolingLayout(part).batches)
+            return max(each.rows * each.width for each in PoolerShapes(part).batches)
         return part.slots * round_up(part.max_len, SLOT_BLOCK) + SLOT_BLOCK
 
 
@@ -85,7 +85,7 @@ def _weights(model: Any, plan: Plan, part: Spec) -> Iterator[tuple[str, int]]:
             yield name, count * tensor.element_size()
 
 
-def _cached_values(model: Any, plan: Plan, shape: Shape, part: Spec) -> int:
+def _cached_values(model: Any, plan: Plan, shape: ModelDims, part: Spec) -> int:
     """Returns the number of values that one token takes in a core's cache."""
 
     def outputs(name: str) -> int:
@@ -100,7 +100,7 @@ def _cached_values(model: Any, plan: Plan, shape: Shape, part: Spec) -> int:
             value = "v_proj" if getattr(layer, "v_proj", None) else "k_proj"
             widths[name] = outputs(f"{name}.k_proj") + outputs(f"{name}.{value}")
     if widths or not shape.heads:
-        return sum(widths[name] for name in filter(stage.holds(part), widths))
+        return sum(widths[name] for name in filter(stage.owns(part), widths))
     # The keys come from a fused projection, which is split only if its whole block is.
     is_split = any(tp_plan.is_attention(name) for name in plan.summed)
     layers = shape.layers if part.stage is None else len(part.stage_layers)
@@ -108,11 +108,11 @@ def _cached_values(model: Any, plan: Plan, shape: Shape, part: Spec) -> int:
 
 
 def _states(
-    model: Any, plan: Plan, float_bytes: int, is_held: Callable[[str], bool]
+    model: Any, plan: Plan, float_bytes: int, is_owned: Callable[[str], bool]
 ) -> Iterator[int]:
     """Yields the bytes of each recurrent state that one slot has on a core."""
     for name, layer in model.named_modules():
-        if not is_held(name):
+        if not is_owned(name):
             continue
         if isinstance(layer, torch.nn.Conv1d):
             channels, _, taps = plan.shape(f"{name}.weight", layer.weight)
@@ -121,12 +121,12 @@ def _states(
             yield plan.shape(f"{name}.A_log", layer.A_log)[0] * kind.head_state(layer) * 4
 
 
-def _adapters(plan: Plan, part: Spec, is_held: Callable[[str], bool]) -> int:
+def _adapters(plan: Plan, part: Spec, is_owned: Callable[[str], bool]) -> int:
     if not part.lora:
         return 0
     features = 0
     for name, (inputs, outputs) in adaptable(part.model, part.lora_modules).items():
         if (cut := plan.cuts.get(f"{name}.weight")) and name not in plan.joined:
             inputs, outputs = (cut.share.width, outputs) if cut.dim else (inputs, cut.share.width)
-        features += (inputs + outputs) * is_held(name)
+        features += (inputs + outputs) * is_owned(name)
     return (part.lora.table_size + 1) * part.lora.max_rank * features * itemsize(part.dtype)

@@ -12,7 +12,7 @@ from vllm_neuron.frameworks import cache_format, installed
 from vllm_neuron.frameworks.static import transformers_version
 from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import sharding
-from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.model import fixed_rope
 from vllm_neuron.model.architecture import has_recurrent_layers
 from vllm_neuron.model.vision import Vision
@@ -55,7 +55,7 @@ def _faults(spec: Spec) -> Iterator[str]:
         yield "transformers ignores its use_bidirectional_attention before 4.57; use vLLM 0.16"
     if config.get("recurrent_kv_cache_mode") == "last_loop":
         yield "its layers run in loops that share one cache, which we lack"
-    model = prepared_skeleton(spec)
+    model = prepared_meta_model(spec)
     yield from _unknown_layers(model, spec)
     if lacking := transformers_version.why_lacking(spec):
         yield lacking
@@ -70,7 +70,7 @@ def _faults(spec: Spec) -> Iterator[str]:
     if spec.tp > 1 and not sharding.can_split(model, spec):
         yield f"{type(model).__name__} has no tp_plan to split it by; set tensor_parallel_size to 1"
     if spec.takes_images and spec.prefill_buckets:
-        tokens = Vision.of(spec.model).mutual_tokens
+        tokens = Vision.of(spec.model).bidirectional_tokens
         if tokens > max(spec.prefill_buckets):
             yield f"an image's {tokens} tokens must be in one call; add a prefill bucket that long"
     if spec.taps:

@@ -8,7 +8,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.static.graph.layers import moe, moe_weights
-from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.model.architecture import has_recurrent_layers
 from vllm_neuron.model.config import with_classic_rope
 
@@ -41,7 +41,7 @@ def _what_needs_5(spec: Spec) -> str | None:
     is_4_here = transformers.__version__.startswith("4.")
     if not is_4_here and (survey.release("transformers") or (5, 0)) >= (5, 0):
         return None
-    model, model_type = prepared_skeleton(spec), config["model_type"]
+    model, model_type = prepared_meta_model(spec), config["model_type"]
     has_own_code = spec.model.trust_remote_code and "auto_map" in config
     if model_type not in survey.model_types and not (is_4_here or has_own_code):
         return f"the model type {model_type}"

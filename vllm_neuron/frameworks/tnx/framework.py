@@ -17,12 +17,12 @@ from vllm_neuron.device.spec import (
 )
 from vllm_neuron.errors import unusable_build
 from vllm_neuron.frameworks import cache_format
-from vllm_neuron.frameworks.memory.estimate import Holding
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
 from vllm_neuron.frameworks.runtime import speculative
 from vllm_neuron.frameworks.tnx import support
-from vllm_neuron.frameworks.tnx.memory import TnxHolding
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.frameworks.tnx.memory import TnxEstimate
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights.decoder_weights import headers
 from vllm_neuron.model.weights.files import Tensors, has_weights, read_pickled
@@ -50,15 +50,15 @@ class Tnx(Framework):
             own_code=spec.model.own_code(),
         )
 
-    def holding(self, checkpoint: Checkpoint, part: Spec) -> Holding:
-        return TnxHolding(checkpoint, part)
+    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
+        return TnxEstimate(checkpoint, part)
 
     def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
         model = part.model
         support.check_cache_scales(part)
         if must_exist or has_weights(model.path):
             stored = _split_weights(model.path) or headers(model)
-            compare(model, skeleton(model), stored, reads_both=False).require_match()
+            compare(model, meta_model(model), stored, reads_both=False).require_match()
 
     def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
         """Returns no settings for a TNX build, because TNX saves none.

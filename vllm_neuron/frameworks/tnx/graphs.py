@@ -17,7 +17,7 @@ from vllm_neuron.frameworks.runtime.call_queue import CallQueue
 from vllm_neuron.frameworks.runtime.rows import Ints
 from vllm_neuron.frameworks.tnx.config import generation_config
 from vllm_neuron.frameworks.tnx.support import cache_dtype
-from vllm_neuron.model.architecture import Shape
+from vllm_neuron.model.architecture import ModelDims
 from vllm_neuron.sampling.types import GREEDY, Logits
 
 
@@ -81,7 +81,7 @@ class Graphs:
         self.verify_width = 1 if spec.is_fused else spec.verify_width or 1
         sampler = model.neuron_config.on_device_generation
         self.capabilities = Capabilities(
-            cache_bytes=Shape.of(spec.model).cache_bytes(
+            cache_bytes=ModelDims.of(spec.model).cache_bytes(
                 cache_dtype(spec), spec.tp, self.slots * self.slot_length
             ),
             max_top_k=0

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks.memory.aws_libraries import FLOAT32, LibraryHolding, share
+from vllm_neuron.frameworks.memory.aws_libraries import FLOAT32, LibraryEstimate, share
 from vllm_neuron.frameworks.tnx import support
 from vllm_neuron.model.architecture import itemsize
 from vllm_neuron.model.checkpoint import Checkpoint
 
 
-class TnxHolding(LibraryHolding):
+class TnxEstimate(LibraryEstimate):
     def buffers(self, part: Spec) -> int:
         """TNX keeps the inputs and outputs of every graph on the device."""
         # Each position has a hidden state, and a few numbers such as its token id and its position.

@@ -12,7 +12,7 @@ from typing import Any
 from vllm_neuron import integrations
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.patches.wrapping import around
 from vllm_neuron.settings import nnsight, resolve
 
@@ -30,7 +30,7 @@ def install() -> None:
     @around(DummyModelLoader, "load_model")
     def _(original: Any, loader: Any, vllm_config: Any, *_: Any, **__: Any) -> Any:
         """Returns Hugging Face's modules in the place of vLLM's, as the worker has those."""
-        return skeleton(resolve.spec_of(vllm_config).model)
+        return meta_model(resolve.spec_of(vllm_config).model)
 
     for name in "_load_sync", "_load_async":
         around(VLLM, name)(_start_engine)

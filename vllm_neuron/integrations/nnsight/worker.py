@@ -16,7 +16,7 @@ from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.device.interface import Result
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.integrations.nnsight.blocks import Blocks
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.settings import nnsight
 from vllm_neuron.v1.runner import NeuronModelRunner
 from vllm_neuron.v1.worker import NeuronWorker
@@ -107,7 +107,7 @@ class _TracingRunner(NeuronModelRunner):
             self.blocks = Blocks(decoder.model, self.model_config, None)
             decoder.register_forward_pre_hook(self.blocks.note_shape)
         else:
-            self.blocks = Blocks(skeleton(self.spec.model), self.model_config, self.spec.taps)
+            self.blocks = Blocks(meta_model(self.spec.model), self.model_config, self.spec.taps)
         self.stepper.blocks, self.stepper.vocabulary = (
             self.blocks,
             self.model_config.get_vocab_size(),

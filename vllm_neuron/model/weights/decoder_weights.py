@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.model import text_config
-from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights import stored_experts
 from vllm_neuron.model.weights.files import Tensors, Weights
@@ -41,7 +41,7 @@ def lazy_tensors(checkpoint: Checkpoint) -> dict[str, Lazy]:
         if stored_experts.has_separate(tensors):
             stored_experts.stack(tensors, _saved_layout(checkpoint))
     if checkpoint.whole_config:
-        model = shared_skeleton(replace(checkpoint, pooling=None))
+        model = shared_meta_model(replace(checkpoint, pooling=None))
         if checkpoint.config["model_type"] == "qwen3_moe":
             stored_experts.separate(tensors, model.config.hidden_size)
         _complete_head(tensors, checkpoint, model)
@@ -53,7 +53,7 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
     weights = Weights(checkpoint.path)
     names = {name: name for name in weights}
     if checkpoint.whole_config:
-        names = _decoder_names(list(weights), shared_skeleton(replace(checkpoint, pooling=None)))
+        names = _decoder_names(list(weights), shared_meta_model(replace(checkpoint, pooling=None)))
     return {name: Stored(weights, original) for name, original in names.items()}
 
 
@@ -72,7 +72,7 @@ def read(tensor: Lazy, dtype: torch.dtype) -> Tensor:
 
 
 def _saved_layout(checkpoint: Checkpoint) -> Tensors:
-    return layouts(shared_skeleton(checkpoint), loads_with_transformers_5=False)[0]
+    return layouts(shared_meta_model(checkpoint), loads_with_transformers_5=False)[0]
 
 
 def _decoder_names(stored: list[str], model: Any) -> dict[str, str]:

@@ -26,7 +26,7 @@ from vllm_neuron.model.weights.validation import (
 )
 
 
-def hollow(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def empty_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """Returns the model with its parameters on the meta device, where they take no memory.
 
     Its buffers, such as RoPE's frequencies, are real.
@@ -97,7 +97,7 @@ def stream(
 
 
 def fill(model: Any, checkpoint: Checkpoint, is_wanted: Callable[[str], bool] = bool) -> Any:
-    """Reads the checkpoint's weights into a model from ``hollow``, and returns the model."""
+    """Reads the checkpoint's weights into a model from ``empty_model``, and returns the model."""
     for names, tensor in stream(model, checkpoint, (), is_wanted):
         parameter = torch.nn.Parameter(tensor, requires_grad=False)
         for name in names:
@@ -120,17 +120,17 @@ def _values(source: Lazy | Tensor, dtype: torch.dtype, is_copied: bool) -> Tenso
     return source.read(dtype)
 
 
-def _through_transformers(hollow_model: Any, checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _through_transformers(model: Any, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Loads all the weights at once, for a model whose own code decides what their names are."""
     model, report = auto_class(checkpoint).from_pretrained(
         checkpoint.path,
         config=load_config(checkpoint),
-        torch_dtype=hollow_model.dtype,
+        torch_dtype=model.dtype,
         trust_remote_code=checkpoint.trust_remote_code,
         attn_implementation="eager",
         output_loading_info=True,
     )
-    if missing := sorted(set(hollow_model.state_dict()) & set(report["missing_keys"])):
+    if missing := sorted(set(model.state_dict()) & set(report["missing_keys"])):
         raise _lacking(checkpoint, missing)
     unused = sorted(name for name in report["unexpected_keys"] if not is_harmless(name))
     # A model that does not convert names as it loads was already checked by the audit, which also

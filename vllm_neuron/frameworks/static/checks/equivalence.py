@@ -25,10 +25,10 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
-from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolingLayout
-from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
+from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolerShapes
+from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.model import miniature
-from vllm_neuron.model.architecture import shared_skeleton
+from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.miniature import Miniature
 
@@ -68,7 +68,7 @@ def _require(fields: str) -> None:
             f"not all of its layers would apply an adapter{fault}. Name those that your adapters "
             "change in the override target_modules, or merge the adapter into the model."
         )
-    name = type(shared_skeleton(made.checkpoint)).__name__
+    name = type(shared_meta_model(made.checkpoint)).__name__
     raise UnsupportedError(f"{name} cannot run as static graphs: {cause}")
 
 
@@ -104,7 +104,7 @@ def _noise(made: Miniature, seed: int) -> float:
 
 def _ours(spec: Spec, made: Miniature) -> Any:
     assemble = builder.for_cpu if spec.cpu else builder.for_tracing
-    return assemble(weights.fill(weights.hollow(spec), spec), spec, localities=made.localities)
+    return assemble(weights.fill(weights.empty_model(spec), spec), spec, localities=made.localities)
 
 
 def _decoder_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Tensor]:
@@ -116,7 +116,7 @@ def _decoder_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Ten
         for name, (down, up) in adapter.items() if slot else ():
             layer = model.get_submodule(name)
             layer.weight += (up @ down).T if isinstance(layer, Conv1D) else up @ down
-    stages = [(_ours(each, made), Layout(each), each) for each in spec.by_stage()]
+    stages = [(_ours(each, made), GraphShapes(each), each) for each in spec.by_stage()]
     for module, _, part in stages if spec.lora else ():
         for name, by_rank in AdapterTable(part, Plan(1)).rows_of(adapter):
             builder.Eager(module).write(name, 1, by_rank)
@@ -155,7 +155,7 @@ def _pooler_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Tens
         for slot, length in enumerate(lengths)
     ]
     inputs, model = (
-        PoolingLayout(spec).inputs(Batch(len(rows), made.length), rows),
+        PoolerShapes(spec).inputs(Batch(len(rows), made.length), rows),
         made.untouched(),
     )
     is_theirs = type(model).__module__.startswith("transformers.")

@@ -28,12 +28,12 @@ from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler, treats_logits_alike
 from vllm_neuron.frameworks.static.graph.ops import WithoutValues
 from vllm_neuron.frameworks.static.graph.parallel import sharding
-from vllm_neuron.frameworks.static.graph.parallel.collectives import Cores, split_layers
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives, split_layers
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.pooler import wrapped
-from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolingLayout
+from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepare
-from vllm_neuron.frameworks.static.graph.shapes import Layout
+from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
 from vllm_neuron.frameworks.static.runtime.decoder import Runtime, StaticDevice
 from vllm_neuron.frameworks.static.runtime.encoder import TowerDevice
 from vllm_neuron.frameworks.static.runtime.pooler import PoolingDevice
@@ -71,8 +71,8 @@ class Eager:
 def examples(spec: Spec) -> dict[str, tuple[Tensor, ...]]:
     """Returns example inputs for each graph, by the graph's tag."""
     if spec.is_tower:
-        return dict(loading.hollow(spec).examples())
-    return (Layout if spec.task.generates else PoolingLayout)(spec).examples()
+        return dict(loading.empty_model(spec).examples())
+    return (GraphShapes if spec.task.generates else PoolerShapes)(spec).examples()
 
 
 def device(runtime: Runtime, spec: Spec, plan: Plan) -> Device:
@@ -93,7 +93,7 @@ def for_cpu(model: Any, spec: Spec, localities: list[Locality] | None = None) ->
     if spec.quantization:
         int8.convert(model, keeps_values=True)
     if spec.task.generates:
-        layout = Layout(spec)
+        layout = GraphShapes(spec)
         module.cache = HostCache(layout.scratch + 1, layout.block, spec.slots + 1)
         if spec.takes_vectors:
             input_embeds.attach(module, layout.vision)
@@ -102,15 +102,18 @@ def for_cpu(model: Any, spec: Spec, localities: list[Locality] | None = None) ->
     return module
 
 
-def to_trace(spec: Spec, cores: Cores) -> Any:
+def to_trace(spec: Spec, cores: Collectives) -> Any:
     """Reads the checkpoint, and returns the module from which one core's graphs are traced."""
     if spec.is_tower:
         return without_buffers(loading.filled(spec))
-    return for_tracing(weights.fill(weights.hollow(spec), spec), spec, cores)
+    return for_tracing(weights.fill(weights.empty_model(spec), spec), spec, cores)
 
 
 def for_tracing(
-    model: Any, spec: Spec, cores: Cores | None = None, localities: list[Locality] | None = None
+    model: Any,
+    spec: Spec,
+    cores: Collectives | None = None,
+    localities: list[Locality] | None = None,
 ) -> Any:
     """Returns the module to trace.
 
@@ -130,7 +133,7 @@ def for_tracing(
     if not spec.task.generates:
         _require_static(module, spec)
         return module
-    layout = Layout(spec)
+    layout = GraphShapes(spec)
     if spec.takes_vectors:
         input_embeds.attach(module, layout.vision)
     module.cache = measuring = MeasuringCache(layout.scratch + 1, layout.block, spec.slots + 1)
@@ -177,7 +180,7 @@ def _wrapped(model: Any, spec: Spec, localities: list[Locality] | None, is_trace
             "takes its position from the cache's length, and not from position_ids. Set "
             f"max_model_len to {position} or less, or serve it with another backend."
         )
-    decoder.block_size = Layout(spec).block
+    decoder.block_size = GraphShapes(spec).block
     return decoder
 
 

@@ -20,11 +20,11 @@ from vllm_neuron.model.locality import Locality
 class Cache(Protocol):
     """Its buffers are numbered in the order in which a call first uses them."""
 
-    def store(self, index: int, new: Tensor, writes: Tensor) -> None:
-        """Stores ``new`` [B, heads, T, D] in buffer ``index``, at the places in ``writes``."""
+    def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
+        """Stores ``new`` [B, heads, T, D] in buffer ``index``, at the places in ``slot_mapping``."""
 
-    def held(self, index: int, table: Tensor) -> Tensor:
-        """Returns the contents of the blocks that ``table`` lists, as [B, heads, L, D]."""
+    def held(self, index: int, block_table: Tensor) -> Tensor:
+        """Returns the contents of the blocks that ``block_table`` lists, as [B, heads, L, D]."""
 
     def read(self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Returns those slots' recurrent states, each of that shape, from buffer ``index``."""
@@ -33,7 +33,7 @@ class Cache(Protocol):
 
 
 @dataclass
-class Call:
+class ForwardContext:
     """The inputs and the working state of one forward call.
 
     Layers find it in the context variable ``current``, because not every model passes extra
@@ -42,16 +42,16 @@ class Call:
 
     cache: Cache
     positions: Tensor  # [B, T]
-    writes: Tensor  # [B, T]: each token's place in the cache, as block * block size + offset
-    table: Tensor  # [B, blocks]: the blocks that each row attends to
-    picks: Tensor  # [B, 1 or T]: the positions whose logits are wanted
+    slot_mapping: Tensor  # [B, T]: each token's place in the cache, as block * block size + offset
+    block_table: Tensor  # [B, blocks]: the blocks that each row attends to
+    logits_indices: Tensor  # [B, 1 or T]: the positions whose logits are wanted
     adapters: Tensor  # [B]: each row's index in the table of LoRA adapters
     is_traced: bool = False
     # [B, 2]: each row's slot and its number of real tokens. None means slot 0 and no padding.
     rows: Tensor | None = None
     embeddings: Tensor | None = None  # [B, T, features]: vectors in place of some tokens.
-    places: Tensor | None = None  # [B, T, 6], as in interface.Embedded.
-    has_mutual_tokens: bool = False  # Whether an image's tokens attend to each other.
+    mm_positions: Tensor | None = None  # [B, T, 6], as in interface.Embedded.
+    has_bidirectional_tokens: bool = False  # Whether an image's tokens attend to each other.
     tile: int | None = None  # If this is set, long spans are attended to in tiles of this length.
     buffers_used: int = 0
     tapped: dict[str, Tensor] = field(default_factory=dict)
@@ -73,11 +73,15 @@ class Call:
         """
         for earlier_key, earlier_value, index in self._cached:
             if earlier_key is key and earlier_value is value:
-                return self.cache.held(index, self.table), self.cache.held(index + 1, self.table)
+                return self.cache.held(index, self.block_table), self.cache.held(
+                    index + 1, self.block_table
+                )
         self._cached.append((key, value, index := self.buffers_used))
         for each in key, value:
-            self.cache.store(self._next_buffer(), each, self.writes)
-        return self.cache.held(index, self.table), self.cache.held(index + 1, self.table)
+            self.cache.store(self._next_buffer(), each, self.slot_mapping)
+        return self.cache.held(index, self.block_table), self.cache.held(
+            index + 1, self.block_table
+        )
 
     def read_state(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, Tensor]:
         """Returns the next buffer's index, and each row's state. A new sequence gets zeros."""
@@ -95,8 +99,8 @@ class Call:
             queries = self.positions[:, None, :, None]
             keys = torch.arange(length, device=queries.device, dtype=queries.dtype)
             last = queries
-            if self.has_mutual_tokens and self.places is not None:
-                last = self.places[:, None, :, LAST_SEEN, None]
+            if self.has_bidirectional_tokens and self.mm_positions is not None:
+                last = self.mm_positions[:, None, :, LAST_SEEN, None]
             visible = locality.visible(queries, keys, last)
             # In float16, another request's large key could outweigh any finite mask.
             self.masks[length, locality] = torch.where(visible, 0.0, -torch.inf).to(dtype)
@@ -110,4 +114,4 @@ class Call:
         return (torch.zeros_like(self.adapters) if self.rows is None else self.rows[:, 0]).long()
 
 
-current: ContextVar[Call] = ContextVar("vllm_neuron_call")
+current: ContextVar[ForwardContext] = ContextVar("vllm_neuron_call")

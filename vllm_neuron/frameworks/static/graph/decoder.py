@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph.attention import interface, llama4
-from vllm_neuron.frameworks.static.graph.context import Cache, Call, current
+from vllm_neuron.frameworks.static.graph.context import Cache, ForwardContext, current
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.frameworks.static.graph.parallel import stage
@@ -37,7 +37,7 @@ class Decoder(torch.nn.Module):
         self.takes_hidden_states = self.attends_in_tiles = False
         self.cache: Cache
         self.block_size = block_size
-        self.is_traced = self.has_mutual_tokens = False
+        self.is_traced = self.has_bidirectional_tokens = False
         self.exact_sampler: Sampler | None = None
         self.rank: Tensor  # The weight that tells each core which one it is, if the graphs ask.
         self.attends_itself = not (has_attention_registry(model) or has_recurrent_layers(model))
@@ -58,7 +58,7 @@ class Decoder(torch.nn.Module):
             self.model.get_submodule(name).register_forward_hook(partial(_keep, name))
 
     def watch_head(self) -> None:
-        """Hooks the output head, so that it computes logits only for the positions in ``picks``.
+        """Hooks the output head, so that it computes logits only for the positions in ``logits_indices``.
 
         We still run the whole model, head included, so that it applies its own scaling and capping
         to the logits.
@@ -69,29 +69,42 @@ class Decoder(torch.nn.Module):
 
     def forward(
         self,
-        ids: Tensor,
+        input_ids: Tensor,
         positions: Tensor,
-        writes: Tensor,
-        table: Tensor,
+        slot_mapping: Tensor,
+        block_table: Tensor,
         adapters: Tensor,
-        picks: Tensor,
-        noise: Tensor,
+        logits_indices: Tensor,
+        sampling_params: Tensor,
         rows: Tensor | None = None,
         embeddings: Tensor | None = None,
-        places: Tensor | None = None,
+        mm_positions: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns logits [B, picks, vocabulary], and the sampler's summary or the taps, if any."""
-        call = Call(self.cache, positions, writes, table, picks, adapters, self.is_traced, rows)
-        call.embeddings, call.places = embeddings, places
-        call.has_mutual_tokens = self.has_mutual_tokens
+        context = ForwardContext(
+            self.cache,
+            positions,
+            slot_mapping,
+            block_table,
+            logits_indices,
+            adapters,
+            self.is_traced,
+            rows,
+        )
+        context.embeddings, context.mm_positions = embeddings, mm_positions
+        context.has_bidirectional_tokens = self.has_bidirectional_tokens
         if self.exact_sampler:
-            ids = self.exact_sampler.fed_back(ids, noise)
-        call.tile = interface.TILE if self.attends_in_tiles else None
-        token = current.set(call)
+            input_ids = self.exact_sampler.fed_back(input_ids, sampling_params)
+        context.tile = interface.TILE if self.attends_in_tiles else None
+        token = current.set(context)
         try:
-            inputs = {"input_ids": ids.long(), "position_ids": positions.long(), "use_cache": False}
+            inputs = {
+                "input_ids": input_ids.long(),
+                "position_ids": positions.long(),
+                "use_cache": False,
+            }
             if self.attends_itself:
-                length = table.shape[1] * self.block_size
+                length = block_table.shape[1] * self.block_size
                 inputs |= interface.own_attention_inputs(self.model, length, self._first_locality)
             hidden = embeddings if self.takes_hidden_states else None
             with KnownOperators() if self.is_traced else nullcontext():
@@ -102,8 +115,8 @@ class Decoder(torch.nn.Module):
             return (output,)
         logits = output.float()
         if self.exact_sampler:
-            return logits, self.exact_sampler(logits, ids, noise, self.rank)
-        return logits, *(call.tapped[name] for name in self._taps)
+            return logits, self.exact_sampler(logits, input_ids, sampling_params, self.rank)
+        return logits, *(context.tapped[name] for name in self._taps)
 
 
 def _use_our_attention(model: Any) -> None:
@@ -114,14 +127,14 @@ def _use_our_attention(model: Any) -> None:
 
 def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:
     """A forward hook that records a tapped module's output."""
-    call, tensor = current.get(), output if isinstance(output, Tensor) else output[0]
-    if tensor.shape[:2] != call.positions.shape and len(tensor) != call.positions.numel():
+    context, tensor = current.get(), output if isinstance(output, Tensor) else output[0]
+    if tensor.shape[:2] != context.positions.shape and len(tensor) != context.positions.numel():
         raise UnsupportedError(f"The output of {name} has no row for each token. Remove that tap.")
-    call.tapped[name] = tensor.reshape(*call.positions.shape, -1).to(torch.float32, copy=True)
+    context.tapped[name] = tensor.reshape(*context.positions.shape, -1).to(torch.float32, copy=True)
 
 
 def _pick_positions(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-    call, hidden = current.get(None), inputs[0]
-    if call is None or call.picks.shape[1] == hidden.shape[1]:
+    context, hidden = current.get(None), inputs[0]
+    if context is None or context.logits_indices.shape[1] == hidden.shape[1]:
         return None
-    return (take_rows(hidden, call.picks),)
+    return (take_rows(hidden, context.logits_indices),)

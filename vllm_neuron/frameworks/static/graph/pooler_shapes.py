@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vllm_neuron.device.buckets import covering, fit, ladder
+from vllm_neuron.device.buckets import covering, fit, geometric_buckets
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.model.config import load_config
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     width: int
 
 
-class PoolingLayout:
+class PoolerShapes:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         # RoBERTa works out positions by counting the tokens that are not this one.
@@ -111,7 +111,7 @@ def _types(shape: tuple[int, int], rows: Sequence[Row]) -> NDArray[Any]:
 def _batches(spec: Spec) -> list[Batch]:
     longest = spec.max_len
     short = [width for width in _SHORT_WIDTHS if width * 5 <= longest * 4]
-    default = [] if spec.few_buckets else [*short, *ladder(512, longest)]
+    default = [] if spec.few_buckets else [*short, *geometric_buckets(512, longest)]
     widths = covering(spec.prefill_buckets or default, longest)
     batches = [Batch(max(min(spec.slots, _POSITIONS_PER_CALL // each), 1), each) for each in widths]
     if not spec.few_buckets:

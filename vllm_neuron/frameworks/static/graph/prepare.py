@@ -13,7 +13,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static.graph.attention import mla
 from vllm_neuron.frameworks.static.graph.layers import moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.layers.moe import Method
-from vllm_neuron.model.architecture import skeleton
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 
 
@@ -22,10 +22,10 @@ def prepare(model: Any, spec: Spec) -> Any:
     return _prepare(model, spec.task.generates, expert_method(spec))
 
 
-def prepared_skeleton(spec: Spec) -> Any:
+def prepared_meta_model(spec: Spec) -> Any:
     """Returns the prepared model on the meta device. It is shared, so callers only read it."""
     fields = json.dumps(asdict(spec.model), default=str)
-    return _cached_skeleton(fields, spec.dtype, expert_method(spec))
+    return _cached_meta_model(fields, spec.dtype, expert_method(spec))
 
 
 def expert_method(spec: Spec) -> Method | None:
@@ -46,7 +46,7 @@ def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
 
 
 @functools.lru_cache(maxsize=4)
-def _cached_skeleton(fields: str, dtype: str, method: Method | None) -> Any:
+def _cached_meta_model(fields: str, dtype: str, method: Method | None) -> Any:
     checkpoint = Checkpoint(**json.loads(fields))
-    model = skeleton(checkpoint, getattr(torch, dtype))
+    model = meta_model(checkpoint, getattr(torch, dtype))
     return _prepare(model, checkpoint.task.generates, method)

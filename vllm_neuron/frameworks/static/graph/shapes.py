@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.buckets import covering, fit, ladder, round_up
-from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY, Row, text_places
+from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
+from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY, Row, text_positions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.layers import moe
-from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model.architecture import experts_per_token, has_recurrent_layers
 from vllm_neuron.model.vision import Vision
@@ -39,19 +39,19 @@ class Graph(NamedTuple):
     batch: int
     # The number of tokens in each row.
     width: int
-    span: int  # The number of cache positions that each row attends to.
+    context_len: int  # The number of cache positions that each row attends to.
 
     @property
-    def picks(self) -> int:
+    def logits_per_row(self) -> int:
         """The number of positions in each row that the graph returns logits for."""
         return 1 if self.kind == "prefill" else self.width
 
     @property
     def tag(self) -> str:
-        return f"{self.kind}_{self.batch}x{self.width}_{self.span}"
+        return f"{self.kind}_{self.batch}x{self.width}_{self.context_len}"
 
 
-class Layout:
+class GraphShapes:
     """Chooses the graph for some Rows, and builds its inputs.
 
     In a slot cache, each slot owns a run of consecutive blocks. In CPU mode nothing is compiled and
@@ -67,7 +67,7 @@ class Layout:
         # The most tokens that a Row may have in a decode: its own token and the drafts.
         self.verify_width = spec.lookahead + 1
         self._is_cpu, self._slots = spec.cpu, spec.slots
-        model = prepared_skeleton(spec)
+        model = prepared_meta_model(spec)
         self.is_recurrent = has_recurrent_layers(model)
         self.vision = Vision.of(spec.model) if spec.takes_images else Vision()
         self._vector: Tensor | None = None  # It has the size and type of one token's vectors.
@@ -81,35 +81,35 @@ class Layout:
         if support.has_exact_sampler(spec):
             self.sizes = exact_sampler.sizes(spec, self.verify_width)
 
-        def spans(sizes: Sequence[int]) -> list[int]:
+        def context_lens(sizes: Sequence[int]) -> list[int]:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
 
         longest = min(_LONGEST_PREFILL, slot_length)
         # The spans of the decode graphs, by their batch size.
-        self._decode_spans: dict[int, list[int]]
+        self._decode_context_lens: dict[int, list[int]]
         self._packed: Graph | None = None
         if spec.cpu:
             widths = covering(range(_CPU_STEP, longest, _CPU_STEP), longest)
             self.widths = self.scoring_widths = sorted(spec.prefill_buckets or widths)
-            every = spans(range(1, slot_length, self.block))
-            self._prefill_spans = self._scoring_spans = every
-            every = spans(spec.decode_buckets or every)
-            self._decode_spans = dict.fromkeys(range(1, spec.slots + 1), every)
+            every = context_lens(range(1, slot_length, self.block))
+            self._prefill_context_lens = self._scoring_context_lens = every
+            every = context_lens(spec.decode_buckets or every)
+            self._decode_context_lens = dict.fromkeys(range(1, spec.slots + 1), every)
             return
 
         def sizes(smallest: int, largest: int, factor: int = 2) -> list[int]:
-            return [largest] if spec.few_buckets else ladder(smallest, largest, factor)
+            return [largest] if spec.few_buckets else geometric_buckets(smallest, largest, factor)
 
         self.widths = sorted(set(map(_in_tiles, spec.prefill_buckets or sizes(_TILE, longest, 4))))
         self.scoring_widths = [_in_tiles(spec.scoring_width or min(_TILE, slot_length))]
-        self._prefill_spans = spans(sizes(_TILE, slot_length, 4))
+        self._prefill_context_lens = context_lens(sizes(_TILE, slot_length, 4))
         # Short decodes and scoring get few graphs, which leaves room for the graphs of a small
         # batch, and for one that takes several short prompts.
-        self._scoring_spans = self._prefill_spans[::-2][::-1]
-        full = spans(spec.decode_buckets or sizes(_SHORTEST_DECODE, slot_length))
-        self._decode_spans = {spec.slots: full}
+        self._scoring_context_lens = self._prefill_context_lens[::-2][::-1]
+        full = context_lens(spec.decode_buckets or sizes(_SHORTEST_DECODE, slot_length))
+        self._decode_context_lens = {spec.slots: full}
         if slot_length > _TILE and not spec.few_buckets:
-            self._decode_spans = _decode_spans(spec, model, full)
+            self._decode_context_lens = _decode_context_lens(spec, model, full)
             width, batch = self.widths[0], min(spec.slots, _PACKED_PROMPTS)
             if spec.prefill_buckets:  # No graph may be larger than the longest that was chosen.
                 batch = min(batch, self.widths[-1] // width)
@@ -119,9 +119,9 @@ class Layout:
     def decode(self, rows: Sequence[Row]) -> Graph:
         """Returns the smallest graph that decodes or verifies all of ``rows`` in one call."""
         width = self.verify_width if any(len(row.tokens) > 1 for row in rows) else 1
-        batch = fit(list(self._decode_spans), len(rows))
-        span = fit(self._decode_spans[batch], max(row.end for row in rows))
-        return Graph("verify" if width > 1 else "decode", batch, width, span)
+        batch = fit(list(self._decode_context_lens), len(rows))
+        context_len = fit(self._decode_context_lens[batch], max(row.end for row in rows))
+        return Graph("verify" if width > 1 else "decode", batch, width, context_len)
 
     def prefill(self, count: int, end: int, scores: bool) -> Graph:
         """Returns the smallest graph for ``count`` tokens that end at position ``end``.
@@ -129,8 +129,10 @@ class Layout:
         If ``scores`` is set, the graph returns the logits of every position.
         """
         if scores:
-            return Graph("score", 1, fit(self.scoring_widths, count), fit(self._scoring_spans, end))
-        return Graph("prefill", 1, fit(self.widths, count), fit(self._prefill_spans, end))
+            return Graph(
+                "score", 1, fit(self.scoring_widths, count), fit(self._scoring_context_lens, end)
+            )
+        return Graph("prefill", 1, fit(self.widths, count), fit(self._prefill_context_lens, end))
 
     def shared_prefill(self, rows: Sequence[Row], scores: bool) -> Graph | None:
         """Returns a graph that prefills all these Rows in one call, if that is worth it."""
@@ -153,23 +155,25 @@ class Layout:
         both.
         """
         all_graphs = [
-            Graph(kind, batch, width, span)
+            Graph(kind, batch, width, context_len)
             for kind, width in {"decode": 1, "verify": self.verify_width}.items()
-            for batch, spans in reversed(self._decode_spans.items())
-            for span in spans
+            for batch, context_lens in reversed(self._decode_context_lens.items())
+            for context_len in context_lens
         ]
-        for scores, widths, spans in (
-            (False, self.widths, self._prefill_spans),
-            (True, self.scoring_widths, self._scoring_spans if self._has_head else []),
+        for scores, widths, context_lens in (
+            (False, self.widths, self._prefill_context_lens),
+            (True, self.scoring_widths, self._scoring_context_lens if self._has_head else []),
         ):
             for fewest in 1, *(width + 1 for width in widths[:-1]):
                 all_graphs += [
-                    self.prefill(fewest, span, scores) for span in spans if span >= fewest
+                    self.prefill(fewest, context_len, scores)
+                    for context_len in context_lens
+                    if context_len >= fewest
                 ]
         all_graphs += [self._packed] if self._packed else []
         by_shapes: dict[tuple[int, ...], Graph] = {}
         for graph in all_graphs:
-            by_shapes.setdefault((*graph[1:], graph.picks), graph)
+            by_shapes.setdefault((*graph[1:], graph.logits_per_row), graph)
         return list(by_shapes.values())
 
     def examples(self) -> dict[str, tuple[Tensor, ...]]:
@@ -181,22 +185,22 @@ class Layout:
         Padding has position 0, and writes to the last position of the scratch block. If it read a
         position that several rows write, the real rows' results could vary from run to run.
         """
-        _, batch, width, span = graph
-        ids, positions = np.zeros((2, batch, width), np.int32)
-        adapters, picks = np.zeros(batch, np.int32), np.zeros((batch, graph.picks), np.int32)
-        writes = np.full((batch, width), (self.scratch + 1) * self.block - 1, np.int32)
-        table = np.full((batch, span // self.block), self.scratch, np.int32)
-        noise = np.zeros((batch, 1), np.float32)
+        _, batch, width, context_len = graph
+        input_ids, positions = np.zeros((2, batch, width), np.int32)
+        adapters, logits_indices = np.zeros(batch, np.int32), np.zeros((batch, graph.logits_per_row), np.int32)
+        slot_mapping = np.full((batch, width), (self.scratch + 1) * self.block - 1, np.int32)
+        block_table = np.full((batch, context_len // self.block), self.scratch, np.int32)
+        sampling_params = np.zeros((batch, 1), np.float32)
         for index, row in enumerate(rows):
             count, used = len(row.tokens), -(-row.end // self.block)
             places = np.arange(row.start, row.end)
-            ids[index, :count], positions[index, :count] = row.tokens, places
-            table[index, :used] = self._blocks(row)[:used]
+            input_ids[index, :count], positions[index, :count] = row.tokens, places
+            block_table[index, :used] = self._blocks(row)[:used]
             blocks, offsets = np.divmod(places, self.block)
-            writes[index, :count] = table[index, blocks] * self.block + offsets
+            slot_mapping[index, :count] = block_table[index, blocks] * self.block + offsets
             adapters[index] = 0 if row.adapter is None else row.adapter + 1
-            picks[index] = count - 1
-        arrays = ids, positions, writes, table, adapters, picks, noise
+            logits_indices[index] = count - 1
+        arrays = input_ids, positions, slot_mapping, block_table, adapters, logits_indices, sampling_params
         inputs = DecoderInputs(*map(torch.from_numpy, arrays))
         if self._vector is not None:
             add = _with_hidden_states if self._takes_hidden_states else _with_vectors
@@ -206,7 +210,7 @@ class Layout:
             places_of_rows += [(self._slots, 0)] * (batch - len(rows))
             inputs = inputs._replace(rows=torch.tensor(places_of_rows, dtype=torch.int32))
         if self.sizes:
-            return inputs._replace(noise=exact_sampler.settings(self.sizes, batch, enumerate(rows)))
+            return inputs._replace(sampling_params=exact_sampler.settings(self.sizes, batch, enumerate(rows)))
         return inputs
 
     def _blocks(self, row: Row) -> Sequence[int]:
@@ -219,39 +223,39 @@ def _in_tiles(width: int) -> int:
     return round_up(width, _TILE) if width > _TILE else width
 
 
-def _decode_spans(spec: Spec, model: Any, full: list[int]) -> dict[int, list[int]]:
+def _decode_context_lens(spec: Spec, model: Any, full: list[int]) -> dict[int, list[int]]:
     """Returns the spans of each batch size, in ascending order. The largest batch has ``full``."""
     fewer = full[::-2][:2][::-1]
-    spans = {max(spec.slots // 4, 1): fewer, spec.slots: full}
+    context_lens = {max(spec.slots // 4, 1): fewer, spec.slots: full}
     if spec.stages:  # Each stage works on a share of the sequences at a time.
-        spans = {spec.slots: full[-1:], -(-spec.slots // spec.steps_in_flight): full}
+        context_lens = {spec.slots: full[-1:], -(-spec.slots // spec.steps_in_flight): full}
     block = next(filter(moe.is_stacked, model.modules()), None)
     if block and block.method is moe.Method.FASTEST:
         # A lone row gets graphs of its own if it then reads far fewer experts.
-        picks, count, small = experts_per_token(model.config), block.num_experts, min(spans)
+        picks, count, small = experts_per_token(model.config), block.num_experts, min(context_lens)
         is_quick = small <= _FEW_ROWS and moe.gathering_wins(small * picks, count)
         if moe.gathering_wins(picks, count) and not is_quick:
-            spans[1] = fewer
-    return dict(sorted(spans.items()))
+            context_lens[1] = fewer
+    return dict(sorted(context_lens.items()))
 
 
 def _with_hidden_states(inputs: DecoderInputs, rows: Sequence[Row], like: Tensor) -> DecoderInputs:
-    hidden = np.zeros((*inputs.ids.shape, len(like)), np.float32)
+    hidden = np.zeros((*inputs.input_ids.shape, len(like)), np.float32)
     for index, row in enumerate(rows):
         hidden[index, : len(row.tokens)] = row.hidden
     return inputs._replace(embeddings=torch.from_numpy(hidden).to(like.dtype))
 
 
 def _with_vectors(inputs: DecoderInputs, rows: Sequence[Row], like: Tensor) -> DecoderInputs:
-    embeddings = like.new_zeros(*inputs.ids.shape, len(like))
-    places = np.zeros((*inputs.ids.shape, ROTARY.stop), np.int32)
+    embeddings = like.new_zeros(*inputs.input_ids.shape, len(like))
+    places = np.zeros((*inputs.input_ids.shape, ROTARY.stop), np.int32)
     for index, row in enumerate(rows):
         shift, given, vectors = row.embedded or (0, None, None)
-        places[index, : len(row.tokens)] = text_places(row.start, row.end, shift)
+        places[index, : len(row.tokens)] = text_positions(row.start, row.end, shift)
         if given is not None:
             places[index, : len(given)] = given
         if vectors is not None:
             at = torch.from_numpy(np.flatnonzero(places[index, :, IS_EMBEDDED]))
             embeddings[index, at, : vectors.shape[1]] = torch.tensor(vectors, dtype=like.dtype)
-            inputs.ids[index, at] = 0  # A placeholder's id may lie outside the vocabulary.
-    return inputs._replace(embeddings=embeddings, places=torch.from_numpy(places))
+            inputs.input_ids[index, at] = 0  # A placeholder's id may lie outside the vocabulary.
+    return inputs._replace(embeddings=embeddings, mm_positions=torch.from_numpy(places))

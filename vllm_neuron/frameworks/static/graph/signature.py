@@ -13,21 +13,23 @@ from torch import Tensor
 
 
 class DecoderInputs(NamedTuple):
-    ids: Tensor  # [batch, width]
+    input_ids: Tensor  # [batch, width]
     positions: Tensor  # [batch, width]
-    writes: Tensor  # [batch, width]: each token's place in the cache, as block * size + offset.
-    table: Tensor  # [batch, blocks]: the blocks that each row attends to.
+    slot_mapping: (
+        Tensor  # [batch, width]: each token's place in the cache, as block * size + offset.
+    )
+    block_table: Tensor  # [batch, blocks]: the blocks that each row attends to.
     adapters: Tensor  # [batch]: each row's LoRA adapter, or 0 for none.
-    picks: Tensor  # [batch, 1 or width]: the positions whose logits are wanted.
+    logits_indices: Tensor  # [batch, 1 or width]: the positions whose logits are wanted.
     # The exact sampler's settings, which sampling/graph_format.py describes. Graphs without that
     # sampler ignore it.
-    noise: Tensor
+    sampling_params: Tensor
     # [batch, 2]: each row's slot and its number of real tokens. Only recurrent models use this.
     rows: Tensor | None = None
     # These two are for a model that takes images or prompt embeddings, as in interface.Embedded.
     # A pipeline's later stages take the first alone, with the hidden states in it.
     embeddings: Tensor | None = None  # [batch, width, features]
-    places: Tensor | None = None  # [batch, width, 6]
+    mm_positions: Tensor | None = None  # [batch, width, 6]
 
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(each for each in self if each is not None)

@@ -13,9 +13,9 @@ from vllm_neuron.frameworks.static.graph.parallel import stage
 from vllm_neuron.model.weights import loader
 
 
-def hollow(spec: Spec) -> Any:
+def empty_model(spec: Spec) -> Any:
     """Returns the model with its parameters on the meta device, and its buffers real."""
-    return loader.hollow(spec.model, getattr(torch, spec.dtype))
+    return loader.empty_model(spec.model, getattr(torch, spec.dtype))
 
 
 def stream(
@@ -25,12 +25,12 @@ def stream(
 
     ``copied`` names the layers or the parameters that the caller will copy, and not keep.
     """
-    return loader.stream(model, spec.model, copied, stage.holds(spec))
+    return loader.stream(model, spec.model, copied, stage.owns(spec))
 
 
 def fill(model: Any, spec: Spec) -> Any:
-    """Reads the checkpoint's weights into a model from ``hollow``, and returns the model.
+    """Reads the checkpoint's weights into a model from ``empty_model``, and returns the model.
 
     A pipeline's stage reads and keeps only its own layers.
     """
-    return stage.cut(loader.fill(model, spec.model, stage.holds(spec)), spec)
+    return stage.cut(loader.fill(model, spec.model, stage.owns(spec)), spec)

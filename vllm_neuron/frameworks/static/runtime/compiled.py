@@ -23,7 +23,7 @@ from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import builder
 from vllm_neuron.frameworks.static.graph.layers import moe
-from vllm_neuron.frameworks.static.graph.parallel.collectives import Cores
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.runtime import core_weights
 from vllm_neuron.frameworks.static.runtime.nxd import (
     ModelBuilder,
@@ -44,7 +44,7 @@ _EXPERT_FLAGS = "--internal-enable-dge-levels vector_dynamic_offsets"
 
 
 def build(spec: Spec, folder: Path, work: Path) -> None:
-    cores, is_tuned = Cores(spec.tp), support.is_tuned(spec)
+    cores, is_tuned = Collectives(spec.tp), support.is_tuned(spec)
     module = builder.to_trace(spec, cores)
     cores.gather = mappings.gather_from_tensor_model_parallel_region
     cores.sum = mappings.reduce_from_tensor_model_parallel_region
@@ -80,8 +80,8 @@ def _compiler_bytes(spec: Spec, module: Any, tag: str, first_input: Tensor) -> i
     if spec.is_tower:  # It takes pixels, of which a patch usually has 3 x 16 x 16 or a few less.
         weights = sum(each.numel() for each in module.parameters())
         return host_memory.for_weights(weights, first_input.numel() // (3 * 16 * 16))
-    span = int(re.split("[_x]", tag)[-1])
-    return host_memory.for_text(spec, first_input.numel(), span)
+    context_len = int(re.split("[_x]", tag)[-1])
+    return host_memory.for_text(spec, first_input.numel(), context_len)
 
 
 def _flags(spec: Spec, tag: str, has_experts: bool) -> str:

@@ -29,7 +29,7 @@ def read(spec: Spec) -> tuple[Plan, list[dict[str, Tensor]]]:
         parameters = tower.named_parameters(remove_duplicate=False)
         by_name = ((name, [each.data] * spec.tp) for name, each in parameters)
     else:
-        model = prepare(stage.cut(weights.hollow(spec), spec), spec)
+        model = prepare(stage.cut(weights.empty_model(spec), spec), spec)
         fixed_rope.fix(model, spec.model.config, spec.max_len)
         plan = sharding.plan(model, spec)
         by_name = _shards(model, spec, plan)
@@ -47,7 +47,7 @@ def _shards(model: Any, spec: Spec, plan: Plan) -> Iterator[tuple[str, list[Tens
     buffers = model.named_buffers(remove_duplicate=False)
     computed = [([name], each) for name, each in buffers if name not in stored]
     # The checkpoint is read for the model as transformers defines it.
-    unchanged = weights.hollow(spec)
+    unchanged = weights.empty_model(spec)
     replaced = unchanged.state_dict().keys() - stored.keys()
     copied = {name.removesuffix(".weight") for name in (*plan.cuts, *input_dims, *replaced)}
     tensors = moe_weights.restacked(model, weights.stream(unchanged, spec, copied))

@@ -22,11 +22,11 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS, CallQueue
-from vllm_neuron.frameworks.runtime.rows import Pieces, split
+from vllm_neuron.frameworks.runtime.rows import StepCalls, split
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
-from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
-from vllm_neuron.frameworks.static.memory import StaticHolding
+from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
+from vllm_neuron.frameworks.static.memory import StaticEstimate
 from vllm_neuron.frameworks.static.runtime.outputs import HiddenOutput, Output
 from vllm_neuron.sampling.types import ExactSampling
 
@@ -58,7 +58,7 @@ class StaticDevice:
     def __init__(self, runtime: Runtime, spec: Spec, adapters: AdapterTable | None) -> None:
         self.runtime = runtime
         self.graph_counts = GraphCounts()
-        self._layout = layout = Layout(spec)
+        self._layout = layout = GraphShapes(spec)
         self._adapters = adapters
         # The position that each slot's recurrent state has reached.
         self._ends: dict[int, int] = {}
@@ -68,7 +68,7 @@ class StaticDevice:
         self._choice = BucketChoice([] if spec.cpu else map(Bucket._make, layout.graphs()))
         self._choice.measure(self._padding_call)
         self.capabilities = Capabilities(
-            cache_bytes=StaticHolding(spec).cache(spec) * spec.tp,
+            cache_bytes=StaticEstimate(spec).cache(spec) * spec.tp,
             is_recurrent=layout.is_recurrent,
             can_choose_graphs=self._choice.has_several_sizes,
             # A recurrent model computes a prompt from its start, so it has no prefix cache to keep.
@@ -78,13 +78,13 @@ class StaticDevice:
             feeds_back_tokens=is_async,
             keeps_last_tokens=is_async,
             has_exact_sampler=is_async,
-            prefill_piece=min(layout.widths[-1], spec.paging.chunk)
+            prefill_chunk=min(layout.widths[-1], spec.paging.chunk)
             if spec.paging and not spec.cpu
             else 0,
         )
 
     def submit(self, rows: list[Row]) -> Pending:
-        layout, pieces = self._layout, Pieces(self._queue)
+        layout, calls = self._layout, StepCalls(self._queue)
         if not self._has_head:
             rows = [replace(row, outputs=Outputs.NOTHING) for row in rows]
         for row in rows if layout.is_recurrent else ():
@@ -96,10 +96,10 @@ class StaticDevice:
         if layout.sizes:
             exact_sampler.restart_counts(rows, self.runtime.states, layout.sizes, self._queue.wait)
         if decodes := list(filter(self._is_decode, rows)):
-            self._run(layout.decode(decodes), decodes, pieces)
+            self._run(layout.decode(decodes), decodes, calls)
         for group in self._groups([row for row in rows if not self._is_decode(row)]):
-            self._prefill(group, pieces)
-        return partial(pieces.results, rows)
+            self._prefill(group, calls)
+        return partial(calls.results, rows)
 
     def set_adapter(self, index: int, path: str | None) -> None:
         if self._adapters is None:
@@ -141,29 +141,29 @@ class StaticDevice:
                 groups.append([row])
         return groups
 
-    def _prefill(self, rows: list[Row], pieces: Pieces) -> None:
+    def _prefill(self, rows: list[Row], calls: StepCalls) -> None:
         layout, scores = self._layout, _scores(rows[0])
         if len(rows) > 1 and (graph := layout.shared_prefill(rows, scores)):
-            self._run(graph, rows, pieces)
+            self._run(graph, rows, calls)
             return
         rest: Row | None = rows[0]
         while rest:
             count = (layout.scoring_widths if scores else layout.widths)[-1]
-            places = rest.embedded and rest.embedded.places
+            places = rest.embedded and rest.embedded.mm_positions
             if places is not None and count < len(places):  # An image may have to stay whole.
                 count = int(places[count, FIRST_SEEN]) - rest.start
             head, rest = split(rest, count)
-            self._run(layout.prefill(len(head.tokens), head.end, scores), [head], pieces)
+            self._run(layout.prefill(len(head.tokens), head.end, scores), [head], calls)
 
-    def _run(self, smallest: Graph, rows: list[Row], pieces: Pieces) -> None:
+    def _run(self, smallest: Graph, rows: list[Row], calls: StepCalls) -> None:
         sizes = len(rows), max(len(row.tokens) for row in rows), max(row.end for row in rows)
         graph = Graph(*self._choice.choose(Bucket(*smallest), *sizes, rows[0].in_largest_graph))
-        bucket = graph.width if graph.kind in ("prefill", "score") else graph.span
+        bucket = graph.width if graph.kind in ("prefill", "score") else graph.context_len
         real = sum(len(row.tokens) for row in rows)
         self.graph_counts.count(graph.kind, bucket, real, graph.batch * graph.width)
         launch = partial(self._launch, self._layout.inputs(graph, rows).tensors())
         places = {row.slot: index for index, row in enumerate(rows)}
-        pieces.start(rows, launch, lambda output, row: output.take(places[row.slot], row))
+        calls.start(rows, launch, lambda output, row: output.take(places[row.slot], row))
 
     def _launch(self, inputs: Sequence[Tensor]) -> Output | HiddenOutput:
         tensors = self.runtime.run(inputs)

@@ -10,7 +10,7 @@ import torch
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.memory.estimate import Holding
+from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static.graph.encoders import loading
@@ -21,7 +21,7 @@ class TowerDevice:
     def __init__(self, runtime: Runtime, spec: Spec) -> None:
         self.capabilities = Capabilities(cache_bytes=0, returns_logits=False)
         self.graph_counts, self.runtime = GraphCounts(), runtime
-        self._tower, self._is_padded = loading.hollow(spec), not spec.cpu
+        self._tower, self._is_padded = loading.empty_model(spec), not spec.cpu
 
     def submit(self, rows: list[Row]) -> Pending:
         results = [Result(pooled=self._encoded(row)) for row in rows]
@@ -47,13 +47,13 @@ class TowerDevice:
         return np.concatenate(parts)
 
 
-class TowerHolding(Holding):
+class TowerEstimate(MemoryEstimate):
     """Every core holds the whole tower."""
 
     per_token = 0
 
     def __init__(self, part: Spec) -> None:
-        tower = loading.hollow(part)
+        tower = loading.empty_model(part)
         self.weights = sum(each.nbytes for each in (*tower.parameters(), *tower.buffers()))
         config = tower.model.config.vision_config
         heads = getattr(config, "num_attention_heads", None) or config.num_heads

@@ -8,7 +8,7 @@ from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Res
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
-from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolingLayout
+from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolerShapes
 from vllm_neuron.frameworks.static.runtime.decoder import Runtime
 
 
@@ -16,7 +16,7 @@ class PoolingDevice:
     def __init__(self, runtime: Runtime, spec: Spec) -> None:
         self.graph_counts = GraphCounts()
         self.runtime = runtime
-        self._layout = PoolingLayout(spec)
+        self._layout = PoolerShapes(spec)
         self._choice = BucketChoice([] if spec.cpu else map(_bucket, self._layout.batches))
         self._choice.measure(self._padding_call)
         self.capabilities = Capabilities(

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_places
+from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_positions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static.graph import builder
-from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolingLayout
-from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
-from vllm_neuron.frameworks.static.graph.shapes import Graph, Layout
+from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.sampling.types import TRIES, ExactSampling, PenaltyUpdate
 
 ADAPTERS = 2  # With LoRA, the rows take turns with this many adapters and the base model.
@@ -51,7 +51,7 @@ def _of_tower(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
 
 
 def _of_pooler(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
-    layout = PoolingLayout(spec)
+    layout = PoolerShapes(spec)
     for tag, batch in [*zip(layout.examples(), layout.batches, strict=True)] * 2:
         lengths = chance.integers(2, batch.width + 1, batch.rows)
         rows = [
@@ -62,14 +62,14 @@ def _of_pooler(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
 
 
 def _of_decoder(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
-    layout, made = Layout(spec), 0
+    layout, made = GraphShapes(spec), 0
     for graph in layout.graphs():
         ends = dict.fromkeys(range(graph.batch), 0)
         for turn in range(2):
             rows = []
             # The slots are not in the batch's order, and the second call ends in a padding row.
             for slot in list(reversed(ends))[: max(graph.batch - turn * (graph.batch > 2), 1)]:
-                longest = min(graph.width, min(graph.span, spec.max_len) // 2)
+                longest = min(graph.width, min(graph.context_len, spec.max_len) // 2)
                 count = int(chance.integers(-(-longest // 2), longest + 1))
                 row = Row(slot, ends[slot], _tokens(spec, chance, count), Outputs.LOGITS)
                 rows.append(_completed(row, made := made + 1, spec, layout, graph, chance))
@@ -78,18 +78,23 @@ def _of_decoder(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
 
 
 def _completed(
-    row: Row, number: int, spec: Spec, layout: Layout, graph: Graph, chance: np.random.Generator
+    row: Row,
+    number: int,
+    spec: Spec,
+    layout: GraphShapes,
+    graph: Graph,
+    chance: np.random.Generator,
 ) -> Row:
     """Gives the Row the features that the Spec has. Consecutive numbers get different ones."""
     blocks = -(-spec.max_len // layout.block)
     row.blocks = [(row.slot * blocks + index) % layout.scratch for index in range(blocks)]
     row.adapter = [None, *range(ADAPTERS)][number % (ADAPTERS + 1)] if spec.lora else None
-    width = prepared_skeleton(spec).get_input_embeddings().weight.shape[1]
+    width = prepared_meta_model(spec).get_input_embeddings().weight.shape[1]
     vectors = chance.standard_normal((len(row.tokens), width), np.float32)
     if not spec.is_first_stage:
         row.hidden = vectors
     elif spec.takes_vectors:
-        places = text_places(row.start, row.end, shift=number % 3)
+        places = text_positions(row.start, row.end, shift=number % 3)
         places[::2, IS_EMBEDDED] = 1
         row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + layout.vision.deep_layers))
     if layout.sizes and graph.kind != "score":
@@ -97,12 +102,12 @@ def _completed(
         if penalties := sampling.penalties:
             settled = _tokens(spec, chance, 1)
             sampling = sampling._replace(penalties=penalties._replace(settled=settled))
-        row.sampling = sampling._replace(uniforms=chance.random(TRIES * graph.picks).tolist())
-        row.outputs = Outputs(tokens=True, logits=True, every_position=graph.picks > 1)
+        row.sampling = sampling._replace(uniforms=chance.random(TRIES * graph.logits_per_row).tolist())
+        row.outputs = Outputs(tokens=True, logits=True, every_position=graph.logits_per_row > 1)
     return row
 
 
 def _tokens(spec: Spec, chance: np.random.Generator, count: int) -> list[int]:
-    vocabulary = len(prepared_skeleton(spec).get_input_embeddings().weight)
+    vocabulary = len(prepared_meta_model(spec).get_input_embeddings().weight)
     tokens: list[int] = chance.integers(2, vocabulary, count).tolist()
     return tokens

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from vllm_neuron.frameworks.static.checks.lowering.hlo import Instruction, Lowered
 from vllm_neuron.frameworks.static.graph.layers import moe
-from vllm_neuron.frameworks.static.graph.shapes import Layout
+from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model.config import load_config
 
@@ -121,8 +121,10 @@ def _wide_operators(graph: Lowered) -> str | None:
     if graph.kind not in _DECODERS:
         return None
     vocabulary = load_config(graph.spec.model).get_text_config().vocab_size
-    span = int(graph.tag.rpartition("_")[2])  # The attention scores may happen to be as wide.
-    widths = {vocabulary, -(-vocabulary // graph.spec.tp)} - {span}
+    context_len = int(
+        graph.tag.rpartition("_")[2]
+    )  # The attention scores may happen to be as wide.
+    widths = {vocabulary, -(-vocabulary // graph.spec.tp)} - {context_len}
     count = sum(
         each.shape[-1] in widths and each.shape[-1] >= _WIDE
         for each in graph.instructions
@@ -151,8 +153,8 @@ def _passes_over_state(graph: Lowered) -> str | None:
 def _padding_reads_writes(graph: Lowered) -> str | None:
     if graph.kind not in _DECODERS:
         return None
-    padding, block = DecoderInputs(*graph.inputs), Layout(graph.spec).block
-    is_written = (padding.writes == padding.table[:, :1] * block + padding.positions).any()
+    padding, block = DecoderInputs(*graph.inputs), GraphShapes(graph.spec).block
+    is_written = (padding.slot_mapping == padding.block_table[:, :1] * block + padding.positions).any()
     return "padding that reads the position which it writes" if is_written else None
 
 

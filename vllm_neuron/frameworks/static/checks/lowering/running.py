@@ -20,7 +20,7 @@ from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
-from vllm_neuron.frameworks.static.graph.shapes import Layout
+from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
 from vllm_neuron.frameworks.static.runtime.outputs import Output
 from vllm_neuron.sampling.types import TRIES, ExactSampling
 
@@ -64,7 +64,7 @@ def _on_host(spec: Spec, planned: list[Call]) -> list[Tensor]:
     if spec.is_tower:
         module = loading.filled(spec)
     else:
-        module = builder.for_cpu(weights.fill(weights.hollow(spec), spec), spec)
+        module = builder.for_cpu(weights.fill(weights.empty_model(spec), spec), spec)
     runtime = builder.Eager(module)
     for index, name, by_rank in _adapter_rows(spec, Plan(1)):
         runtime.write(name, index, by_rank)
@@ -110,7 +110,7 @@ def _sampler_faults(
     spec: Spec, planned: list[Call], outputs: Sequence[Sequence[Sequence[Tensor]]]
 ) -> Iterator[str]:
     """Judges each sampled position by the logits of its own call."""
-    sizes = Layout(spec).sizes if planned[0].rows else None
+    sizes = GraphShapes(spec).sizes if planned[0].rows else None
     settled: dict[int, list[int]] = defaultdict(list)
     for call, tensors in zip(planned, outputs, strict=True):
         for index, row in enumerate(call.rows):

@@ -12,14 +12,14 @@ from torch_xla.core import xla_builder, xla_model
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static.checks.lowering.hlo import Lowered, Source, parse
 from vllm_neuron.frameworks.static.graph import builder
-from vllm_neuron.frameworks.static.graph.parallel.collectives import Cores
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 
 _XLA = torch_xla._XLAC
 
 
 @torch.no_grad()
 def lower(spec: Spec) -> list[Lowered]:
-    cores, group = Cores(spec.tp), [list(range(spec.tp))]
+    cores, group = Collectives(spec.tp), [list(range(spec.tp))]
     module = builder.to_trace(spec, cores).to("xla")  # The move unties tied weights.
     if spec.tp > 1:  # xla_model.all_reduce would do nothing, as this process has one device.
         cores.sum = lambda part: _XLA._xla_all_reduce("sum", part, 1.0, group, False)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static.graph import builder
-from vllm_neuron.frameworks.static.graph.parallel.collectives import Cores
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.runtime import core_weights
 
 
@@ -26,7 +26,7 @@ class XlaCores:
     """
 
     def __init__(self, spec: Spec) -> None:
-        cores = Cores(spec.tp)
+        cores = Collectives(spec.tp)
         self._module = module = builder.to_trace(spec, cores).to("meta")
         cores.sum = lambda part: torch.stack(self._exchange(part)).sum(0)
         cores.gather = lambda share: torch.cat(self._exchange(share), -1)

@@ -44,17 +44,17 @@ def _mix(
     module: Any, scale: float, options: dict[str, Any], query: Tensor, key: Tensor, value: Tensor
 ) -> Tensor:
     """Takes and returns tensors of [batch, heads, positions, head size]."""
-    call = current.get()
+    context = current.get()
     batch, heads, width, size = query.shape
     group = heads // key.shape[1]
     # Query heads that share a key head are treated as extra positions of one head, so that the keys
     # need not be copied.
     query = query.reshape(batch, -1, group * width, size)
-    mask = call.mask(key.shape[2], module.locality, query.dtype)
+    mask = context.mask(key.shape[2], module.locality, query.dtype)
     if width > 1 and group > 1:
         mask = mask.repeat(1, 1, group, 1)
     softcap, sinks = options.get("softcap"), options.get("s_aux")
-    if softcap is None and sinks is None and not call.is_traced:
+    if softcap is None and sinks is None and not context.is_traced:
         mixed = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, scale=scale
         )
@@ -63,8 +63,8 @@ def _mix(
     mask = mask.expand(-1, key.shape[1] if batch > 1 else 1, -1, -1)
     query, key, value, mask = (each.flatten(0, 1) for each in (query, key, value, mask))
     sink = None if sinks is None else _sink_column(sinks, batch, group, width)
-    if call.tile and width >= _SHORTEST_TILED and key.shape[1] > call.tile:
-        mixed = _attend_in_tiles(query, key, value, mask, scale, softcap, sink, call.tile)
+    if context.tile and width >= _SHORTEST_TILED and key.shape[1] > context.tile:
+        mixed = _attend_in_tiles(query, key, value, mask, scale, softcap, sink, context.tile)
     else:
         scores = _scores(query, key, mask, scale, softcap)
         if sink is not None:
@@ -130,8 +130,8 @@ class OwnAttention(transformers.DynamicCache):
 
 def own_attention_inputs(model: Any, length: int, locality: Locality) -> dict[str, Any]:
     """Returns the extra arguments for a model that computes attention in its own code."""
-    call = current.get()
-    mask = call.mask(length, locality, model.dtype)
+    context = current.get()
+    mask = context.mask(length, locality, model.dtype)
     return {"attention_mask": mask, **cache_inputs(model, OwnAttention())}
 
 

@@ -27,13 +27,13 @@ class HostCache:
         self.buffers: list[Tensor] = []
         self._shape, self._slots = (blocks, block_size), slots
 
-    def store(self, index: int, new: Tensor, writes: Tensor) -> None:
+    def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
         if index == len(self.buffers):
             self.buffers.append(_zeros((*self._shape, new.shape[1], new.shape[3]), new.dtype))
-        self.buffers[index].flatten(0, 1).index_copy_(0, writes.flatten().long(), _rows(new))
+        self.buffers[index].flatten(0, 1).index_copy_(0, slot_mapping.flatten().long(), _rows(new))
 
-    def held(self, index: int, table: Tensor) -> Tensor:
-        return _read(self.buffers[index], table)
+    def held(self, index: int, block_table: Tensor) -> Tensor:
+        return _read(self.buffers[index], block_table)
 
     def read(self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if index == len(self.buffers):
@@ -56,13 +56,13 @@ class TracedCache(torch.nn.Module):
         for index, (shape, dtype) in enumerate(buffers):
             self.register_buffer(f"kv{index}", _zeros(shape, dtype))
 
-    def store(self, index: int, new: Tensor, writes: Tensor) -> None:
+    def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
         buffer = self.get_buffer(f"kv{index}")
-        written = buffer.flatten(0, 1).index_copy(0, writes.flatten().long(), _rows(new))
+        written = buffer.flatten(0, 1).index_copy(0, slot_mapping.flatten().long(), _rows(new))
         setattr(self, f"kv{index}", written.view(buffer.shape))
 
-    def held(self, index: int, table: Tensor) -> Tensor:
-        return _read(self.get_buffer(f"kv{index}"), table)
+    def held(self, index: int, block_table: Tensor) -> Tensor:
+        return _read(self.get_buffer(f"kv{index}"), block_table)
 
     def read(self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.get_buffer(f"kv{index}").index_select(0, slots)
@@ -80,12 +80,14 @@ class MeasuringCache:
         self.needed: list[Buffer] = []
         self._shape, self._slots = (blocks, block_size), slots
 
-    def store(self, index: int, new: Tensor, writes: Tensor) -> None:
+    def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
         self.needed[index:] = [((*self._shape, new.shape[1], new.shape[3]), new.dtype)]
 
-    def held(self, index: int, table: Tensor) -> Tensor:
+    def held(self, index: int, block_table: Tensor) -> Tensor:
         (_, block_size, heads, size), dtype = self.needed[index]
-        return torch.zeros(len(table), heads, table.shape[1] * block_size, size, dtype=dtype)
+        return torch.zeros(
+            len(block_table), heads, block_table.shape[1] * block_size, size, dtype=dtype
+        )
 
     def read(self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         self.needed[index:] = [((self._slots, *shape), dtype)]
@@ -106,6 +108,6 @@ def _rows(new: Tensor) -> Tensor:
     return new.transpose(1, 2).flatten(0, 1)
 
 
-def _read(buffer: Tensor, table: Tensor) -> Tensor:
-    held = buffer.index_select(0, table.flatten())
-    return held.view(len(table), -1, *buffer.shape[2:]).transpose(1, 2)
+def _read(buffer: Tensor, block_table: Tensor) -> Tensor:
+    held = buffer.index_select(0, block_table.flatten())
+    return held.view(len(block_table), -1, *buffer.shape[2:]).transpose(1, 2)

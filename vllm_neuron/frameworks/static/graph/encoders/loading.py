@@ -44,7 +44,7 @@ def with_random_weights(spec: Spec) -> Any:
     return tower(model, dtype, facts.merge, min(spec.max_len, facts.most_tokens)).eval()
 
 
-def hollow(spec: Spec) -> Any:
+def empty_model(spec: Spec) -> Any:
     """Returns the tower with its parameters on the meta device."""
     with parameters_on_meta():
         return with_random_weights(spec)
@@ -76,7 +76,7 @@ def sources(tower: Any, spec: Spec) -> dict[str, Lazy]:
 
 
 def filled(spec: Spec) -> Any:
-    tower = hollow(spec)
+    tower = empty_model(spec)
     for name, source in sources(tower, spec).items():
         owner, _, leaf = name.rpartition(".")
         values = read(source, tower.model.get_parameter(name).dtype)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_neuron.device.buckets import fit, ladder
+from vllm_neuron.device.buckets import fit, geometric_buckets
 
 _FEWEST_TOKENS = 128
 _QUERIES_AT_ONCE = 1024  # This bounds the memory of the attention scores.
@@ -28,7 +28,7 @@ class PatchTower(torch.nn.Module):
         super().__init__()
         self.model, self._dtype, self._merge = model, dtype, merge
         self._config = model.config.vision_config
-        self._buckets = ladder(min(_FEWEST_TOKENS, most_tokens), most_tokens)
+        self._buckets = geometric_buckets(min(_FEWEST_TOKENS, most_tokens), most_tokens)
 
     @property
     def projection(self) -> Any:

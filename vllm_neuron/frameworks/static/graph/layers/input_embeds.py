@@ -22,15 +22,15 @@ def attach(decoder: Any, vision: Vision) -> None:
     if vision.rotary_axes:
         rotary = base.rotary_emb
         rotary.forward = partial(_on_three_axes, rotary.forward, vision.rotary_axes)
-    decoder.has_mutual_tokens = bool(vision.mutual_tokens)
+    decoder.has_bidirectional_tokens = bool(vision.bidirectional_tokens)
 
 
 def _merged(index: int, _: Any, inputs: Any, states: Tensor) -> Tensor:
     """The first of a token's vectors replaces its embedding, and later ones are added to layers."""
-    call, width = current.get(), states.shape[2]
-    assert call.embeddings is not None and call.places is not None
-    given = call.embeddings[..., index * width : (index + 1) * width]
-    is_embedded = call.places[..., IS_EMBEDDED, None] > 0
+    context, width = current.get(), states.shape[2]
+    assert context.embeddings is not None and context.mm_positions is not None
+    given = context.embeddings[..., index * width : (index + 1) * width]
+    is_embedded = context.mm_positions[..., IS_EMBEDDED, None] > 0
     return torch.where(is_embedded, states + given if index else given, states)
 
 
@@ -38,10 +38,10 @@ def _on_three_axes(
     forward: Any, axes: tuple[int, ...], states: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, ...]:
     """Runs the model's RoPE for each axis, and takes each frequency from its own axis."""
-    places = current.get().places
-    assert places is not None
-    axis = torch.tensor(axes * 2, device=places.device)
-    by_axis = [forward(states, each.long()) for each in places[..., ROTARY].unbind(2)]
+    mm_positions = current.get().mm_positions
+    assert mm_positions is not None
+    axis = torch.tensor(axes * 2, device=mm_positions.device)
+    by_axis = [forward(states, each.long()) for each in mm_positions[..., ROTARY].unbind(2)]
     return tuple(
         torch.where(axis == 0, time, torch.where(axis == 1, row, column))
         for time, row, column in zip(*by_axis, strict=True)

@@ -26,8 +26,8 @@ class AdapterTable:
         assert spec.lora is not None
         self._spec, self._plan = spec, plan
         self._max_rank, self._rows = spec.lora.max_rank, spec.lora.table_size + 1
-        self._adaptable, is_held = adaptable(spec.model, spec.lora_modules), stage.holds(spec)
-        self._layers = {name: sizes for name, sizes in self._adaptable.items() if is_held(name)}
+        self._adaptable, is_owned = adaptable(spec.model, spec.lora_modules), stage.owns(spec)
+        self._layers = {name: sizes for name, sizes in self._adaptable.items() if is_owned(name)}
 
     def attach(self, decoder: Any) -> None:
         """Adds empty tables to the decoder's layers, and hooks that apply them."""

@@ -17,17 +17,17 @@ from torch.nn import functional
 
 from vllm_neuron.frameworks.static.graph.context import current
 from vllm_neuron.frameworks.static.graph.layers import linear, scans
-from vllm_neuron.frameworks.static.graph.parallel.shards import Heads, Share, evenly
+from vllm_neuron.frameworks.static.graph.parallel.shards import Heads, Shard, evenly
 from vllm_neuron.sampling.graph_ops import split, take_rows
 
-# The Share of each tensor that is split by its first dimension, and that of out_proj's inputs.
-Shares = tuple[dict[str, Share], Share]
+# The Shard of each tensor that is split by its first dimension, and that of out_proj's inputs.
+Shards = tuple[dict[str, Shard], Shard]
 
 
 class Kind(NamedTuple):
     parts: set[str]  # The names of its submodules and parameters.
     forward: Callable[..., Tensor]
-    shares: Callable[[Any, int], Shares]
+    shares: Callable[[Any, int], Shards]
     head_state: Callable[[Any], int]  # The number of values in one head's state matrix.
 
 
@@ -52,12 +52,12 @@ def adopt(model: Any) -> None:
 
 def _convolved(convolution: Any, inputs: Tensor) -> Tensor:
     """Applies a causal depthwise convolution to [B, T, channels]. Its state is its last inputs."""
-    call, (count, channels) = current.get(), inputs.shape[1:]
+    context, (count, channels) = current.get(), inputs.shape[1:]
     taps = convolution.weight[:, 0].float().unbind(1)
-    index, earlier = call.read_state((len(taps) - 1, channels), inputs.dtype)
+    index, earlier = context.read_state((len(taps) - 1, channels), inputs.dtype)
     window = torch.cat([earlier, inputs], 1)
-    last = call.counts[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
-    call.write_state(index, take_rows(window, last))
+    last = context.counts[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
+    context.write_state(index, take_rows(window, last))
     terms = [window[:, at : at + count].float() * tap for at, tap in enumerate(taps)]
     outputs: Tensor = sum(terms[1:], terms[0])
     return outputs if convolution.bias is None else outputs + convolution.bias
@@ -65,18 +65,18 @@ def _convolved(convolution: Any, inputs: Tensor) -> Tensor:
 
 def _scanned(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Any) -> Tensor:
     """Runs ``scans.scan`` on [B, T, heads, size] tensors, of which queries and keys are grouped."""
-    call, heads = current.get(), value.shape[2]
-    is_real = torch.arange(value.shape[1], device=value.device) < call.counts[:, None]
+    context, heads = current.get(), value.shape[2]
+    is_real = torch.arange(value.shape[1], device=value.device) < context.counts[:, None]
 
     def by_head(tensor: Tensor) -> Tensor:
         tensor = torch.where(is_real[:, :, None, None], tensor.float(), 0.0).transpose(1, 2)
         return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(0, 2)
 
-    index, state = call.read_state((heads, key.shape[3], value.shape[3]), torch.float32)
+    index, state = context.read_state((heads, key.shape[3], value.shape[3]), torch.float32)
     query, key, value, log_decay = map(by_head, (query, key, value, log_decay[..., None]))
     beta = None if beta is None else by_head(beta[..., None])
     outputs, last = scans.scan(query, key, value, log_decay, beta, state.flatten(0, 1))
-    call.write_state(index, last.reshape(state.shape))
+    context.write_state(index, last.reshape(state.shape))
     return outputs.reshape(-1, heads, *outputs.shape[1:]).transpose(1, 2)
 
 
@@ -110,7 +110,7 @@ def _of_unit_length(vectors: Tensor) -> Tensor:
     return vectors * ((vectors * vectors).sum(-1, keepdim=True) + 1e-6).rsqrt()
 
 
-def _delta_net_shares(layer: Any, tp: int) -> Shares:
+def _delta_net_shares(layer: Any, tp: int) -> Shards:
     heads = Heads(layer.num_k_heads, layer.num_v_heads // layer.num_k_heads, tp)
     keys, values = heads.by_group(layer.head_k_dim), heads.by_head(layer.head_v_dim)
     shares = {
@@ -147,7 +147,7 @@ def _mamba(layer: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
     return result
 
 
-def _mamba_shares(layer: Any, tp: int) -> Shares:
+def _mamba_shares(layer: Any, tp: int) -> Shards:
     heads = Heads(layer.n_groups, layer.num_heads // layer.n_groups, tp)
     keys, values = heads.by_group(layer.ssm_state_size), heads.by_head(layer.head_dim)
     channels, each = values + keys + keys, heads.by_head(1)
@@ -167,7 +167,7 @@ def _short_convolution(layer: Any, hidden_states: Tensor, *_: Any, **__: Any) ->
     return result
 
 
-def _short_convolution_shares(layer: Any, tp: int) -> Shares:
+def _short_convolution_shares(layer: Any, tp: int) -> Shards:
     channels = evenly(layer.conv.in_channels, tp)
     shares = {
         **dict.fromkeys(("in_proj.weight", "in_proj.bias"), channels + channels + channels),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.frameworks.static.graph.parallel.collectives import Cores
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.sampling import in_graph
 from vllm_neuron.sampling.graph_format import Sizes
 
@@ -18,10 +18,10 @@ class Sampler(torch.nn.Module):
     counts: Tensor
     last_tokens: Tensor
 
-    def __init__(self, sizes: Sizes, cores: Cores | None) -> None:
+    def __init__(self, sizes: Sizes, cores: Collectives | None) -> None:
         """``cores`` is None if each core gets all of the logits."""
         super().__init__()
-        self.sizes, self._cores = sizes, cores or Cores(1)
+        self.sizes, self._cores = sizes, cores or Collectives(1)
         state = in_graph.State.zeros(sizes, -(-sizes.vocabulary // self._cores.count))
         for name, tensor in state._asdict().items():
             self.register_buffer(name, tensor)

@@ -14,7 +14,7 @@ from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.sampling.graph_ops import one_hot
 
 
-class Cores:
+class Collectives:
     """The collectives. Until the caller replaces them with NxD's, they only get shapes right."""
 
     def __init__(self, count: int) -> None:
@@ -32,7 +32,7 @@ class Cores:
         return self.sum(torch.where(is_own, share[..., None, :], 0).flatten(-2))
 
 
-def split_layers(model: Any, plan: Plan, cores: Cores, joins_head: bool) -> None:
+def split_layers(model: Any, plan: Plan, cores: Collectives, joins_head: bool) -> None:
     """The split weights are left uninitialized, because tracing needs only their shapes."""
     for owner, module in model.named_modules():
         for leaf, parameter in list(module.named_parameters(recurse=False)):
@@ -46,5 +46,5 @@ def split_layers(model: Any, plan: Plan, cores: Cores, joins_head: bool) -> None
             module.register_forward_hook(partial(_join, cores, plan.joined[owner]))
 
 
-def _join(cores: Cores, width: int, _: Any, inputs: Any, output: Tensor) -> Tensor:
+def _join(cores: Collectives, width: int, _: Any, inputs: Any, output: Tensor) -> Tensor:
     return cores.join(output)[..., :width].contiguous()

@@ -17,17 +17,17 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.static.graph.attention import mla
 from vllm_neuron.frameworks.static.graph.layers import moe, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import stage, tp_plan
-from vllm_neuron.frameworks.static.graph.parallel.shards import Heads, Share, evenly
-from vllm_neuron.frameworks.static.graph.prepare import prepared_skeleton
-from vllm_neuron.model.architecture import Shape, has_attention_registry
+from vllm_neuron.frameworks.static.graph.parallel.shards import Heads, Shard, evenly
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.model.architecture import ModelDims, has_attention_registry
 
 # The layers of an MLP. The last one takes the elementwise product of the others.
 _MLPS = ("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
-class Cut(NamedTuple):
+class ShardedDim(NamedTuple):
     dim: int
-    share: Share
+    share: Shard
 
 
 @dataclass
@@ -35,23 +35,23 @@ class Plan:
     """How a model is split. A tensor that is not listed is whole on every core."""
 
     tp: int
-    cuts: dict[str, Cut] = field(default_factory=dict)  # By the tensor's name.
+    cuts: dict[str, ShardedDim] = field(default_factory=dict)  # By the tensor's name.
     # The modules whose output the cores then join, each with its whole width.
     joined: dict[str, int] = field(default_factory=dict)
     summed: set[str] = field(default_factory=set)  # The modules whose outputs the cores add up.
 
-    def by_outputs(self, layer: str, share: Share) -> None:
-        self.cuts |= {f"{layer}.{leaf}": Cut(0, share) for leaf in ("weight", "bias")}
+    def by_outputs(self, layer: str, share: Shard) -> None:
+        self.cuts |= {f"{layer}.{leaf}": ShardedDim(0, share) for leaf in ("weight", "bias")}
 
-    def by_inputs(self, layer: str, share: Share) -> None:
-        self.cuts[f"{layer}.weight"] = Cut(1, share)
+    def by_inputs(self, layer: str, share: Shard) -> None:
+        self.cuts[f"{layer}.weight"] = ShardedDim(1, share)
         self.summed.add(layer)
 
-    def only(self, is_held: Callable[[str], bool]) -> Plan:
+    def only(self, is_owned: Callable[[str], bool]) -> Plan:
         """Returns the part of this Plan that concerns a pipeline's stage."""
-        cuts = {name: cut for name, cut in self.cuts.items() if is_held(name)}
-        joined = {name: width for name, width in self.joined.items() if is_held(name)}
-        return Plan(self.tp, cuts, joined, set(filter(is_held, self.summed)))
+        cuts = {name: cut for name, cut in self.cuts.items() if is_owned(name)}
+        joined = {name: width for name, width in self.joined.items() if is_owned(name)}
+        return Plan(self.tp, cuts, joined, set(filter(is_owned, self.summed)))
 
     def shape(self, name: str, tensor: Tensor) -> list[int]:
         """Returns the shape that the tensor has on each core."""
@@ -77,11 +77,11 @@ _last_whole_plan: dict[tuple[Any, int], Plan] = {}
 
 def plan(model: Any, spec: Spec) -> Plan:
     """Returns the Plan for a model that ``preparing.prepare`` has changed."""
-    made, shape = Plan(spec.tp), Shape.of(spec.model)
+    made, shape = Plan(spec.tp), ModelDims.of(spec.model)
     if spec.tp == 1:
         return made
     if spec.stage is not None:
-        return _of_all_stages(spec).only(stage.holds(spec))
+        return _of_all_stages(spec).only(stage.owns(spec))
     known = _known_blocks(made, model, spec)
     declared = tp_plan.plan(model, shape, spec.tp, skipped=known)
     splits = _other_large_layers(model, known, spec.tp) | declared
@@ -91,7 +91,7 @@ def plan(model: Any, spec: Spec) -> Plan:
         if split.kind == "row":
             made.by_inputs(name, share)
         elif split.kind == "embedding":
-            made.cuts[f"{name}.weight"] = Cut(1, share)
+            made.cuts[f"{name}.weight"] = ShardedDim(1, share)
         else:
             made.by_outputs(name, share)
         if split.kind in ("embedding", "gathered"):
@@ -101,7 +101,7 @@ def plan(model: Any, spec: Spec) -> Plan:
 
 def _of_all_stages(spec: Spec) -> Plan:
     """Returns the whole model's Plan. The last one is kept, since every stage asks for it."""
-    model = prepared_skeleton(spec)
+    model = prepared_meta_model(spec)
     key = model, spec.tp
     if key not in _last_whole_plan:
         _last_whole_plan.clear()
@@ -124,7 +124,7 @@ def _known_blocks(made: Plan, model: Any, spec: Spec) -> set[str]:
             _split_experts(made, name, block)
         elif kind := recurrent.kind_of(block):
             shares, output = kind.shares(block, made.tp)
-            made.cuts |= {f"{name}.{leaf}": Cut(0, share) for leaf, share in shares.items()}
+            made.cuts |= {f"{name}.{leaf}": ShardedDim(0, share) for leaf, share in shares.items()}
             made.by_inputs(f"{name}.out_proj", output)
         elif attends and mla.is_latent(block):
             _split_latent(made, name, block)
@@ -145,9 +145,9 @@ def _split_experts(made: Plan, name: str, block: Any) -> None:
     if block.has_gate:
         first = second + second if block.is_concatenated else evenly(second.whole, made.tp, unit=2)
     leaf = moe.first_projection(block)
-    made.cuts[f"{name}.{leaf}"] = Cut(outputs, first)
-    made.cuts[f"{name}.{leaf}_bias"] = Cut(1, first)
-    made.cuts[f"{name}.down_proj"] = Cut(inputs, second)
+    made.cuts[f"{name}.{leaf}"] = ShardedDim(outputs, first)
+    made.cuts[f"{name}.{leaf}_bias"] = ShardedDim(1, first)
+    made.cuts[f"{name}.down_proj"] = ShardedDim(inputs, second)
     made.summed.add(name)
 
 
@@ -199,7 +199,7 @@ def _split_attention(made: Plan, name: str, block: Any, is_declared: bool) -> bo
     made.by_outputs(f"{name}.q_proj", heads.by_head(layers["q_proj"].out_features // count))
     for leaf in "k_proj", "v_proj":
         made.by_outputs(f"{name}.{leaf}", heads.by_group(size))
-    made.cuts[f"{name}.sinks"] = Cut(0, heads.by_head(1))
+    made.cuts[f"{name}.sinks"] = ShardedDim(0, heads.by_head(1))
     made.by_inputs(f"{name}.{output}", heads.by_head(size))
     return True
 

@@ -12,7 +12,7 @@ Run = tuple[int | None, int]
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """Says which indices each core gets. One trace serves all cores, so all get equally many."""
 
     whole: int
@@ -29,21 +29,21 @@ class Share:
             filled += length
         return shard
 
-    def __add__(self, other: Share) -> Share:
-        """Returns the Share of a dimension that holds this section and then the other."""
+    def __add__(self, other: Shard) -> Shard:
+        """Returns the Shard of a dimension that holds this section and then the other."""
 
         def runs(rank: int) -> list[Run]:
             later = [(at if at is None else at + self.whole, size) for at, size in other.runs(rank)]
             return [*self.runs(rank), *later]
 
-        return Share(self.whole + other.whole, self.width + other.width, runs)
+        return Shard(self.whole + other.whole, self.width + other.width, runs)
 
 
-def evenly(count: int, tp: int, pieces: int | None = None, unit: int = 1) -> Share:
+def evenly(count: int, tp: int, pieces: int | None = None, unit: int = 1) -> Shard:
     """Divides ``count`` items of ``unit`` indices. Neighbouring cores may hold the same piece."""
     pieces = pieces or tp
     width = -(-count // pieces)
-    return Share(
+    return Shard(
         count * unit,
         width * unit,
         lambda rank: _padded(0, rank * pieces // tp * width, width, count, unit),
@@ -62,13 +62,13 @@ class Heads:
     group_size: int
     tp: int
 
-    def by_group(self, unit: int) -> Share:
+    def by_group(self, unit: int) -> Shard:
         return self.interleaved(unit)
 
-    def by_head(self, unit: int) -> Share:
+    def by_head(self, unit: int) -> Shard:
         return self.interleaved(0, unit)
 
-    def interleaved(self, shared: int, *units: int) -> Share:
+    def interleaved(self, shared: int, *units: int) -> Shard:
         """Each group has ``shared`` indices, and then for each unit that many for every head."""
         sharers = max(self.tp // self.groups, 1)
         own_groups = -(-self.groups // (self.tp // sharers))
@@ -89,7 +89,7 @@ class Heads:
                     offset += self.group_size * unit
             return found
 
-        return Share(self.groups * stride, own_groups * width, runs)
+        return Shard(self.groups * stride, own_groups * width, runs)
 
 
 def _padded(offset: int, first: int, wanted: int, count: int, unit: int) -> list[Run]:

@@ -14,42 +14,42 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.model.architecture import shared_skeleton
-from vllm_neuron.model.stages import Outline
+from vllm_neuron.model.architecture import shared_meta_model
+from vllm_neuron.model.stages import StageLayout
 
 
-def holds(spec: Spec) -> Callable[[str], bool]:
+def owns(spec: Spec) -> Callable[[str], bool]:
     """Returns a test of whether the Spec's stage holds the module or the tensor of some name."""
     if spec.stage is None:
         return lambda name: True
-    absent = _outline(shared_skeleton(spec.model)).absent(spec.stage_layers)
+    absent = _stage_layout(shared_meta_model(spec.model)).absent(spec.stage_layers)
     prefixes = tuple(f"{name}." for name in absent)
     return lambda name: not f"{name}.".startswith(prefixes)
 
 
 @functools.lru_cache(maxsize=2)
-def _outline(shared: Any) -> Outline:
-    """A shared skeleton never changes, and sizing a pipeline asks about it for every stage."""
-    return Outline.of(shared)
+def _stage_layout(shared: Any) -> StageLayout:
+    """A shared meta model never changes, and sizing a pipeline asks about it for every stage."""
+    return StageLayout.of(shared)
 
 
 def cut(model: Any, spec: Spec) -> Any:
     """Changes the model in place, and returns it. A whole model is left as it is."""
     if spec.stage is None:
         return model
-    outline, own = Outline.of(model), spec.stage_layers
+    stage_layout, own = StageLayout.of(model), spec.stage_layers
     model.stage_input = given = _Input()
-    for name in outline.absent(own):
+    for name in stage_layout.absent(own):
         owner, _, leaf = name.rpartition(".")
         module, replacement = model.get_submodule(name), torch.nn.Module()
-        if name.startswith(f"{outline.layers}."):
+        if name.startswith(f"{stage_layout.layers}."):
             replacement = _Skipped(module)
         elif isinstance(module, torch.nn.Embedding):
             replacement = _NoEmbedding(module.weight, given)
-        elif name in outline.before:
+        elif name in stage_layout.before:
             replacement = torch.nn.Identity()
         setattr(model.get_submodule(owner), leaf, replacement)
-    layers = model.get_submodule(outline.layers)
+    layers = model.get_submodule(stage_layout.layers)
     if not spec.is_first_stage:
         layers[own[0]].register_forward_pre_hook(given.enter, with_kwargs=True)
     if not spec.is_last_stage:

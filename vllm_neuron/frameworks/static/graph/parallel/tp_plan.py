@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.model.architecture import Shape, has_attention_registry
+from vllm_neuron.model.architecture import ModelDims, has_attention_registry
 
 _KEY_OR_VALUE = "k_proj", "v_proj"
 _NUMBER = re.compile(r"\b\d+\b")
@@ -54,7 +54,7 @@ def styles(model: Any) -> dict[str, dict[str, str]]:
     return blocks
 
 
-def plan(model: Any, shape: Shape, tp: int, skipped: Container[str] = ()) -> dict[str, Split]:
+def plan(model: Any, shape: ModelDims, tp: int, skipped: Container[str] = ()) -> dict[str, Split]:
     """Returns each layer's Split by module name, except in the ``skipped`` blocks."""
     if tp == 1:
         return {}
@@ -101,7 +101,7 @@ def _paired(block: Any, styles: dict[str, str], tp: int) -> dict[str, Split]:
 
 
 def _by_heads(
-    block: Any, splits: dict[str, Split], shape: Shape, tp: int, regroups: bool
+    block: Any, splits: dict[str, Split], shape: ModelDims, tp: int, regroups: bool
 ) -> dict[str, Split]:
     """Adjusts an attention block's Splits to fall between heads, or returns none if they cannot.
 

@@ -1,4 +1,4 @@
-"""Which step of the fallback ladder comes next. Nothing is compiled here."""
+"""Which step of the fallback chain comes next. Nothing is compiled here."""
 
 import importlib
 from dataclasses import replace
@@ -12,7 +12,7 @@ from vllm_neuron.device.spec import HOST_SAMPLING, OTHER_FRAMEWORK, SEPARATE_DRA
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.settings import framework
-from vllm_neuron.settings.fallbacks import Ladder, NoFallbackError
+from vllm_neuron.settings.fallbacks import FallbackChain, NoFallbackError
 
 UNKNOWN = Failure("compile", "It failed.")
 
@@ -24,22 +24,22 @@ def all_frameworks(monkeypatch):
 
 
 def last_step(first, given):
-    ladder, spec = Ladder(first, given), first
+    chain, spec = FallbackChain(first, given), first
     while spec.framework == first.framework:
-        spec, _ = ladder.step_down(spec, UNKNOWN)
+        spec, _ = chain.step_down(spec, UNKNOWN)
     return spec
 
 
 def test_a_failed_fused_graph_keeps_the_attention_kernel():
     spec = SPECS["nxdi fused"]
-    _, step = Ladder(spec, {}).step_down(spec, replace(UNKNOWN, part=Part.FUSED.name))
+    _, step = FallbackChain(spec, {}).step_down(spec, replace(UNKNOWN, part=Part.FUSED.name))
     assert step.step == SEPARATE_DRAFT
 
 
 def test_switching_async_mode_off_leaves_host_sampling_open():
     spec = replace(SPECS["nxdi"], overrides={"async_mode": False})
-    ladder = Ladder(spec, {"override_neuron_config": spec.overrides})
-    _, step = ladder.step_down(spec, replace(UNKNOWN, code="NCC_IXCG856"))
+    chain = FallbackChain(spec, {"override_neuron_config": spec.overrides})
+    _, step = chain.step_down(spec, replace(UNKNOWN, code="NCC_IXCG856"))
     assert step.step == HOST_SAMPLING
 
 
@@ -58,7 +58,9 @@ def test_the_next_framework_is_one_that_honours_the_flags(given, chosen):
 
 def test_a_named_build_on_another_framework_stays_unfused():
     spec = SPECS["tnx fused"]
-    assert not Ladder(spec, {}).repeat(spec, [Fallback(OTHER_FRAMEWORK, "", "")], {}).is_fused
+    assert (
+        not FallbackChain(spec, {}).repeat(spec, [Fallback(OTHER_FRAMEWORK, "", "")], {}).is_fused
+    )
 
 
 def test_a_users_model_class_is_never_replaced(monkeypatch):
