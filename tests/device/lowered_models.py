@@ -64,7 +64,9 @@ def break_every_rule(model):
 
     def inputs(self, graph, rows, inputs=shapes.GraphShapes.inputs):
         made = inputs(self, graph, rows)
-        made.slot_mapping[made.slot_mapping >= self.scratch * self.block] = self.scratch * self.block
+        made.slot_mapping[made.slot_mapping >= self.scratch * self.block] = (
+            self.scratch * self.block
+        )
         return made
 
     def summed(module, part):

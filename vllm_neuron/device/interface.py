@@ -85,7 +85,9 @@ class Embedded(NamedTuple):
     """What a Row needs if its prompt has images, or embeddings in place of tokens."""
 
     shift: int  # For a token past ``mm_positions``, this is added to its position to give RoPE's.
-    mm_positions: NDArray[np.int32] | None = None  # A line for each of the Row's tokens in the prompt.
+    mm_positions: NDArray[np.int32] | None = (
+        None  # A line for each of the Row's tokens in the prompt.
+    )
     vectors: Logits | None = None  # One for each line that is marked as embedded.
 
     def split(self, count: int) -> tuple[Embedded, Embedded]:
@@ -93,8 +95,12 @@ class Embedded(NamedTuple):
             return self, self
         used, vectors = int(self.mm_positions[:count, IS_EMBEDDED].sum()), self.vectors
         return (
-            Embedded(self.shift, self.mm_positions[:count], None if vectors is None else vectors[:used]),
-            Embedded(self.shift, self.mm_positions[count:], None if vectors is None else vectors[used:]),
+            Embedded(
+                self.shift, self.mm_positions[:count], None if vectors is None else vectors[:used]
+            ),
+            Embedded(
+                self.shift, self.mm_positions[count:], None if vectors is None else vectors[used:]
+            ),
         )
 
 

@@ -282,3 +282,6 @@ class Spec:
             draft = speculation["draft"] and Checkpoint(**speculation["draft"])
             members["speculation"] = Speculation(**{**speculation, "draft": draft})
         return cls(**members)
+
+
+GraphSpec = Spec

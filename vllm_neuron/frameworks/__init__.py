@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vllm_neuron.frameworks.registry import FRAMEWORKS
 
 if TYPE_CHECKING:
-    from vllm_neuron.device.spec import Spec
+    from vllm_neuron.device.spec import GraphSpec
     from vllm_neuron.frameworks.protocol import Description, Framework
 
 
@@ -22,10 +22,10 @@ def get(name: str) -> Framework:
     return framework
 
 
-def describe(spec: Spec) -> Description:
+def describe(spec: GraphSpec) -> Description:
     return get(spec.framework).describe(spec)
 
 
-def returns_logits(spec: Spec) -> bool:
+def returns_logits(spec: GraphSpec) -> bool:
     """Whether the target's graphs can give the host their logits, as many request options need."""
     return spec.adopted.has_logits if spec.adopted else describe(spec.target).returns_logits

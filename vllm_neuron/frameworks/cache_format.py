@@ -7,7 +7,7 @@ framework that lacks the format sees it and objects.
 
 from __future__ import annotations
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 
 KEY = "kv_cache_dtype"
 # These are vLLM's names for the two formats.
@@ -18,6 +18,6 @@ LARGEST_E4M3 = 240.0
 NOT_SATURATED = "its 8-bit cache is not known to limit keys and values to the format's range"
 
 
-def asked(spec: Spec) -> str | None:
+def asked(spec: GraphSpec) -> str | None:
     """Returns the format that ``--kv-cache-dtype`` asks for, or None for the model's dtype."""
     return spec.overrides.get(KEY)

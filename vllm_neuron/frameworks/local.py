@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import GraphSpec, Part
 from vllm_neuron.frameworks.compiler import jobs
 from vllm_neuron.frameworks.runtime.multimodal import DeviceWithTower
 from vllm_neuron.frameworks.runtime.speculative import SpeculativeDevice
@@ -20,18 +20,18 @@ from vllm_neuron.machine import hardware
 class LocalFactory:
     """The DeviceFactory that runs the framework in this process, and not in a child."""
 
-    def build(self, spec: Spec, folder: str, work: str) -> None:
+    def build(self, spec: GraphSpec, folder: str, work: str) -> None:
         jobs.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
         with _build_environment():
             frameworks.get(spec.framework).build(
                 spec, Path(folder).absolute(), Path(work).absolute()
             )
 
-    def quantize(self, spec: Spec, folder: str) -> None:
+    def quantize(self, spec: GraphSpec, folder: str) -> None:
         with _build_environment():
             frameworks.get(spec.framework).quantize(spec, Path(folder))
 
-    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
+    def load(self, spec: GraphSpec, parts: dict[Part, GraphSpec]) -> Device:
         with _sdk_environment():
             devices: dict[Part, Device] = {
                 name: frameworks.get(spec.framework).load(part) for name, part in parts.items()

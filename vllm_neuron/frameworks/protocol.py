@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -55,19 +55,19 @@ class Framework(Protocol):
     that have a default.
     """
 
-    def why_unsupported(self, spec: Spec) -> str | None:
+    def why_unsupported(self, spec: GraphSpec) -> str | None:
         """Says why the framework cannot run this model with these settings, or returns None."""
 
-    def with_own_settings(self, spec: Spec) -> Spec:
+    def with_own_settings(self, spec: GraphSpec) -> GraphSpec:
         """Returns the Spec with vLLM's flags translated into the library's own override keys."""
         return spec
 
-    def describe(self, spec: Spec) -> Description: ...
+    def describe(self, spec: GraphSpec) -> Description: ...
 
-    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
+    def memory_estimate(self, checkpoint: Checkpoint, part: GraphSpec) -> MemoryEstimate:
         """Returns an estimate of the memory that a model takes on each core in this part."""
 
-    def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
+    def check_weights(self, part: GraphSpec, must_exist: bool, eagle_method: str | None) -> None:
         """Raises UnsupportedError if the framework would misread the part's checkpoint.
 
         A folder with no weights passes, unless ``must_exist`` is set. ``eagle_method`` is the
@@ -81,15 +81,15 @@ class Framework(Protocol):
         """
         return None
 
-    def adopt(self, spec: Spec, folder: Path) -> Spec:
+    def adopt(self, spec: GraphSpec, folder: Path) -> GraphSpec:
         """Returns the Spec adjusted to serve the build that one of AWS's backends left there."""
         return spec
 
-    def build(self, part: Spec, folder: Path, work: Path) -> None:
+    def build(self, part: GraphSpec, folder: Path, work: Path) -> None:
         """Compiles into ``folder``, and leaves a log for each graph below ``work``."""
 
-    def quantize(self, part: Spec, folder: Path) -> None:
+    def quantize(self, part: GraphSpec, folder: Path) -> None:
         """Writes the Description's ``quantized_checkpoint``, and is called only if there is one."""
         raise UnsupportedError(f"{part.framework} reads no quantized checkpoint.")
 
-    def load(self, part: Spec) -> Device: ...
+    def load(self, part: GraphSpec) -> Device: ...

@@ -10,11 +10,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model import peft
 
 
-def audit(spec: Spec, will_load: bool = True) -> None:
+def audit(spec: GraphSpec, will_load: bool = True) -> None:
     """Checks the weights of the target, of its draft model and of its preloaded adapters.
 
     All of them must be in local folders by now. Compiling alone needs no weights, so a folder may

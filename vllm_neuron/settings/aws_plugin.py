@@ -112,8 +112,14 @@ def _add_reserved_blocks(user_args: dict[str, Any]) -> None:
     are compared with a stored build, which has the raised count.
     """
     flags = "num_gpu_blocks_override", "block_size", "max_model_len"
-    is_paged = user_args.get("enable_prefix_caching", True) or user_args.get("enable_chunked_prefill")
-    if not is_paged or user_args.get("max_num_seqs") != 1 or any(flag not in user_args for flag in flags):
+    is_paged = user_args.get("enable_prefix_caching", True) or user_args.get(
+        "enable_chunked_prefill"
+    )
+    if (
+        not is_paged
+        or user_args.get("max_num_seqs") != 1
+        or any(flag not in user_args for flag in flags)
+    ):
         return
     blocks, block, length = (user_args[flag] for flag in flags)
     usable = -(-length // block)

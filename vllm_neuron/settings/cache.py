@@ -72,7 +72,9 @@ def _fit(spec: Spec, user_args: Mapping[str, Any], is_paged: bool) -> Spec:
         spec = _shrink(spec, user_args, is_paged, memory)
     if is_paged:
         spec = _with_paging(spec, user_args, memory)
-    elif not _describes_slot_cache(user_args.get("num_gpu_blocks_override", spec.slots), spec, user_args):
+    elif not _describes_slot_cache(
+        user_args.get("num_gpu_blocks_override", spec.slots), spec, user_args
+    ):
         raise UnsupportedError(
             f"--num-gpu-blocks-override does not apply to a slot cache, which holds max_num_seqs "
             f"({spec.slots}) sequences. Remove it, or pass --enable-prefix-caching."
@@ -181,7 +183,9 @@ def _chunk(spec: Spec, user_args: Mapping[str, Any]) -> int:
     return min(chunk, spec.max_len)
 
 
-def _with_paging(spec: Spec, user_args: Mapping[str, Any], memory: memory_budget.MemoryBudget) -> Spec:
+def _with_paging(
+    spec: Spec, user_args: Mapping[str, Any], memory: memory_budget.MemoryBudget
+) -> Spec:
     """Adds a paged cache of the user's size, or else of as many useful blocks as fit."""
     block = user_args.get("block_size", _DEFAULT_BLOCK)
 

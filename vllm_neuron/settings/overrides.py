@@ -85,7 +85,9 @@ def fold_into_flags(overrides: dict[str, Any], user_args: dict[str, Any]) -> Non
     for flag, (source, value) in sources.items():
         if value is not None:
             if user_args.get(flag, value) != value:
-                logger.warning("%s=%s takes the place of %s=%s.", source, value, flag, user_args[flag])
+                logger.warning(
+                    "%s=%s takes the place of %s=%s.", source, value, flag, user_args[flag]
+                )
             user_args[flag] = value
     for key, flag in _DERIVED.items():
         if key in overrides and overrides.pop(key) != user_args.get(flag):

@@ -36,7 +36,9 @@ def count(user_args: Mapping[str, Any]) -> int:
 
 def executor(user_args: Mapping[str, Any]) -> str:
     """Returns the name of vLLM's executor. One process drives all the cores of a stage."""
-    return str(user_args.get("distributed_executor_backend", "mp")) if count(user_args) > 1 else "uni"
+    return (
+        str(user_args.get("distributed_executor_backend", "mp")) if count(user_args) > 1 else "uni"
+    )
 
 
 def hides_tensor_parallelism(user_args: Mapping[str, Any]) -> bool:

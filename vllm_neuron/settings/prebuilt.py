@@ -68,12 +68,16 @@ def fill_flags(user_args: dict[str, Any]) -> None:
     elif user_args.get("enable_chunked_prefill"):
         del built["enable_prefix_caching"]
     is_outdated = artifacts.holds_outdated(folder)
-    if is_outdated and any(user_args.get(name, built.get(name)) != built.get(name) for name in _SIZES):
+    if is_outdated and any(
+        user_args.get(name, built.get(name)) != built.get(name) for name in _SIZES
+    ):
         built.pop("num_gpu_blocks_override", None)  # It was chosen for the other sizes.
         built |= {name: user_args[name] for name in _SIZES if name in user_args}
     if "dtype" in user_args:
         user_args["dtype"] = _dtype(user_args["dtype"])
-    if gaps := differences(built, built | {flag: user_args[flag] for flag in built if flag in user_args}):
+    if gaps := differences(
+        built, built | {flag: user_args[flag] for flag in built if flag in user_args}
+    ):
         raise build_mismatch(folder, list(gaps.values()))
     user_args |= built
     if is_outdated:
@@ -82,7 +86,9 @@ def fill_flags(user_args: dict[str, Any]) -> None:
 
 def as_chosen(user_args: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments without those that an outdated build has filled in."""
-    return {name: value for name, value in user_args.items() if name not in user_args.get(INHERITED, ())}
+    return {
+        name: value for name, value in user_args.items() if name not in user_args.get(INHERITED, ())
+    }
 
 
 def _dtype(value: Any) -> str:

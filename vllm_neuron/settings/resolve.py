@@ -125,7 +125,8 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
             return chip.cores_by_replica(spec, config.parallel_config)
 
         spec = precision.fitted(
-            wanted, lambda each: sizing.sized(each, user_args, names, not versions.IS_V0, share_cores)
+            wanted,
+            lambda each: sizing.sized(each, user_args, names, not versions.IS_V0, share_cores),
         )
         if spec.suppressed_tokens and not frameworks.returns_logits(spec):
             refusals.add(

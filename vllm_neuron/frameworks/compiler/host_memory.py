@@ -15,7 +15,7 @@ peak comes late in a compile, so the memory that is free when a compiler starts 
 
 from __future__ import annotations
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.architecture import ModelDims
 
 # A line through those figures. If it is too low for a model, a killed compiler is run again alone.
@@ -31,7 +31,7 @@ def for_weights(weights: float, tokens: int) -> int:
     return min(_LEAST_BYTES + int(multiplications * _BYTES_PER_MULTIPLICATION), _MOST_BYTES)
 
 
-def for_text(spec: Spec, tokens: int, context_len: int) -> int:
+def for_text(spec: GraphSpec, tokens: int, context_len: int) -> int:
     """Returns the bytes for a graph whose ``tokens``, over all rows, each attend to ``span``."""
     shape = ModelDims.of(spec.model)
     attention = shape.layers * shape.heads * shape.cached_width * context_len

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import hardware
 
@@ -54,7 +54,7 @@ class Limit:
         return f"up to {self.count} at once{within}"
 
 
-def chosen_limit(spec: Spec) -> int | None:
+def chosen_limit(spec: GraphSpec) -> int | None:
     """Returns the user's limit on concurrent compilers, if any, and refuses an invalid one."""
     chosen = spec.overrides.get(WORKER_COUNT)
     if chosen is not None and (type(chosen) is not int or chosen < 1):
@@ -62,7 +62,7 @@ def chosen_limit(spec: Spec) -> int | None:
     return chosen
 
 
-def limit(spec: Spec) -> Limit:
+def limit(spec: GraphSpec) -> Limit:
     """Returns the user's limit, or else the host's. Call it after tracing, which takes memory."""
     if chosen := chosen_limit(spec):
         return Limit(chosen, math.inf)

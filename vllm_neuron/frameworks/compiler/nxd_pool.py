@@ -16,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.compiler import jobs
 
 # A function that takes the arguments which a builder submits for one graph, and returns that
@@ -25,7 +25,7 @@ Describe = Callable[..., tuple[str, int, Path, int]]
 
 
 @contextmanager
-def scheduled(builder: ModuleType, spec: Spec, describe: Describe) -> Iterator[None]:
+def scheduled(builder: ModuleType, spec: GraphSpec, describe: Describe) -> Iterator[None]:
     """A context in which the module ``builder`` uses our pool in place of its own."""
     pool = _Pool(spec, describe)
     futures = SimpleNamespace(ThreadPoolExecutor=lambda **_: pool, as_completed=pool.as_completed)
@@ -57,7 +57,7 @@ def _once_for_each_graph(rewrite: Callable[..., None]) -> Callable[..., None]:
 class _Pool:
     """Replaces ThreadPoolExecutor. It collects the jobs, and runs them when the builder waits."""
 
-    def __init__(self, spec: Spec, describe: Describe) -> None:
+    def __init__(self, spec: GraphSpec, describe: Describe) -> None:
         self._spec = spec
         self._describe = describe
         self._jobs: dict[Future[Any], jobs.Job] = {}

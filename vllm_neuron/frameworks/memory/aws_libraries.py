@@ -7,7 +7,7 @@ from abc import abstractmethod
 from typing import Any
 
 from vllm_neuron.device.buckets import covering, geometric_buckets, round_up
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
@@ -30,11 +30,11 @@ def share(size: int, pieces: int) -> int:
     return -(-size // pieces)
 
 
-def slot_length(part: Spec) -> int:
+def slot_length(part: GraphSpec) -> int:
     return round_up(part.max_len + part.verify_width, TILE)
 
 
-def slot_buckets(part: Spec, chosen: list[int] | None, longest: int) -> list[int]:
+def slot_buckets(part: GraphSpec, chosen: list[int] | None, longest: int) -> list[int]:
     """Returns the lengths of one kind of graph over a slot cache. ``chosen`` are the user's."""
     return covering(
         chosen or ([] if part.few_buckets else geometric_buckets(TILE, longest)), longest
@@ -59,7 +59,7 @@ def layer_widths(name: str, widths: tuple[int, int], shape: ModelDims, tp: int) 
 class LibraryEstimate(MemoryEstimate):
     """The base of the estimates for NxDI and TNX. Its subclasses supply what differs."""
 
-    def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
+    def __init__(self, checkpoint: Checkpoint, part: GraphSpec) -> None:
         config = load_config(checkpoint).get_text_config()
         self.shape = ModelDims.of(checkpoint)
         self.hidden: int = config.hidden_size
@@ -71,10 +71,10 @@ class LibraryEstimate(MemoryEstimate):
         dtype = self.cache_dtype(checkpoint, part)
         self.per_token = self.shape.cache_bytes_per_token(dtype, self.attention_degrees(part)[0])
 
-    def slot_cache_positions(self, part: Spec) -> int:
+    def slot_cache_positions(self, part: GraphSpec) -> int:
         return part.slots * slot_length(part)
 
-    def graphs(self, part: Spec) -> list[Bucket]:
+    def graphs(self, part: GraphSpec) -> list[Bucket]:
         prefills, context_lens = self.buckets(part)
         widths = [1, part.verify_width] if part.verify_width else [1]
         if part.is_fused:  # One graph holds the target's verify, and each of the draft's decodes.
@@ -85,40 +85,40 @@ class LibraryEstimate(MemoryEstimate):
             for context_len in context_lens
         ]
 
-    def scratchpad(self, graph: Bucket, part: Spec) -> int:
+    def scratchpad(self, graph: Bucket, part: GraphSpec) -> int:
         gathered = self.per_token if part.paging else 0
         tokens = min(graph.batch * graph.width, _EVERY_EXPERT_TOKENS)
         return self.layers.scratchpad_bytes(graph, itemsize(part.dtype), gathered, tokens)
 
-    def buckets(self, part: Spec) -> tuple[list[Bucket], list[int]]:
+    def buckets(self, part: GraphSpec) -> tuple[list[Bucket], list[int]]:
         """Returns the prefill graphs, and the spans of the decode graphs."""
         length = slot_length(part)
         widths = slot_buckets(part, part.prefill_buckets, length)
         context_lens = slot_buckets(part, part.decode_buckets, length)
         return [Bucket("prefill", 1, width) for width in widths], context_lens
 
-    def attention_degrees(self, part: Spec) -> list[int]:
+    def attention_degrees(self, part: GraphSpec) -> list[int]:
         """Returns, for each copy of the attention weights, how many cores it is split over.
 
         The first copy is the one that decodes use.
         """
         return [part.tp]
 
-    def norm_itemsize(self, part: Spec) -> int:
+    def norm_itemsize(self, part: GraphSpec) -> int:
         return itemsize(part.dtype)
 
     @abstractmethod
-    def embedding_elements(self, tokens: int, width: int, part: Spec) -> int:
+    def embedding_elements(self, tokens: int, width: int, part: GraphSpec) -> int:
         """Returns how many elements of a [tokens, width] embedding each core holds."""
 
     @abstractmethod
-    def cache_dtype(self, checkpoint: Checkpoint, part: Spec) -> str:
+    def cache_dtype(self, checkpoint: Checkpoint, part: GraphSpec) -> str:
         """Returns a dtype that is as wide as the elements of this model's cache."""
 
     @abstractmethod
-    def is_quantized(self, layer: str, part: Spec) -> bool: ...
+    def is_quantized(self, layer: str, part: GraphSpec) -> bool: ...
 
-    def _count_weights(self, model: Any, part: Spec) -> int:
+    def _count_weights(self, model: Any, part: GraphSpec) -> int:
         """Returns the bytes of the weights on each core.
 
         A tied output head is counted as a tensor of its own, since it is split differently from the

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.model.architecture import itemsize
@@ -21,32 +21,32 @@ class MemoryEstimate(ABC):
     per_token: int  # The bytes of one position's keys and values.
     layers: Layers
 
-    def cache(self, part: Spec) -> int:
+    def cache(self, part: GraphSpec) -> int:
         if part.paging:  # There is one extra block, to which padding is written.
             return self.per_token * (part.paging.num_blocks + 1) * part.paging.block_size
         return self.per_token * self.slot_cache_positions(part)
 
     @abstractmethod
-    def slot_cache_positions(self, part: Spec) -> int:
+    def slot_cache_positions(self, part: GraphSpec) -> int:
         """Returns how many positions a core holds if the part has a slot cache."""
 
-    def adapters(self, part: Spec) -> int:
+    def adapters(self, part: GraphSpec) -> int:
         return 0
 
-    def buffers(self, part: Spec) -> int:
+    def buffers(self, part: GraphSpec) -> int:
         """Returns the bytes of the other tensors that stay on a core between calls."""
         return 0
 
-    def graphs(self, part: Spec) -> list[Bucket]:
+    def graphs(self, part: GraphSpec) -> list[Bucket]:
         """Returns the graphs that are loaded for this model."""
         return []
 
-    def scratchpad(self, graph: Bucket, part: Spec) -> int:
+    def scratchpad(self, graph: Bucket, part: GraphSpec) -> int:
         """Returns the bytes of scratchpad that one of those graphs needs."""
         tokens = graph.batch * graph.width
         return self.layers.scratchpad_bytes(graph, itemsize(part.dtype), self.per_token, tokens)
 
 
-def sampler_state_bytes(part: Spec, width: int) -> int:
+def sampler_state_bytes(part: GraphSpec, width: int) -> int:
     """Returns the bytes of the exact sampler's state, on a core that has ``width`` tokens."""
     return (part.slots + 1) * (width + 1) * 4

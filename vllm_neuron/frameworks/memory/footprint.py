@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import RUNTIME_BYTES
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ class Footprint:
     graphs: int  # Their code, their spill rings and their scratchpad, and the runtime's own needs.
 
     @classmethod
-    def of(cls, spec: Spec) -> Footprint:
+    def of(cls, spec: GraphSpec) -> Footprint:
         return Estimator(spec).footprint(spec)
 
     @property
@@ -46,7 +46,7 @@ class Footprint:
 class Estimator:
     """Reads a Spec's models once, and can then quickly give the Footprint for other sizes."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: GraphSpec) -> None:
         framework = frameworks.get(spec.framework)
         self._by_stage = [
             [framework.memory_estimate(model, part) for model, part in _models(stage)]
@@ -55,14 +55,14 @@ class Estimator:
         self.estimates = self._by_stage[0]
         self._graphs: dict[tuple[object, ...], int] = {}
 
-    def footprint(self, spec: Spec) -> Footprint:
+    def footprint(self, spec: GraphSpec) -> Footprint:
         return max(self.by_stage(spec), key=lambda each: each.with_graphs)
 
-    def by_stage(self, spec: Spec) -> list[Footprint]:
+    def by_stage(self, spec: GraphSpec) -> list[Footprint]:
         """``spec`` may differ from the constructor's only in its length, slots and paging."""
         return list(map(self._of_stage, self._by_stage, spec.by_stage()))
 
-    def _of_stage(self, estimates: list[MemoryEstimate], spec: Spec) -> Footprint:
+    def _of_stage(self, estimates: list[MemoryEstimate], spec: GraphSpec) -> Footprint:
         held = list(zip(estimates, (part for _, part in _models(spec)), strict=True))
         # Listing the graphs is slow, and the number of blocks does not change them.
         paging = spec.paging and replace(spec.paging, num_blocks=0)
@@ -79,7 +79,7 @@ class Estimator:
         )
 
 
-def _graph_bytes(held: list[tuple[MemoryEstimate, Spec]]) -> int:
+def _graph_bytes(held: list[tuple[MemoryEstimate, GraphSpec]]) -> int:
     """All the graphs on a core share one scratchpad, even those of different models."""
     code = scratchpad = 0
     for memory_estimate, part in held:
@@ -89,7 +89,7 @@ def _graph_bytes(held: list[tuple[MemoryEstimate, Spec]]) -> int:
     return RUNTIME_BYTES + code + scratchpad
 
 
-def _models(spec: Spec) -> Iterator[tuple[Checkpoint, Spec]]:
+def _models(spec: GraphSpec) -> Iterator[tuple[Checkpoint, GraphSpec]]:
     """Yields each model with the part that holds it. The fused graph has its own copy of both."""
     for part in (spec.parts() if spec.cpu else spec.compiled_parts()).values():
         yield part.model, part

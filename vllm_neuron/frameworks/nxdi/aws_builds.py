@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vllm_neuron.device.spec import Adopted, Spec
+from vllm_neuron.device.spec import Adopted, GraphSpec
 from vllm_neuron.errors import (
     UnsupportedError,
     build_mismatch,
@@ -50,7 +50,7 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
     return saved
 
 
-def adopt(spec: Spec, folder: Path) -> Spec:
+def adopt(spec: GraphSpec, folder: Path) -> GraphSpec:
     """Checks the build in ``folder`` against the Spec, and returns the Spec that serves it."""
     saved = saved_config(folder)
     assert saved is not None
@@ -77,7 +77,7 @@ def adopt(spec: Spec, folder: Path) -> Spec:
     return _with_saved_sampler(replace(spec, overrides=inherited | spec.overrides), folder, built)
 
 
-def _asked_of_graphs(spec: Spec) -> dict[str, Any]:
+def _asked_of_graphs(spec: GraphSpec) -> dict[str, Any]:
     """Returns the NeuronConfig settings that the user asked for and that affect the graphs."""
     asked = {key: value for key, value in spec.overrides.items() if key not in _NOT_IN_GRAPHS}
     buckets = {
@@ -107,7 +107,7 @@ def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
         raise unusable_build(folder, str(error).rstrip(".")) from error
 
 
-def _with_saved_sampler(spec: Spec, folder: Path, built: Mapping[str, Any]) -> Spec:
+def _with_saved_sampler(spec: GraphSpec, folder: Path, built: Mapping[str, Any]) -> GraphSpec:
     """Returns the Spec with its sampling adjusted to what the build's graphs can do."""
     sampler = built.get("on_device_sampling_config")
     if not sampler:

@@ -15,7 +15,7 @@ import torch
 from neuronx_distributed_inference.modules.async_execution import AsyncTensorWrapper, execute_model
 
 from vllm_neuron.device.interface import LAST_SAMPLED, GraphCounts, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi.graph_patches import sampler_sizes
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.runtime.rows import Ints
@@ -92,7 +92,7 @@ class Calls:
 
     output_class = Output
 
-    def __init__(self, model: Any, spec: Spec, graph_counts: GraphCounts) -> None:
+    def __init__(self, model: Any, spec: GraphSpec, graph_counts: GraphCounts) -> None:
         config = model.neuron_config
         self._model = model
         self._graph_counts = graph_counts

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from neuronx_distributed_inference.models import application_base
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights import loader
 from vllm_neuron.model.weights.decoder_weights import lazy_tensors, read
@@ -19,7 +19,7 @@ from vllm_neuron.model.weights.heap import Trimmer
 
 
 @contextmanager
-def as_floats(spec: Spec) -> Iterator[None]:
+def as_floats(spec: GraphSpec) -> Iterator[None]:
     """Within this block, NxDI gets the decoder's float tensors when it reads the Spec's folders."""
     checkpoints = spec.model, spec.speculation and spec.speculation.draft
     ours = {os.path.realpath(each.path): each for each in checkpoints if each and not each.is_plain}

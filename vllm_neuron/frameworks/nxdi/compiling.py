@@ -14,11 +14,11 @@ import torch
 from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.trace import model_builder
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.compiler import cache, cc_flags, host_memory, nxd_pool
 
 
-def compile_model(model: Any, spec: Spec, folder: Path, work: Path) -> None:
+def compile_model(model: Any, spec: GraphSpec, folder: Path, work: Path) -> None:
     for graph in model.models:
         graph.compiler_args = cc_flags.with_instruction_limit(graph.compiler_args, spec)
     trace = model_builder.ModelBuilder.trace

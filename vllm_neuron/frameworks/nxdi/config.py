@@ -13,7 +13,7 @@ from neuronx_distributed_inference.modules.lora_serving import LoraServingConfig
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
 
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, require_known
 from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.compiler import jobs
@@ -44,7 +44,7 @@ def model_class(model_type: str) -> Any:
         ) from error
 
 
-def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
+def inference_config(spec: GraphSpec, cls: Any, **extra: Any) -> Any:
     """Returns the InferenceConfig for the model class ``cls``.
 
     ``extra`` holds NeuronConfig settings that take precedence over all others.
@@ -90,7 +90,7 @@ def inference_config(spec: Spec, cls: Any, **extra: Any) -> Any:
         raise UnsupportedError(f"NxDI refuses these settings: {error}") from error
 
 
-def _shapes(spec: Spec) -> dict[str, Any]:
+def _shapes(spec: GraphSpec) -> dict[str, Any]:
     """Returns the NeuronConfig settings for the sizes, the taps and the kind of cache."""
     width = spec.verify_width
     # A slot needs spare positions. Near the end of a sequence, the verify graph writes past
@@ -128,7 +128,7 @@ def _shapes(spec: Spec) -> dict[str, Any]:
     return settings
 
 
-def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
+def _buckets(spec: GraphSpec, settings: dict[str, Any]) -> dict[str, Any]:
     if not (settings["enable_bucketing"] or spec.paging):
         return {}
     slot_length, longest = settings["seq_len"], settings["max_context_length"]
@@ -151,7 +151,7 @@ def _buckets(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
     return {**buckets, "enable_bucketing": True}
 
 
-def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
+def _sampling(spec: GraphSpec, vocabulary: int) -> dict[str, Any]:
     """Returns the NeuronConfig settings for sampling.
 
     By default one graph returns both tokens and logits, so that each request can use either.
@@ -198,7 +198,7 @@ def _sampling(spec: Spec, vocabulary: int) -> dict[str, Any]:
     }
 
 
-def _lora(spec: Spec) -> dict[str, Any]:
+def _lora(spec: GraphSpec) -> dict[str, Any]:
     """Returns the NeuronConfig settings for an empty adapter table, which ``lora.py`` fills.
 
     Row 0 of the table stays zero, and serves requests for the base model.

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vllm_neuron.device.interface import Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import support, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import Loaded
@@ -21,7 +21,7 @@ class ContiguousGraphs(Loaded):
 
     positions_per_decode = 1
 
-    def __init__(self, model: Any, spec: Spec) -> None:
+    def __init__(self, model: Any, spec: GraphSpec) -> None:
         config = model.neuron_config
         self.slot_length: int = config.max_length
         self.verify_width: int = (

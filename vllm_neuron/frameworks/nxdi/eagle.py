@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -73,7 +73,7 @@ def _shaped(*shape: int) -> torch.Tensor:
     return torch.empty(shape, device="meta")
 
 
-def complete(weights: dict[str, Any], target: Spec, is_eagle3: bool, vocabulary: int) -> None:
+def complete(weights: dict[str, Any], target: GraphSpec, is_eagle3: bool, vocabulary: int) -> None:
     """Gives a published draft the names and the tensors that NxDI's draft model has."""
     embeddings = f"model.{EMBEDDING}", EMBEDDING
     stored, dtype = lazy_tensors(target.model), getattr(torch, target.dtype)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi.support import architecture_of
 
 
-def has_additions(spec: Spec) -> bool:
+def has_additions(spec: GraphSpec) -> bool:
     """Whether this part's graphs have what additions.py adds to NxDI's plain graphs.
 
     That is the exact sampler, and prefills that resume at any position of a paged cache. We do not
@@ -16,16 +16,16 @@ def has_additions(spec: Spec) -> bool:
     return bool(may_add and (spec.paging or _wants_exact_sampler(spec)))
 
 
-def has_exact_sampler(spec: Spec) -> bool:
+def has_exact_sampler(spec: GraphSpec) -> bool:
     return has_additions(spec) and _wants_exact_sampler(spec)
 
 
-def _wants_exact_sampler(spec: Spec) -> bool:
+def _wants_exact_sampler(spec: GraphSpec) -> bool:
     """Either of these overrides asks for NxDI's own sampler."""
     configures_library = spec.overrides.get("on_device_sampling_config")
     return spec.sampling != "host" and not configures_library and returns_logits(spec)
 
 
-def returns_logits(spec: Spec) -> bool:
+def returns_logits(spec: GraphSpec) -> bool:
     """Whether the graphs return all logits. Otherwise additions.py has them return the first."""
     return spec.sampling != "device" or bool(spec.overrides.get("output_logits", True))

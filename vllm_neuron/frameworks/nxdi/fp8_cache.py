@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.nxdi import support
@@ -23,7 +23,7 @@ _DTYPES = {cache_format.E4M3: torch.float8_e4m3fn, cache_format.E5M2: torch.floa
 _HEADROOM = 2
 
 
-def settings(spec: Spec) -> dict[str, Any]:
+def settings(spec: GraphSpec) -> dict[str, Any]:
     """Returns the NeuronConfig settings for the 8-bit cache, if the Spec has one."""
     if not is_on(spec):
         return {}
@@ -34,7 +34,7 @@ def settings(spec: Spec) -> dict[str, Any]:
     return {"kv_cache_quant": True, "kv_quant_config": chosen}
 
 
-def _dtype(spec: Spec) -> torch.dtype:
+def _dtype(spec: GraphSpec) -> torch.dtype:
     if name := cache_format.asked(spec):
         return _DTYPES[name]
     chosen = spec.overrides["kv_quant_config"]
@@ -46,7 +46,7 @@ def _dtype(spec: Spec) -> torch.dtype:
     )
 
 
-def check_scales(spec: Spec) -> None:
+def check_scales(spec: GraphSpec) -> None:
     """Raises UnsupportedError if the cache needs stored scales that cannot be applied."""
     if is_on(spec) and support.release() < (0, 8):
         cache_scales.require_none(spec.model, "this release of NxDI")
@@ -54,7 +54,7 @@ def check_scales(spec: Spec) -> None:
         cache_scales.read(spec.model)
 
 
-def scale_weights(spec: Spec, layers: int) -> dict[str, torch.Tensor]:
+def scale_weights(spec: GraphSpec, layers: int) -> dict[str, torch.Tensor]:
     """Returns the scales as the weights of NxDI's cache. One that is not stored is 1."""
     if not is_on(spec) or support.release() < (0, 8):
         return {}
@@ -71,7 +71,7 @@ def saturating_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.clamp(-cache_format.LARGEST_E4M3, cache_format.LARGEST_E4M3).to(dtype)
 
 
-def is_on(spec: Spec) -> bool:
+def is_on(spec: GraphSpec) -> bool:
     """Whether the flag or NxDI's own keys give this Spec an 8-bit cache."""
     return bool(cache_format.asked(spec)) or is_set_by(spec.overrides)
 

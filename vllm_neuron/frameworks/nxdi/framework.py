@@ -17,7 +17,7 @@ from vllm_neuron.device.spec import (
     PLAIN_GRAPHS,
     SEPARATE_DRAFT,
     SLOT_CACHE,
-    Spec,
+    GraphSpec,
 )
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
@@ -45,10 +45,10 @@ _QUANTIZING = "quantization_type", "quantization_dtype", "modules_to_not_convert
 
 
 class Nxdi(Framework):
-    def why_unsupported(self, spec: Spec) -> str | None:
+    def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
 
-    def with_own_settings(self, spec: Spec) -> Spec:
+    def with_own_settings(self, spec: GraphSpec) -> GraphSpec:
         """Translates ``--quantization neuron_quant`` into NxDI's override keys."""
         if spec.overrides.get("kv_cache_quant") and not fp8_cache.is_on(spec):
             logger.warning(
@@ -67,7 +67,7 @@ class Nxdi(Framework):
         }
         return replace(spec, quantization=None, overrides=keys | spec.overrides)
 
-    def describe(self, spec: Spec) -> Description:
+    def describe(self, spec: GraphSpec) -> Description:
         model_type = spec.model.config["model_type"]
         own_class = support.registered_class(model_type)
         return Description(
@@ -88,36 +88,36 @@ class Nxdi(Framework):
             own_code=[Path(inspect.getfile(own_class))] if own_class else [],
         )
 
-    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
+    def memory_estimate(self, checkpoint: Checkpoint, part: GraphSpec) -> MemoryEstimate:
         return NxdiEstimate(checkpoint, part)
 
-    def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
+    def check_weights(self, part: GraphSpec, must_exist: bool, eagle_method: str | None) -> None:
         validation.check_weights(part, must_exist, eagle_method)
 
     def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
         saved = aws_builds.saved_config(folder)
         return saved and saved["neuron_config"]
 
-    def adopt(self, spec: Spec, folder: Path) -> Spec:
+    def adopt(self, spec: GraphSpec, folder: Path) -> GraphSpec:
         return aws_builds.adopt(spec, folder)
 
-    def build(self, part: Spec, folder: Path, work: Path) -> None:
+    def build(self, part: GraphSpec, folder: Path, work: Path) -> None:
         from vllm_neuron.frameworks.nxdi import load
 
         load.build(part, folder, work)
 
-    def load(self, part: Spec) -> Device:
+    def load(self, part: GraphSpec) -> Device:
         from vllm_neuron.frameworks.nxdi import load
 
         return load.load(part)
 
-    def quantize(self, part: Spec, folder: Path) -> None:
+    def quantize(self, part: GraphSpec, folder: Path) -> None:
         from vllm_neuron.frameworks.nxdi import load
 
         load.quantize(part, folder)
 
 
-def _quantized_checkpoint(spec: Spec) -> QuantizedCheckpoint | None:
+def _quantized_checkpoint(spec: GraphSpec) -> QuantizedCheckpoint | None:
     if not spec.overrides.get("quantized"):
         return None
     fields = {f"override.{name}": spec.overrides.get(name) for name in _QUANTIZING}
@@ -127,7 +127,7 @@ def _quantized_checkpoint(spec: Spec) -> QuantizedCheckpoint | None:
     return QuantizedCheckpoint(quantized_checkpoint.PATH_KEY, fields)
 
 
-def _fallbacks(spec: Spec) -> list[str]:
+def _fallbacks(spec: GraphSpec) -> list[str]:
     """Returns the steps of the fallback chain that would change these graphs."""
     applies = {
         PLAIN_GRAPHS: any(map(features.has_additions, spec.parts().values())),
@@ -139,7 +139,7 @@ def _fallbacks(spec: Spec) -> list[str]:
     return [step for step, is_useful in applies.items() if is_useful]
 
 
-def _may_use_attention_kernel(spec: Spec) -> bool:
+def _may_use_attention_kernel(spec: GraphSpec) -> bool:
     """Whether any prefill bucket is long enough for NxDI to use its attention kernel.
 
     NxDI uses the kernel from 4096 tokens on. If the user asks for the kernel, or the model has a

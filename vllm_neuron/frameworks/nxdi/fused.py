@@ -13,7 +13,7 @@ from neuronx_distributed_inference.models.config import (
 )
 
 from vllm_neuron.device.interface import Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi.calls import Calls, Output
 from vllm_neuron.frameworks.nxdi.config import inference_config
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
@@ -21,7 +21,7 @@ from vllm_neuron.frameworks.nxdi.support import is_eagle3
 from vllm_neuron.frameworks.runtime.rows import Ints
 
 
-def fused_config(spec: Spec, cls: Any) -> Any:
+def fused_config(spec: GraphSpec, cls: Any) -> Any:
     """Returns the InferenceConfig of the fused graph, with the draft model's config inside it.
 
     Without the exact sampler, the graph samples greedily. It also returns logits, which reveal a
@@ -122,7 +122,7 @@ class _FusedCalls(Calls):
 class FusedGraphs(ContiguousGraphs):
     calls_class = _FusedCalls
 
-    def __init__(self, model: Any, spec: Spec) -> None:
+    def __init__(self, model: Any, spec: GraphSpec) -> None:
         super().__init__(model, spec)
         self.positions_per_decode = spec.verify_width
         self.capabilities = replace(

@@ -17,7 +17,7 @@ from neuronx_distributed.parallel_layers.mappings import _gather_along_dim
 from neuronx_distributed_inference.models.model_wrapper import DecoderModelInstance, ModelWrapper
 from torch import Tensor
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import features
 from vllm_neuron.frameworks.nxdi.paged_buckets import prefill_pairs
 from vllm_neuron.frameworks.runtime import exact_sampler
@@ -27,19 +27,19 @@ from vllm_neuron.sampling.graph_format import Sizes
 _IDS, _SETTINGS = 0, 4  # Places among a graph's inputs. NxDI calls the second sampling_params.
 
 
-def sampler_sizes(spec: Spec) -> Sizes | None:
+def sampler_sizes(spec: GraphSpec) -> Sizes | None:
     """Returns the sizes of this part's exact sampler, or None if it has none."""
     if not features.has_exact_sampler(spec):
         return None
     return exact_sampler.sizes(spec, max(spec.verify_width, 1))
 
 
-def wrapper_class(spec: Spec) -> Any:
+def wrapper_class(spec: GraphSpec) -> Any:
     return partial(_Wrapper, spec)
 
 
 class _Wrapper(ModelWrapper):
-    def __init__(self, spec: Spec, **arguments: Any) -> None:
+    def __init__(self, spec: GraphSpec, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._sizes = sampler_sizes(spec)
         self.masks_prefix = bool(spec.paging and features.has_additions(spec))

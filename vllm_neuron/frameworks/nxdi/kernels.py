@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.model.architecture import ModelDims
 from vllm_neuron.model.config import load_config
@@ -16,7 +16,7 @@ _WIDEST_HEAD = 128  # A head must fit across the partitions of a core's on-chip 
 _SMALL_TILE, _LARGE_TILE = 512, 2048
 
 
-def without_unfit_kernels(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
+def without_unfit_kernels(spec: GraphSpec, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns ``settings`` with the kernels that do not fit the model turned off.
 
     A kernel that the user has explicitly set is left as it is.
@@ -38,7 +38,7 @@ def without_unfit_kernels(spec: Spec, settings: dict[str, Any]) -> dict[str, Any
     return settings
 
 
-def tiles_window(spec: Spec, settings: dict[str, Any]) -> bool:
+def tiles_window(spec: GraphSpec, settings: dict[str, Any]) -> bool:
     """Whether prefills go through the sliding-window kernel, which only release 0.8 has."""
     return bool(
         support.release() == (0, 8)

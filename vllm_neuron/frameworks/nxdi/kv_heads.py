@@ -11,20 +11,20 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 
 _KEY_OR_VALUE = re.compile(r"\.[kv]_proj\.(weight|bias|scale)$")
 
 
-def needs_copies(spec: Spec) -> bool:
+def needs_copies(spec: GraphSpec) -> bool:
     """Whether NxDI would have to both copy this model's key/value heads and pad its heads."""
     heads = spec.model.config.get("num_attention_heads", 0)
     kv_heads = spec.model.config.get("num_key_value_heads") or heads
     return bool(kv_heads < heads and heads % spec.tp and spec.tp % kv_heads)
 
 
-def copy_heads(weights: dict[str, Any], spec: Spec) -> None:
+def copy_heads(weights: dict[str, Any], spec: GraphSpec) -> None:
     """Changes ``weights`` in place, so that each query head has its own key and value head."""
     heads, kv_heads = (
         spec.model.config[f"num_{kind}_heads"] for kind in ("attention", "key_value")

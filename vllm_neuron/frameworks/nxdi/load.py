@@ -17,7 +17,7 @@ from neuronx_distributed.quantization.quantization_layers import (
 )
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import GraphError
 from vllm_neuron.frameworks.nxdi import (
     checkpoint_reader,
@@ -35,7 +35,7 @@ from vllm_neuron.frameworks.nxdi.weights import private_class
 from vllm_neuron.frameworks.runtime.fixed_batch import FixedBatchDevice
 
 
-def build(spec: Spec, folder: Path, work: Path) -> None:
+def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     # NxD empties this folder, and by default all processes share the same one.
     os.environ["BASE_COMPILE_WORK_DIR"] = str(work)
     has_fp8_cache = fp8_cache.is_on(spec) or spec.overrides.get("kv_cache_quant")
@@ -45,13 +45,13 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
         compiling.compile_model(_create(spec), spec, folder, work)
 
 
-def quantize(spec: Spec, folder: Path) -> None:
+def quantize(spec: GraphSpec, folder: Path) -> None:
     spec = replace(spec, overrides=spec.overrides | {"quantized_checkpoints_path": str(folder)})
     cls = checkpoint_reader.for_quantizing(model_class(spec.model.config["model_type"]), spec.model)
     cls.save_quantized_state_dict(spec.model.path, inference_config(spec, cls))
 
 
-def load(spec: Spec) -> Device:
+def load(spec: GraphSpec) -> Device:
     with compiling.undone_on_failure(), checkpoint_reader.as_floats(spec):
         model = _adopt(spec) if spec.adopted else _create(spec)
         model.load(spec.build, skip_warmup=True)
@@ -66,7 +66,7 @@ def load(spec: Spec) -> Device:
     return FixedBatchDevice((FusedGraphs if spec.is_fused else ContiguousGraphs)(model, spec))
 
 
-def _create(spec: Spec) -> Any:
+def _create(spec: GraphSpec) -> Any:
     # The NxD of SDK 2.25 needs this variable at a tensor-parallel degree of 4.
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
     cls = private_class(spec)
@@ -91,7 +91,7 @@ def _create(spec: Spec) -> Any:
     return model
 
 
-def _adopt(spec: Spec) -> Any:
+def _adopt(spec: GraphSpec) -> Any:
     """Creates the model for a build by one of AWS's backends.
 
     It has the settings that were saved with the build, and the weights of the model being served.

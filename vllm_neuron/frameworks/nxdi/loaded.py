@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import fp8_cache
 from vllm_neuron.frameworks.nxdi.calls import Calls
@@ -23,7 +23,7 @@ class Loaded:
 
     calls_class = Calls
 
-    def __init__(self, model: Any, spec: Spec, cached_tokens: int, verifies: bool) -> None:
+    def __init__(self, model: Any, spec: GraphSpec, cached_tokens: int, verifies: bool) -> None:
         config = model.neuron_config
         sampler = config.on_device_sampling_config
         top_k = 0

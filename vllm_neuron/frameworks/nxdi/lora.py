@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.architecture import ModelDims
 from vllm_neuron.model.peft import Factors, adaptable, read_adapter
 
@@ -20,7 +20,7 @@ _TABLE = re.compile(r"(.*)\.lora_([AB])\.weight")
 
 
 class AdapterTable:
-    def __init__(self, model: Any, spec: Spec) -> None:
+    def __init__(self, model: Any, spec: GraphSpec) -> None:
         assert spec.lora is not None
         self._max_rank = spec.lora.max_rank
         self._layers = adaptable(spec.model, spec.lora_modules)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.memory.aws_libraries import (
     SPLIT_BY_INPUT,
     LibraryEstimate,
@@ -22,7 +22,7 @@ from vllm_neuron.model.peft import adaptable
 
 
 class NxdiEstimate(LibraryEstimate):
-    def __init__(self, checkpoint: Checkpoint, part: Spec) -> None:
+    def __init__(self, checkpoint: Checkpoint, part: GraphSpec) -> None:
         super().__init__(checkpoint, part)
         # This many of the target's hidden states go to an EAGLE draft for each token.
         self._states = 3 if support.is_eagle3(part) else int(part.is_eagle)
@@ -38,22 +38,22 @@ class NxdiEstimate(LibraryEstimate):
         if part.lora and support.release() < (0, 8):
             self._adapter_copy = 0
 
-    def adapters(self, part: Spec) -> int:
+    def adapters(self, part: GraphSpec) -> int:
         return self._adapter_tables + part.slots * self._adapter_copy
 
-    def buffers(self, part: Spec) -> int:
+    def buffers(self, part: GraphSpec) -> int:
         """EAGLE keeps the target's last hidden states, and the exact sampler its counts."""
         states = (part.slots + 1) * part.verify_width * self._states
         has_sampler = self._is_target and features.has_exact_sampler(part)
         counts = sampler_state_bytes(part, share(self.vocabulary, part.tp)) if has_sampler else 0
         return states * self.hidden * itemsize(part.dtype) + counts
 
-    def slot_cache_positions(self, part: Spec) -> int:
+    def slot_cache_positions(self, part: GraphSpec) -> int:
         groups = part.overrides.get("attention_dp_degree", 1)
         spare: int = part.overrides.get("kv_cache_padding_size", 0) or int(groups > 1)
         return (share(part.slots, groups) + spare) * slot_length(part)
 
-    def buckets(self, part: Spec) -> tuple[list[Bucket], list[int]]:
+    def buckets(self, part: GraphSpec) -> tuple[list[Bucket], list[int]]:
         """This follows config.py, which cannot be imported without NxDI."""
         length = round_up(slot_length(part), part.block_size if part.paging else 1)
         settings = {"seq_len": length, "max_context_length": length, **part.overrides}
@@ -72,26 +72,26 @@ class NxdiEstimate(LibraryEstimate):
             pairs = prefill_pairs(part, pairs)
         return [Bucket("prefill", 1, *pair) for pair in pairs], chosen["token_generation_buckets"]
 
-    def attention_degrees(self, part: Spec) -> list[int]:
+    def attention_degrees(self, part: GraphSpec) -> list[int]:
         """Decode and prefill can each divide the cores into groups, each of which has all heads."""
         groups = (int(part.overrides.get(key, 1)) for key in ("attention_dp_degree", "cp_degree"))
         return list(dict.fromkeys(max(part.tp // each, 1) for each in groups))
 
-    def embedding_elements(self, tokens: int, width: int, part: Spec) -> int:
+    def embedding_elements(self, tokens: int, width: int, part: GraphSpec) -> int:
         if part.overrides.get("vocab_parallel"):
             return share(tokens, part.tp) * width
         return tokens * share(width, part.tp)
 
-    def cache_dtype(self, checkpoint: Checkpoint, part: Spec) -> str:
+    def cache_dtype(self, checkpoint: Checkpoint, part: GraphSpec) -> str:
         """A draft model's cache keeps the model's dtype, even in the fused graph."""
         return "int8" if checkpoint is part.model and fp8_cache.is_on(part) else part.dtype
 
-    def is_quantized(self, layer: str, part: Spec) -> bool:
+    def is_quantized(self, layer: str, part: GraphSpec) -> bool:
         kept_float = part.overrides.get("modules_to_not_convert") or []
         return support.is_quantized(part) and not any(each in layer for each in kept_float)
 
 
-def _adapters(shape: ModelDims, part: Spec) -> tuple[int, int]:
+def _adapters(shape: ModelDims, part: GraphSpec) -> tuple[int, int]:
     """Returns the bytes of the adapter tables, and of one sequence's copy of its adapter.
 
     Of LoRA's two matrices, one is split like its layer. The other is split in the tables if the

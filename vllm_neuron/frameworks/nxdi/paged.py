@@ -19,7 +19,7 @@ import torch
 
 from vllm_neuron.device.buckets import at_or_below, fit
 from vllm_neuron.device.interface import Outputs, Pending, Result, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import features, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import KEYS_AND_VALUES, Loaded
@@ -29,7 +29,7 @@ _SCRATCH = -1  # NxDI writes a token with this slot mapping to a spare block.
 
 
 class PagedDevice(Loaded):
-    def __init__(self, model: Any, spec: Spec) -> None:
+    def __init__(self, model: Any, spec: GraphSpec) -> None:
         config = model.neuron_config
         self._block: int = config.pa_block_size
         super().__init__(model, spec, (config.pa_num_blocks + 1) * self._block, verifies=False)

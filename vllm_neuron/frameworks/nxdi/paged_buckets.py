@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
-from vllm_neuron.device.spec import Paging, Spec
+from vllm_neuron.device.spec import GraphSpec, Paging
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi.features import has_additions
 
@@ -32,7 +32,10 @@ class _Defaults(NamedTuple):
 
 
 def paged_buckets(
-    spec: Spec, settings: Mapping[str, Any], lengths: list[int] | None, decode: list[int] | None
+    spec: GraphSpec,
+    settings: Mapping[str, Any],
+    lengths: list[int] | None,
+    decode: list[int] | None,
 ) -> dict[str, list[int]]:
     """Returns NxDI's three bucket settings.
 
@@ -59,14 +62,14 @@ def paged_buckets(
     }
 
 
-def longest_default(spec: Spec) -> int:
+def longest_default(spec: GraphSpec) -> int:
     """Returns the longest of the default prefill buckets."""
     assert spec.paging
     slot_length = round_up(spec.max_len + spec.verify_width, max(_TILE, spec.paging.block_size))
     return _plain_defaults(spec.paging, slot_length).lengths[-1]
 
 
-def shortest_useful(spec: Spec) -> int:
+def shortest_useful(spec: GraphSpec) -> int:
     """Returns the least that the longest prefill bucket should be cut to.
 
     The plain graphs need a prefix, and so more graphs, for every multiple of that bucket.
@@ -76,7 +79,7 @@ def shortest_useful(spec: Spec) -> int:
     return max(_TILE, spec.paging.block_size, spec.max_len // (4 * _MOST_PREFIXES))
 
 
-def prefill_pairs(spec: Spec, pairs: list[list[int]]) -> list[list[int]]:
+def prefill_pairs(spec: GraphSpec, pairs: list[list[int]]) -> list[list[int]]:
     """Returns those of NxDI's pairs of a length and a prefix that get a graph with our additions.
 
     After a prefix, three default lengths are enough: a short one for the end of a prefix hit, the

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import meta_model, projections
 from vllm_neuron.model.weights.files import Weights, read_pickled
@@ -22,7 +22,7 @@ _REMEDY = (
 )
 
 
-def is_given(spec: Spec) -> bool:
+def is_given(spec: GraphSpec) -> bool:
     """Whether the user supplied an 8-bit checkpoint.
 
     If the path names a missing or empty folder, we fill it by quantizing the float weights.
@@ -33,7 +33,7 @@ def is_given(spec: Spec) -> bool:
     return Path(named).is_file() or any(Path(named).glob("*"))
 
 
-def check(spec: Spec) -> None:
+def check(spec: GraphSpec) -> None:
     """Raises UnsupportedError if the 8-bit checkpoint does not fit the model and the overrides."""
     path = str(spec.overrides[PATH_KEY])
     tensors = read_pickled(Path(path)) if Path(path).is_file() else Weights(path)
@@ -65,7 +65,9 @@ def check(spec: Spec) -> None:
     Comparison(spec.model, model, wanted, stored).require_match(path)
 
 
-def _fault(spec: Spec, layer: str, weight: torch.Tensor, scale: torch.Tensor | None) -> str | None:
+def _fault(
+    spec: GraphSpec, layer: str, weight: torch.Tensor, scale: torch.Tensor | None
+) -> str | None:
     """Says why NxDI cannot read one linear layer with these overrides, or returns None."""
     kept_float = spec.overrides.get("modules_to_not_convert") or ()
     # NxDI matches each entry as a substring of its own module names. In attention, those have one

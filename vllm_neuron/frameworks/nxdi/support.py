@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_neuron.device.spec import (
-    Spec,
+    GraphSpec,
 )
 from vllm_neuron.frameworks import cache_format, installed
 from vllm_neuron.frameworks.nxdi.architectures import (
@@ -42,13 +42,13 @@ def registered_class(model_type: str) -> Any:
     return cls if is_users else None
 
 
-def architecture_of(spec: Spec) -> Architecture | None:
+def architecture_of(spec: GraphSpec) -> Architecture | None:
     """Returns what we know of the model's NxDI class, or None for a user's own class."""
     model_type = spec.model.config["model_type"]
     return None if registered_class(model_type) else ARCHITECTURES.get(model_type)
 
 
-def window(spec: Spec) -> int | None:
+def window(spec: GraphSpec) -> int | None:
     """Returns the size of the sliding window or attention chunk, if a sequence can exceed it."""
     config = load_config(spec.model)
     size = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
@@ -61,13 +61,13 @@ def window(spec: Spec) -> int | None:
     return size if size and is_used and size < spec.max_len else None
 
 
-def ring(spec: Spec) -> int | None:
+def ring(spec: GraphSpec) -> int | None:
     """Returns the window's size if the cache is a ring, which holds one window and wraps around."""
     architecture = architecture_of(spec)
     return window(spec) if architecture is None or architecture.ring else None
 
 
-def why_unsupported(spec: Spec) -> str | None:
+def why_unsupported(spec: GraphSpec) -> str | None:
     """Says why NxDI cannot run this model, or returns None if it can."""
     if not spec.task.generates:
         return "it returns no embeddings"
@@ -92,7 +92,7 @@ def why_unsupported(spec: Spec) -> str | None:
     return None
 
 
-def _settings(spec: Spec) -> dict[str, Any]:
+def _settings(spec: GraphSpec) -> dict[str, Any]:
     """Returns config.json with its defaults filled in.
 
     ``head_dim`` and ``moe_layers`` are set to None if they follow from the other settings.
@@ -118,7 +118,7 @@ def _look_up(config: Any, path: str, default: Any = None) -> Any:
 
 
 def _ignored_settings(
-    spec: Spec, config: dict[str, Any], architecture: Architecture
+    spec: GraphSpec, config: dict[str, Any], architecture: Architecture
 ) -> Iterator[str]:
     for key, assumed in architecture.assumes.items():
         value = _look_up(config, key, assumed)
@@ -133,7 +133,7 @@ def _ignored_settings(
 
 
 def _local_attention(
-    spec: Spec, config: dict[str, Any], architecture: Architecture
+    spec: GraphSpec, config: dict[str, Any], architecture: Architecture
 ) -> Iterator[str]:
     if not (size := window(spec)):
         return
@@ -159,14 +159,14 @@ def _local_attention(
         yield f"needs a max_context_length of max_model_len to run past the {key}"
 
 
-def _sharding(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+def _sharding(spec: GraphSpec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
     heads = () if architecture.pads_heads else ("num_attention_heads",)
     for key in *heads, *architecture.unpadded:
         if (size := _look_up(config, key)) % spec.tp:
             yield f"does not pad {key} ({size}) for a tensor_parallel_size of {spec.tp}"
 
 
-def _features(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+def _features(spec: GraphSpec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
     if (spec.speculation or spec.scoring_width) and not architecture.wide:
         yield "has no graph for speculation or scoring"
     if spec.is_eagle:
@@ -192,7 +192,7 @@ def _features(spec: Spec, config: dict[str, Any], architecture: Architecture) ->
         yield f"does not pad LoRA adapters for a tensor_parallel_size of {spec.tp}"
 
 
-def _taps(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+def _taps(spec: GraphSpec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
     if spec.taps and release() < (0, 9):
         yield "captures no module's output before release 0.9"
     if spec.taps and (spec.sampling == "host" or spec.overrides.get("sequence_parallel_enabled")):
@@ -202,11 +202,11 @@ def _taps(spec: Spec, config: dict[str, Any], architecture: Architecture) -> Ite
             yield f"captures decoder layers, their attention, MLP and norms, and not {name}"
 
 
-def is_eagle3(spec: Spec) -> bool:
+def is_eagle3(spec: GraphSpec) -> bool:
     return bool(spec.speculation and spec.speculation.method == "eagle3")
 
 
-def is_quantized(spec: Spec) -> bool:
+def is_quantized(spec: GraphSpec) -> bool:
     return bool(spec.quantization or spec.overrides.get("quantized"))
 
 
@@ -214,7 +214,7 @@ def _name(release: Release) -> str:
     return ".".join(map(str, release))
 
 
-def why_no_paging(spec: Spec) -> str | None:
+def why_no_paging(spec: GraphSpec) -> str | None:
     """Says why this model cannot have a paged cache with these settings, or returns None."""
     architecture = architecture_of(spec)
     if spec.speculation or spec.scoring_width:

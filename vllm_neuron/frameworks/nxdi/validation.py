@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import eagle, fp8_cache, quantized_checkpoint
 from vllm_neuron.frameworks.nxdi.support import registered_class
 from vllm_neuron.model.architecture import meta_model
@@ -11,7 +11,7 @@ from vllm_neuron.model.weights.files import has_weights
 from vllm_neuron.model.weights.validation import compare
 
 
-def check_weights(part: Spec, must_exist: bool, eagle_method: str | None) -> None:
+def check_weights(part: GraphSpec, must_exist: bool, eagle_method: str | None) -> None:
     fp8_cache.check_scales(part)
     # We cannot know which tensors a user's own class needs, so unused.py checks them later, once
     # NxDI has converted them.

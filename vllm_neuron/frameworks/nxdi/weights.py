@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import eagle, fp8_cache, graph_patches, kv_heads
 from vllm_neuron.frameworks.nxdi.config import model_class
@@ -23,7 +23,7 @@ from vllm_neuron.model.weights.validation import Comparison
 _DRAFT, _TARGET = "draft_model.", "target_model."
 
 
-def private_class(spec: Spec) -> Any:
+def private_class(spec: GraphSpec) -> Any:
     """Returns a subclass of NxDI's model class that completes and checks the weights it loads.
 
     Each load gets a new subclass, because NxDI keeps the state of a fused load on the class.

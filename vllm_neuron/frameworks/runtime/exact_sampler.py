@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.interface import LAST_SAMPLED, Result, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling import graph_format
 from vllm_neuron.sampling.graph_format import Sizes
@@ -20,7 +20,7 @@ COUNTS = "exact_sampler.counts"  # The name of the sampler's counts among a grap
 _GREEDY = ExactSampling(())
 
 
-def sizes(spec: Spec, positions: int) -> Sizes:
+def sizes(spec: GraphSpec, positions: int) -> Sizes:
     """Returns the sampler's sizes, for graphs that sample up to ``positions`` in a row."""
     vocabulary = load_config(spec.model).get_text_config().vocab_size
     suppressed = len(spec.suppressed_tokens)

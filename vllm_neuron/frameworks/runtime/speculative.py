@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from vllm_neuron.device.interface import Device, GraphCounts, Mode, Outputs, Pending, Result, Row
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import GraphSpec, Part
 
 NOTHING_TO_FUSE = "that needs a draft model on NxDI or transformers-neuronx"
 
 
-def why_not_fused(spec: Spec, is_quantized: bool) -> str | None:
+def why_not_fused(spec: GraphSpec, is_quantized: bool) -> str | None:
     """Says why the draft model cannot be fused with its target, or returns None if it can.
 
     These limits hold for the fused graphs of both NxDI and TNX.
@@ -35,7 +35,7 @@ class SpeculativeDevice:
     proposes tokens and the target verifies them in separate calls.
     """
 
-    def __init__(self, spec: Spec, parts: dict[Part, Device]) -> None:
+    def __init__(self, spec: GraphSpec, parts: dict[Part, Device]) -> None:
         self._spec, self._parts = spec, parts
         self._target, self._draft = parts[Part.TARGET], parts[Part.DRAFT]
         self.graph_counts = GraphCounts()

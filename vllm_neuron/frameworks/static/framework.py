@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import PLAIN_GRAPHS, Spec
+from vllm_neuron.device.spec import PLAIN_GRAPHS, GraphSpec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
@@ -23,13 +23,13 @@ from vllm_neuron.model.weights.validation import compare, converts_on_load
 
 
 class StaticGraphs(Framework):
-    def why_unsupported(self, spec: Spec) -> str | None:
+    def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
 
-    def with_own_settings(self, spec: Spec) -> Spec:
+    def with_own_settings(self, spec: GraphSpec) -> GraphSpec:
         return replace(spec, newer_transformers=transformers_version.wants_newer(spec))
 
-    def describe(self, spec: Spec) -> Description:
+    def describe(self, spec: GraphSpec) -> Description:
         return Description(
             why_no_paging=None if spec.task.generates else "a pooling model keeps no cache",
             why_not_fused=speculative.NOTHING_TO_FUSE,
@@ -39,10 +39,10 @@ class StaticGraphs(Framework):
             own_code=spec.model.own_code(),
         )
 
-    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
+    def memory_estimate(self, checkpoint: Checkpoint, part: GraphSpec) -> MemoryEstimate:
         return TowerEstimate(part) if part.is_tower else StaticEstimate(part)
 
-    def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
+    def check_weights(self, part: GraphSpec, must_exist: bool, eagle_method: str | None) -> None:
         if not (must_exist or has_weights(part.model.path)):
             return
         if part.takes_images:
@@ -57,12 +57,12 @@ class StaticGraphs(Framework):
         if not (comparison.missing and part.model.is_plain and converts_on_load(model)):
             comparison.require_match()
 
-    def build(self, part: Spec, folder: Path, work: Path) -> None:
+    def build(self, part: GraphSpec, folder: Path, work: Path) -> None:
         from vllm_neuron.frameworks.static import load
 
         load.build(part, folder, work)
 
-    def load(self, part: Spec) -> Device:
+    def load(self, part: GraphSpec) -> Device:
         from vllm_neuron.frameworks.static import load
 
         return load.load(part)

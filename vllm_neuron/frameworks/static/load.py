@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import require_known
 from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
 from vllm_neuron.frameworks.static.checks import equivalence
@@ -14,7 +14,7 @@ from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 
 
-def build(spec: Spec, folder: Path, work: Path) -> None:
+def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     from vllm_neuron.frameworks.static.runtime import compiled
 
     require_known(spec.overrides, [WORKER_COUNT], "override_neuron_config")
@@ -22,7 +22,7 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
     compiled.build(spec, folder, work)
 
 
-def load(spec: Spec) -> Device:
+def load(spec: GraphSpec) -> Device:
     require_known(spec.overrides, [WORKER_COUNT], "override_neuron_config")
     if spec.cpu:
         equivalence.require(spec)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate, sampler_state_bytes
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
@@ -27,7 +27,7 @@ from vllm_neuron.model.peft import adaptable
 
 
 class StaticEstimate(MemoryEstimate):
-    def __init__(self, part: Spec) -> None:
+    def __init__(self, part: GraphSpec) -> None:
         self._model, self._shape = prepared_meta_model(part), ModelDims.of(part.model)
         plan, size = sharding.plan(self._model, part), itemsize(part.dtype)
         is_owned = stage.owns(part)
@@ -49,30 +49,30 @@ class StaticEstimate(MemoryEstimate):
         hidden = self._model.config.get_text_config().hidden_size
         self.layers = Layers.of(held, hidden, self._shape.heads, part.tp)
 
-    def cache(self, part: Spec) -> int:
+    def cache(self, part: GraphSpec) -> int:
         return super().cache(part) + (part.slots + 1) * self._per_slot
 
-    def adapters(self, part: Spec) -> int:
+    def adapters(self, part: GraphSpec) -> int:
         return self._adapters
 
-    def buffers(self, part: Spec) -> int:
+    def buffers(self, part: GraphSpec) -> int:
         """A core is counted with the whole vocabulary, since some models cannot split it."""
         if not support.has_exact_sampler(part):
             return 0
         return sampler_state_bytes(part, self._model.config.get_text_config().vocab_size) + 4
 
-    def graphs(self, part: Spec) -> list[Bucket]:
+    def graphs(self, part: GraphSpec) -> list[Bucket]:
         if not part.task.generates:
             return [Bucket("embed", *each) for each in PoolerShapes(part).batches]
         return list(map(Bucket._make, GraphShapes(part).graphs()))
 
-    def slot_cache_positions(self, part: Spec) -> int:
+    def slot_cache_positions(self, part: GraphSpec) -> int:
         if not part.task.generates:
             return max(each.rows * each.width for each in PoolerShapes(part).batches)
         return part.slots * round_up(part.max_len, SLOT_BLOCK) + SLOT_BLOCK
 
 
-def _weights(model: Any, plan: Plan, part: Spec) -> Iterator[tuple[str, int]]:
+def _weights(model: Any, plan: Plan, part: GraphSpec) -> Iterator[tuple[str, int]]:
     """The tracer unties parameters, so on a core a tied output head is a tensor of its own."""
     input_dims = int8.input_dims(model) if part.quantization else {}
     parameters = model.named_parameters(remove_duplicate=part.cpu and not part.stages)
@@ -85,7 +85,7 @@ def _weights(model: Any, plan: Plan, part: Spec) -> Iterator[tuple[str, int]]:
             yield name, count * tensor.element_size()
 
 
-def _cached_values(model: Any, plan: Plan, shape: ModelDims, part: Spec) -> int:
+def _cached_values(model: Any, plan: Plan, shape: ModelDims, part: GraphSpec) -> int:
     """Returns the number of values that one token takes in a core's cache."""
 
     def outputs(name: str) -> int:
@@ -121,7 +121,7 @@ def _states(
             yield plan.shape(f"{name}.A_log", layer.A_log)[0] * kind.head_state(layer) * 4
 
 
-def _adapters(plan: Plan, part: Spec, is_owned: Callable[[str], bool]) -> int:
+def _adapters(plan: Plan, part: GraphSpec, is_owned: Callable[[str], bool]) -> int:
     if not part.lora:
         return 0
     features = 0

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks import cache_format, installed
 from vllm_neuron.frameworks.static import transformers_version
 from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights, recurrent
@@ -24,11 +24,11 @@ _ALIBI = "bloom", "mpt"
 _OTHER_STATE = "rwkv", "xlstm"  # Under transformers 5 nothing else shows that these are recurrent.
 
 
-def why_unsupported(spec: Spec) -> str | None:
+def why_unsupported(spec: GraphSpec) -> str | None:
     return next(_faults(spec), None)
 
 
-def _faults(spec: Spec) -> Iterator[str]:
+def _faults(spec: GraphSpec) -> Iterator[str]:
     if spec.cpu and spec.tp > 1:
         yield "CPU mode has no NeuronCores to split a model over; set tensor_parallel_size to 1"
     if spec.quantization not in (None, "s8"):
@@ -81,7 +81,7 @@ def _faults(spec: Spec) -> Iterator[str]:
                 yield f"each core has only a part of {name}; tap the module around it"
 
 
-def _unknown_layers(model: Any, spec: Spec) -> Iterator[str]:
+def _unknown_layers(model: Any, spec: GraphSpec) -> Iterator[str]:
     has_state = spec.task.generates and has_recurrent_layers(model)
     for layer in model.modules():
         convolves = any(isinstance(each, torch.nn.Conv1d) for each in layer.children())
@@ -100,7 +100,7 @@ def _unknown_layers(model: Any, spec: Spec) -> Iterator[str]:
         yield "it has state-space or other recurrent layers, whose state no static cache holds"
 
 
-def is_tuned(spec: Spec) -> bool:
+def is_tuned(spec: GraphSpec) -> bool:
     """Whether this part has the default graphs of a decoder, and not the plain ones.
 
     The default graphs end in the exact sampler, are called asynchronously, have tuned compiler
@@ -110,15 +110,15 @@ def is_tuned(spec: Spec) -> bool:
     return is_compiled_decoder and not (spec.plain_graphs or spec.taps)
 
 
-def has_exact_sampler(spec: Spec) -> bool:
+def has_exact_sampler(spec: GraphSpec) -> bool:
     return is_tuned(spec) and spec.is_last_stage
 
 
-def joins_by_sums(spec: Spec) -> bool:
+def joins_by_sums(spec: GraphSpec) -> bool:
     """Whether the graphs do without all-gathers, which have hung in graphs that were saved."""
     return spec.plain_graphs and spec.tp > 1 and spec.task.generates
 
 
-def reads_rank(spec: Spec) -> bool:
+def reads_rank(spec: GraphSpec) -> bool:
     """Whether the graphs have a weight that tells each core which one it is."""
     return has_exact_sampler(spec) or joins_by_sums(spec)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import transformers
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.static.graph.layers import moe, moe_weights
@@ -13,7 +13,7 @@ from vllm_neuron.model.architecture import has_recurrent_layers
 from vllm_neuron.model.config import with_classic_rope
 
 
-def wants_newer(spec: Spec) -> bool:
+def wants_newer(spec: GraphSpec) -> bool:
     """Whether to trace with the transformers 5 that is installed beside the SDK's own.
 
     A model that the SDK's own can run stays on it, so that its stored builds keep their keys.
@@ -24,7 +24,7 @@ def wants_newer(spec: Spec) -> bool:
     return spec.takes_images or any(map(_what_needs_5, spec.parts().values()))
 
 
-def why_lacking(spec: Spec) -> str | None:
+def why_lacking(spec: GraphSpec) -> str | None:
     """Says what is missing if the model needs transformers 5 and cannot have it."""
     if not (cause := _what_needs_5(spec)):
         return None
@@ -36,7 +36,7 @@ def why_lacking(spec: Spec) -> str | None:
     )
 
 
-def _what_needs_5(spec: Spec) -> str | None:
+def _what_needs_5(spec: GraphSpec) -> str | None:
     survey, config = installed.current(), spec.model.config
     is_4_here = transformers.__version__.startswith("4.")
     if not is_4_here and (survey.release("transformers") or (5, 0)) >= (5, 0):

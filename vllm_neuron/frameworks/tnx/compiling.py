@@ -13,7 +13,7 @@ from unittest import mock
 from transformers_neuronx import compiler
 from transformers_neuronx.base import hash_hlo
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.compiler import cache, cc_flags, host_memory, jobs
 from vllm_neuron.frameworks.tnx import support
 
@@ -39,7 +39,7 @@ def traced(model: Any) -> list[Graph]:
     ]
 
 
-def compile_into(folder: Path, graphs: Sequence[Graph], spec: Spec, work: Path) -> None:
+def compile_into(folder: Path, graphs: Sequence[Graph], spec: GraphSpec, work: Path) -> None:
     """Compiles the graphs, and saves each under its hash, where TNX's ``load`` looks for it.
 
     Each graph's log goes into a subfolder of ``work``.

@@ -16,7 +16,7 @@ from transformers_neuronx.config import (
 )
 
 from vllm_neuron.device.buckets import round_up
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
 from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.memory.aws_libraries import slot_buckets
@@ -41,7 +41,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
 }
 
 
-def create(spec: Spec) -> Any:
+def create(spec: GraphSpec) -> Any:
     """Creates the TNX model from the config that we have already read.
 
     TNX's ``from_pretrained`` would read config.json again for itself.
@@ -87,7 +87,7 @@ def generation_config(samplings: Sequence[LibrarySampling], **others: Any) -> An
     )
 
 
-def _settings(spec: Spec, config: Any) -> dict[str, Any]:
+def _settings(spec: GraphSpec, config: Any) -> dict[str, Any]:
     chosen, amp = dict(spec.overrides), _AMP[spec.dtype]
     if chosen.pop(cache_format.KEY, None):
         chosen["kv_cache_quant"] = cache_quantization(spec)
@@ -111,7 +111,7 @@ def _settings(spec: Spec, config: Any) -> dict[str, Any]:
     return settings
 
 
-def _batching(spec: Spec, chosen: dict[str, Any]) -> Any:
+def _batching(spec: GraphSpec, chosen: dict[str, Any]) -> Any:
     sizes = "max_num_seqs", "batch_size_for_shared_caches"
     for key, value in chosen.items():
         if value and value != {
@@ -125,7 +125,7 @@ def _batching(spec: Spec, chosen: dict[str, Any]) -> Any:
     return ContinuousBatchingConfig(batch_size_for_shared_caches=spec.slots)
 
 
-def _sampler(spec: Spec, vocabulary: int) -> Any:
+def _sampler(spec: GraphSpec, vocabulary: int) -> Any:
     """Returns the settings of TNX's sampler, or None if the graphs are to return logits.
 
     A TNX graph returns tokens or logits, never both.

@@ -13,7 +13,7 @@ from vllm_neuron.device.spec import (
     HOST_SAMPLING,
     SEPARATE_DRAFT,
     Adopted,
-    Spec,
+    GraphSpec,
 )
 from vllm_neuron.errors import unusable_build
 from vllm_neuron.frameworks import cache_format
@@ -30,10 +30,10 @@ from vllm_neuron.model.weights.validation import compare
 
 
 class Tnx(Framework):
-    def why_unsupported(self, spec: Spec) -> str | None:
+    def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
 
-    def describe(self, spec: Spec) -> Description:
+    def describe(self, spec: GraphSpec) -> Description:
         has_logits = support.returns_logits(spec)
         has_sampler = not all(map(support.returns_logits, spec.parts().values()))
         return Description(
@@ -50,10 +50,10 @@ class Tnx(Framework):
             own_code=spec.model.own_code(),
         )
 
-    def memory_estimate(self, checkpoint: Checkpoint, part: Spec) -> MemoryEstimate:
+    def memory_estimate(self, checkpoint: Checkpoint, part: GraphSpec) -> MemoryEstimate:
         return TnxEstimate(checkpoint, part)
 
-    def check_weights(self, part: Spec, must_exist: bool, eagle_method: str | None) -> None:
+    def check_weights(self, part: GraphSpec, must_exist: bool, eagle_method: str | None) -> None:
         model = part.model
         support.check_cache_scales(part)
         if must_exist or has_weights(model.path):
@@ -68,17 +68,17 @@ class Tnx(Framework):
         """
         return {} if any(folder.glob("*.neff")) else None
 
-    def adopt(self, spec: Spec, folder: Path) -> Spec:
+    def adopt(self, spec: GraphSpec, folder: Path) -> GraphSpec:
         if support.has_fp8_cache(spec):
             raise unusable_build(folder, cache_format.NOT_SATURATED)
         return replace(spec, adopted=Adopted(support.returns_logits(spec), is_greedy=False))
 
-    def build(self, part: Spec, folder: Path, work: Path) -> None:
+    def build(self, part: GraphSpec, folder: Path, work: Path) -> None:
         from vllm_neuron.frameworks.tnx import load
 
         load.build(part, folder, work)
 
-    def load(self, part: Spec) -> Device:
+    def load(self, part: GraphSpec) -> Device:
         from vllm_neuron.frameworks.tnx import load
 
         return load.load(part)

@@ -11,7 +11,7 @@ import torch
 
 from vllm_neuron.device.buckets import fit
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime.call_queue import CallQueue
 from vllm_neuron.frameworks.runtime.rows import Ints
@@ -73,7 +73,7 @@ class Graphs:
     verifies_one_row = False
     is_ring = False
 
-    def __init__(self, model: Any, spec: Spec) -> None:
+    def __init__(self, model: Any, spec: GraphSpec) -> None:
         self.slots = spec.slots
         self.queue = CallQueue(1)
         self.slot_length: int = model.token_buckets[-1]
@@ -149,7 +149,7 @@ class Graphs:
 class FusedGraphs(Graphs):
     """TNX's fused graph. Every row is greedy, since both models' samplers were built that way."""
 
-    def __init__(self, decoder: Any, spec: Spec) -> None:
+    def __init__(self, decoder: Any, spec: GraphSpec) -> None:
         super().__init__(decoder.target, spec)
         self.positions_per_decode = spec.verify_width
         self.capabilities = replace(self.capabilities, has_fused_speculation=True)

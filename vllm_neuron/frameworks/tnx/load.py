@@ -13,7 +13,7 @@ from transformers_neuronx.base import hash_hlo
 from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime.fixed_batch import FixedBatchDevice
 from vllm_neuron.frameworks.tnx import graph_patches, support
@@ -23,25 +23,25 @@ from vllm_neuron.frameworks.tnx.graphs import FusedGraphs, Graphs
 from vllm_neuron.model.config import load_config
 
 
-def build(spec: Spec, folder: Path, work: Path) -> None:
+def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     with _tracing(spec):
         graphs = _graphs(spec)
     compile_into(folder, graphs, spec, work)
 
 
-def load(spec: Spec) -> Device:
+def load(spec: GraphSpec) -> Device:
     support.check_cache_scales(spec)  # After a fallback, the weights were checked for NxDI.
     with _tracing(spec):  # TNX traces each graph again, and finds its file by its hash.
         return _load(spec)
 
 
-def _tracing(spec: Spec) -> AbstractContextManager[None]:
+def _tracing(spec: GraphSpec) -> AbstractContextManager[None]:
     if spec.adopted:
         return nullcontext()
     return graph_patches.traced_in(load_config(spec.model).vocab_size)
 
 
-def _graphs(spec: Spec) -> list[Graph]:
+def _graphs(spec: GraphSpec) -> list[Graph]:
     models = _models(spec)
     graphs: list[Graph] = []
     for model in models:
@@ -55,7 +55,7 @@ def _graphs(spec: Spec) -> list[Graph]:
     return graphs
 
 
-def _load(spec: Spec) -> Device:
+def _load(spec: GraphSpec) -> Device:
     models = _models(spec)
     for model in models:
         model.load(spec.build)
@@ -75,13 +75,13 @@ def _load(spec: Spec) -> Device:
     return FixedBatchDevice(FusedGraphs(decoder, spec))
 
 
-def _models(spec: Spec) -> list[Any]:
+def _models(spec: GraphSpec) -> list[Any]:
     if spec.is_fused:
         return [create(spec), create(replace(spec, model=spec.draft))]
     return [create(spec)]
 
 
-def _fuse(spec: Spec, target: Any, draft: Any) -> Any:
+def _fuse(spec: GraphSpec, target: Any, draft: Any) -> Any:
     # With the default pad_token_id of 0, TNX would take a real token 0 for padding and replace it.
     return FusedSpeculativeDecoder(draft, target, spec.lookahead, pad_token_id=-1)
 

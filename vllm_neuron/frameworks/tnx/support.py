@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks import cache_format
 from vllm_neuron.model.config import load_config, with_classic_rope
 from vllm_neuron.model.weights import cache_scales
@@ -20,7 +20,7 @@ CLASSES = {
 _ASSUMED = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 
 
-def why_unsupported(spec: Spec) -> str | None:
+def why_unsupported(spec: GraphSpec) -> str | None:
     """Says why TNX cannot run this model, or returns None if it can."""
     if not spec.task.generates:
         return "it returns no embeddings"
@@ -30,7 +30,7 @@ def why_unsupported(spec: Spec) -> str | None:
     return next(_faults(spec), None)
 
 
-def _faults(spec: Spec) -> Iterator[str]:
+def _faults(spec: GraphSpec) -> Iterator[str]:
     if spec.taps:
         yield "it captures no module's output; remove the taps"
     if spec.lora:
@@ -63,35 +63,35 @@ def _faults(spec: Spec) -> Iterator[str]:
             yield f"it cannot split {experts} experts for a tensor_parallel_size of {spec.tp}"
 
 
-def cache_quantization(spec: Spec) -> dict[str, str] | None:
+def cache_quantization(spec: GraphSpec) -> dict[str, str] | None:
     """Returns TNX's ``kv_cache_quant``, from ``--kv-cache-dtype`` or from the override."""
     if cache_format.asked(spec):
         return {"quant_dtype": "f8e4m3fn"}
     return spec.overrides.get("kv_cache_quant")
 
 
-def cached_type(spec: Spec) -> str | None:
+def cached_type(spec: GraphSpec) -> str | None:
     """Returns TNX's name for the type that the cache is cast to, or None if it is not cast."""
     settings = cache_quantization(spec)
     return settings.get("quant_dtype", "s8") if isinstance(settings, dict) else None
 
 
-def has_fp8_cache(spec: Spec) -> bool:
+def has_fp8_cache(spec: GraphSpec) -> bool:
     return cached_type(spec) == "f8e4m3fn"
 
 
-def check_cache_scales(spec: Spec) -> None:
+def check_cache_scales(spec: GraphSpec) -> None:
     if has_fp8_cache(spec):
         cache_scales.require_none(spec.model, "transformers-neuronx")
 
 
-def cache_dtype(spec: Spec) -> str:
+def cache_dtype(spec: GraphSpec) -> str:
     """Returns a dtype of torch that is as wide as the cache's elements."""
     widths = {"s8": "int8", "f8e4m3fn": "int8", "f16": "float16", "bf16": "bfloat16"}
     return widths.get(cached_type(spec) or "", spec.dtype)
 
 
-def returns_logits(part: Spec) -> bool:
+def returns_logits(part: GraphSpec) -> bool:
     """Whether the part's graphs return logits in place of tokens. A TNX graph never returns both.
 
     The verify graph always returns logits, so the other graphs of its part do too.

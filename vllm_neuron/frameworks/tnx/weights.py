@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.weights.decoder_weights import lazy_tensors
 from vllm_neuron.model.weights.lazy import Lazy
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
-def attach(model: Any, spec: Spec) -> None:
+def attach(model: Any, spec: GraphSpec) -> None:
     if spec.model.is_plain:
         model.load_state_dict_dir(spec.model.path)
         return

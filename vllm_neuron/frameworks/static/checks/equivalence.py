@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import Lora, Spec
+from vllm_neuron.device.spec import GraphSpec, Lora
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
@@ -37,7 +37,7 @@ _ROUNDING, _MARGIN, _WIDEST_TOLERANCE = 1e-7, 30, 0.05
 _ELSEWHERE = "Serve it with another backend."
 
 
-def require(spec: Spec) -> None:
+def require(spec: GraphSpec) -> None:
     """Raises UnsupportedError if the Spec's graphs would not give the model's own answers."""
     if not spec.is_tower:
         _require(json.dumps(replace(spec, build=None, stage=None).to_dict(), default=str))
@@ -46,9 +46,9 @@ def require(spec: Spec) -> None:
 @functools.lru_cache(maxsize=16)
 @torch.no_grad()
 def _require(fields: str) -> None:
-    spec = Spec.from_dict(json.loads(fields))
+    spec = GraphSpec.from_dict(json.loads(fields))
     made = miniature.of(spec.model, spec.max_len, len(spec.stages))
-    small = Spec(spec.framework, made.checkpoint, "float32", made.length, 2, cpu=spec.cpu)
+    small = GraphSpec(spec.framework, made.checkpoint, "float32", made.length, 2, cpu=spec.cpu)
     small = replace(small, plain_graphs=spec.plain_graphs)
     if spec.lora:
         small = replace(small, lora=Lora(1, 4, spec.lora.target_modules))
@@ -72,7 +72,7 @@ def _require(fields: str) -> None:
     raise UnsupportedError(f"{name} cannot run as static graphs: {cause}")
 
 
-def _fault(small: Spec, made: Miniature) -> str | None:
+def _fault(small: GraphSpec, made: Miniature) -> str | None:
     """Returns the evidence that the two differ, in brackets, or None if they agree."""
     compare = _decoder_differences if small.task.generates else _pooler_differences
     # A router's near tie may go either way for one prompt. A real fault shows in the next too.
@@ -102,12 +102,12 @@ def _noise(made: Miniature, seed: int) -> float:
     return float(((made.output(model, ids) - before).norm(dim=-1) / before.norm(dim=-1)).max())
 
 
-def _ours(spec: Spec, made: Miniature) -> Any:
+def _ours(spec: GraphSpec, made: Miniature) -> Any:
     assemble = builder.for_cpu if spec.cpu else builder.for_tracing
     return assemble(weights.fill(weights.empty_model(spec), spec), spec, localities=made.localities)
 
 
-def _decoder_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Tensor]:
+def _decoder_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterator[Tensor]:
     """Two prompts run side by side, in two chunks and two decodes. The first has an adapter."""
     prompts, adapter = [made.prompt(seed), made.prompt(seed + 1)], random_adapter(spec, seed)
     model, expected = made.untouched(), {}
@@ -146,7 +146,7 @@ def _decoder_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Ten
                     row.hidden = ours.numpy()
 
 
-def _pooler_differences(spec: Spec, made: Miniature, seed: int) -> Iterator[Tensor]:
+def _pooler_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterator[Tensor]:
     """Three prompts run padded in one batch, and each runs alone through the model's own code."""
     # A model that pools neighbours may meet the padding only at an odd length, or at an even one.
     lengths = 4, 7, max(made.length - 3, 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime import clearing
 from vllm_neuron.frameworks.static import support
@@ -68,14 +68,14 @@ class Eager:
         self.module = None
 
 
-def examples(spec: Spec) -> dict[str, tuple[Tensor, ...]]:
+def examples(spec: GraphSpec) -> dict[str, tuple[Tensor, ...]]:
     """Returns example inputs for each graph, by the graph's tag."""
     if spec.is_tower:
         return dict(loading.empty_model(spec).examples())
     return (GraphShapes if spec.task.generates else PoolerShapes)(spec).examples()
 
 
-def device(runtime: Runtime, spec: Spec, plan: Plan) -> Device:
+def device(runtime: Runtime, spec: GraphSpec, plan: Plan) -> Device:
     """Returns the Device for the model's task, on top of ``runtime``."""
     if spec.is_tower:
         return TowerDevice(runtime, spec)
@@ -84,7 +84,7 @@ def device(runtime: Runtime, spec: Spec, plan: Plan) -> Device:
     return StaticDevice(runtime, spec, AdapterTable(spec, plan) if spec.lora else None)
 
 
-def for_cpu(model: Any, spec: Spec, localities: list[Locality] | None = None) -> Any:
+def for_cpu(model: Any, spec: GraphSpec, localities: list[Locality] | None = None) -> Any:
     """Returns the module that runs ``model`` eagerly in CPU mode.
 
     Unless ``localities`` are given, each layer's is learnt from the model's own masks.
@@ -102,7 +102,7 @@ def for_cpu(model: Any, spec: Spec, localities: list[Locality] | None = None) ->
     return module
 
 
-def to_trace(spec: Spec, cores: Collectives) -> Any:
+def to_trace(spec: GraphSpec, cores: Collectives) -> Any:
     """Reads the checkpoint, and returns the module from which one core's graphs are traced."""
     if spec.is_tower:
         return without_buffers(loading.filled(spec))
@@ -111,7 +111,7 @@ def to_trace(spec: Spec, cores: Collectives) -> Any:
 
 def for_tracing(
     model: Any,
-    spec: Spec,
+    spec: GraphSpec,
     cores: Collectives | None = None,
     localities: list[Locality] | None = None,
 ) -> Any:
@@ -162,7 +162,9 @@ def without_buffers(model: Any) -> Any:
     return model
 
 
-def _wrapped(model: Any, spec: Spec, localities: list[Locality] | None, is_traced: bool) -> Any:
+def _wrapped(
+    model: Any, spec: GraphSpec, localities: list[Locality] | None, is_traced: bool
+) -> Any:
     """Refuses a decoder that takes its positions from the cache's length."""
     fixed_rope.fix(model, spec.model.config, spec.max_len)
     if not spec.task.generates:
@@ -184,7 +186,7 @@ def _wrapped(model: Any, spec: Spec, localities: list[Locality] | None, is_trace
     return decoder
 
 
-def _require_static(module: Any, spec: Spec) -> None:
+def _require_static(module: Any, spec: GraphSpec) -> None:
     """Refuses a model whose shapes or branches depend on its data, since it cannot be traced."""
     cause = "its shapes or branches depend on its data, so it runs in CPU mode alone"
     inputs = next(iter(examples(spec).values()))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets
 from vllm_neuron.device.interface import Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.config import load_config
 
 # A call is kept small, so that the prompts that fill it are of nearly one length.
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 
 class PoolerShapes:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: GraphSpec) -> None:
         self._spec = spec
         # RoBERTa works out positions by counting the tokens that are not this one.
         self._padding = spec.model.config.get("pad_token_id") or 0
@@ -93,7 +93,7 @@ class PoolerShapes:
         return shares
 
 
-def has_token_types(spec: Spec) -> bool:
+def has_token_types(spec: GraphSpec) -> bool:
     """Whether the graphs are told which tokens belong to the second text of a pair."""
     return (
         bool(spec.model.classifier) and getattr(load_config(spec.model), "type_vocab_size", 0) > 1
@@ -108,7 +108,7 @@ def _types(shape: tuple[int, int], rows: Sequence[Row]) -> NDArray[Any]:
     return types
 
 
-def _batches(spec: Spec) -> list[Batch]:
+def _batches(spec: GraphSpec) -> list[Batch]:
     longest = spec.max_len
     short = [width for width in _SHORT_WIDTHS if width * 5 <= longest * 4]
     default = [] if spec.few_buckets else [*short, *geometric_buckets(512, longest)]

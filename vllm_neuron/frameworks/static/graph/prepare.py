@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.attention import mla
 from vllm_neuron.frameworks.static.graph.layers import moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.layers.moe import Method
@@ -17,18 +17,18 @@ from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 
 
-def prepare(model: Any, spec: Spec) -> Any:
+def prepare(model: Any, spec: GraphSpec) -> Any:
     """Changes the model in place, and returns it. It need not have its weights."""
     return _prepare(model, spec.task.generates, expert_method(spec))
 
 
-def prepared_meta_model(spec: Spec) -> Any:
+def prepared_meta_model(spec: GraphSpec) -> Any:
     """Returns the prepared model on the meta device. It is shared, so callers only read it."""
     fields = json.dumps(asdict(spec.model), default=str)
     return _cached_meta_model(fields, spec.dtype, expert_method(spec))
 
 
-def expert_method(spec: Spec) -> Method | None:
+def expert_method(spec: GraphSpec) -> Method | None:
     """Returns how experts are computed, or None if the model's own code does it."""
     if spec.cpu:  # That code already computes only the picked experts, but needs float weights.
         return Method.LOOP if spec.quantization else None

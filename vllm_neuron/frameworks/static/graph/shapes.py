@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
 from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY, Row, text_positions
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.layers import moe
@@ -58,7 +58,7 @@ class GraphShapes:
     another shape costs nothing, so the buckets are finer.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: GraphSpec) -> None:
         self.block = spec.paging.block_size if spec.paging else SLOT_BLOCK
         slot_length = round_up(spec.max_len, self.block)
         self._per_slot = 0 if spec.paging else slot_length // self.block
@@ -187,7 +187,10 @@ class GraphShapes:
         """
         _, batch, width, context_len = graph
         input_ids, positions = np.zeros((2, batch, width), np.int32)
-        adapters, logits_indices = np.zeros(batch, np.int32), np.zeros((batch, graph.logits_per_row), np.int32)
+        adapters, logits_indices = (
+            np.zeros(batch, np.int32),
+            np.zeros((batch, graph.logits_per_row), np.int32),
+        )
         slot_mapping = np.full((batch, width), (self.scratch + 1) * self.block - 1, np.int32)
         block_table = np.full((batch, context_len // self.block), self.scratch, np.int32)
         sampling_params = np.zeros((batch, 1), np.float32)
@@ -200,7 +203,15 @@ class GraphShapes:
             slot_mapping[index, :count] = block_table[index, blocks] * self.block + offsets
             adapters[index] = 0 if row.adapter is None else row.adapter + 1
             logits_indices[index] = count - 1
-        arrays = input_ids, positions, slot_mapping, block_table, adapters, logits_indices, sampling_params
+        arrays = (
+            input_ids,
+            positions,
+            slot_mapping,
+            block_table,
+            adapters,
+            logits_indices,
+            sampling_params,
+        )
         inputs = DecoderInputs(*map(torch.from_numpy, arrays))
         if self._vector is not None:
             add = _with_hidden_states if self._takes_hidden_states else _with_vectors
@@ -210,7 +221,9 @@ class GraphShapes:
             places_of_rows += [(self._slots, 0)] * (batch - len(rows))
             inputs = inputs._replace(rows=torch.tensor(places_of_rows, dtype=torch.int32))
         if self.sizes:
-            return inputs._replace(sampling_params=exact_sampler.settings(self.sizes, batch, enumerate(rows)))
+            return inputs._replace(
+                sampling_params=exact_sampler.settings(self.sizes, batch, enumerate(rows))
+            )
         return inputs
 
     def _blocks(self, row: Row) -> Sequence[int]:
@@ -223,7 +236,7 @@ def _in_tiles(width: int) -> int:
     return round_up(width, _TILE) if width > _TILE else width
 
 
-def _decode_context_lens(spec: Spec, model: Any, full: list[int]) -> dict[int, list[int]]:
+def _decode_context_lens(spec: GraphSpec, model: Any, full: list[int]) -> dict[int, list[int]]:
     """Returns the spans of each batch size, in ascending order. The largest batch has ``full``."""
     fewer = full[::-2][:2][::-1]
     context_lens = {max(spec.slots // 4, 1): fewer, spec.slots: full}

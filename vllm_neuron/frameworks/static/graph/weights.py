@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.parallel import stage
 from vllm_neuron.model.weights import loader
 
 
-def empty_model(spec: Spec) -> Any:
+def empty_model(spec: GraphSpec) -> Any:
     """Returns the model with its parameters on the meta device, and its buffers real."""
     return loader.empty_model(spec.model, getattr(torch, spec.dtype))
 
 
 def stream(
-    model: Any, spec: Spec, copied: Container[str] = ()
+    model: Any, spec: GraphSpec, copied: Container[str] = ()
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Yields each tensor of the model's state, with all the names that are tied to it.
 
@@ -28,7 +28,7 @@ def stream(
     return loader.stream(model, spec.model, copied, stage.owns(spec))
 
 
-def fill(model: Any, spec: Spec) -> Any:
+def fill(model: Any, spec: GraphSpec) -> Any:
     """Reads the checkpoint's weights into a model from ``empty_model``, and returns the model.
 
     A pipeline's stage reads and keeps only its own layers.

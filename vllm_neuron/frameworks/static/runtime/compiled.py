@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.compiler import cc_flags, host_memory, nxd_pool
 from vllm_neuron.frameworks.runtime import clearing
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS
@@ -43,7 +43,7 @@ _DECODE_FLAGS = (
 _EXPERT_FLAGS = "--internal-enable-dge-levels vector_dynamic_offsets"
 
 
-def build(spec: Spec, folder: Path, work: Path) -> None:
+def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     cores, is_tuned = Collectives(spec.tp), support.is_tuned(spec)
     module = builder.to_trace(spec, cores)
     cores.gather = mappings.gather_from_tensor_model_parallel_region
@@ -76,7 +76,7 @@ def build(spec: Spec, folder: Path, work: Path) -> None:
     graphs.save(str(folder / _FILE))
 
 
-def _compiler_bytes(spec: Spec, module: Any, tag: str, first_input: Tensor) -> int:
+def _compiler_bytes(spec: GraphSpec, module: Any, tag: str, first_input: Tensor) -> int:
     if spec.is_tower:  # It takes pixels, of which a patch usually has 3 x 16 x 16 or a few less.
         weights = sum(each.numel() for each in module.parameters())
         return host_memory.for_weights(weights, first_input.numel() // (3 * 16 * 16))
@@ -84,7 +84,7 @@ def _compiler_bytes(spec: Spec, module: Any, tag: str, first_input: Tensor) -> i
     return host_memory.for_text(spec, first_input.numel(), context_len)
 
 
-def _flags(spec: Spec, tag: str, has_experts: bool) -> str:
+def _flags(spec: GraphSpec, tag: str, has_experts: bool) -> str:
     flags, chosen = [_FLAGS], os.environ.get("NEURON_CC_FLAGS", "")
     is_left_to_us = not (cc_flags.LEVEL.search(chosen) or "--tensorizer-options" in chosen)
     if is_left_to_us and support.is_tuned(spec) and tag.startswith(("decode", "verify")):
@@ -99,7 +99,7 @@ def _exempt_adapters(traced: Any) -> None:
     traced.weight_names_to_skip |= {name for name in traced.weight_name_to_idx if "lora_" in name}
 
 
-def load(spec: Spec) -> Device:
+def load(spec: GraphSpec) -> Device:
     is_async = support.is_tuned(spec)
     if is_async:  # NxDI sets the same for its asynchronous mode.
         os.environ["NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS"] = str(ASYNC_CALLS)

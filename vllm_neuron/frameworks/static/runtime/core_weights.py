@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.encoders import loading
@@ -21,7 +21,7 @@ from vllm_neuron.frameworks.static.graph.prepare import prepare
 from vllm_neuron.model import fixed_rope
 
 
-def read(spec: Spec) -> tuple[Plan, list[dict[str, Tensor]]]:
+def read(spec: GraphSpec) -> tuple[Plan, list[dict[str, Tensor]]]:
     """Returns how the model is split, and each core's tensors by their names in the graphs."""
     by_name: Iterable[tuple[str, list[Tensor]]]
     if spec.is_tower:
@@ -40,7 +40,7 @@ def read(spec: Spec) -> tuple[Plan, list[dict[str, Tensor]]]:
     return plan, by_core
 
 
-def _shards(model: Any, spec: Spec, plan: Plan) -> Iterator[tuple[str, list[Tensor]]]:
+def _shards(model: Any, spec: GraphSpec, plan: Plan) -> Iterator[tuple[str, list[Tensor]]]:
     """Yields each weight's name, with the tensor that each rank gets."""
     stored = model.state_dict()
     input_dims = int8.input_dims(model) if spec.quantization else {}

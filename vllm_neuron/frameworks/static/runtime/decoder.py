@@ -17,7 +17,7 @@ from vllm_neuron.device.interface import (
     Pending,
     Row,
 )
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
@@ -55,7 +55,7 @@ class Runtime(Protocol):
 class StaticDevice:
     """The Device for a model that generates text, with either a slot cache or a paged cache."""
 
-    def __init__(self, runtime: Runtime, spec: Spec, adapters: AdapterTable | None) -> None:
+    def __init__(self, runtime: Runtime, spec: GraphSpec, adapters: AdapterTable | None) -> None:
         self.runtime = runtime
         self.graph_counts = GraphCounts()
         self._layout = layout = GraphShapes(spec)

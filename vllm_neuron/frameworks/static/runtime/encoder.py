@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
@@ -18,7 +18,7 @@ from vllm_neuron.frameworks.static.runtime.decoder import Runtime
 
 
 class TowerDevice:
-    def __init__(self, runtime: Runtime, spec: Spec) -> None:
+    def __init__(self, runtime: Runtime, spec: GraphSpec) -> None:
         self.capabilities = Capabilities(cache_bytes=0, returns_logits=False)
         self.graph_counts, self.runtime = GraphCounts(), runtime
         self._tower, self._is_padded = loading.empty_model(spec), not spec.cpu
@@ -52,7 +52,7 @@ class TowerEstimate(MemoryEstimate):
 
     per_token = 0
 
-    def __init__(self, part: Spec) -> None:
+    def __init__(self, part: GraphSpec) -> None:
         tower = loading.empty_model(part)
         self.weights = sum(each.nbytes for each in (*tower.parameters(), *tower.buffers()))
         config = tower.model.config.vision_config
@@ -64,8 +64,8 @@ class TowerEstimate(MemoryEstimate):
             for pixels, places, *_ in ({} if part.cpu else tower.examples()).values()
         ]
 
-    def graphs(self, part: Spec) -> list[Bucket]:
+    def graphs(self, part: GraphSpec) -> list[Bucket]:
         return self._graphs
 
-    def slot_cache_positions(self, part: Spec) -> int:
+    def slot_cache_positions(self, part: GraphSpec) -> int:
         return 0

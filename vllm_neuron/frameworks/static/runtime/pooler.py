@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolerShapes
@@ -13,7 +13,7 @@ from vllm_neuron.frameworks.static.runtime.decoder import Runtime
 
 
 class PoolingDevice:
-    def __init__(self, runtime: Runtime, spec: Spec) -> None:
+    def __init__(self, runtime: Runtime, spec: GraphSpec) -> None:
         self.graph_counts = GraphCounts()
         self.runtime = runtime
         self._layout = PoolerShapes(spec)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_positions
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph import builder
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
@@ -33,7 +33,7 @@ class Call(NamedTuple):
     rows: list[Row]  # Only a decoder's call has them.
 
 
-def calls(spec: Spec) -> list[Call]:
+def calls(spec: GraphSpec) -> list[Call]:
     """Returns two calls of each graph. A decoder's second call goes on from its first."""
     chance = np.random.default_rng(0)
     if spec.is_tower:
@@ -41,7 +41,7 @@ def calls(spec: Spec) -> list[Call]:
     return list((_of_decoder if spec.task.generates else _of_pooler)(spec, chance))
 
 
-def _of_tower(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
+def _of_tower(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
     for tag, (pixels, places, *size) in [*builder.examples(spec).items()] * 2:
         # A place is a patch's position, or its row and column. The last quarter is padding.
         places = torch.tensor(chance.integers(0, 4, places.shape), dtype=places.dtype)
@@ -50,7 +50,7 @@ def _of_tower(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
         yield Call(tag, (pixels, places, *(each * 4 for each in size)), [])
 
 
-def _of_pooler(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
+def _of_pooler(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
     layout = PoolerShapes(spec)
     for tag, batch in [*zip(layout.examples(), layout.batches, strict=True)] * 2:
         lengths = chance.integers(2, batch.width + 1, batch.rows)
@@ -61,7 +61,7 @@ def _of_pooler(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
         yield Call(tag, layout.inputs(batch, rows), [])
 
 
-def _of_decoder(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
+def _of_decoder(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
     layout, made = GraphShapes(spec), 0
     for graph in layout.graphs():
         ends = dict.fromkeys(range(graph.batch), 0)
@@ -80,7 +80,7 @@ def _of_decoder(spec: Spec, chance: np.random.Generator) -> Iterator[Call]:
 def _completed(
     row: Row,
     number: int,
-    spec: Spec,
+    spec: GraphSpec,
     layout: GraphShapes,
     graph: Graph,
     chance: np.random.Generator,
@@ -102,12 +102,14 @@ def _completed(
         if penalties := sampling.penalties:
             settled = _tokens(spec, chance, 1)
             sampling = sampling._replace(penalties=penalties._replace(settled=settled))
-        row.sampling = sampling._replace(uniforms=chance.random(TRIES * graph.logits_per_row).tolist())
+        row.sampling = sampling._replace(
+            uniforms=chance.random(TRIES * graph.logits_per_row).tolist()
+        )
         row.outputs = Outputs(tokens=True, logits=True, every_position=graph.logits_per_row > 1)
     return row
 
 
-def _tokens(spec: Spec, chance: np.random.Generator, count: int) -> list[int]:
+def _tokens(spec: GraphSpec, chance: np.random.Generator, count: int) -> list[int]:
     vocabulary = len(prepared_meta_model(spec).get_input_embeddings().weight)
     tokens: list[int] = chance.integers(2, vocabulary, count).tolist()
     return tokens

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.checks import equivalence
@@ -33,13 +33,13 @@ def main() -> None:
     os.environ.update(_VARIABLES)
     for each in json.load(sys.stdin):
         try:
-            report = check(Spec.from_dict(each))
+            report = check(GraphSpec.from_dict(each))
         except UnsupportedError as error:
             report = {"problems": [str(error)]}
         print("\n" + json.dumps({"lowered": report}), flush=True)
 
 
-def check(spec: Spec) -> dict[str, Any]:
+def check(spec: GraphSpec) -> dict[str, Any]:
     """Returns a report on the graphs of a shortened model with random weights."""
     # torch-xla reads the variables when it is imported.
     from vllm_neuron.frameworks.static.checks.lowering import running, tracing
@@ -65,7 +65,7 @@ def check(spec: Spec) -> dict[str, Any]:
     return report | {"problems": problems + _broken_rules(graphs)}
 
 
-def _unloaded_weights(spec: Spec, graphs: list[Lowered]) -> list[str]:
+def _unloaded_weights(spec: GraphSpec, graphs: list[Lowered]) -> list[str]:
     """Compares the weights that the graphs read with those that the cores are given."""
     read = {name: form for graph in graphs for name, form in graph.weights.items()}
     problems = set()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 
 # An instruction that returns a tuple is described by the tuple's first array.
 _LINE = re.compile(
@@ -62,7 +62,7 @@ class Instruction:
 class Lowered:
     """One graph, as torch-xla has lowered it."""
 
-    spec: Spec
+    spec: GraphSpec
     tag: str
     inputs: tuple[Any, ...]  # The example tensors that it was traced with.
     instructions: list[Instruction]

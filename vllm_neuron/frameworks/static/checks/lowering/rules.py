@@ -154,7 +154,9 @@ def _padding_reads_writes(graph: Lowered) -> str | None:
     if graph.kind not in _DECODERS:
         return None
     padding, block = DecoderInputs(*graph.inputs), GraphShapes(graph.spec).block
-    is_written = (padding.slot_mapping == padding.block_table[:, :1] * block + padding.positions).any()
+    is_written = (
+        padding.slot_mapping == padding.block_table[:, :1] * block + padding.positions
+    ).any()
     return "padding that reads the position which it writes" if is_written else None
 
 

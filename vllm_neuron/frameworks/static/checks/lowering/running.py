@@ -13,7 +13,7 @@ from torch_xla.debug import metrics
 
 from vllm_neuron.checks import sampler
 from vllm_neuron.device.interface import Result
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.checks.lowering.calls import ADAPTERS, Call, calls
 from vllm_neuron.frameworks.static.checks.lowering.xla_cores import XlaCores
 from vllm_neuron.frameworks.static.graph import builder, weights
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 
 @torch.no_grad()
-def compare(spec: Spec) -> Outcome:
+def compare(spec: GraphSpec) -> Outcome:
     planned = calls(spec)
     expected = _on_host(spec, planned)
     cores = XlaCores(spec)
@@ -58,7 +58,7 @@ def compare(spec: Spec) -> Outcome:
     return Outcome(compilations, None if worst.isnan() else float(worst), problems)
 
 
-def _on_host(spec: Spec, planned: list[Call]) -> list[Tensor]:
+def _on_host(spec: GraphSpec, planned: list[Call]) -> list[Tensor]:
     """Returns each call's first output. CPU mode splits nothing, and runs the model's own code."""
     spec = replace(spec, cpu=True, tp=1)
     if spec.is_tower:
@@ -71,7 +71,7 @@ def _on_host(spec: Spec, planned: list[Call]) -> list[Tensor]:
     return [runtime.run(call.inputs)[0][0] for call in planned]
 
 
-def _adapter_rows(spec: Spec, plan: Plan) -> Iterator[tuple[int, str, list[Tensor]]]:
+def _adapter_rows(spec: GraphSpec, plan: Plan) -> Iterator[tuple[int, str, list[Tensor]]]:
     """Yields the index, the table's name and each core's row for some random adapters."""
     for index in range(1, ADAPTERS + 1) if spec.lora else ():
         rows = AdapterTable(spec, plan).rows_of(random_adapter(spec, index))
@@ -107,7 +107,7 @@ def _difference(outputs: Sequence[Sequence[Tensor]], reference: Tensor) -> Tenso
 
 
 def _sampler_faults(
-    spec: Spec, planned: list[Call], outputs: Sequence[Sequence[Sequence[Tensor]]]
+    spec: GraphSpec, planned: list[Call], outputs: Sequence[Sequence[Sequence[Tensor]]]
 ) -> Iterator[str]:
     """Judges each sampled position by the logits of its own call."""
     sizes = GraphShapes(spec).sizes if planned[0].rows else None

@@ -9,7 +9,7 @@ import torch_xla
 from torch import Tensor
 from torch_xla.core import xla_builder, xla_model
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.checks.lowering.hlo import Lowered, Source, parse
 from vllm_neuron.frameworks.static.graph import builder
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
@@ -18,7 +18,7 @@ _XLA = torch_xla._XLAC
 
 
 @torch.no_grad()
-def lower(spec: Spec) -> list[Lowered]:
+def lower(spec: GraphSpec) -> list[Lowered]:
     cores, group = Collectives(spec.tp), [list(range(spec.tp))]
     module = builder.to_trace(spec, cores).to("xla")  # The move unties tied weights.
     if spec.tp > 1:  # xla_model.all_reduce would do nothing, as this process has one device.
@@ -29,7 +29,7 @@ def lower(spec: Spec) -> list[Lowered]:
     return graphs
 
 
-def _lower(module: Any, spec: Spec, tag: str, example: tuple[Tensor, ...]) -> Lowered:
+def _lower(module: Any, spec: GraphSpec, tag: str, example: tuple[Tensor, ...]) -> Lowered:
     inputs, states = [each.to("xla") for each in example], dict(module.named_buffers())
     context = _XLA.lowering.LoweringContext()
     context.build([*module(*inputs), *module.buffers()])

@@ -12,7 +12,7 @@ import torch
 import torch_xla
 from torch import Tensor
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph import builder
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.runtime import core_weights
@@ -25,7 +25,7 @@ class XlaCores:
     calls make equal computations. A turn ends at each collective.
     """
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: GraphSpec) -> None:
         cores = Collectives(spec.tp)
         self._module = module = builder.to_trace(spec, cores).to("meta")
         cores.sum = lambda part: torch.stack(self._exchange(part)).sum(0)

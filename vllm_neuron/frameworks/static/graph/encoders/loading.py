@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph.encoders.patch_lists import PixtralTower, QwenTower
 from vllm_neuron.frameworks.static.graph.encoders.tiles import TileTower
@@ -27,7 +27,7 @@ _DECODERS = "language_model", "text_model"
 _OPTIONAL = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
 
 
-def with_random_weights(spec: Spec) -> Any:
+def with_random_weights(spec: GraphSpec) -> Any:
     config, dtype = vision.whole_config(spec.model), getattr(torch, spec.dtype)
     # The decoder is dropped below, so it is made as small as it can be.
     config.get_text_config().update({"num_hidden_layers": 0, "vocab_size": 2, "pad_token_id": None})
@@ -44,13 +44,13 @@ def with_random_weights(spec: Spec) -> Any:
     return tower(model, dtype, facts.merge, min(spec.max_len, facts.most_tokens)).eval()
 
 
-def empty_model(spec: Spec) -> Any:
+def empty_model(spec: GraphSpec) -> Any:
     """Returns the tower with its parameters on the meta device."""
     with parameters_on_meta():
         return with_random_weights(spec)
 
 
-def sources(tower: Any, spec: Spec) -> dict[str, Lazy]:
+def sources(tower: Any, spec: GraphSpec) -> dict[str, Lazy]:
     """Returns the stored tensor for each parameter, or raises if one is missing or does not fit."""
     if spec.model.is_random:  # The check at start may compare towers under two releases.
         parameters = tower.model.named_parameters()
@@ -75,7 +75,7 @@ def sources(tower: Any, spec: Spec) -> dict[str, Lazy]:
     return found
 
 
-def filled(spec: Spec) -> Any:
+def filled(spec: GraphSpec) -> Any:
     tower = empty_model(spec)
     for name, source in sources(tower, spec).items():
         owner, _, leaf = name.rpartition(".")

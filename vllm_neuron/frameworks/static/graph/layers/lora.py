@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.context import current
 from vllm_neuron.frameworks.static.graph.layers import linear
 from vllm_neuron.frameworks.static.graph.parallel import stage
@@ -22,7 +22,7 @@ from vllm_neuron.model.peft import Factors, adaptable, read_adapter
 class AdapterTable:
     """Creates the adapter tables and their rows. Row 0 stays zero, and serves the base model."""
 
-    def __init__(self, spec: Spec, plan: Plan) -> None:
+    def __init__(self, spec: GraphSpec, plan: Plan) -> None:
         assert spec.lora is not None
         self._spec, self._plan = spec, plan
         self._max_rank, self._rows = spec.lora.max_rank, spec.lora.table_size + 1
@@ -65,7 +65,7 @@ class AdapterTable:
                 yield f"model.{name}.lora_{leaf}", by_rank
 
 
-def random_adapter(spec: Spec, seed: int) -> dict[str, Factors]:
+def random_adapter(spec: GraphSpec, seed: int) -> dict[str, Factors]:
     """Returns an adapter for a check, which changes every layer that takes one, if any does."""
     if not spec.lora:
         return {}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.attention import mla
 from vllm_neuron.frameworks.static.graph.layers import moe, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import stage, tp_plan
@@ -75,7 +75,7 @@ class Plan:
 _last_whole_plan: dict[tuple[Any, int], Plan] = {}
 
 
-def plan(model: Any, spec: Spec) -> Plan:
+def plan(model: Any, spec: GraphSpec) -> Plan:
     """Returns the Plan for a model that ``preparing.prepare`` has changed."""
     made, shape = Plan(spec.tp), ModelDims.of(spec.model)
     if spec.tp == 1:
@@ -99,7 +99,7 @@ def plan(model: Any, spec: Spec) -> Plan:
     return made
 
 
-def _of_all_stages(spec: Spec) -> Plan:
+def _of_all_stages(spec: GraphSpec) -> Plan:
     """Returns the whole model's Plan. The last one is kept, since every stage asks for it."""
     model = prepared_meta_model(spec)
     key = model, spec.tp
@@ -109,11 +109,11 @@ def _of_all_stages(spec: Spec) -> Plan:
     return _last_whole_plan[key]
 
 
-def can_split(model: Any, spec: Spec) -> bool:
+def can_split(model: Any, spec: GraphSpec) -> bool:
     return tp_plan.has_plan(model) or bool(_known_blocks(Plan(spec.tp), model, spec))
 
 
-def _known_blocks(made: Plan, model: Any, spec: Spec) -> set[str]:
+def _known_blocks(made: Plan, model: Any, spec: GraphSpec) -> set[str]:
     """Adds the blocks of known kinds to the Plan, and returns their names."""
     # Only our own attention function allows for any number of heads.
     attends = spec.task.generates and has_attention_registry(model)

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.stages import StageLayout
 
 
-def owns(spec: Spec) -> Callable[[str], bool]:
+def owns(spec: GraphSpec) -> Callable[[str], bool]:
     """Returns a test of whether the Spec's stage holds the module or the tensor of some name."""
     if spec.stage is None:
         return lambda name: True
@@ -33,7 +33,7 @@ def _stage_layout(shared: Any) -> StageLayout:
     return StageLayout.of(shared)
 
 
-def cut(model: Any, spec: Spec) -> Any:
+def cut(model: Any, spec: GraphSpec) -> Any:
     """Changes the model in place, and returns it. A whole model is left as it is."""
     if spec.stage is None:
         return model
