@@ -9,7 +9,7 @@ import pytest
 from tests.builds.test_fallbacks import Machine
 from tests.device.test_any_model import compiled
 from tests.device.test_images import Session
-from tests.link.test_child import child
+from tests.ipc.test_child import child
 from tests.support import sdk
 from tests.support.devices import opened
 from tests.support.pictures import seeing

@@ -1,9 +1,9 @@
 """What becomes of each engine argument of the tested releases of vLLM.
 
 The package lists those that are refused (settings/flags.py) and those that have no effect
-(settings/ignored_flags.py). The rest work, and are listed here. The lists are model-labelled, by where
-vLLM's source reads each argument. An argument that only vLLM's GPU worker, loader or layers read
-cannot work by vLLM's doing, because this backend replaces those.
+(settings/ignored_flags.py). The rest work, and are listed here. The lists are model-labelled, by
+where vLLM's source reads each argument. An argument that only vLLM's GPU worker, loader or layers
+read cannot work by vLLM's doing, because this backend replaces those.
 """
 
 # This backend reads these, or the part of vLLM's configuration that they set.

@@ -50,13 +50,16 @@ class Media:
     """A sequence's Items, and where each of its prompt's tokens lies for attention and RoPE."""
 
     def __init__(self, items: list[Item], prompt_len: int, vision: Vision) -> None:
-        self._items, self._places = items, text_positions(0, prompt_len)
+        self._items, self._mm_positions = items, text_positions(0, prompt_len)
         self._shift = 0  # How far RoPE's positions lag behind after the prompt's images.
         for item in sorted(items, key=lambda each: each.positions[0]):
-            self._places[item.positions, IS_EMBEDDED] = 1
+            self._mm_positions[item.positions, IS_EMBEDDED] = 1
             if item.image and vision.bidirectional_tokens:
                 for run in item.positions.reshape(-1, vision.bidirectional_tokens):
-                    self._places[run, FIRST_SEEN], self._places[run, LAST_SEEN] = run[0], run[-1]
+                    self._mm_positions[run, FIRST_SEEN], self._mm_positions[run, LAST_SEEN] = (
+                        run[0],
+                        run[-1],
+                    )
             if item.image and vision.rotary_axes:
                 self._lay_out(
                     item.positions, item.image["image_grid_thw"].ravel()[1:] // vision.merge
@@ -64,7 +67,11 @@ class Media:
 
     def boundary(self, position: int) -> int:
         """Returns the last position up to this one at which a Row may start or end."""
-        return int(self._places[position, FIRST_SEEN]) if position < len(self._places) else position
+        return (
+            int(self._mm_positions[position, FIRST_SEEN])
+            if position < len(self._mm_positions)
+            else position
+        )
 
     def contents(self, start: int, end: int) -> list[Hashable]:
         """Returns what tells these positions apart from the same tokens in another prompt."""
@@ -80,11 +87,11 @@ class Media:
 
     def embedded(self, start: int, end: int, encoder: Encoder) -> Embedded:
         """Returns what the Row for these positions needs, and encodes any image among them."""
-        if start >= len(self._places):
+        if start >= len(self._mm_positions):
             return Embedded(self._shift)
         parts = [encoder.vectors(item)[part] for item, part in self._within(start, end)]
         return Embedded(
-            self._shift, self._places[start:end], np.concatenate(parts) if parts else None
+            self._shift, self._mm_positions[start:end], np.concatenate(parts) if parts else None
         )
 
     def _within(self, start: int, end: int) -> Iterator[tuple[Item, slice]]:
@@ -96,8 +103,8 @@ class Media:
         """Gives an image's tokens their rows and columns. It counts as long as its longer side."""
         first, saved = positions[0] + self._shift, len(positions) - int(grid.max())
         rows, columns = np.divmod(np.arange(len(positions)), grid[1])
-        self._places[positions, ROTARY] = first + np.stack([0 * rows, rows, columns], 1)
-        self._places[positions[-1] + 1 :, ROTARY] -= saved
+        self._mm_positions[positions, ROTARY] = first + np.stack([0 * rows, rows, columns], 1)
+        self._mm_positions[positions[-1] + 1 :, ROTARY] -= saved
         self._shift -= saved
 
 

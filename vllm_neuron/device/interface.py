@@ -69,8 +69,8 @@ class Mode(IntEnum):
     )
 
 
-# The columns of ``Embedded.mm_positions``. A token attends to the positions from its first to its last
-# seen one even if they lie ahead, and RoPE may have three axes.
+# The columns of ``Embedded.mm_positions``. A token attends to the positions from its first to its
+# last seen one even if they lie ahead, and RoPE may have three axes.
 IS_EMBEDDED, FIRST_SEEN, LAST_SEEN, ROTARY = 0, 1, 2, slice(3, 6)
 
 

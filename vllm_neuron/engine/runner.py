@@ -46,7 +46,7 @@ def downloaded(vllm_config: Any, will_load: bool = True) -> Spec:
 
 
 class TimedLoader(BuildLoader):
-    """An BuildLoader whose devices have a time limit on each call, even during the check at start."""
+    """A loader whose devices have a time limit on each call, even during the check at start."""
 
     def __init__(self, spec: Spec) -> None:
         chosen = load_options.read(spec.stage)

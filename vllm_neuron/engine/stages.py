@@ -80,7 +80,7 @@ class Connection:
 
 
 class PipelineLoader(TimedLoader):
-    """The last stage's BuildLoader. What it loads is the whole pipeline, once all stages are ready."""
+    """The last stage's loader. What it loads is the whole pipeline, once all stages are ready."""
 
     def __init__(self, spec: Spec, connection: Connection, steps: int) -> None:
         super().__init__(spec)

@@ -1,8 +1,8 @@
 """Indexing and masks for traced graphs, in the forms that are quick on a NeuronCore.
 
 The core builds a descriptor in software for each piece that a gather or a scatter moves, so these
-functions compare and multiply where PyTorch would index. frameworks/static/checks/lowering/rules.py has
-the measurements.
+functions compare and multiply where PyTorch would index. frameworks/static/checks/lowering/rules.py
+has the measurements.
 """
 
 from __future__ import annotations

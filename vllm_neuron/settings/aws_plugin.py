@@ -20,7 +20,7 @@ _TOWERS = "text_neuron_config", "vision_neuron_config"
 
 
 def translate(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
-    """Moves what the overrides say about the scheduler into ``user_args``, and edits both in place."""
+    """Moves what the overrides say about the scheduler into ``user_args``. It edits both."""
     _refuse_towers(overrides)
     _fold_chunking(overrides, user_args)
     if user_args.get("enable_chunked_prefill") and user_args.get("enable_prefix_caching") is False:

@@ -98,7 +98,7 @@ class FallbackChain:
     """
 
     def __init__(self, first: Spec, user_args: Mapping[str, Any]) -> None:
-        """``user_args`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
+        """``first`` is the Spec that was made from ``user_args``."""
         self._first = first
         self._user_args = {**user_args, "max_model_len": first.max_len}
         self._overrides = user_args.get("override_neuron_config") or {}

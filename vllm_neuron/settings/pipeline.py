@@ -66,8 +66,9 @@ def refuse_flags(user_args: Mapping[str, Any]) -> None:
             )
         if backend == ("uni" if count(user_args) > 1 else "ray"):
             refusals.add(
-                f"{as_typed('distributed_executor_backend', backend)} cannot run {count(user_args)} "
-                "stage(s): a pipeline needs mp or ray, and a single stage needs neither. "
+                f"{as_typed('distributed_executor_backend', backend)} cannot run "
+                f"{count(user_args)} stage(s): a pipeline needs mp or ray, and a single stage "
+                "needs neither. "
                 "Remove the flag."
             )
         for name, reason in _NOT_IN_A_PIPELINE.items() if count(user_args) > 1 else ():

@@ -42,7 +42,7 @@ def longest_prefill(spec: Spec) -> int:
 
 class Shrinker:
     def __init__(self, first: Spec, user_args: Mapping[str, Any]) -> None:
-        """``user_args`` holds the engine arguments that the user chose, and ``first`` is their Spec."""
+        """``first`` is the Spec that was made from ``user_args``."""
         self._user_args = user_args
         self._prefill_setting = _setting_of(
             first,

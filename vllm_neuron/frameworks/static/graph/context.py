@@ -21,7 +21,7 @@ class Cache(Protocol):
     """Its buffers are numbered in the order in which a call first uses them."""
 
     def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
-        """Stores ``new`` [B, heads, T, D] in buffer ``index``, at the places in ``slot_mapping``."""
+        """Stores ``new`` [B, heads, T, D] in buffer ``index``, at ``slot_mapping``."""
 
     def held(self, index: int, block_table: Tensor) -> Tensor:
         """Returns the contents of the blocks that ``block_table`` lists, as [B, heads, L, D]."""

@@ -58,7 +58,7 @@ class Decoder(torch.nn.Module):
             self.model.get_submodule(name).register_forward_hook(partial(_keep, name))
 
     def watch_head(self) -> None:
-        """Hooks the output head, so that it computes logits only for the positions in ``logits_indices``.
+        """Hooks the output head, so that it computes logits only at ``logits_indices``.
 
         We still run the whole model, head included, so that it applies its own scaling and capping
         to the logits.

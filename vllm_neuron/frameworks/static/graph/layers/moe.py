@@ -3,9 +3,9 @@
 A NeuronCore gathers weights far more slowly than it reads them in a product. So a graph runs every
 token through every expert, unless it has so few tokens that gathering their experts is quicker.
 
-The experts' weights are stacked as [experts, ...], as transformers 5 holds them. layers/moe_weights.py gives
-other layouts that form. Below, T is the number of tokens, k the experts that each one picks, and E
-the number of experts.
+The experts' weights are stacked as [experts, ...], as transformers 5 holds them.
+layers/moe_weights.py gives other layouts that form. Below, T is the number of tokens, k the experts
+that each one picks, and E the number of experts.
 """
 
 from __future__ import annotations
