@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import harness
 from tests.support.published import CHECKPOINTS
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import MeasuringCache
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
@@ -56,7 +56,7 @@ def multiply_adds(decoder: Decoder, layout: GraphShapes, graph: Graph) -> int:
 def measure(name: str) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
-        spec = Spec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
+        spec = GraphSpec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
         model, layout = prepare(meta_model(spec.model), spec), GraphShapes(spec)
     decoder = Decoder(
         model,

@@ -16,7 +16,7 @@ from vllm_neuron.builds import compiling, key
 from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.checks.conformance import generation
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import Lora, Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, HIGH_INSTRUCTION_LIMIT, PLAIN_GRAPHS, Lora, Spec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.registry import NXDI
@@ -39,7 +39,7 @@ def sources(spec, **places):
 
 
 def digest(spec):
-    return key.of_graphs(spec, str).digest
+    return key.of_graphs(spec.target, str).digest
 
 
 def test_a_moved_model_and_cache_still_hit(spec, llama, tmp_path):
@@ -80,12 +80,12 @@ def test_all_that_shapes_a_build_is_in_its_key(llama, monkeypatch):
         "speculation": NGRAM,
         "lora": Lora(1, 8),
         "overrides": {"fused_qkv": True},
-        "plain_graphs": True,
-        "few_buckets": True,
-        "high_instruction_limit": True,
         "model": replace(spec.model, config=spec.model.config | {"rms_norm_eps": 0.1}),
     }
     digests = [digest(spec), *(digest(replace(spec, **{k: v})) for k, v in changes.items())]
+    digests += [
+        digest(spec.after(step)) for step in (PLAIN_GRAPHS, FEW_BUCKETS, HIGH_INSTRUCTION_LIMIT)
+    ]
     for name, value in ("NEURON_CC_FLAGS", "-O1"), (hardware.TARGET_VARIABLE, "trn2"):
         monkeypatch.setenv(name, value)
         digests.append(digest(spec))
@@ -107,7 +107,7 @@ def test_nothing_else_is(llama, monkeypatch):
         "model": Checkpoint("/moved", spec.model.config | {"transformers_version": "9"}, "v2"),
         "sampling": "device",
         "speculation": replace(NGRAM, lookup_max=9),
-        "lora": Lora(1, 8, preloaded={"a": "/a"}),
+        "preloaded_adapters": {"a": "/a"},
         "overrides": {"skip_warmup": True},
     }
     assert digest(replace(spec, **same)) == before

@@ -152,7 +152,7 @@ def test_a_named_folder_gets_the_build_that_worked_and_serves_alone(machine, lla
 
 def test_a_draft_model_gives_up_its_sampler_too(machine, llama):
     draft = Speculation("draft_model", 3, llama.perturbed("near", 0.01).checkpoint, fused=True)
-    spec = make_spec(sdk.FRAMEWORK, llama, max_len=64, speculation=draft, plain_graphs=True)
+    spec = make_spec(sdk.FRAMEWORK, llama, max_len=64, speculation=draft, fallbacks={PLAIN_GRAPHS})
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "sampler")
     assert machine.serve(spec, llama) == [HOST_SAMPLING]
     assert machine.capabilities.has_draft_model and not machine.capabilities.has_fused_speculation
@@ -271,7 +271,7 @@ def test_errors_are_told_apart(output, code):
 
 
 def test_an_unknown_error_stays_local_if_nothing_else_compiled(machine, paged, llama):
-    shared, paged = machine.folder / "shared", replace(paged, plain_graphs=True)
+    shared, paged = machine.folder / "shared", paged.after(PLAIN_GRAPHS)
     machine.serve(replace(paged, paging=None), llama)
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "context_encoding:70")
     assert machine.serve(paged, llama, shared=shared.as_uri()) == [SLOT_CACHE]

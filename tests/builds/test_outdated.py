@@ -7,7 +7,9 @@ The paths in them were made relative.
 """
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -17,9 +19,9 @@ from tests.support import sdk
 from tests.support.engines import Request, configure, engine
 from tests.support.models import prompt
 from tests.support.pictures import with_processor
-from vllm_neuron.builds import artifacts, manifest
+from vllm_neuron.builds import artifacts, graph_code, manifest
 from vllm_neuron.builds.key import Key
-from vllm_neuron.builds.store import default_root
+from vllm_neuron.builds.store import Store, default_root
 from vllm_neuron.cli import caches, compile
 from vllm_neuron.device.spec import PLAIN_GRAPHS, SLOT_CACHE
 from vllm_neuron.errors import UnsupportedError
@@ -148,3 +150,26 @@ def test_an_outdated_build_in_a_cache_is_a_miss_and_is_pruned(restore, commit, l
     assert problems.pop(digest) == "it is outdated" and list(problems.values()) == [None]
     assert not caches.describe(digest).ok
     assert caches.prune(None, None, dry_run=False).data["removed"] == {digest: "it is outdated"}
+
+
+def test_two_releases_share_a_folder_and_a_cache(restore, llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEURON_COMPILED_ARTIFACTS", str(folder := tmp_path / "named"))
+    sizes = ["--max-model-len", "32", "--max-num-seqs", "2", "--no-enable-prefix-caching"]
+    with monkeypatch.context() as other_release:
+        other_release.setattr(graph_code, "digest", lambda _: "0123456789ab")
+        compile.compile_only([llama.path, *sizes])
+    (theirs,) = Store(default_root()).entries()
+    assert artifacts.holds_outdated(folder)
+
+    report = compile.compile_only([llama.path], wants_newest=True).data
+    assert report["sources"] == {"compiled": 1}
+    assert report["builds"] == [str(folder / f"graph-format-{graph_code.digest(NXDI)}")]
+    assert artifacts.read(artifacts.newest(folder)).fields["max_model_len"] == 32
+    with monkeypatch.context() as other_release:
+        other_release.setattr(graph_code, "digest", lambda _: "0123456789ab")
+        assert compile.compile_only([llama.path]).data["builds"] == [str(folder)]
+
+    assert caches.prune(None, None, dry_run=False).data["removed"] == {}
+    os.utime(theirs, (time.time() - 8 * 86400,) * 2)
+    removed = caches.prune(None, None, dry_run=False).data["removed"]
+    assert removed == {theirs.name: "it is outdated"}

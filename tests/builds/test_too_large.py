@@ -103,7 +103,7 @@ def test_a_higher_limit_on_instructions_keeps_the_sizes(machine, limits, llama):
     spec = make_spec(NXDI, llama, max_len=128)
     with limits.compiler("NCC_EBVF030", prefill_tokens=64):
         assert machine.serve(spec, llama) == [HIGH_INSTRUCTION_LIMIT]
-    assert machine.spec == replace(spec, high_instruction_limit=True)
+    assert machine.spec == spec.after(HIGH_INSTRUCTION_LIMIT)
     serves_again(machine, spec, llama, [HIGH_INSTRUCTION_LIMIT])
 
 
@@ -222,7 +222,7 @@ def test_a_scoring_graph_gets_no_step_that_leaves_it_as_large(descend):
 @pytest.mark.parametrize("max_len", [100, 300, 4096])
 def test_the_ladder_knows_the_longest_static_prefill(max_len):
     spec = replace(SPECS["static"], max_len=max_len)
-    assert shrinking.longest_prefill(spec) == -(-GraphShapes(spec).widths[-1] // 128) * 128
+    assert shrinking.longest_prefill(spec) == -(-GraphShapes(spec.target).widths[-1] // 128) * 128
 
 
 def test_a_large_cache_is_cut_before_the_buckets_and_a_fused_graph_before_both(descend):

@@ -100,7 +100,7 @@ def test_a_check_that_fails_with_random_weights_is_not_held_against_real_ones(ma
 
 def test_the_hosts_tower_has_no_time_limit_in_a_child(machine, models):
     model = seeing(models, "llava")
-    spec = replace(compiled(model, **SIZES), host_tower=True)
+    spec = replace(compiled(model, **SIZES), fallbacks={HOST_TOWER})
     with opened(spec, python=sdk.child_python()) as device:
         device._step_timeout = 1
         (frozen := child()).suspend()

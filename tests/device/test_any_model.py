@@ -15,7 +15,7 @@ from tests.support.models import prompt
 from vllm_neuron.checks.conformance import exact, generation
 from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import Lora
+from vllm_neuron.device.spec import HIGH_INSTRUCTION_LIMIT, PLAIN_GRAPHS, Lora
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.runtime import bucket_choice
 from vllm_neuron.frameworks.static.graph import builder, weights
@@ -43,8 +43,10 @@ def test_architecture(models, model_type):
     spec = make_spec(STATIC, model, max_len=48, slots=3)
     conforms(spec, model)
     spec = replace(spec, cpu=False)
-    module = builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
-    with closing(builder.device(builder.Eager(module), spec, Plan(1))) as device:
+    module = builder.for_tracing(
+        weights.fill(weights.empty_model(spec.target), spec.target), spec.target
+    )
+    with closing(builder.device(builder.Eager(module), spec.target, Plan(1))) as device:
         checker = Checker(device, spec, model.hf)
         for case in generation.staggered_batches, exact.exact_draws:
             case(checker)
@@ -56,7 +58,7 @@ def test_architecture(models, model_type):
 )
 def test_through_model_builder_on_two_cores(models, model_type):
     model = tiny(models, model_type)
-    objection = why_unsupported(compiled(model, tp=2))
+    objection = why_unsupported(compiled(model, tp=2).target)
     assert not objection or ("no tp_plan" in objection and not model.hf.config.base_model_tp_plan)
     cases = generation.staggered_batches, exact.exact_draws, generation.every_position
     conforms(compiled(model, tp=1 if objection else 2), model, cases)
@@ -128,7 +130,7 @@ def test_each_core_holds_its_share_and_adapters_need_no_compile(llama, adapters)
     ],
 )
 def test_what_cannot_be_static_is_refused(models, model_type, changes, cause):
-    assert cause in why_unsupported(make_spec(STATIC, models.get(model_type, **changes)))
+    assert cause in why_unsupported(make_spec(STATIC, models.get(model_type, **changes)).target)
 
 
 def test_a_model_whose_shapes_follow_its_data_is_refused_before_compiling(llama):
@@ -136,10 +138,10 @@ def test_a_model_whose_shapes_follow_its_data_is_refused_before_compiling(llama)
         return output * 2 if output.abs().max() < 0 else output
 
     spec = make_spec(STATIC, llama, cpu=False)
-    model = weights.fill(weights.empty_model(spec), spec)
+    model = weights.fill(weights.empty_model(spec.target), spec.target)
     model.model.norm.register_forward_hook(branch)
     with pytest.raises(ValueError, match="depend on its data"):
-        builder.for_tracing(model, spec)
+        builder.for_tracing(model, spec.target)
 
 
 def test_a_checkpoint_that_lacks_a_weight_is_refused(llama, tmp_path):
@@ -179,10 +181,12 @@ def test_each_graph_gets_the_compiler_flags_of_its_kind(llama, monkeypatch):
     spec = compiled(llama)
     from vllm_neuron.frameworks.static.runtime.compiled import _flags
 
-    assert "-O2" in _flags(spec, "decode_1x1_64", False) and "dge" in _flags(spec, "prefill_", True)
-    plain = _flags(replace(spec, plain_graphs=True), "decode_1x1_64", True)
+    assert "-O2" in _flags(spec.target, "decode_1x1_64", False) and "dge" in _flags(
+        spec.target, "prefill_", True
+    )
+    plain = _flags(spec.after(PLAIN_GRAPHS).target, "decode_1x1_64", True)
     assert "-O2" not in plain and "dge" not in plain and "--model-type=transformer" in plain
-    raised = _flags(replace(spec, high_instruction_limit=True), "prefill_1x64_64", False)
+    raised = _flags(spec.after(HIGH_INSTRUCTION_LIMIT).target, "prefill_1x64_64", False)
     assert raised.endswith("-O2 --internal-max-instruction-limit=15000000")
     monkeypatch.setenv("NEURON_CC_FLAGS", "-O 1")
-    assert "-O2" not in _flags(spec, "decode_1x1_64", False)
+    assert "-O2" not in _flags(spec.target, "decode_1x1_64", False)

@@ -227,7 +227,7 @@ def test_an_fp8_checkpoint_must_end_where_the_chips_format_does(llama, tmp_path)
 
 
 def test_an_adapter_must_be_float_and_of_its_stated_rank(llama, adapters, tmp_path):
-    spec = spec_of(llama.checkpoint, lora=Lora(1, 8, preloaded={"a": adapters[2].path}))
+    spec = spec_of(llama.checkpoint, lora=Lora(1, 8), preloaded_adapters={"a": adapters[2].path})
     audit(spec)
     name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
     down, up = name.format("A"), name.format("B")
@@ -240,7 +240,7 @@ def test_an_adapter_must_be_float_and_of_its_stated_rank(llama, adapters, tmp_pa
         with pytest.raises(AdapterError, match=message):
             peft.read_adapter(str(path), peft.adaptable(spec.model, spec.lora_modules), 8)
     with pytest.raises(AdapterError, match="two names"):
-        audit(replace(spec, lora=Lora(1, 8, preloaded={"a": str(path)})))
+        audit(replace(spec, preloaded_adapters={"a": str(path)}))
 
 
 def test_modelopt_is_recognised_in_a_folder_and_on_the_hub(llama, tmp_path, monkeypatch):

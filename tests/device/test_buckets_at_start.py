@@ -16,7 +16,7 @@ from vllm_neuron.checks import startup
 from vllm_neuron.checks.conformance import generation
 from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import Speculation
+from vllm_neuron.device.spec import PLAIN_GRAPHS, Speculation
 from vllm_neuron.errors import DeviceLostError, GraphError
 from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.frameworks.runtime import bucket_choice
@@ -173,7 +173,7 @@ def paged_spec(model, **changes):
 @pytest.mark.parametrize("plain", [False, True])
 def test_nxdi_with_a_paged_cache(llama, faults, plain):
     faults(SLOW, "1x64 |4x1 4x128 ")
-    with opened(spec := paged_spec(llama, plain_graphs=plain)) as device:
+    with opened(spec := paged_spec(llama, fallbacks={PLAIN_GRAPHS} if plain else set())) as device:
         assert graphs_used(device, spec, llama) == {"prefill 128", "decode 256"}
         checker = Checker(device, spec, llama.hf)
         checker.run(checker.row(0, 130, start=0))

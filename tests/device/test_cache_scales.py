@@ -15,13 +15,13 @@ from tests.support.multimodal import multimodal
 from tests.support.quantized import FORMATS, quantize, rewritten, tensors_of
 from vllm_neuron import frameworks
 from vllm_neuron.device.interface import Outputs, Row
+from vllm_neuron.device.spec import PLAIN_GRAPHS
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.registry import NXDI, TNX
 from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.model.weights import cache_scales
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
-FP8 = {"kv_cache_dtype": "fp8"}
 SMALL = {"max_len": 64, "slots": 1}
 HAS_SCALES = sdk.FRAMEWORK == NXDI and sdk.NAME != "nxdi-0.5"
 ATTENTION = "model.layers.{}.self_attn."
@@ -64,7 +64,7 @@ def with_a_saturating_cache(model):
 
 def test_values_beyond_the_range_saturate(llama, tmp_path):
     model = resized(llama, tmp_path / "large", keys=[64, 128], values=[128, 64])
-    ours = decoded(make_spec(sdk.FRAMEWORK, model, overrides=FP8, **SMALL))
+    ours = decoded(make_spec(sdk.FRAMEWORK, model, cache_dtype="fp8", **SMALL))
     assert ours == pytest.approx(with_a_saturating_cache(model), abs=0.02)
     assert np.abs(ours - with_a_saturating_cache(llama)).max() > 0.2  # Some did saturate.
 
@@ -84,10 +84,10 @@ def scaled(llama, tmp_path_factory):
 
 @pytest.mark.skipif(not HAS_SCALES, reason="needs NxDI 0.8 or later")
 @pytest.mark.parametrize(
-    "changes", [{"paged": True}, {"tp": 2, "plain_graphs": True}], ids=["paged", "slots-tp2"]
+    "changes", [{"paged": True}, {"tp": 2, "fallbacks": {PLAIN_GRAPHS}}], ids=["paged", "slots-tp2"]
 )
 def test_stored_scales_are_applied(llama, scaled, changes):
-    spec = make_spec(NXDI, scaled, overrides=FP8, **SMALL, **changes)
+    spec = make_spec(NXDI, scaled, cache_dtype="fp8", **SMALL, **changes)
     audit(spec)
     assert decoded(spec) == pytest.approx(with_a_saturating_cache(llama), abs=0.02)
 
@@ -97,7 +97,7 @@ def test_a_library_without_scales_refuses_the_flag(scaled):
     spec = make_spec(sdk.FRAMEWORK, scaled, **SMALL)
     audit(spec)
     with pytest.raises(UnsupportedError, match=r"stores scales.*Remove --kv-cache-dtype"):
-        audit(replace(spec, overrides=FP8))
+        audit(replace(spec, cache_dtype="fp8"))
 
 
 def stored(model, folder, scales, described=None, tensors=None):
@@ -154,7 +154,7 @@ def test_only_the_decoders_are_read(models, tmp_path):
 def test_scales_that_do_not_suit_are_refused(llama, tmp_path, scales, described, cause):
     checkpoint = stored(llama, tmp_path / "model", scales, described)
     with pytest.raises(UnsupportedError, match=f"{cause}. Remove --kv-cache-dtype"):
-        audit(replace(make_spec(sdk.FRAMEWORK, llama, overrides=FP8), model=checkpoint))
+        audit(replace(make_spec(sdk.FRAMEWORK, llama, cache_dtype="fp8"), model=checkpoint))
 
 
 @pytest.mark.skipif(not HAS_SCALES, reason="needs NxDI 0.8 or later")
@@ -167,4 +167,4 @@ def test_nxdis_own_key_cannot_ask_for_a_bare_cast(llama, chosen):
 
 def test_tnxs_own_key_cannot_ask_for_whole_numbers(llama):
     spec = replace(make_spec(sdk.FRAMEWORK, llama), framework=TNX, overrides={"kv_cache_quant": {}})
-    assert "whole numbers" in frameworks.get(TNX).why_unsupported(spec)
+    assert "whole numbers" in frameworks.get(TNX).why_unsupported(spec.target)

@@ -45,14 +45,16 @@ def test_a_classifier_equals_hugging_face_and_is_static(kind, tmp_path):
     audit(spec := spec_for(model))
     conforms(spec, model, embeddings.CASES)
     spec = replace(spec, cpu=False)
-    builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
+    builder.for_tracing(weights.fill(weights.empty_model(spec.target), spec.target), spec.target)
 
 
 def test_an_encoder_that_embeds_is_static(models):
     spec = make_spec(STATIC, models.get("bert"), cpu=False)
     spec = replace(spec, model=replace(spec.model, pooling="mean"))
-    module = builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
-    inputs = next(iter(builder.examples(spec).values()))
+    module = builder.for_tracing(
+        weights.fill(weights.empty_model(spec.target), spec.target), spec.target
+    )
+    inputs = next(iter(builder.examples(spec.target).values()))
     assert module(*inputs)[0].shape == (spec.slots, 64)
 
 
@@ -83,7 +85,9 @@ def test_classifiers_lower(tmp_path, monkeypatch):
             sdk.add_transformers_5(python)
         monkeypatch.setenv("VLLM_NEURON_PYTHON", str(python))
     specs = [spec_for(classifier(tmp_path, *kind), cpu=False, max_len=32) for kind in KINDS[:7]]
-    assert [report["problems"] for report in check.lower(specs)] == [[]] * 7
+    assert [report["problems"] for report in check.lower([each.target for each in specs])] == [
+        []
+    ] * 7
 
 
 def test_the_cases_catch_a_device_that_drops_token_types(tmp_path):
@@ -105,7 +109,7 @@ def test_a_decoder_is_scored_before_its_trailing_padding_tokens(tmp_path):
 
 def test_every_prompt_gets_one_row_that_is_wide_enough(llama):
     layout, chance = (
-        PoolerShapes(make_spec(STATIC, llama, max_len=1000, slots=64)),
+        PoolerShapes(make_spec(STATIC, llama, max_len=1000, slots=64).target),
         random.Random(0),
     )
     for count in range(65):
@@ -122,7 +126,7 @@ def test_every_prompt_gets_one_row_that_is_wide_enough(llama):
 def test_most_positions_are_real_at_the_default_settings(llama):
     spec = make_spec(STATIC, llama, cpu=False, max_len=512)
     spec = cache.with_default_slots(replace(spec, model=replace(spec.model, pooling="last")), {})
-    layout, lengths, computed = PoolerShapes(spec), benchmark.lengths(1024, 0.8), 0
+    layout, lengths, computed = PoolerShapes(spec.target), benchmark.lengths(1024, 0.8), 0
     for first in range(0, len(lengths), spec.slots):
         rows = [Row(0, 0, [2] * each, Outputs.POOLED) for each in lengths[first:][: spec.slots]]
         computed += sum(batch.rows * batch.width for batch, _ in layout.calls(rows))

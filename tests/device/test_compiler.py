@@ -20,7 +20,7 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from vllm_neuron.checks.conformance import generation
 from vllm_neuron.checks.conformance.checker import Checker, MismatchError
-from vllm_neuron.device.spec import Lora, Part
+from vllm_neuron.device.spec import PLAIN_GRAPHS, Build, Lora, Part
 from vllm_neuron.errors import GraphError, UnsupportedError
 from vllm_neuron.frameworks.compiler import cache as compiler_cache
 from vllm_neuron.frameworks.compiler import host_memory, jobs
@@ -43,7 +43,7 @@ class Builder:
     def build(self, spec):
         self.log.write_text("")
         self.folder.mkdir(exist_ok=True)
-        LocalFactory().build(spec, str(self.folder), str(self.work))
+        LocalFactory().build(spec.target, str(self.folder), str(self.work))
 
     def fail(self, spec):
         with pytest.raises((subprocess.CalledProcessError, RuntimeError)):
@@ -51,7 +51,7 @@ class Builder:
 
     def load(self, spec):
         return closing(
-            LocalFactory().load(spec, {Part.TARGET: replace(spec, build=str(self.folder))})
+            LocalFactory().load(spec, {Part.TARGET: Build(spec.target, str(self.folder))})
         )
 
     def check(self, spec, model, cases=(generation.greedy_beside_sampled,)):
@@ -98,7 +98,7 @@ def test_each_graph_has_an_estimate_of_the_compilers_memory(any_spec, builder, m
     builder.build(any_spec)
     largest = max(queued, key=lambda job: job.memory)
     assert largest.kind.startswith(("context", "prefill"))
-    assert largest.memory == host_memory.for_text(any_spec, 256, 256)
+    assert largest.memory == host_memory.for_text(any_spec.target, 256, 256)
 
 
 def test_a_small_host_runs_one_compiler_unless_told_otherwise(any_spec, builder, monkeypatch):
@@ -185,7 +185,7 @@ def test_a_compiler_killed_alone_ends_the_build(spec, builder, monkeypatch, work
         ("paged", {"paged": True}, {}, "[NCC_ITEN404]"),
         (
             "sampler",
-            {"sampling": "device", "plain_graphs": True},
+            {"sampling": "device", "fallbacks": {PLAIN_GRAPHS}},
             {"sampling": "host"},
             "[NCC_IXCG856]",
         ),
@@ -283,8 +283,8 @@ import pickle, sys
 from vllm_neuron.frameworks.local import LocalFactory
 spec = pickle.loads(bytes.fromhex(sys.argv[1]))
 if spec.overrides:
-    LocalFactory().quantize(spec, spec.overrides["quantized_checkpoints_path"])
-LocalFactory().build(spec, sys.argv[2], sys.argv[3])
+    LocalFactory().quantize(spec.target, spec.overrides["quantized_checkpoints_path"])
+LocalFactory().build(spec.target, sys.argv[2], sys.argv[3])
 """
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.models import LLAMA_8B
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.compiler import host_memory, jobs
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.machine import hardware
@@ -20,7 +20,7 @@ SMALL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "v
 
 def spec_of(sizes, **changes):
     model = Checkpoint("model", sizes | {"model_type": "llama"})
-    return Spec(STATIC, model, "bfloat16", 4096, 8, **changes)
+    return GraphSpec(STATIC, model, "bfloat16", 4096, 8, **changes)
 
 
 @pytest.mark.parametrize(

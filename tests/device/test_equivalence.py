@@ -71,7 +71,7 @@ def test_a_window_that_the_models_code_ignores_is_not_applied(models, model_type
 def test_each_layer_gets_the_window_of_its_own_mask(model_type, config, expected):
     spec = unsaved(model_type, 16384, num_hidden_layers=len(expected), **config)
     assert miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities == expected
-    equivalence.require(spec)
+    equivalence.require(spec.target)
 
 
 def test_the_copy_of_a_70b_model_is_small():
@@ -86,7 +86,7 @@ def test_a_limit_that_we_lack_is_refused_in_bfloat16_too(cpu):
     """Doge attends to only ``keep_window_size`` keys."""
     spec = replace(unsaved("doge", 1024, **SIZES, keep_window_size=512), cpu=cpu)
     with pytest.raises(UnsupportedError, match=r"DogeForCausalLM .* attention and cache"):
-        equivalence.require(spec)
+        equivalence.require(spec.target)
 
 
 @pytest.mark.parametrize("model_type", ["mobilebert", "convbert", "funnel", "yoso"])
@@ -96,7 +96,7 @@ def test_a_classifier_that_padding_reaches_is_refused(model_type):
     config |= {"conv_window": 3} if model_type == "yoso" else {}
     spec = unsaved(config.pop("model_type"), 128, "own", "sequence", **config)
     with pytest.raises(UnsupportedError, match=r"a padded prompt does not get .* differ by"):
-        equivalence.require(replace(spec, cpu=True))
+        equivalence.require(replace(spec, cpu=True).target)
 
 
 @pytest.mark.skipif(not sdk.IN_CHILD, reason="CTRL needs transformers 5")
@@ -111,7 +111,7 @@ def test_stages_hand_over_a_copy_and_are_compared_with_the_whole(models, monkeyp
         stage._NoEmbedding, "forward", lambda self, ids: (copying(self, ids), self._given.hidden)[1]
     )
     with pytest.raises(UnsupportedError, match=r"cannot run apart .* --pipeline-parallel-size"):
-        equivalence.require(spec)
+        equivalence.require(spec.target)
 
 
 @both_forms
@@ -121,7 +121,7 @@ def test_stages_hand_over_a_copy_and_are_compared_with_the_whole(models, monkeyp
 def test_every_layer_that_takes_an_adapter_applies_it(models, model_type, cpu):
     spec = make_spec(STATIC, tiny(models, model_type), cpu=cpu, lora=Lora(1, 4), max_len=48)
     assert len(adaptable(spec.model, None)) > 3
-    equivalence.require(spec)
+    equivalence.require(spec.target)
 
 
 def test_a_layer_that_skips_its_adapter_is_refused(llama, monkeypatch, changed_code):
@@ -130,8 +130,8 @@ def test_a_layer_that_skips_its_adapter_is_refused(llama, monkeypatch, changed_c
 
     monkeypatch.setattr(lora, "_add_adapter", all_but_down)
     with pytest.raises(UnsupportedError, match=r"apply an adapter .* target_modules"):
-        equivalence.require(make_spec(STATIC, llama, lora=Lora(1, 4)))
-    equivalence.require(make_spec(STATIC, llama, lora=Lora(1, 4, ["q_proj"])))
+        equivalence.require(make_spec(STATIC, llama, lora=Lora(1, 4)).target)
+    equivalence.require(make_spec(STATIC, llama, lora=Lora(1, 4, ["q_proj"])).target)
 
 
 def test_llama_4_takes_adapters_on_all_but_its_router(models):
@@ -152,12 +152,14 @@ def test_is_causal_false_lets_every_token_see_every_other(models):
         ids, everywhere = torch.tensor([row.tokens]), torch.zeros(1, 1, row.end, row.end)
         states = model.hf.model(input_ids=ids, attention_mask=everywhere)[0][0].detach()
         assert result.pooled[0] == pytest.approx(states.mean(0).numpy(), abs=1e-4)
-    assert "is_causal" in why_unsupported(replace(spec, model=checkpoint))
+    assert "is_causal" in why_unsupported(replace(spec, model=checkpoint).target)
 
 
 def test_a_window_that_must_be_even_is_no_cause_to_refuse():
     config = {"attention_window": [64, 64], "num_hidden_layers": 2, "num_labels": 3}
-    equivalence.require(replace(unsaved("longformer", 500, "own", "sequence", **config), cpu=True))
+    equivalence.require(
+        replace(unsaved("longformer", 500, "own", "sequence", **config), cpu=True).target
+    )
 
 
 def test_a_gather_of_many_places_is_left_as_it_is():

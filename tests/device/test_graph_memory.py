@@ -8,7 +8,7 @@ from tests.support import published, sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import LLAMA_8B
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, Spec
 from vllm_neuron.errors import DoesNotFitError
 from vllm_neuron.frameworks.memory import loaded_graphs
 from vllm_neuron.frameworks.memory.footprint import Footprint
@@ -29,7 +29,7 @@ def llama_8b(framework, max_len=4096, slots=8, tp=2, **config):
 
 
 def memory_estimate(spec):
-    return frameworks.get(spec.framework).memory_estimate(spec.model, spec)
+    return frameworks.get(spec.framework).memory_estimate(spec.model, spec.target)
 
 
 @pytest.mark.parametrize(("tokens", "least", "most"), [(256, 0.68, 0.81), (512, 0.96, 1.01)])
@@ -46,7 +46,7 @@ def test_the_estimate_is_near_what_was_measured_on_trn1(tokens, least, most):
 @pytest.mark.parametrize("framework", [NXDI, TNX, STATIC])
 def test_fewer_layers_or_fewer_buckets_need_less(framework):
     spec = llama_8b(framework, num_hidden_layers=8)
-    shallow, few = llama_8b(framework, num_hidden_layers=2), replace(spec, few_buckets=True)
+    shallow, few = llama_8b(framework, num_hidden_layers=2), spec.after(FEW_BUCKETS)
     needs = [Footprint.of(each).graphs for each in (spec, shallow, few)]
     assert needs[0] > max(needs[1:]) and min(needs) > 0.43 * GIB
 
@@ -56,7 +56,7 @@ def test_static_graphs_hold_the_activations_of_every_expert():
         sizes = {"num_hidden_layers": 1, "num_local_experts": experts}
         spec = llama_8b(STATIC, model_type="mixtral", **sizes)
         assert memory_estimate(spec).layers.with_experts == 1
-        return memory_estimate(spec).scratchpad(Bucket("prefill", 1, 512, 512), spec)
+        return memory_estimate(spec).scratchpad(Bucket("prefill", 1, 512, 512), spec.target)
 
     assert scratchpad(16) - scratchpad(8) == 8 * 512 * (2 * 14336 // 2) * 2
 
@@ -76,7 +76,7 @@ def test_a_tied_head_is_a_second_tensor_on_a_core():
 @pytest.mark.skipif(sdk.IS_REAL, reason="only the stand-in logs each graph")
 @pytest.mark.parametrize(
     "changes",
-    [{"paged": True}, {"speculation": NGRAM}, {"few_buckets": True}],
+    [{"paged": True}, {"speculation": NGRAM}, {"fallbacks": {FEW_BUCKETS}}],
     ids=lambda changes: next(iter(changes)),
 )
 def test_a_librarys_graphs_are_all_counted(llama, tmp_path, monkeypatch, changes):
@@ -85,7 +85,7 @@ def test_a_librarys_graphs_are_all_counted(llama, tmp_path, monkeypatch, changes
     monkeypatch.setenv("SDK_ON_CPU_GRAPH_LOG", str(log := tmp_path / "graphs"))
     spec = make_spec(sdk.FRAMEWORK, llama, max_len=300, **changes)
     with opened(spec, cache=tmp_path / "cache"):
-        assert len(memory_estimate(spec).graphs(spec)) == len(log.read_text().splitlines())
+        assert len(memory_estimate(spec).graphs(spec.target)) == len(log.read_text().splitlines())
 
 
 def test_the_cache_gives_up_only_what_the_graphs_need_beyond_the_flags_share():
@@ -101,7 +101,7 @@ def test_the_cache_gives_up_only_what_the_graphs_need_beyond_the_flags_share():
     assert is_just_below(footprint(0.65).total, 0.65 * CORE_BYTES)
     assert is_just_below(footprint(0.9).with_graphs, LOAD_LIMIT)
     assert footprint(1.0) == footprint(0.9)
-    assert footprint(0.9, few_buckets=True).cache > footprint(0.9).cache
+    assert footprint(0.9, fallbacks={FEW_BUCKETS}).cache > footprint(0.9).cache
 
 
 def test_a_refusal_names_the_graphs():
@@ -124,4 +124,4 @@ def test_sizes_like_those_that_aws_publishes_fit(framework, is_70b, tp, max_len,
 def test_sizes_that_the_user_chose_cost_graphs_before_they_are_refused(log):
     spec = llama_8b(NXDI, 8192, 11)
     sized = cache.size(spec, {"max_model_len": 8192, "max_num_seqs": 11}, False)
-    assert sized == replace(spec, few_buckets=True) and "As few graphs as possible" in log.text
+    assert sized == spec.after(FEW_BUCKETS) and "As few graphs as possible" in log.text

@@ -19,7 +19,7 @@ from vllm_neuron.checks import startup
 from vllm_neuron.checks.conformance import adapters, generation, sampler
 from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import Lora
+from vllm_neuron.device.spec import FEW_BUCKETS, Lora
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.layers import int8, moe, moe_weights, scans
@@ -90,8 +90,10 @@ def test_nan_in_a_token_or_in_an_expert_reaches_no_other(models):
 )
 def test_a_lone_row_gets_graphs_if_it_reads_far_fewer_experts(models, count, slots, batches):
     spec = compiled(models.get("mixtral", num_local_experts=count), slots=slots, max_len=256)
-    assert [each.batch for each in GraphShapes(spec).graphs() if each.kind == "decode"] == batches
-    few = GraphShapes(replace(spec, max_len=1024, few_buckets=True)).graphs()
+    assert [
+        each.batch for each in GraphShapes(spec.target).graphs() if each.kind == "decode"
+    ] == batches
+    few = GraphShapes(replace(spec, max_len=1024, fallbacks={FEW_BUCKETS}).target).graphs()
     assert [each.tag for each in few] == [
         f"decode_{slots}x1_1024", "prefill_1x512_1024", "score_1x128_1024",
     ]  # fmt: skip
@@ -197,7 +199,7 @@ def test_adapters_on_two_cores(models, model_type):
 )
 def test_transformers_4_names_what_needs_5(models, model_type, sizes, part):
     spec = make_spec(STATIC, models.get(model_type, **sizes), cpu=False)
-    assert f"needs transformers 5 for its {part}" in why_unsupported(spec)
+    assert f"needs transformers 5 for its {part}" in why_unsupported(spec.target)
 
 
 @pytest.mark.skipif(sdk.IN_CHILD, reason="needs transformers 4")
@@ -245,7 +247,7 @@ def test_8_bit_weights_give_the_rounded_models_answers(models, model_type, tp):
         checker = Checker(device, narrow, rounded(model).hf)
         checker.tolerance = 2e-3
         generation.staggered_batches(checker)
-    assert key.of_graphs(narrow, str).digest != key.of_graphs(spec, str).digest
+    assert key.of_graphs(narrow.target, str).digest != key.of_graphs(spec.target, str).digest
     floats = sum(model.hf.get_parameter(each).nbytes for each in int8.input_dims(model.hf))
     assert memory.estimate(spec) - memory.estimate(narrow) > 0.68 * floats / max(tp, 1)
 
@@ -254,7 +256,9 @@ def test_8_bit_weights_give_the_rounded_models_answers(models, model_type, tp):
 def test_bfloat16(models, model_type):
     model = tiny(models, model_type)
     spec = make_spec(STATIC, model, max_len=48, dtype="bfloat16", cpu=False)
-    module = builder.for_tracing(weights.fill(weights.empty_model(spec), spec), spec)
-    with closing(builder.device(builder.Eager(module), spec, Plan(1))) as device:
+    module = builder.for_tracing(
+        weights.fill(weights.empty_model(spec.target), spec.target), spec.target
+    )
+    with closing(builder.device(builder.Eager(module), spec.target, Plan(1))) as device:
         report = startup.check(device, spec)
     assert not (report.logits_fault or report.sampler_fault) and len(report.differences) == 3

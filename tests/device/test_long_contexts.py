@@ -15,7 +15,7 @@ from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec
 from tests.support.models import prompt
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import Part
+from vllm_neuron.device.spec import Build, Part
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.frameworks.nxdi import kernels
 from vllm_neuron.frameworks.registry import NXDI
@@ -26,9 +26,9 @@ DECODED = 3
 
 @contextmanager
 def loaded(spec, folder):
-    LocalFactory().build(spec, str(folder / "build"), str(folder / "work"))
+    LocalFactory().build(spec.target, str(folder / "build"), str(folder / "work"))
     with closing(
-        LocalFactory().load(spec, {Part.TARGET: replace(spec, build=str(folder / "build"))})
+        LocalFactory().load(spec, {Part.TARGET: Build(spec.target, str(folder / "build"))})
     ) as device:
         yield device
 

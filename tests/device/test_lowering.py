@@ -14,7 +14,7 @@ from tests.support.classifiers import classifier
 from tests.support.devices import NGRAM
 from tests.support.pictures import FAMILIES, seeing
 from vllm_neuron.cli import check
-from vllm_neuron.device.spec import Lora, Paging, Part, Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, PLAIN_GRAPHS, Lora, Paging, Part, Spec
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.checks.lowering.rules import RULES
 from vllm_neuron.settings.checkpoint import read_checkpoint
@@ -50,7 +50,8 @@ def at_both_degrees(specs):
 
 
 def assert_all_pass(specs):
-    reports = dict(zip(specs, check.lower(list(specs.values())), strict=True))
+    parts = [each.target if isinstance(each, Spec) else each for each in specs.values()]
+    reports = dict(zip(specs, check.lower(parts), strict=True))
     assert {name: each["problems"] for name, each in reports.items() if each["problems"]} == {}
     assert max(each["difference"] for each in reports.values()) < 1e-3
     assert all("dot" in each["operators"] for each in reports.values())
@@ -86,15 +87,15 @@ def test_the_sampler_adapters_stages_and_fallbacks(models):
     seer = seeing(models, "qwen3_vl").checkpoint
     specs = {
         "sampler": spec_of(llama, {"vocab_size": 40_003}, slots=8, speculation=NGRAM),
-        "adapters, plain": spec_of(llama, lora=Lora(2, 4), plain_graphs=True, slots=4),
-        "last stage": spec_of(llama, stages=[1, 1], stage=1, plain_graphs=True),
+        "adapters, plain": spec_of(llama, lora=Lora(2, 4), fallbacks={PLAIN_GRAPHS}, slots=4),
+        "last stage": spec_of(llama, stages=[1, 1], stage=1, fallbacks={PLAIN_GRAPHS}),
         "8 bits, paged": spec_of(
             mixture, quantization="s8", paging=Paging(8, 20, 64), taps=["model.norm"]
         ),
-        "images, plain": spec_of(seer, takes_images=True, plain_graphs=True),
+        "images, plain": spec_of(seer, takes_images=True, fallbacks={PLAIN_GRAPHS}),
     }
     specs = at_both_degrees(specs)
-    specs["long, plain"] = spec_of(llama, max_len=300, plain_graphs=True, few_buckets=True)
+    specs["long, plain"] = spec_of(llama, max_len=300, fallbacks={PLAIN_GRAPHS, FEW_BUCKETS})
     reports = assert_all_pass(specs)
     assert "all-gather" in reports["sampler on 2"]["operators"]
     assert reports["long, plain"]["graphs"][1] == "prefill_1x384_304"
@@ -149,9 +150,11 @@ def test_each_fault_and_each_broken_rule_is_found(models, llama, own_code):
     }
     folders = [own_code(llama, "Faulty", fault=fault) for fault in expected]
     folders.append(own_code(tiny(models, "qwen3_next"), "Unruly", vocab_size=16384))
-    specs = [spec_of(read_checkpoint(each, None, True), plain_graphs=True) for each in folders]
+    specs = [
+        spec_of(read_checkpoint(each, None, True), fallbacks={PLAIN_GRAPHS}) for each in folders
+    ]
     specs[-1] = replace(specs[-1], tp=2, quantization="s8", prefill_buckets=[136])
-    *reports, unruly = check.lower(specs)
+    *reports, unruly = check.lower([each.target for each in specs])
     for report, problem in zip(reports, expected.values(), strict=True):
         assert len(report["problems"]) == bool(problem), report
         assert not problem or re.match(problem, report["problems"][0])

@@ -57,7 +57,7 @@ def assert_close(spec):
 def test_weights_and_cache(models, model_type, sizes, settings):
     model = models.get(model_type, **sizes)
     spec = make_spec(sdk.FRAMEWORK, model, **{"max_len": 100} | settings)
-    assert_close(frameworks.get(spec.framework).with_own_settings(spec))
+    assert_close(frameworks.with_own_settings(spec))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support.devices import make_spec, opened
 from tests.support.models import prompt, save
 from vllm_neuron.checks import startup
 from vllm_neuron.device.interface import Mode, Outputs, Row
-from vllm_neuron.device.spec import Speculation
+from vllm_neuron.device.spec import PLAIN_GRAPHS, Speculation
 from vllm_neuron.frameworks.registry import NXDI
 
 BAD = 1  # Neither a prompt nor padding has this token.
@@ -41,7 +41,9 @@ def assert_only_bad_rows_are_marked(device, llama, mode=Mode.PLAIN, token=7):
     assert good.tokens == llama.greedy([*prompt(6), token], max(len(good.tokens), 1))
 
 
-@pytest.mark.parametrize("changes", [{"tp": 2}, {"plain_graphs": True}], ids=["tp2", "plain"])
+@pytest.mark.parametrize(
+    "changes", [{"tp": 2}, {"fallbacks": {PLAIN_GRAPHS}}], ids=["tp2", "plain"]
+)
 def test_a_librarys_sampler(llama, tmp_path, changes):
     if "plain_graphs" in changes:
         sdk.require(NXDI)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.devices import NGRAM, conforms, make_spec
+from vllm_neuron.device.spec import PLAIN_GRAPHS
 from vllm_neuron.frameworks.registry import NXDI
 
 BUILDS = {
@@ -20,8 +21,8 @@ BUILDS = {
     "paged": {"paged": True},
     "paged-one-short-slot": {"paged": True, "slots": 1, "max_len": 64},
     "paged-long": {"paged": True, "max_len": 700, "slots": 2},
-    "paged-plain-graphs": {"paged": True, "plain_graphs": True},
-    "speculation-plain-graphs": {"speculation": NGRAM, "plain_graphs": True, "max_len": 100},
+    "paged-plain-graphs": {"paged": True, "fallbacks": {PLAIN_GRAPHS}},
+    "speculation-plain-graphs": {"speculation": NGRAM, "fallbacks": {PLAIN_GRAPHS}, "max_len": 100},
     "no-logits": {"sampling": "device", "max_len": 64, "overrides": {"output_logits": False}},
     "paged-no-logits-synchronous": {
         "paged": True,

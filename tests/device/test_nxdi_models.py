@@ -92,7 +92,7 @@ def described(model_type, changes, **settings):
 def check(model, cases=CASES, too_new=False, **settings):
     spec = make_spec(NXDI, model, **({"max_len": 48, "slots": 2} | settings))
     if IS_OLDEST and (too_new or spec.model.config["model_type"] == "gemma3_text"):
-        assert "before release 0.8" in support.why_unsupported(spec)
+        assert "before release 0.8" in support.why_unsupported(spec.target)
     else:
         conforms(spec, model, cases)
 
@@ -109,9 +109,9 @@ def test_architecture(models, model_type):
 @pytest.mark.parametrize("model_type", [name for name in ARCHITECTURES if name != "llama"])
 def test_paged(models, model_type):
     if not ARCHITECTURES[model_type].paged:
-        assert "no paged cache" in support.why_no_paging(described(model_type, {}))
+        assert "no paged cache" in support.why_no_paging(described(model_type, {}).target)
         return
-    assert support.why_no_paging(described(model_type, {})) is None
+    assert support.why_no_paging(described(model_type, {}).target) is None
     cases = [generation.staggered_batches, generation.chunks_and_prefix_hits]
     check(tiny(models, model_type), cases, paged=True)
 
@@ -141,7 +141,9 @@ def test_heads_padded_within_their_groups(models):
 
 def test_heads_of_a_fused_checkpoint_are_not_padded():
     with pytest.raises(UnsupportedError, match="no separate k_proj"):
-        kv_heads.copy_heads({"qkv_proj.weight": torch.ones(8)}, described("llama", ODD_HEADS, tp=2))
+        kv_heads.copy_heads(
+            {"qkv_proj.weight": torch.ones(8)}, described("llama", ODD_HEADS, tp=2).target
+        )
 
 
 @pytest.mark.parametrize(("size", "max_len"), [(16, 48), (150, 200)])
@@ -159,7 +161,7 @@ def test_window_as_a_mask(models):
 
 @pytest.mark.parametrize("model_type", ["mistral", "gemma3_text"])
 def test_no_paging_past_a_window(model_type):
-    assert "local attention" in support.why_no_paging(described(model_type, WINDOW))
+    assert "local attention" in support.why_no_paging(described(model_type, WINDOW).target)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -167,7 +169,7 @@ def test_lora(models, model_type):
     since = ARCHITECTURES[model_type].lora_since
     if since is None or support.release() < since:
         cause = "before release" if IS_OLDEST and model_type == "gemma3_text" else "LoRA"
-        assert cause in support.why_unsupported(described(model_type, {}, lora=LORA))
+        assert cause in support.why_unsupported(described(model_type, {}, lora=LORA).target)
         return
     model = tiny(models, model_type)
     adapted = model.with_adapter("all", 1, r=4, target_modules="all-linear")
@@ -242,7 +244,7 @@ REFUSED = [
 def test_refusal(model_type, changes, settings, cause):
     if IS_OLDEST and model_type in ("mistral", "gemma3_text"):
         cause = "before release 0.8"
-    assert cause in support.why_unsupported(described(model_type, changes, **settings))
+    assert cause in support.why_unsupported(described(model_type, changes, **settings).target)
 
 
 def test_class_that_a_user_registers(models, monkeypatch):
@@ -261,7 +263,7 @@ def test_class_that_a_user_registers(models, monkeypatch):
 
     config = spec.model.config | {"model_type": "house"}
     spec = replace(spec, model=replace(spec.model, config=config))
-    assert "no text model of type 'house'" in support.why_unsupported(spec)
+    assert "no text model of type 'house'" in support.why_unsupported(spec.target)
     monkeypatch.setitem(transformers.CONFIG_MAPPING._extra_content, "house", HouseConfig)
     monkeypatch.setitem(
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content,

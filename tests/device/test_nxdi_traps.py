@@ -80,7 +80,7 @@ def test_a_fixed_key_is_refused(llama, key, value):
 def configured(spec, **extra):
     from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 
-    return inference_config(spec, model_class(spec.model.config["model_type"]), **extra)
+    return inference_config(spec.target, model_class(spec.model.config["model_type"]), **extra)
 
 
 def test_a_fixed_key_may_repeat_its_value(llama):

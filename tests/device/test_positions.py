@@ -20,11 +20,13 @@ both_forms = pytest.mark.parametrize("cpu", [True, False], ids=["cpu-mode", "tra
 
 
 def loaded(spec):
-    return weights.fill(weights.empty_model(spec), spec)
+    return weights.fill(weights.empty_model(spec.target), spec.target)
 
 
 def assembled(model, spec):
-    return builder.for_cpu(model, spec) if spec.cpu else builder.for_tracing(model, spec)
+    return (
+        builder.for_cpu(model, spec.target) if spec.cpu else builder.for_tracing(model, spec.target)
+    )
 
 
 @both_forms
@@ -34,7 +36,7 @@ def test_llama_4_scales_each_row_by_its_own_position(models, cpu):
     # Before floor_scale, crossing it while decoding, and past three times it.
     sequences = [prompt(length) for length in (6, 14, 41)]
     with closing(
-        builder.device(builder.Eager(assembled(loaded(spec), spec)), spec, Plan(1))
+        builder.device(builder.Eager(assembled(loaded(spec), spec)), spec.target, Plan(1))
     ) as device:
         device.submit(
             [Row(at, 0, each[:-4], Outputs.LOGITS) for at, each in enumerate(sequences)]

@@ -13,7 +13,7 @@ from tests.support.models import prompt
 from vllm_neuron.checks.conformance import adapters, exact, generation
 from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import Lora
+from vllm_neuron.device.spec import PLAIN_GRAPHS, Lora
 from vllm_neuron.errors import DeviceLostError, UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.checks import equivalence
@@ -74,7 +74,7 @@ def test_architecture(models, model_type):
     [
         {"max_len": 700, "slots": 3},
         {"cpu": False, "tp": 2, "paged": True, "max_len": 160, "lora": Lora(2, 8)},
-        {"cpu": False, "max_len": 64, "dtype": "bfloat16", "plain_graphs": True},
+        {"cpu": False, "max_len": 64, "dtype": "bfloat16", "fallbacks": {PLAIN_GRAPHS}},
     ],
     ids=["cpu", "two-cores-paged-adapters", "plain-bfloat16"],
 )
@@ -101,7 +101,7 @@ def test_a_stage_reads_and_holds_only_its_share(models, monkeypatch):
     model = models.get("llama", num_hidden_layers=10)
     counts = stages.balanced(meta_model(model.checkpoint), 3)
     spec = make_spec(STATIC, model, max_len=16, slots=1, stages=counts)
-    equivalence.require(spec)  # The random weights of its small copy are not counted.
+    equivalence.require(spec.target)  # The random weights of its small copy are not counted.
     whole, read, values = 4 * model.hf.num_parameters(), [], loader._values
     monkeypatch.setattr(loader, "_values", lambda *a: (read.append(values(*a)), read[-1])[1])
     assert sum(counts) == 10 and counts[1] > counts[0]  # The first also has the embeddings.

@@ -197,7 +197,7 @@ def test_8_bit_weights_are_those_of_the_float_model(llama, tmp_path):
     model, logits = quantized(llama, "awq", tmp_path / "awq"), []
     for each in model, model.floats:
         spec = make_spec(sdk.FRAMEWORK, each, **SMALL, quantization="s8")
-        with opened(frameworks.get(sdk.FRAMEWORK).with_own_settings(spec)) as device:
+        with opened(frameworks.with_own_settings(spec)) as device:
             (result,) = device.submit([Row(0, 0, prompt(9), Outputs.LOGITS)])()
         logits.append(torch.tensor(result.logits[0]))
     assert torch.equal(*logits)
@@ -206,7 +206,9 @@ def test_8_bit_weights_are_those_of_the_float_model(llama, tmp_path):
 
 def test_a_quantized_checkpoint_shares_the_build_of_its_float_model(llama, tmp_path):
     model = quantized(llama, "fp8-tensor", tmp_path / "fp8")
-    keys = [key.of_graphs(make_spec(STATIC, each, cpu=False), str) for each in (llama, model)]
+    keys = [
+        key.of_graphs(make_spec(STATIC, each, cpu=False).target, str) for each in (llama, model)
+    ]
     assert keys[0].digest == keys[1].digest
 
 

@@ -79,11 +79,11 @@ def test_quantized_weights_are_used_and_close(llama, dtype, cosine):
     ],
 )
 def test_a_model_that_would_run_wrongly_is_refused(models, model_type, changes, cause):
-    assert cause in why_unsupported(make_spec(TNX, models.get(model_type, **changes)))
+    assert cause in why_unsupported(make_spec(TNX, models.get(model_type, **changes)).target)
 
 
 def test_lora_is_refused(llama):
-    assert "no LoRA" in why_unsupported(make_spec(TNX, llama, lora=Lora(1, 8)))
+    assert "no LoRA" in why_unsupported(make_spec(TNX, llama, lora=Lora(1, 8)).target)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tests.support import sdk
 from tests.support.architectures import tiny
 from tests.support.devices import conforms, make_spec
 from vllm_neuron.checks.conformance import exact, generation
+from vllm_neuron.device.spec import PLAIN_GRAPHS
 from vllm_neuron.frameworks.registry import NXDI, STATIC
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's tracer")
@@ -30,7 +31,7 @@ def test_nxdis_graphs_with_the_exact_sampler_have_no_wrong_split(llama):
 @pytest.mark.parametrize("is_plain", [False, True], ids=["default", "plain"])
 def test_a_tied_head_is_supplied_at_degree_1(models, is_plain):
     model = models.get("llama", tie_word_embeddings=True)
-    conforms(static(model, plain_graphs=is_plain), model, CASES)
+    conforms(static(model, fallbacks={PLAIN_GRAPHS} if is_plain else set()), model, CASES)
 
 
 @pytest.mark.skipif(not sdk.IN_CHILD, reason="under transformers 4 the routers are our own")
@@ -39,7 +40,7 @@ def test_a_router_needs_no_sort_and_no_top_k_of_the_sdk(models, monkeypatch, mod
     """Mixtral's top-k is sorted, and DeepSeek's is not."""
     monkeypatch.setenv("SDK_ON_CPU_COMPILE_FAILS", "sampler")
     model = tiny(models, model_type)
-    conforms(static(model, plain_graphs=True), model, CASES[:1])
+    conforms(static(model, fallbacks={PLAIN_GRAPHS}), model, CASES[:1])
 
 
 @pytest.mark.parametrize(

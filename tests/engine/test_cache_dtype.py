@@ -106,7 +106,7 @@ def test_each_kind_of_graph_conforms(models, llama, build):
         "ngram": {"speculation": NGRAM},
         "fused": {"speculation": Speculation("draft_model", 3, llama.checkpoint, fused=True)},
     }.get(build, {})
-    spec = make_spec(sdk.FRAMEWORK, model, **{"max_len": 100, "overrides": FP8} | changes)
+    spec = make_spec(sdk.FRAMEWORK, model, **{"max_len": 100, "cache_dtype": "fp8"} | changes)
     assert conforms(spec, model).has_8_bit_cache
 
 
@@ -114,7 +114,7 @@ def test_each_kind_of_graph_conforms(models, llama, build):
 def test_the_estimate_counts_a_byte_for_each_element(llama, spelling):
     plain = resolved(llama, enable_prefix_caching=False)
     narrow = resolved(llama, enable_prefix_caching=False, kv_cache_dtype=spelling)
-    assert narrow == replace(plain, overrides=FP8)
+    assert narrow == replace(plain, cache_dtype="fp8")
     assert Footprint.of(narrow).cache * 4 == Footprint.of(plain).cache
 
 
@@ -159,7 +159,7 @@ def test_every_fallback_keeps_it(llama, monkeypatch):
     with pytest.raises(NoFallbackError) as end:
         for _ in range(20):
             specs.append(chain.step_down(specs[-1], Failure("compile", "It failed."))[0])
-    assert {spec.overrides["kv_cache_dtype"] for spec in specs} == {"fp8"}
+    assert {spec.cache_dtype for spec in specs} == {"fp8"}
     if IS_RECENT_NXDI:
         assert len(specs) > 2 and "remove --kv-cache-dtype" in str(end.value)
 

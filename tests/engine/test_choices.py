@@ -12,10 +12,10 @@ from tests.support import sdk
 from tests.support.engines import configure, engine, params, variables
 from tests.support.models import eagle3_pair, eagle_pair
 from tests.support.pictures import drawn, with_processor
-from vllm_neuron.builds.key import GRAPH_FORMAT
+from vllm_neuron.builds import graph_code
 from vllm_neuron.builds.manifest import Manifest
 from vllm_neuron.compat import versions
-from vllm_neuron.settings import draft_method
+from vllm_neuron.settings import speculation
 from vllm_neuron.settings.resolve import spec_of, user_args_of
 
 
@@ -27,8 +27,8 @@ def from_flags(*flags):
 
 def test_one_core_contradicts_a_build_for_two(llama, tmp_path):
     fields = {
-        "framework": sdk.FRAMEWORK, "graph_format": GRAPH_FORMAT, "tensor_parallel_size": 2,
-        "max_num_seqs": 2, "max_model_len": 128, "dtype": "float32",
+        "framework": sdk.FRAMEWORK, "graph_format": graph_code.digest(sdk.FRAMEWORK),
+        "tensor_parallel_size": 2, "max_num_seqs": 2, "max_model_len": 128, "dtype": "float32",
     }  # fmt: skip
     (tmp_path / "model.pt").write_text("graphs")
     Manifest.seal(tmp_path, "graphs", llama.path, fields)
@@ -56,7 +56,7 @@ def test_a_share_of_memory_counts_as_chosen_only_if_it_was_passed(llama):
 def test_a_drafts_files_say_its_method(models, llama, tmp_path):
     def method(draft, name):
         folder = shutil.copytree(draft.path, tmp_path / name)
-        return draft_method.completed({"speculative_config": {"model": f"{folder}/"}})["method"]
+        return speculation.with_method({"speculative_config": {"model": f"{folder}/"}})["method"]
 
     assert method(eagle_pair(models)[1], "head") == "eagle"
     assert method(eagle3_pair(models)[1], "EAGLE-LLaMA3") == "eagle3"

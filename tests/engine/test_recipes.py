@@ -13,6 +13,7 @@ from tests.support.devices import conforms, make_spec
 from tests.support.engines import Request, configure, engine, only_on, params, variables
 from tests.support.models import eagle_pair, prompt
 from vllm_neuron.cli.compile import engine_arguments
+from vllm_neuron.device.spec import PLAIN_GRAPHS
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.settings.resolve import spec_of
 
@@ -114,7 +115,7 @@ def launch(model, flags, overrides):
 def library_settings(spec):
     from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 
-    return inference_config(spec, model_class("llama")).neuron_config
+    return inference_config(spec.target, model_class("llama")).neuron_config
 
 
 @pytest.mark.parametrize("name", LINES)
@@ -152,7 +153,9 @@ def test_eagle_says_that_it_turns_prefix_caching_off(eagle, log):
 
 @pytest.mark.slow
 def test_the_first_fallback_of_prefix_caching_without_bucketing(llama):
-    conforms(make_spec(NXDI, llama, paged=True, overrides=UNBUCKETED, plain_graphs=True), llama)
+    conforms(
+        make_spec(NXDI, llama, paged=True, overrides=UNBUCKETED, fallbacks={PLAIN_GRAPHS}), llama
+    )
 
 
 def test_prefix_caching_without_bucketing(llama, log):

@@ -69,4 +69,4 @@ def test_only_a_model_that_needs_transformers_5_gets_it(models, monkeypatch):
     ).newer_transformers
     for model_type, release in ("qwen3_moe", "4"), ("gpt_oss", "5"), ("ministral3", "5"):
         spec = spec_of(engines.configure(tiny(models, model_type), "static"))
-        assert key.of_graphs(spec, str).fields["version.transformers"][0] == release
+        assert key.of_graphs(spec.target, str).fields["version.transformers"][0] == release

@@ -203,7 +203,7 @@ def test_bidirectional_attention_needs_a_transformers_that_knows_it(models):
     saved = models.get("gemma3_text", head_dim=16).checkpoint
     config = saved.config | {"use_bidirectional_attention": True}
     spec = Spec(STATIC, replace(saved, config=config, pooling="mean"), "float32", 64, 2, cpu=True)
-    assert ("use_bidirectional_attention" in (why_unsupported(spec) or "")) == sdk.IS_V0
+    assert ("use_bidirectional_attention" in (why_unsupported(spec.target) or "")) == sdk.IS_V0
 
 
 @pytest.mark.parametrize("is_offline", [False, True])

@@ -134,7 +134,7 @@ def test_an_error_in_a_block_reaches_its_caller_alone(model, llama):
 
 @pytest.mark.parametrize("where", ["neuron", "static"])
 def test_on_compiled_graphs(llama, where):
-    captures = where == "static" or sdk.NAME == "nxdi-0.9"
+    captures = where == "static"
     taps = ["model.layers.*.mlp.output", "model.layers.0.self_attn.output", "model.layers.0.output"]
     if not captures:
         with (

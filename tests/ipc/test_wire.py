@@ -30,16 +30,16 @@ def through_json(value):
 def test_a_spec():
     model = Checkpoint("m", {"model_type": "llama"}, "main", True, "mean", {}, {}, "token", [1])
     model = replace(model, is_random=True)
-    spec = Spec(
+    shared = (
         "framework", model, "float32", 256, 4, 2, True, "host", Paging(16, 9, 64), [32], [64], 8,
-        Speculation("eagle", 3, model, True, 1, 2), Lora(2, 8, ["q_proj"], {"a": "/a"}), "s8",
-        {"fused_qkv": True}, ["model.layers.0"], adopted=Adopted(True, False), build="/build",
-        stages=[3, 4], stage=1, suppressed_tokens=[3],
+        Lora(2, 8, ["q_proj"]), "s8", "fp8", {"fused_qkv": True}, ["model.layers.0"], True, True,
+        Adopted(True, False), frozenset({"plain graphs"}), True, [3, 4], 1,
     )  # fmt: skip
-    spec = replace(spec, **{name: True for name, value in vars(spec).items() if value is False})
-    for each in spec, model, spec.speculation, spec.lora:
+    spec = Spec(*shared, Speculation("eagle", 3, model, True, 1, 2), [3], {"a": "/a"})
+    for each in spec, spec.target, model, spec.speculation, spec.lora:
         assert_no_default(each)
-    assert Spec.from_dict(through_json(spec.to_dict())) == spec
+    for each in spec, spec.target:
+        assert type(each).from_dict(through_json(each.to_dict())) == each
 
 
 @pytest.mark.parametrize(

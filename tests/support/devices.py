@@ -29,7 +29,7 @@ def make_spec(framework, model, paged=False, **changes):
 
 @contextmanager
 def opened(spec, **places):
-    assert frameworks.get(spec.framework).why_unsupported(spec) is None
+    assert frameworks.get(spec.framework).why_unsupported(spec.target) is None
     variables = {"VLLM_NEURON_PYTHON": places["python"]} if places.get("python") else {}
     with mock.patch.dict(os.environ, variables), memory.counting(spec, variables) as estimates:
         loader = BuildLoader(LoadOptions(**places))

@@ -1,7 +1,8 @@
 """Reads and fills the folder that NEURON_COMPILED_ARTIFACTS names.
 
 The folder belongs to the user, so we add files to it and never delete any of theirs. If its
-build is outdated, a current one goes into a subfolder, which is then used in its place.
+build is outdated, a current one goes into a subfolder, which is then used in its place. Each
+graph format has a subfolder of its own, so several releases can serve from one folder.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_neuron.builds import failures, manifest
-from vllm_neuron.builds.key import GRAPH_FORMAT, Key, is_outdated
+from vllm_neuron.builds.key import Key, current_format, is_outdated
 from vllm_neuron.builds.manifest import DamagedError, Manifest
 from vllm_neuron.builds.store import locked
 from vllm_neuron.errors import UnsupportedError, build_mismatch, differences
@@ -40,12 +41,12 @@ def holds_outdated(folder: Path) -> bool:
 
 def successor(folder: Path) -> Path:
     """Returns the subfolder for a current build, in a folder whose own build is outdated."""
-    return folder / f"graph-format-{GRAPH_FORMAT}"
+    return folder / f"graph-format-{current_format(read(folder).fields)}"
 
 
 def newest(folder: Path) -> Path:
     """Returns the folder's successor if that has a build, and otherwise the folder."""
-    return successor(folder) if is_ours(successor(folder)) and holds_outdated(folder) else folder
+    return successor(folder) if holds_outdated(folder) and is_ours(successor(folder)) else folder
 
 
 def is_unfinished(folder: Path) -> bool:

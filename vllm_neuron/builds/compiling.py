@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vllm_neuron.builds.compiler_errors import HOST_MEMORY, KNOWN_ERRORS, identify
 from vllm_neuron.device.interface import DeviceFactory
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.footprint import Footprint, gib
 from vllm_neuron.machine import hardware
@@ -41,12 +41,10 @@ class CompileError(RuntimeError):
         super().__init__(message)
         self.code = code  # A key of KNOWN_ERRORS, or None if the error is not known.
         self.graph = graph  # A key of _KINDS, if only graphs of that kind failed.
-        self.part: str | None = (
-            None  # The name of the Part that failed, which the BuildLoader adds.
-        )
+        self.part: str | None = None  # The name of the failed Part. The BuildLoader adds it.
 
 
-def compile_graphs(factory: DeviceFactory, spec: Spec, folder: Path, work: Path) -> None:
+def compile_graphs(factory: DeviceFactory, spec: GraphSpec, folder: Path, work: Path) -> None:
     """Compiles one part into ``folder``.
 
     The compiler's logs go to the scratch folder ``work``, which is emptied first, and is kept only

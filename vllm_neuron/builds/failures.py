@@ -29,7 +29,7 @@ class Failure:
     cause: str  # What went wrong, as a whole sentence.
     code: str | None = None  # The compiler's or the runtime's error code, if we know what it means.
     part: str | None = None  # The name of the Part that is to blame, if that is known.
-    graph: str | None = None  # "prefill" or "decode", if only graphs of that kind failed.
+    graph: str | None = None  # "prefill", "decode", "score" or "sampler", if only that failed.
 
     @property
     def known(self) -> KnownError | None:

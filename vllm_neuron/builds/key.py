@@ -1,8 +1,9 @@
-"""The key of a build, which holds every setting that affects the build and nothing else.
+"""The key of a build: the part's whole GraphSpec, the tools' versions, and our own graph code.
 
-A field is named after the flag or variable with which the user sets it. The field of a feature that
-is off is left out, so that a new feature does not outdate the builds that lack it. A null in
-config.json or among the overrides stays, since leaving its key out may mean another value.
+A field of the GraphSpec enters the key under its own name, unless ``_spelled`` names it after the
+flag or variable with which the user sets it. So no field can be forgotten. A feature that is off is
+left out. A null in config.json or among the overrides stays, since leaving its key out may mean
+another value.
 """
 
 from __future__ import annotations
@@ -12,20 +13,17 @@ import json
 import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.builds import graph_code
+from vllm_neuron.device.spec import GraphSpec, Role
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.registry import FRAMEWORKS
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
-
-# Raise this whenever our own code changes any graph, or the way in which one is called. Builds of
-# another format are then compiled again.
-GRAPH_FORMAT = 4
 
 Fields = dict[str, Any]
 # A function that takes a model's folder and returns the digest of its weights.
@@ -43,8 +41,11 @@ _IGNORED_OVERRIDES = "skip_warmup", "quantized_checkpoints_path", "compilation_w
 _IGNORED_FLAGS = "--cache_dir", "--no_cache", "--retry_failed_compilation", "--verbose", "--logfile"
 # The fields with these prefixes hold values as the user wrote them.
 _VERBATIM = "config.", "draft.", "whole.", "override."
-# The switches of a Spec that no user sets. A start turns them on when the usual graphs will not do.
-FALLBACK_FIELDS = "plain_graphs", "few_buckets", "high_instruction_limit"
+# These fields of a Checkpoint say where its weights are, how they are stored, or what the host does
+# with a graph's output. The code that it may bring is keyed by its contents.
+_IGNORED_OF_CHECKPOINT = (
+    "path revision trust_remote_code stored_format is_random pooling label_tokens".split()
+)
 
 
 @dataclass(frozen=True)
@@ -59,30 +60,40 @@ class Key:
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
-def of_graphs(spec: Spec, weights: WeightsDigest) -> Key:
-    """Returns the key of one part's compiled graphs. ``spec`` is that part's Spec."""
-    description = frameworks.describe(spec)
-    fields = _shapes(spec) | _features(spec) | _model("config", spec.model) | _tools(spec)
-    fields |= {f"override.{k}": v for k, v in spec.overrides.items() if k not in _IGNORED_OVERRIDES}
+def of_graphs(part: GraphSpec, weights: WeightsDigest) -> Key:
+    """Returns the key of one part's compiled graphs."""
+    description = frameworks.get(part.framework).describe(part)
+    spelled = _spelled(part)
+    fields = _tools(part)
+    for name, value in part.to_dict().items():
+        fields |= spelled.get(name, {name: value or None})
     fields |= description.key_fields
-    models = {"weights": spec.model}
-    if spec.is_fused:
-        fields |= _model("draft", spec.draft)
-        models["draft.weights"] = spec.draft
     if description.build_holds_weights:
-        fields |= {name: _weights(model, weights) for name, model in models.items()}
-    fields["graph_format"] = GRAPH_FORMAT
-    return _key("graphs", spec, fields | {"code": _digest_of(description.own_code)})
+        models = {"weights": part.model, "draft.weights": part.fused_draft}
+        fields |= {name: _weights(model, weights) for name, model in models.items() if model}
+    fields["graph_format"] = graph_code.digest(part.framework)
+    return _key("graphs", part, fields | {"code": _digest_of(description.own_code)})
+
+
+def current_format(fields: Fields) -> str:
+    """Returns the graph format that this release gives to a build of the same framework."""
+    name = fields["framework"]
+    return graph_code.digest(name) if name in FRAMEWORKS else "unknown"
 
 
 def is_outdated(fields: Fields) -> bool:
-    """Whether these are the fields of graphs, or of their failure, from an earlier release."""
-    return "framework" in fields and fields.get("graph_format", 0) < GRAPH_FORMAT
+    """Whether these are the fields of graphs, or of their failure, that other code has made."""
+    return "framework" in fields and fields.get("graph_format") != current_format(fields)
 
 
-def of_quantized_weights(spec: Spec, weights: WeightsDigest) -> Key:
+def field_of(step: str) -> str:
+    """Returns the name of the field that is set while a fallback is in force."""
+    return step.replace(" ", "_")
+
+
+def of_quantized_weights(spec: GraphSpec, weights: WeightsDigest) -> Key:
     """Returns the key of the 8-bit checkpoint that is made from the model's weights."""
-    quantized = frameworks.describe(spec).quantized_checkpoint
+    quantized = frameworks.get(spec.framework).describe(spec).quantized_checkpoint
     assert quantized is not None
     return _key("weights", spec, quantized.key_fields | {"weights": _weights(spec.model, weights)})
 
@@ -91,8 +102,8 @@ def _weights(model: Checkpoint, digest: WeightsDigest) -> str:
     return "random" if model.is_random else digest(model.path)
 
 
-def _key(kind: str, spec: Spec, fields: Fields) -> Key:
-    given = {
+def _key(kind: str, spec: GraphSpec, fields: Fields) -> Key:
+    kept = {
         name: value
         for name, value in fields.items()
         if value is not None or name.startswith(_VERBATIM)
@@ -100,60 +111,69 @@ def _key(kind: str, spec: Spec, fields: Fields) -> Key:
     folders = Path(spec.model.path).parts
     # In Hugging Face's cache, the files of org/name lie under a folder called models--org--name.
     hub_ids = [folder[8:].replace("--", "/") for folder in folders if folder.startswith("models--")]
-    return Key(kind, (hub_ids or [spec.model.path])[-1], json.loads(json.dumps(given)))
+    return Key(kind, (hub_ids or [spec.model.path])[-1], json.loads(json.dumps(kept)))
 
 
-def _shapes(spec: Spec) -> Fields:
-    fields: Fields = {
-        "framework": spec.framework,
-        "dtype": spec.dtype,
-        "max_model_len": spec.max_len,
-        "max_num_seqs": spec.slots,
-        "tensor_parallel_size": spec.tp,
-        "enable_prefix_caching": spec.paging is not None,
-        "NEURON_CONTEXT_LENGTH_BUCKETS": spec.prefill_buckets,
-        "NEURON_TOKEN_GEN_BUCKETS": spec.decode_buckets,
+def _spelled(part: GraphSpec) -> dict[str, Fields]:
+    """Returns, for each field of a GraphSpec that users know by other names, its key fields."""
+    sees = part.takes_images or part.is_tower
+    layers = part.stage is not None and part.stage_layers
+    paging, lora = (asdict(each) if each else {} for each in (part.paging, part.lora))
+    overrides = {k: v for k, v in part.overrides.items() if k not in _IGNORED_OVERRIDES}
+    return {
+        "model": _model(part.model, "config", "", sees),
+        "fused_draft": _model(part.draft, "draft", "draft.") if part.fused_draft else {},
+        "max_len": {"max_model_len": part.max_len},
+        "slots": {"max_num_seqs": part.slots},
+        "tp": {"tensor_parallel_size": part.tp},
+        "sampling": {"VLLM_NEURON_SAMPLING": part.sampling},
+        "paging": {"enable_prefix_caching": bool(paging)}
+        | _renamed(paging, num_blocks="num_gpu_blocks_override", chunk="max_num_batched_tokens"),
+        "prefill_buckets": {"NEURON_CONTEXT_LENGTH_BUCKETS": part.prefill_buckets},
+        "decode_buckets": {"NEURON_TOKEN_GEN_BUCKETS": part.decode_buckets},
+        "scoring_width": {"VLLM_NEURON_SCORING_WIDTH": part.scoring_width or None},
+        "lookahead": {"num_speculative_tokens": part.lookahead or None},
+        "lora": _renamed(lora, max_rank="max_lora_rank", target_modules="lora_target_modules"),
+        "cache_dtype": {"override.kv_cache_dtype": part.cache_dtype} if part.cache_dtype else {},
+        "overrides": _prefixed("override", overrides),
+        "role": {"fused_speculation" if part.is_fused else "images": part.role}
+        if part.role is not Role.MODEL
+        else {},
+        "takes_images": {"images": "decoder"} if part.takes_images else {},
+        "takes_prompt_embeds": {"enable_prompt_embeds": part.takes_prompt_embeds or None},
+        "suppressed_count": {"suppressed_tokens": part.suppressed_count or None},
+        "fallbacks": {field_of(step): True for step in part.fallbacks},
+        "newer_transformers": {"version.transformers": installed.current().newer_transformers}
+        if part.newer_transformers
+        else {},
+        "stages": {"pipeline_parallel_size": len(part.stages) or None},
+        "stage": {"layers": f"{layers[0]} to {layers[-1]}" if layers else None},
     }
-    if spec.stage is not None:
-        fields |= {"pipeline_parallel_size": len(spec.stages)}
-        fields |= {"layers": f"{spec.stage_layers[0]} to {spec.stage_layers[-1]}"}
-    if spec.paging:
-        fields |= {"block_size": spec.block_size, "num_gpu_blocks_override": spec.num_blocks}
+
+
+def _model(model: Checkpoint, config_name: str, prefix: str, sees: bool = False) -> Fields:
+    """Returns a Checkpoint's key fields. Its whole config counts only if the part ``sees``."""
+    rest = {k: v for k, v in vars(model).items() if k not in _IGNORED_OF_CHECKPOINT}
+    rest["runner"] = None if model.task.generates else "pooling"
+    configs = {config_name: rest.pop("config"), "whole": rest.pop("whole_config") or {}}
+    fields = {prefix + name: value for name, value in rest.items() if value}
+    for name in configs if sees else [config_name]:
+        shaping = {k: v for k, v in configs[name].items() if k not in _IGNORED_CONFIG}
+        fields |= _prefixed(name, shaping)
     return fields
 
 
-def _features(spec: Spec) -> Fields:
-    fields: Fields = {
-        "num_speculative_tokens": spec.lookahead or None,
-        "fused_speculation": spec.speculation.method
-        if spec.speculation and spec.is_fused
-        else None,
-    }
-    fields |= {"VLLM_NEURON_SCORING_WIDTH": spec.scoring_width or None}
-    fields |= {"runner": None if spec.task.generates else "pooling", "taps": spec.taps or None}
-    fields |= {name: getattr(spec, name) or None for name in FALLBACK_FIELDS}
-    fields["suppressed_tokens"] = len(spec.suppressed_tokens) or None
-    fields["classifier"] = spec.model.classifier
-    fields |= {"enable_prompt_embeds": spec.takes_prompt_embeds or None}
-    if spec.takes_images or spec.is_tower:
-        whole = replace(spec.model, config=spec.model.whole_config or {})
-        fields |= {"images": "tower" if spec.is_tower else "decoder"} | _model("whole", whole)
-    if lora := spec.lora:
-        fields |= {"max_loras": lora.max_loras, "max_lora_rank": lora.max_rank}
-        fields["lora_target_modules"] = lora.target_modules
-    return fields
+def _renamed(values: Fields, **names: str) -> Fields:
+    return {names.get(name, name): value for name, value in values.items()}
 
 
-def _model(prefix: str, model: Checkpoint) -> Fields:
-    return {f"{prefix}.{k}": v for k, v in model.config.items() if k not in _IGNORED_CONFIG}
+def _prefixed(prefix: str, values: Fields) -> Fields:
+    return {f"{prefix}.{name}": value for name, value in values.items()}
 
 
-def _tools(spec: Spec) -> Fields:
+def _tools(spec: GraphSpec) -> Fields:
     """Returns the fields for the target chip, the SDK's versions and the compiler's settings."""
-    survey = installed.current()
-    versions: Fields = dict(survey.versions)
-    if spec.newer_transformers:
-        versions["transformers"] = survey.newer_transformers
+    versions = installed.current().versions
     fields: Fields = {"target": hardware.target()}
     fields |= {
         f"version.{name}": versions.get(name) for name in FRAMEWORKS[spec.framework].keyed_versions

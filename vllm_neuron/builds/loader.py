@@ -16,7 +16,7 @@ from vllm_neuron.builds import artifacts, compiling, failures, key, weights
 from vllm_neuron.builds.shared import SharedCache
 from vllm_neuron.builds.store import Store, default_root, locked
 from vllm_neuron.device.interface import Device, DeviceFactory
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.local import LocalFactory
@@ -74,16 +74,17 @@ class BuildLoader:
             self.close()
             raise
 
-    def build(self, spec: Spec) -> dict[Part, Spec]:
+    def build(self, spec: Spec) -> dict[Part, Build]:
         return self.export(self.prepare(spec), [])
 
-    def prepare(self, spec: Spec) -> dict[Part, Spec]:
+    def prepare(self, spec: Spec) -> dict[Part, Build]:
         """Returns the Spec's parts, each with a build that was found in a cache or compiled.
 
         No build is copied to NEURON_COMPILED_ARTIFACTS yet; ``export`` does that.
         """
+        prepared = {name: Build(part) for name, part in spec.parts().items()}
         if spec.cpu:
-            return spec.parts()
+            return prepared
         compiling.warn_of_host_memory(spec, will_trace=not self.has(spec))
         if self.outdated:
             logger.warning(
@@ -91,7 +92,6 @@ class BuildLoader:
                 "sizes. The graphs come from the compile cache, or are compiled into it. %s",
                 self.outdated, UPGRADE,
             )  # fmt: skip
-        prepared = spec.parts()
         for name, part in spec.compiled_parts().items():
             try:
                 prepared[name] = self._with_graphs(self._with_weights(part), name.value)
@@ -100,22 +100,24 @@ class BuildLoader:
                 raise
         return prepared
 
-    def export(self, parts: dict[Part, Spec], steps: list[failures.Fallback]) -> dict[Part, Spec]:
+    def export(
+        self, builds: dict[Part, Build], steps: list[failures.Fallback]
+    ) -> dict[Part, Build]:
         """Copies the builds to NEURON_COMPILED_ARTIFACTS, if that is set and lacks them."""
-        if not (named := self._load_options.artifacts) or parts[Part.TARGET].adopted:
-            return parts
-        exported = dict(parts)
-        for name, part in parts.items():
-            if part.cpu:
+        if not (named := self._load_options.artifacts) or builds[Part.TARGET].part.adopted:
+            return builds
+        exported = dict(builds)
+        for name, (part, built) in builds.items():
+            if not built:
                 continue
             if not artifacts.is_ours(folder := named / name.value):
-                artifacts.fill(folder, Path(str(part.build)), steps if name is Part.TARGET else [])
+                artifacts.fill(folder, Path(built), steps if name is Part.TARGET else [])
                 artifacts.require_match(folder, key.of_graphs(part, self._weights))
-            exported[name] = replace(part, build=str(folder))
+            exported[name] = Build(part, str(folder))
         return exported
 
-    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
-        return self._factory.load(spec, parts)
+    def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
+        return self._factory.load(spec, builds)
 
     def has(self, spec: Spec) -> bool:
         """Whether the Spec's graphs exist already, in a cache or in the user's folder."""
@@ -163,14 +165,14 @@ class BuildLoader:
         python = self._load_options.python
         return RemoteFactory(python, self._load_options.step_timeout) if python else LocalFactory()
 
-    def _with_graphs(self, part: Spec, subfolder: str) -> Spec:
+    def _with_graphs(self, part: GraphSpec, subfolder: str) -> Build:
         """Returns the part with its build, from the user's folder, a cache or a new compile."""
         if named := self._load_options.artifacts:
             if part.adopted:
-                return replace(part, build=str(named))
+                return Build(part, str(named))
             if artifacts.is_ours(named / subfolder):
                 artifacts.require_match(named / subfolder, key.of_graphs(part, self._weights))
-                return replace(part, build=str(named / subfolder))
+                return Build(part, str(named / subfolder))
             artifacts.require_writable(named / subfolder)
         build_key = key.of_graphs(part, self._weights)
 
@@ -179,7 +181,7 @@ class BuildLoader:
                 raise self._may_not_compile()
             compiling.compile_graphs(self._factory, part, folder, self._work() / build_key.digest)
 
-        return replace(part, build=str(self.store.obtain(build_key, make)))
+        return Build(part, str(self.store.obtain(build_key, make)))
 
     def _may_not_compile(self) -> UnsupportedError:
         forbidden = "VLLM_NEURON_DISABLE_WARMUP_COMPILE is set"
@@ -199,9 +201,10 @@ class BuildLoader:
             return Path(chosen).absolute()
         return self.store.root / "logs" if self.store.is_writable() else Path(tempfile.mkdtemp())
 
-    def _with_weights(self, spec: Spec) -> Spec:
+    def _with_weights(self, spec: GraphSpec) -> GraphSpec:
         """Adds the path of an 8-bit checkpoint to the overrides, if the library needs one."""
-        if not (quantized := frameworks.describe(spec).quantized_checkpoint):
+        quantized = frameworks.get(spec.framework).describe(spec).quantized_checkpoint
+        if not quantized:
             return spec
         named = spec.overrides.get(quantized.override)
         if named and _has_content(Path(named)):

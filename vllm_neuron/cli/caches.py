@@ -15,6 +15,9 @@ from vllm_neuron.cli.output import Report, table
 
 _LISTED_FIELDS = "framework", "tensor_parallel_size", "max_num_seqs", "max_model_len"
 _OUTDATED = "it is outdated"
+# A digest does not tell whether the code that made a build is older or newer than ours. In a
+# rolling upgrade, two releases share one cache, and neither may prune what the other still needs.
+_DAYS_FOR_OTHER_RELEASES = 7
 
 
 def listing() -> Report:
@@ -68,7 +71,8 @@ def describe(id_prefix: str) -> Report:
 def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Report:
     """Removes leftovers and damaged or outdated builds, and then good ones as the limits require.
 
-    A build in a later release's format does not count as damaged.
+    A build in a later release's format does not count as damaged, and an outdated one stays for as
+    long as another release uses it.
     """
     store = Store(default_root())
     removed, in_use = {}, []
@@ -82,12 +86,15 @@ def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Re
 
     for folder in store.leftovers():
         remove(folder, "left by a compile")
-    sizes = {}
+    sizes, spared = {}, []
     for folder, manifest in sorted(
         store.entries().items(), key=lambda entry: entry[0].stat().st_mtime
     ):
         idle_days = (time.time() - folder.stat().st_mtime) / 86400
         reason = None if isinstance(manifest, NewerFormatError) else _problem(folder, manifest)
+        if _may_be_from_later_release(manifest) and idle_days < _DAYS_FOR_OTHER_RELEASES:
+            reason = None
+            spared.append(folder.name)
         if unused_days is not None and idle_days >= unused_days:
             reason = f"unused for {idle_days:.0f} days"
         if not (reason and remove(folder, reason)):
@@ -99,10 +106,21 @@ def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Re
     verb = "Would remove" if dry_run else "Removed"
     lines = [f"{verb} {name}: {reason}." for name, reason in removed.items()]
     lines += [f"Kept {name}: it is in use." for name in in_use]
+    lines += [
+        f"Kept {name}: another release used it in the last {_DAYS_FOR_OTHER_RELEASES} days."
+        for name in spared
+        if name not in removed and name not in in_use
+    ]
     data = {"removed": removed, "in_use": in_use, "dry_run": dry_run}
     return Report(
         data, lines or ["Nothing to remove. --unused-days and --max-gib remove good builds."]
     )
+
+
+def _may_be_from_later_release(manifest: Manifest | DamagedError) -> bool:
+    """Builds from before the graph format was a digest are known to be older."""
+    fields = manifest.fields if isinstance(manifest, Manifest) else {}
+    return key.is_outdated(fields) and isinstance(fields.get("graph_format"), str)
 
 
 def _problem(folder: Path, manifest: Manifest | DamagedError) -> str | None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron.cli.output import Report
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import GraphSpec, Spec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static import transformers_version
@@ -45,8 +45,8 @@ def check(
     return Report(report, report["problems"] or [passed], ok=not report["problems"])
 
 
-def lower(specs: list[Spec]) -> list[dict[str, Any]]:
-    """Lowers each Spec in a subprocess, and returns one report for each."""
+def lower(specs: list[GraphSpec]) -> list[dict[str, Any]]:
+    """Lowers each part in a subprocess, and returns one report for each."""
     python = interpreter.chosen() or sys.executable
     is_newer = any(map(transformers_version.wants_newer, specs))
     if "torch-xla" not in installed.current().versions:

@@ -45,6 +45,7 @@ def compile_only(words: list[str], wants_newest: bool = False) -> Report:
     """Compiles the builds that `vllm serve` would need with these flags, and loads nothing."""
     config = resolved(words)
     from vllm_neuron.builds.loader import UPGRADE, BuildLoader
+    from vllm_neuron.device.spec import Spec
     from vllm_neuron.engine.runner import downloaded
     from vllm_neuron.engine.startup import Startup
     from vllm_neuron.settings import environment, load_options
@@ -55,7 +56,8 @@ def compile_only(words: list[str], wants_newest: bool = False) -> Report:
     folders: list[str] = []
     lines: list[str] = []
     steps, failures, sources = [], [], Counter[str]()
-    is_plain = is_outdated = False
+    is_outdated = False
+    last: Spec | None = None
     # A pipeline's last stage comes first, because the others follow it if it falls back.
     for spec in reversed(downloaded(config, will_load=False).by_stage()):
         chosen = replace(load_options.read(spec.stage), may_compile=True, wants_newest=wants_newest)
@@ -63,9 +65,9 @@ def compile_only(words: list[str], wants_newest: bool = False) -> Report:
             has_folder = chosen.artifacts and not loader.outdated
             if not (has_folder or chosen.shared or loader.store.is_writable()):
                 raise ValueError(f"{chosen.cache} is read-only. Set VLLM_CACHE_ROOT.")
-            startup = Startup(loader, replace(spec, plain_graphs=is_plain), user_args_of(config))
+            startup = Startup(loader, spec.following(last or spec), user_args_of(config))
             startup.compile()
-        is_plain |= spec.is_last_stage and startup.spec.plain_graphs
+        last = last or startup.spec
         is_outdated |= bool(loader.outdated)
         verb = "Compiled" if "compiled" in loader.store.sources else "Already built"
         folders[:0] = startup.report.builds

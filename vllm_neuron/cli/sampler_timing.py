@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.device.interface import Device, Outputs, Row
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import PLAIN_GRAPHS, Spec
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.settings import load_options
 
@@ -39,7 +39,7 @@ def decode_ms(device: Device, spec: Spec) -> float:
 
 def of_plain_graphs(spec: Spec) -> dict[str, float | str]:
     """Builds and times the graphs without our sampler. A failure is reported in place of a time."""
-    plain = replace(spec, plain_graphs=True)
+    plain = spec.after(PLAIN_GRAPHS)
     variants = {"plain graphs'": plain}
     if spec.framework == NXDI:
         without_logits = replace(

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, Logits, Logprobs
 
 # A decode may carry this value instead of a token. It stands for the token that the device sampled
@@ -261,13 +261,13 @@ class Device(Protocol):
 class DeviceFactory(Protocol):
     """Compiles and loads models with a framework, either in this process or in the child."""
 
-    def build(self, spec: Spec, folder: str, work: str) -> None:
+    def build(self, spec: GraphSpec, folder: str, work: str) -> None:
         """Compiles one of a Spec's parts into ``folder``, with a log for each graph in ``work``."""
 
-    def quantize(self, spec: Spec, folder: str) -> None: ...
+    def quantize(self, spec: GraphSpec, folder: str) -> None: ...
 
-    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
-        """Loads the model. ``parts`` are those of ``spec``, each with its ``build`` filled in.
+    def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
+        """Loads the model. ``builds`` are those of the parts of ``spec``.
 
         If the Device runs in the child, closing the Device ends the child.
         """

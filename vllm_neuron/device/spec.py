@@ -1,10 +1,11 @@
-"""The Spec, which holds every setting that a Device is built from."""
+"""The engine's settings (Spec), and those of each part that a framework builds (GraphSpec)."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from vllm_neuron.model.checkpoint import Checkpoint, Task
 
@@ -21,6 +22,14 @@ HIGH_INSTRUCTION_LIMIT = "high instruction limit"
 FEWER_BLOCKS = "fewer blocks"
 FEW_BUCKETS = "few buckets"
 FEWER_SEQUENCES = "fewer sequences"
+
+# vLLM's names for the two formats of an 8-bit cache.
+E4M3, E5M2 = "fp8", "fp8_e5m2"
+
+_Self = TypeVar("_Self", bound="_Settings")
+# After one of these steps, the draft model does without the device's sampler or the attention
+# kernel whenever its target does.
+_PLAIN_DRAFT = frozenset({NO_ATTENTION_KERNEL, HOST_SAMPLING})
 
 # The draft model inherits only these overrides, which suit any model. The user tuned the others for
 # the target model.
@@ -44,6 +53,16 @@ class Part(Enum):
     VISION = "vision"
 
 
+class Role(str, Enum):
+    """What a part's graphs compute. The value of a fused role is vLLM's name for the method."""
+
+    MODEL = "model"  # One model by itself, whether it is a target or a draft.
+    TOWER = "tower"  # A vision tower.
+    FUSED_DRAFT = "draft_model"
+    FUSED_EAGLE = "eagle"
+    FUSED_EAGLE3 = "eagle3"
+
+
 @dataclass(frozen=True)
 class Paging:
     """The layout of a paged cache."""
@@ -59,8 +78,6 @@ class Lora:
     max_rank: int
     # None means every projection of attention and of the MLP.
     target_modules: list[str] | None = None
-    # The path of each adapter, by its name.
-    preloaded: dict[str, str] = field(default_factory=dict)
 
     @property
     def table_size(self) -> int:
@@ -74,9 +91,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Speculation:
-    # One of "ngram", "draft_model", "eagle" and "eagle3". It is "verify" in the Spec of a target
-    # whose draft model is a separate part.
-    method: str
+    method: str  # One of "ngram", "draft_model", "eagle" and "eagle3".
     tokens: int  # The most draft tokens that one step checks.
     draft: Checkpoint | None = None
     fused: bool = False  # Whether one graph holds both the draft model and the target.
@@ -97,8 +112,8 @@ class Adopted:
 
 
 @dataclass(frozen=True)
-class Spec:
-    """The model, and every setting that a framework needs to compile and load it."""
+class _Settings:
+    """What a Spec and a GraphSpec have in common."""
 
     framework: str
     model: Checkpoint
@@ -114,35 +129,37 @@ class Spec:
     prefill_buckets: list[int] | None = None
     decode_buckets: list[int] | None = None
     scoring_width: int = 0  # The tokens in a row of the graph for prompt logprobs, or 0 if not set.
-    speculation: Speculation | None = None
     lora: Lora | None = None
     # If this is "s8" or "f8e4m3fn", the weights are quantized to that type while they load.
     quantization: str | None = None
+    cache_dtype: str | None = None  # E4M3 or E5M2. None means the model's dtype.
     overrides: dict[str, Any] = field(default_factory=dict)  # The library's own settings.
     taps: list[str] = field(default_factory=list)  # Modules whose outputs the graphs return too.
     takes_images: bool = False
     takes_prompt_embeds: bool = False
-    suppressed_tokens: list[int] = field(default_factory=list)  # No request may generate these.
-    is_tower: bool = False  # Whether this is the part that holds the vision tower alone.
     adopted: Adopted | None = None
-    # The fallback chain sets this. The draft model then does without the device's sampler or the
-    # attention kernel whenever its target does.
-    plain_draft: bool = False
-    # The fallback chain sets this too. The graphs then do without the exact sampler of
-    # sampling/in_graph.py and our other additions. On NxDI, they are the library's own.
-    plain_graphs: bool = False
-    # Whether to load as few graphs as can serve every length, because the usual ones do not fit.
-    # Buckets that the user chose stay as they are.
-    few_buckets: bool = False
-    # The fallback chain sets this to let the compiler make graphs with more instructions.
-    high_instruction_limit: bool = False
-    host_tower: bool = False  # The fallback chain sets this to run the vision tower on the host.
+    # The steps of the fallback chain that are in force, apart from those that only change a size
+    # or another field.
+    fallbacks: frozenset[str] = frozenset()
     # Whether the child uses the transformers 5 that is installed beside the SDK's transformers 4.
     newer_transformers: bool = False
-    build: str | None = None  # The folder of a part's compiled graphs, once there is one.
     # In a pipeline, the number of layers in each stage. Every stage has ``tp`` cores of its own.
     stages: list[int] = field(default_factory=list)
-    stage: int | None = None  # Which stage this Spec is for. None means the whole model.
+    stage: int | None = None  # Which stage this is for. None means the whole model.
+
+    def after(self: _Self, *steps: str) -> _Self:
+        """Returns a copy in which these fallbacks are in force too."""
+        return replace(self, fallbacks=frozenset({*self.fallbacks, *steps}))
+
+    @property
+    def plain_graphs(self) -> bool:
+        """Whether the graphs lack the exact sampler and our other additions to the library's."""
+        return PLAIN_GRAPHS in self.fallbacks
+
+    @property
+    def few_buckets(self) -> bool:
+        """Whether to load as few graphs as can serve every length. The user's buckets stay."""
+        return FEW_BUCKETS in self.fallbacks
 
     @property
     def is_first_stage(self) -> bool:
@@ -168,8 +185,8 @@ class Spec:
         """
         return len(self.stages) + 1
 
-    def by_stage(self) -> list[Spec]:
-        """Returns a Spec for each stage of a whole pipeline, and otherwise just this one."""
+    def by_stage(self: _Self) -> list[_Self]:
+        """Returns a copy for each stage of a whole pipeline, and otherwise just this one."""
         if not self.stages or self.stage is not None:
             return [self]
         return [replace(self, stage=index) for index in range(len(self.stages))]
@@ -177,16 +194,6 @@ class Spec:
     @property
     def task(self) -> Task:
         return self.model.task
-
-    @property
-    def lookahead(self) -> int:
-        """The most draft tokens that one step checks, or 0 without speculation."""
-        return self.speculation.tokens if self.speculation else 0
-
-    @property
-    def verify_width(self) -> int:
-        """The tokens in a row of the graph for speculation or scoring, or 0 if neither is set."""
-        return self.lookahead + 1 if self.speculation else self.scoring_width
 
     @property
     def lora_modules(self) -> list[str] | None:
@@ -197,6 +204,135 @@ class Spec:
     def takes_vectors(self) -> bool:
         """Whether the decoder's graphs can take vectors in place of tokens."""
         return self.takes_images or self.takes_prompt_embeds
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields in types that JSON can hold."""
+        return asdict(self) | {"fallbacks": sorted(self.fallbacks)}
+
+    @classmethod
+    def from_dict(cls: type[_Self], data: dict[str, Any]) -> _Self:
+        return cls(**_read(data))
+
+
+@dataclass(frozen=True)
+class GraphSpec(_Settings):
+    """All that a framework is told of one part. builds/key.py makes the build's key from it."""
+
+    role: Role = Role.MODEL
+    lookahead: int = 0  # The most draft tokens that one step checks, or 0 without speculation.
+    fused_draft: Checkpoint | None = None  # The draft model, if the role is a fused one.
+    suppressed_count: int = 0  # How many tokens no request may generate.
+
+    @property
+    def is_tower(self) -> bool:
+        return self.role is Role.TOWER
+
+    @property
+    def is_fused(self) -> bool:
+        return self.is_eagle or self.role is Role.FUSED_DRAFT
+
+    @property
+    def is_eagle(self) -> bool:
+        return self.role in (Role.FUSED_EAGLE, Role.FUSED_EAGLE3)
+
+    @property
+    def draft(self) -> Checkpoint:
+        assert self.fused_draft
+        return self.fused_draft
+
+    @property
+    def verify_width(self) -> int:
+        """The tokens in a row of the graph for speculation or scoring, or 0 if neither is set."""
+        return self.lookahead + 1 if self.lookahead else self.scoring_width
+
+    def unfused(self) -> GraphSpec:
+        """Returns the GraphSpec of the target alone, which verifies drafts from elsewhere."""
+        fallbacks = self.fallbacks - _PLAIN_DRAFT
+        return replace(self, role=Role.MODEL, fused_draft=None, fallbacks=fallbacks)
+
+    def for_draft(self) -> GraphSpec:
+        """Returns a GraphSpec that describes the fused draft model as a model of its own."""
+        overrides = {key: self.overrides[key] for key in _DRAFT_OVERRIDES if key in self.overrides}
+        is_plain = bool(self.fallbacks & _PLAIN_DRAFT)
+        if is_plain and self.overrides.get("attn_kernel_enabled") is False:
+            overrides["attn_kernel_enabled"] = False
+        sampling = "host" if is_plain and self.sampling == "host" else "device"
+        alone = replace(self.unfused(), paging=None, lookahead=0, lora=None, quantization=None)
+        alone = replace(alone, cache_dtype=None, takes_images=False, takes_prompt_embeds=False)
+        return replace(alone, model=self.draft, sampling=sampling, overrides=overrides)
+
+
+@dataclass(frozen=True)
+class Spec(_Settings):
+    """The engine's settings. Beside those that it passes on to each part, it has the host's."""
+
+    speculation: Speculation | None = None
+    suppressed_tokens: list[int] = field(default_factory=list)  # No request may generate these.
+    # The path of each LoRA adapter that is loaded at the start, by its name.
+    preloaded_adapters: dict[str, str] = field(default_factory=dict)
+
+    def parts(self) -> dict[Part, GraphSpec]:
+        """Returns a GraphSpec for each part. EAGLE's one graph counts as the target."""
+        whole = self._whole()
+        parts = {Part.TARGET: whole if whole.is_eagle else whole.unfused()}
+        if whole.role is Role.FUSED_DRAFT:
+            parts[Part.DRAFT] = whole.for_draft()
+            parts |= {Part.FUSED: whole} if self.is_fused else {}
+        if self.takes_images:  # Few settings change the tower, so it is told of few.
+            sizes = self.framework, self.model, self.dtype, self.max_len, 1, self.tp, self.cpu
+            tower = GraphSpec(*sizes, role=Role.TOWER, newer_transformers=self.newer_transformers)
+            if self.host_tower:  # Many CPUs are slow in 16 bits.
+                tower = replace(tower, cpu=True, tp=1, dtype="float32")
+            parts[Part.VISION] = tower
+        return parts
+
+    def compiled_parts(self) -> dict[Part, GraphSpec]:
+        """Returns the parts that need a build, which those on the host do not."""
+        return {name: part for name, part in self.parts().items() if not part.cpu}
+
+    @property
+    def target(self) -> GraphSpec:
+        return self.parts()[Part.TARGET]
+
+    def for_draft(self) -> GraphSpec:
+        """Returns a GraphSpec that describes the draft model as a model of its own."""
+        return self._whole().for_draft()
+
+    def adjusted(self, adjust: Callable[[GraphSpec], GraphSpec]) -> Spec:
+        """Returns the Spec with the changes that ``adjust`` makes to the target's settings."""
+        before = self.target
+        after = vars(adjust(before))
+        return replace(self, **{k: v for k, v in after.items() if v != getattr(before, k)})
+
+    def following(self, last: Spec) -> Spec:
+        """Returns this stage's Spec with the fallbacks of the pipeline's last stage.
+
+        The check at start cannot tell which stage is wrong, so all fall back together. Only the
+        steps for graphs that are too large are each stage's own.
+        """
+        return self.after(*last.fallbacks - {FEW_BUCKETS, HIGH_INSTRUCTION_LIMIT})
+
+    def _whole(self) -> GraphSpec:
+        """Returns the GraphSpec of the target together with its draft model, if it has one."""
+        draft = self.speculation.draft if self.speculation else None
+        shared = {each.name: getattr(self, each.name) for each in fields(_Settings)}
+        shared["fallbacks"] = self.fallbacks - {HOST_TOWER}
+        return GraphSpec(
+            **shared,
+            role=Role(self.speculation.method) if self.speculation and draft else Role.MODEL,
+            lookahead=self.lookahead,
+            fused_draft=draft,
+            suppressed_count=len(self.suppressed_tokens),
+        )
+
+    @property
+    def host_tower(self) -> bool:
+        return HOST_TOWER in self.fallbacks
+
+    @property
+    def lookahead(self) -> int:
+        """The most draft tokens that one step checks, or 0 without speculation."""
+        return self.speculation.tokens if self.speculation else 0
 
     @property
     def is_fused(self) -> bool:
@@ -210,39 +346,6 @@ class Spec:
     def draft(self) -> Checkpoint:
         assert self.speculation and self.speculation.draft
         return self.speculation.draft
-
-    def for_draft(self) -> Spec:
-        """Returns a Spec that describes the draft model as a model of its own."""
-        overrides = {key: self.overrides[key] for key in _DRAFT_OVERRIDES if key in self.overrides}
-        plain = replace(self, paging=None, speculation=None, lora=None, quantization=None)
-        plain = replace(plain, takes_images=False, takes_prompt_embeds=False)
-        sampling = "host" if self.plain_draft and self.sampling == "host" else "device"
-        if self.plain_draft and self.overrides.get("attn_kernel_enabled") is False:
-            overrides["attn_kernel_enabled"] = False
-        return replace(plain, model=self.draft, sampling=sampling, overrides=overrides)
-
-    def parts(self) -> dict[Part, Spec]:
-        """Returns a Spec for each part. EAGLE has only one part, which counts as the target."""
-        vision = {}
-        if self.takes_images:  # Few settings change the tower, so few enter its build's key.
-            sizes = self.framework, self.model, self.dtype, self.max_len, 1, self.tp, self.cpu
-            tower = Spec(*sizes, is_tower=True, newer_transformers=self.newer_transformers)
-            if self.host_tower:  # Many CPUs are slow in 16 bits.
-                tower = replace(tower, cpu=True, tp=1, dtype="float32")
-            vision[Part.VISION] = tower
-        if not self.speculation or self.speculation.method != "draft_model":
-            return {Part.TARGET: self, **vision}
-        target = replace(self, speculation=Speculation("verify", self.lookahead))
-        fused = {Part.FUSED: self} if self.is_fused else {}
-        return {Part.TARGET: target, Part.DRAFT: self.for_draft(), **fused, **vision}
-
-    def compiled_parts(self) -> dict[Part, Spec]:
-        """Returns the parts that need a build, which those on the host do not."""
-        return {name: part for name, part in self.parts().items() if not part.cpu}
-
-    @property
-    def target(self) -> Spec:
-        return self.parts()[Part.TARGET]
 
     @property
     def block_size(self) -> int:
@@ -266,22 +369,29 @@ class Spec:
                 f"not {on_device} and {on_host}. Size the cache with max_num_seqs."
             )
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Spec:
-        members = {**data, "model": Checkpoint(**data["model"])}
-        if paging := data["paging"]:
-            members["paging"] = Paging(**paging)
-        if adopted := data["adopted"]:
-            members["adopted"] = Adopted(**adopted)
-        if lora := data["lora"]:
-            members["lora"] = Lora(**lora)
-        if speculation := data["speculation"]:
-            draft = speculation["draft"] and Checkpoint(**speculation["draft"])
-            members["speculation"] = Speculation(**{**speculation, "draft": draft})
-        return cls(**members)
+class Build(NamedTuple):
+    """A part, and the folder of its compiled graphs. A part that runs on the host has none."""
+
+    part: GraphSpec
+    folder: str | None = None
 
 
-GraphSpec = Spec
+def _read(data: dict[str, Any]) -> dict[str, Any]:
+    """Gives back their types to the members of what ``to_dict`` returned."""
+    members = dict(data)
+    for name, value in data.items():
+        if value is not None and (kind := _TYPES.get(name)):
+            members[name] = kind(**_read(value)) if isinstance(value, dict) else kind(value)
+    return members
+
+
+_TYPES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("model", "draft", "fused_draft"), Checkpoint),
+    "paging": Paging,
+    "lora": Lora,
+    "adopted": Adopted,
+    "speculation": Speculation,
+    "fallbacks": frozenset,
+    "role": Role,
+}

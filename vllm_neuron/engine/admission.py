@@ -175,7 +175,7 @@ class RequestValidator:
         if lora is None:
             raise ValueError("LoRA is not enabled. Start with --enable-lora.")
         request = copy.copy(request)
-        request.lora_path = path = adapter_folder(request.lora_name, request.lora_path, lora)
+        request.lora_path = path = adapter_folder(request.lora_name, request.lora_path, self._spec)
         current_stamp = stamp(path)
         # The worker may still hold an adapter whose files were deleted.
         files_gone = current_stamp == (path,)

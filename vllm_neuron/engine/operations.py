@@ -9,7 +9,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.core import health, sleep
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import Build, Part, Spec
 from vllm_neuron.engine.profiling import Profiler
 
 
@@ -20,7 +20,7 @@ class Operations:
     spec: Spec
     stepper: Stepper
     _loader: BuildLoader
-    _parts: dict[Part, Spec]
+    _parts: dict[Part, Build]
     profiler: Profiler | None = None
 
     def probe_forward(self) -> str | None:

@@ -17,7 +17,7 @@ from vllm_neuron.core import sleep
 from vllm_neuron.core.adapter_files import Adapter, snapshot
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import Build, Part, Spec
 from vllm_neuron.engine import summary
 from vllm_neuron.engine.adapters import snapshot_of
 from vllm_neuron.engine.operations import Operations
@@ -54,8 +54,8 @@ class TimedLoader(BuildLoader):
             chosen = replace(chosen, step_timeout=math.inf)
         super().__init__(chosen)
 
-    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
-        device, seconds = super().load(spec, parts), self._load_options.step_timeout
+    def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
+        device, seconds = super().load(spec, builds), self._load_options.step_timeout
         if (
             self._load_options.python or seconds == math.inf
         ):  # The link to a child has its own limit.
@@ -107,13 +107,13 @@ class RunnerBase(Operations):
         self.start = startup.report
         device = startup.open()
         self.spec = spec = startup.spec
-        self._parts = startup.parts
+        self._parts = startup.builds
         if spec != first:
             follow_fallback(self.vllm_config, spec)
         replica = versions.replica_index(self.vllm_config.parallel_config)
         self.stepper = self.stepper_class(device, spec, self.model_config.seed, replica)
         self.stepper.meter.stats.builds = dict(self._loader.store.sources)
-        for path in spec.lora.preloaded.values() if spec.lora else ():
+        for path in spec.preloaded_adapters.values():
             self.stepper.load_adapter(snapshot(path))
 
     def get_model(self) -> Any:
@@ -129,8 +129,7 @@ class RunnerBase(Operations):
 
     def add_lora(self, lora_request: Any) -> bool:
         self._require_lora()
-        assert self.spec.lora is not None
-        path = adapter_folder(lora_request.lora_name, lora_request.lora_path, self.spec.lora)
+        path = adapter_folder(lora_request.lora_name, lora_request.lora_path, self.spec)
         adapter = snapshot(path)
         self._preload(adapter)
         return self.stepper.adapters.register(lora_request.lora_int_id, adapter)

@@ -13,7 +13,7 @@ from vllm import distributed
 from vllm.platforms import current_platform
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import Build, Part, Spec
 from vllm_neuron.engine.runner import TimedLoader
 from vllm_neuron.errors import UnsupportedError, differences
 from vllm_neuron.pipeline.device import Calls, PipelineDevice
@@ -86,9 +86,9 @@ class PipelineLoader(TimedLoader):
         super().__init__(spec)
         self._connection, self._steps = connection, steps
 
-    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
+    def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
         stage, calls = self._connection.stage, self._connection.calls
-        stage.device = super().load(spec, parts)
+        stage.device = super().load(spec, builds)
         stage.start()
         calls.start("open", spec)()
         return PipelineDevice(calls, stage.device, self._steps)

@@ -18,10 +18,10 @@ from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.checks import encoder, startup
 from vllm_neuron.device.interface import Capabilities, Device
-from vllm_neuron.device.spec import HOST_SAMPLING, HOST_TOWER, PLAIN_GRAPHS, Part, Spec
+from vllm_neuron.device.spec import HOST_SAMPLING, HOST_TOWER, PLAIN_GRAPHS, Build, Part, Spec
 from vllm_neuron.errors import DeviceLostError, GraphError, StartError, UnsupportedError
 from vllm_neuron.settings import environment
-from vllm_neuron.settings.fallbacks import COSTS, FallbackChain, NoFallbackError
+from vllm_neuron.settings.fallbacks import COSTS, FallbackChain, NoFallbackError, usual_steps
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,10 @@ _NARROW_CACHE = (
 
 
 class _WrongTowerError(GraphError):
+    pass
+
+
+class _WrongSamplerError(GraphError):
     pass
 
 
@@ -63,7 +67,7 @@ class Startup:
     def __init__(self, loader: BuildLoader, spec: Spec, user_args: Mapping[str, Any]) -> None:
         self.spec = spec
         self.report = StartReport()
-        self.parts: dict[Part, Spec] = {}  # Those that ``open`` has loaded.
+        self.builds: dict[Part, Build] = {}  # Those that ``open`` has loaded.
         self._loader = loader
         self._chain = FallbackChain(spec, user_args)
         self._may_fall_back = environment.FALLBACKS.get() is not False
@@ -80,9 +84,9 @@ class Startup:
         """Returns a loaded Device that has passed the check at start, unless that is off."""
         try:
             while True:
-                parts = self._build()
+                builds = self._build()
                 try:
-                    device = self._load_and_check(parts)
+                    device = self._load_and_check(builds)
                 except RuntimeError as error:
                     if not (failure := self._failure_of(error)):
                         raise
@@ -92,10 +96,10 @@ class Startup:
                 gc.collect()
                 self._loader.restart()
                 self._fall_back(failure)
-            self.parts = parts
-            self._remember("load", parts)
-            self._remember("check", parts)
-            self._export(parts)
+            self.builds = builds
+            self._remember("load", builds)
+            self._remember("check", builds)
+            self._export(builds)
             return device
         except BaseException:
             self._loader.close()
@@ -112,14 +116,16 @@ class Startup:
         cause = f"The check at start failed: {error}."
         if isinstance(error, _WrongTowerError):
             return Failure("check", cause, part=Part.VISION.name)
+        if isinstance(error, _WrongSamplerError):
+            return Failure("check", cause, graph="sampler")
         if isinstance(error, _NarrowCacheError):
             cause = f"{cause} {_NARROW_CACHE}"
         return Failure("check", cause)
 
-    def _build(self) -> dict[Part, Spec]:
-        """Returns the parts with their builds, and falls back for as long as compiles fail."""
+    def _build(self) -> dict[Part, Build]:
+        """Returns each part's build, and falls back for as long as compiles fail."""
         if self.spec.cpu:
-            return self.spec.parts()
+            return self._loader.prepare(self.spec)
         if folder := self._loader.artifacts_build(self.spec):
             self._repeat_steps_of(folder)
             return self._loader.prepare(self.spec)
@@ -128,7 +134,7 @@ class Startup:
             while True:
                 self._skip_known_failures()
                 try:
-                    parts = self._loader.prepare(self.spec)
+                    builds = self._loader.prepare(self.spec)
                 except CompileError as error:
                     self._loader.restart()
                     self._fall_back(
@@ -139,8 +145,8 @@ class Startup:
                     if not self.report.fallbacks:
                         raise
                     raise self._giving_up(str(error)) from error
-                self._remember("compile", parts)
-                return parts
+                self._remember("compile", builds)
+                return builds
 
     def _repeat_steps_of(self, folder: Path) -> None:
         """Takes the steps that led to the folder's build, and keeps one that needs no build."""
@@ -190,8 +196,8 @@ class Startup:
         self.report.fallbacks.append(step)
         logger.warning("Falling back to a plainer build. %s", step)
 
-    def _load_and_check(self, parts: dict[Part, Spec]) -> Device:
-        device = self._loader.load(self.spec, parts)
+    def _load_and_check(self, builds: dict[Part, Build]) -> Device:
+        device = self._loader.load(self.spec, builds)
         self.report.built_capabilities = device.capabilities
         # A pipeline is checked as a whole, by its last stage.
         if environment.START_CHECK.get() is False or not self.spec.is_last_stage:
@@ -204,7 +210,9 @@ class Startup:
                 device.close()
             if check.logits_fault and device.capabilities.has_8_bit_cache:
                 raise _NarrowCacheError(check.logits_fault)
-            raise GraphError(check.logits_fault or f"its sampler is wrong: {check.sampler_fault}")
+            if check.logits_fault:
+                raise GraphError(check.logits_fault)
+            raise _WrongSamplerError(f"its sampler is wrong: {check.sampler_fault}")
         if Part.VISION in self.spec.compiled_parts():
             self._check_tower(device, check)
         if check.clearing_fault:
@@ -218,8 +226,8 @@ class Startup:
         return device
 
     def _check_tower(self, device: Device, report: startup.CheckReport) -> None:
-        on_host = replace(self.spec, host_tower=True).parts()[Part.VISION]
-        with closing(frameworks.get(on_host.framework).load(on_host)) as host_tower:
+        on_host = self.spec.after(HOST_TOWER).parts()[Part.VISION]
+        with closing(frameworks.get(on_host.framework).load(on_host, None)) as host_tower:
             encoder.check(device, host_tower, self.spec, report)
         if report.tower_fault:
             with suppress(RuntimeError):
@@ -228,8 +236,8 @@ class Startup:
 
     def _may_replace_sampler(self) -> bool:
         """Whether these builds have our exact sampler, and plain graphs could take their place."""
-        plain = replace(self.spec, plain_graphs=True)
-        has_sampler = PLAIN_GRAPHS in frameworks.describe(self.spec).fallbacks
+        plain = self.spec.after(PLAIN_GRAPHS)
+        has_sampler = PLAIN_GRAPHS in usual_steps(self.spec)
         return has_sampler and self._may_fall_back and self._loader.can_provide(plain)
 
     def _sample_on_host(self, device: Device, cause: str) -> None:
@@ -252,21 +260,21 @@ class Startup:
         self.report.fallbacks.append(step)
         logger.warning("%s", step)
 
-    def _remember(self, stage: str, parts: dict[Part, Spec]) -> None:
-        """Stores the earlier failures at ``stage``, now that ``parts`` have got past it."""
+    def _remember(self, stage: str, builds: dict[Part, Build]) -> None:
+        """Stores the earlier failures at ``stage``, now that ``builds`` have got past it."""
         if stage == "check" and self.spec.model.is_random:
             return  # Real weights share the key, and random ones say too little about them.
-        builds = [Path(part.build).name for part in parts.values() if part.build]
+        ids = [Path(each.folder).name for each in builds.values() if each.folder]
         store = self._loader.store
         for key, failure in self._unconfirmed:
             if failure.stage == stage:
                 # If nothing has compiled here, an unknown error may be this machine's alone.
                 share = bool(stage == "check" or failure.code or store.sources.get("compiled"))
-                failures.remember(store, key, failure, self._steps_built(), builds, share)
+                failures.remember(store, key, failure, self._steps_built(), ids, share)
 
-    def _export(self, parts: dict[Part, Spec]) -> None:
-        exported = self._loader.export(parts, self._steps_built())
-        self.report.builds = [part.build for part in exported.values() if part.build]
+    def _export(self, builds: dict[Part, Build]) -> None:
+        exported = self._loader.export(builds, self._steps_built())
+        self.report.builds = [each.folder for each in exported.values() if each.folder]
 
     def _steps_built(self) -> list[Fallback]:
         """Returns the fallbacks that changed the build.

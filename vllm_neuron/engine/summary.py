@@ -9,26 +9,12 @@ from typing import Any
 from vllm_neuron.builds.failures import Fallback
 from vllm_neuron.device.interface import Capabilities
 from vllm_neuron.device.spec import (
-    FEWER_BLOCKS,
-    FEWER_SEQUENCES,
-    HOST_SAMPLING,
-    OTHER_FRAMEWORK,
-    PLAIN_GRAPHS,
-    SLOT_CACHE,
     Spec,
 )
 from vllm_neuron.frameworks.memory.footprint import gib
 from vllm_neuron.settings import precision, reasons
+from vllm_neuron.settings.fallbacks import choice_changed_by
 
-# The choice that each step of the fallback chain changes.
-_CHANGED_BY = {
-    OTHER_FRAMEWORK: "framework",
-    SLOT_CACHE: "cache",
-    FEWER_BLOCKS: "cache",
-    FEWER_SEQUENCES: "sequences",
-    PLAIN_GRAPHS: "sampler",
-    HOST_SAMPLING: "sampler",
-}
 _SOURCES = {
     "compiled": "compiled now",
     "local": "reused from the compile cache",
@@ -63,7 +49,7 @@ def describe(
         del rows["cache"], rows["sampler"]
     rows["graphs"] = _graphs(spec, sources)
     for step in fallbacks:
-        why[_CHANGED_BY.get(step.step, "graphs")] = "after a fallback"
+        why[choice_changed_by(step.step, spec)] = "after a fallback"
     lines = [
         f"  {name + ':':<11}{text}" + (f" ({why[name]})" if why.get(name) else "")
         for name, text in rows.items()

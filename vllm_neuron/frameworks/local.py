@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import GraphSpec, Part
+from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.frameworks.compiler import jobs
 from vllm_neuron.frameworks.runtime.multimodal import DeviceWithTower
 from vllm_neuron.frameworks.runtime.speculative import SpeculativeDevice
@@ -31,13 +31,14 @@ class LocalFactory:
         with _build_environment():
             frameworks.get(spec.framework).quantize(spec, Path(folder))
 
-    def load(self, spec: GraphSpec, parts: dict[Part, GraphSpec]) -> Device:
+    def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
         with _sdk_environment():
-            devices: dict[Part, Device] = {
-                name: frameworks.get(spec.framework).load(part) for name, part in parts.items()
-            }
+            framework = frameworks.get(spec.framework)
+            devices = {name: framework.load(*build) for name, build in builds.items()}
         tower = devices.pop(Part.VISION, None)
-        device = SpeculativeDevice(spec, devices) if Part.DRAFT in devices else devices[Part.TARGET]
+        device = devices[Part.TARGET]
+        if Part.DRAFT in devices:
+            device = SpeculativeDevice(spec.target, devices)
         return DeviceWithTower(device, tower) if tower else device
 
     def close(self) -> None:

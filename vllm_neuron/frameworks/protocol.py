@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,10 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.model.checkpoint import Checkpoint
 
+NOTHING_TO_FUSE = "that needs a draft model on NxDI or transformers-neuronx"
+# Why a build by one of AWS's backends is refused if it has an 8-bit cache.
+NOT_SATURATED = "its 8-bit cache is not known to limit keys and values to the format's range"
+
 
 class QuantizedCheckpoint(NamedTuple):
     """The checkpoint that we write and cache for a library that reads 8-bit weights from disk."""
@@ -21,26 +25,41 @@ class QuantizedCheckpoint(NamedTuple):
     key_fields: dict[str, Any]  # What determines its contents, apart from the float weights.
 
 
+class OwnFallback(NamedTuple):
+    """A step of the fallback chain that one framework declares for itself.
+
+    Once the chain has taken it, its name is in the ``fallbacks`` of every part but a tower, and so
+    in their keys. The cache shrinks if ``memory_estimate`` then says that it no longer fits.
+    """
+
+    step: str  # The name that the compile cache and the reports store.
+    cost: str  # A sentence that tells the user what is given up.
+    applies: Callable[[GraphSpec], bool]  # Whether it would change this part's graphs.
+    # It is tried first after a failure that names one of these compiler codes. It is also tried,
+    # before the usual steps, after any failure that no step is known to cure.
+    cures: tuple[str, ...] = ()
+    changes: str = "graphs"  # The line of the start-up summary that it changes, such as "cache".
+
+
 @dataclass(frozen=True)
 class Description:
-    """What a framework can do for one Spec, and what identifies the resulting build."""
+    """What a framework can do for one part, and what identifies the resulting build."""
 
     returns_logits: bool = True
     takes_adapters: bool = True
     why_no_paging: str | None = None
-    why_not_fused: str | None = None  # Why its draft model cannot be fused with the target.
     fewest_slots: int = 1  # The smallest batch that AWS supports for this model.
-    # The longest prefill bucket, unless the Spec has buckets of its own. A longer prompt takes
+    # The longest prefill bucket, unless the part has buckets of its own. A longer prompt takes
     # several calls. It is 0 if one call must take the whole prompt.
     longest_prefill: int = 512
     shortest_prefill: int = 128  # The fallback chain shortens that bucket down to this.
     plain_graphs_may_grow: bool = False  # Whether they may be larger or more than the default ones.
-    # The steps of the fallback chain that would change the graphs, apart from those for sizes.
+    # The usual steps of the fallback chain that would change the graphs.
     fallbacks: Collection[str] = ()
     quantized_checkpoint: QuantizedCheckpoint | None = None
 
-    # The fields below are read for each part separately, to make its build's key.
-    # These are added to the key fields that all frameworks share.
+    # These replace fields of the key that builds/key.py makes from the GraphSpec, where this
+    # framework compiles the same graphs for several values. None leaves a field out.
     key_fields: Mapping[str, Any] = field(default_factory=dict)
     build_holds_weights: bool = False
     # The model's source files, if the user supplies them.
@@ -55,11 +74,17 @@ class Framework(Protocol):
     that have a default.
     """
 
+    own_fallbacks: Sequence[OwnFallback] = ()  # In the order to try them.
+
     def why_unsupported(self, spec: GraphSpec) -> str | None:
         """Says why the framework cannot run this model with these settings, or returns None."""
 
+    def why_not_fused(self, part: GraphSpec) -> str | None:
+        """Says why the framework cannot build this fused part, or returns None."""
+        return NOTHING_TO_FUSE
+
     def with_own_settings(self, spec: GraphSpec) -> GraphSpec:
-        """Returns the Spec with vLLM's flags translated into the library's own override keys."""
+        """Returns the part with vLLM's flags translated into the library's own override keys."""
         return spec
 
     def describe(self, spec: GraphSpec) -> Description: ...
@@ -82,7 +107,7 @@ class Framework(Protocol):
         return None
 
     def adopt(self, spec: GraphSpec, folder: Path) -> GraphSpec:
-        """Returns the Spec adjusted to serve the build that one of AWS's backends left there."""
+        """Returns the part adjusted to serve the build that one of AWS's backends left there."""
         return spec
 
     def build(self, part: GraphSpec, folder: Path, work: Path) -> None:
@@ -92,4 +117,5 @@ class Framework(Protocol):
         """Writes the Description's ``quantized_checkpoint``, and is called only if there is one."""
         raise UnsupportedError(f"{part.framework} reads no quantized checkpoint.")
 
-    def load(self, part: GraphSpec) -> Device: ...
+    def load(self, part: GraphSpec, folder: str | None) -> Device:
+        """Loads the build in ``folder``, which is None for a part that runs on the host."""

@@ -29,6 +29,9 @@ class Entry(NamedTuple):
     sdk: str  # The SDK release to install it from. requirements/ has a constraints file for each.
     keyed_versions: tuple[str, ...]  # The distributions whose versions are part of a build's key.
     needs_transformers_4: bool
+    # The modules and packages in its folder from which building starts. Their code, with all that
+    # they import from this project, is part of a build's key.
+    graph_code: tuple[str, ...]
 
 
 # The frameworks are listed in order of preference, which the fallback chain follows too.
@@ -41,6 +44,7 @@ FRAMEWORKS = {
         sdk=MAIN_SDK,
         keyed_versions=(NXDI, *_TRACER, *_COMPILER),
         needs_transformers_4=True,
+        graph_code=("load", "models"),
     ),
     TNX: Entry(
         folder="tnx",
@@ -50,6 +54,7 @@ FRAMEWORKS = {
         sdk="2.25",
         keyed_versions=(TNX, *_COMPILER),
         needs_transformers_4=True,
+        graph_code=("load",),
     ),
     STATIC: Entry(
         folder="static",
@@ -59,5 +64,6 @@ FRAMEWORKS = {
         sdk=MAIN_SDK,
         keyed_versions=(*_TRACER, *_COMPILER),
         needs_transformers_4=False,
+        graph_code=("graph", "runtime.compiled"),
     ),
 }

@@ -10,11 +10,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.model import peft
 
 
-def audit(spec: GraphSpec, will_load: bool = True) -> None:
+def audit(spec: Spec, will_load: bool = True) -> None:
     """Checks the weights of the target, of its draft model and of its preloaded adapters.
 
     All of them must be in local folders by now. Compiling alone needs no weights, so a folder may
@@ -24,12 +24,12 @@ def audit(spec: GraphSpec, will_load: bool = True) -> None:
     # A build by one of AWS's backends may hold its weights itself.
     must_exist = will_load and not spec.adopted
     if not spec.model.is_random:
-        framework.check_weights(spec, must_exist, eagle_method=None)
+        framework.check_weights(spec.target, must_exist, eagle_method=None)
     if spec.speculation and spec.speculation.draft:
         method = spec.speculation.method if spec.is_eagle else None
         framework.check_weights(spec.for_draft(), must_exist, method)
     if spec.lora:
-        for path in spec.lora.preloaded.values():
+        for path in spec.preloaded_adapters.values():
             if Path(path).is_dir():
                 peft.read_adapter(
                     path, peft.adaptable(spec.model, spec.lora_modules), spec.lora.max_rank

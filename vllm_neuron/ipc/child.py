@@ -17,7 +17,7 @@ from dataclasses import asdict
 from typing import Any
 
 from vllm_neuron.device.interface import Device, Pending
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.ipc import wire
 from vllm_neuron.machine import exit_with_parent, runtime_library
@@ -34,13 +34,16 @@ class _Commands:
         self._pending: deque[Pending] = deque()
 
     def build(self, spec: dict[str, Any], folder: str, work: str) -> None:
-        self._factory.build(Spec.from_dict(spec), folder, work)
+        self._factory.build(GraphSpec.from_dict(spec), folder, work)
 
     def quantize(self, spec: dict[str, Any], folder: str) -> None:
-        self._factory.quantize(Spec.from_dict(spec), folder)
+        self._factory.quantize(GraphSpec.from_dict(spec), folder)
 
-    def load(self, spec: dict[str, Any], parts: dict[str, dict[str, Any]]) -> Any:
-        by_part = {Part[name]: Spec.from_dict(part) for name, part in parts.items()}
+    def load(self, spec: dict[str, Any], builds: dict[str, Any]) -> Any:
+        by_part = {
+            Part[name]: Build(GraphSpec.from_dict(part), folder)
+            for name, (part, folder) in builds.items()
+        }
         self._device = self._factory.load(Spec.from_dict(spec), by_part)
         return asdict(self._device.capabilities)
 

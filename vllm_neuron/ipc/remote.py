@@ -16,7 +16,7 @@ from vllm_neuron.device.interface import (
     Result,
     Row,
 )
-from vllm_neuron.device.spec import Part, Spec
+from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.ipc import wire
 from vllm_neuron.ipc.process import Child
@@ -33,17 +33,17 @@ class RemoteFactory:
         self._step_timeout = step_timeout
         self._child: Child | None = None
 
-    def build(self, spec: Spec, folder: str, work: str) -> None:
+    def build(self, spec: GraphSpec, folder: str, work: str) -> None:
         self._started(spec).ask(None, "build", spec.to_dict(), folder, work)
 
-    def quantize(self, spec: Spec, folder: str) -> None:
+    def quantize(self, spec: GraphSpec, folder: str) -> None:
         self._started(spec).ask(None, "quantize", spec.to_dict(), folder)
 
-    def load(self, spec: Spec, parts: dict[Part, Spec]) -> Device:
+    def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
         loading = (
             "load",
             spec.to_dict(),
-            {name.name: part.to_dict() for name, part in parts.items()},
+            {name.name: (part.to_dict(), folder) for name, (part, folder) in builds.items()},
         )
         child = self._started(spec)
         return RemoteDevice(child, self._python, self._step_timeout, loading, spec.host_tower)
@@ -52,7 +52,7 @@ class RemoteFactory:
         if self._child:
             self._child.end(_CLOSING_SECONDS)
 
-    def _started(self, spec: Spec) -> Child:
+    def _started(self, spec: Spec | GraphSpec) -> Child:
         if not self._child or self._child.newer_transformers != spec.newer_transformers:
             self.close()
             self._child = Child(self._python, spec.newer_transformers)

@@ -17,6 +17,8 @@ MEMORY_LIMITS = (
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
 )
 CORE_BYTES = 16 << 30  # The device memory of one core, on both Inferentia2 and Trainium1.
+# The 8-bit float E4M3 ends at 448 on a GPU. These chips read codes above 240 as infinity or NaN.
+LARGEST_E4M3 = 240.0
 CORES_PER_CHIP = 2
 
 TARGET_VARIABLE = "NEURON_PLATFORM_TARGET_OVERRIDE"

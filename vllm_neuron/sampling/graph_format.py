@@ -1,7 +1,6 @@
 """The numbers that go into the exact sampler of in_graph.py, and those that come out of it.
 
-Both are float32, which holds every token id exactly. Stored builds depend on their order, so a
-change here needs a new GRAPH_FORMAT in builds/key.py.
+Both are float32, which holds every token id exactly.
 """
 
 from __future__ import annotations

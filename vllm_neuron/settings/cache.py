@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import Paging, Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, Paging, Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.machine import hardware
+from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import memory_budget
 from vllm_neuron.settings.flag_names import flag_of
 
@@ -50,7 +52,7 @@ def size(
         if keeps_graphs:
             raise
         try:
-            sized = _fit(replace(spec, few_buckets=True), user_args, is_paged)
+            sized = _fit(spec.after(FEW_BUCKETS), user_args, is_paged)
         except DoesNotFitError:
             raise too_large from None
         logger.warning(
@@ -165,6 +167,20 @@ def _is_paged(spec: Spec, user_args: Mapping[str, Any], by_default: bool) -> boo
             "decodes. A prompt that is longer than a prefill runs in several."
         )
     return not objection
+
+
+def is_recurrent(checkpoint: Checkpoint) -> bool:
+    return checkpoint.task.generates and has_recurrent_layers(shared_meta_model(checkpoint))
+
+
+def without_prefix_caching(spec: Spec, cache_config: Any) -> None:
+    if cache_config.enable_prefix_caching and is_recurrent(spec.model):
+        logger.warning(
+            "Prefix caching is off: a cached prefix has no recurrent state to go with it."
+        )
+        cache_config.enable_prefix_caching = False
+        # vLLM has already derived these for a cache of states, and would refuse them without one.
+        cache_config.mamba_block_size, cache_config.mamba_cache_mode = None, "none"
 
 
 def blocks_for(sequences: int, spec: Spec, block: int) -> int:

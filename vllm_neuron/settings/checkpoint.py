@@ -15,7 +15,7 @@ import huggingface_hub
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
 
-from vllm_neuron.device.spec import Lora
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError, UnsupportedError
 from vllm_neuron.model import text_config
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -166,12 +166,12 @@ def download(checkpoint: Checkpoint, folder: str | None = None, token: Any = Non
     raise UnsupportedError(f"{checkpoint.path} has no safetensors or PyTorch weights.")
 
 
-def adapter_folder(name: str, path: str, lora: Lora) -> str:
+def adapter_folder(name: str, path: str, spec: Spec) -> str:
     """Returns the local folder of a LoRA adapter, and downloads it if ``path`` is a hub id.
 
     An adapter that is listed in the overrides is looked up by its name alone.
     """
-    folder = Path(lora.preloaded.get(name, path)).expanduser()
+    folder = Path(spec.preloaded_adapters.get(name, path)).expanduser()
     if folder.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         return str(folder.absolute())
     return _download_adapter(path)

@@ -12,7 +12,7 @@ from typing import Any
 
 from vllm_neuron import frameworks
 from vllm_neuron.builds.failures import Failure, Fallback
-from vllm_neuron.builds.key import FALLBACK_FIELDS
+from vllm_neuron.builds.key import field_of
 from vllm_neuron.device.spec import (
     FEW_BUCKETS,
     FEWER_BLOCKS,
@@ -26,11 +26,13 @@ from vllm_neuron.device.spec import (
     SEPARATE_DRAFT,
     SHORTER_PREFILL,
     SLOT_CACHE,
+    GraphSpec,
     Part,
     Spec,
 )
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.protocol import OwnFallback
 from vllm_neuron.settings import cache, environment, framework, shrinking
 from vllm_neuron.settings.flag_names import flag_of
 
@@ -74,6 +76,15 @@ COSTS = {
     FEW_BUCKETS: "As few graphs as possible are loaded, so short sequences are padded much more.",
     FEWER_SEQUENCES: "Only {spec.slots} sequences run at once, and further requests wait.",
 }
+# The line of the start-up summary that a step changes, if that is not "graphs".
+_CHANGED_BY = {
+    OTHER_FRAMEWORK: "framework",
+    SLOT_CACHE: "cache",
+    FEWER_BLOCKS: "cache",
+    FEWER_SEQUENCES: "sequences",
+    PLAIN_GRAPHS: "sampler",
+    HOST_SAMPLING: "sampler",
+}
 # Halving a smaller cache than this frees less than loading few graphs does. On Trn1 each further
 # graph took about 0.09 GiB (foxl-ai/kiln, docs/neuron-notes.md at fc21e10).
 _LARGE_CACHE = 2 << 30
@@ -90,6 +101,19 @@ class NoFallbackError(RuntimeError):
     """No step is left. The message says which steps the user's own settings rule out."""
 
 
+def usual_steps(spec: Spec) -> list[str]:
+    """Returns those of the usual steps that would change the graphs of the target or its draft."""
+    describe = frameworks.get(spec.framework).describe
+    useful = {OTHER_FRAMEWORK}.union(*(describe(part).fallbacks for part in _decoders(spec)))
+    return [step for step in _USUAL_STEPS if step in useful]
+
+
+def choice_changed_by(step: str, spec: Spec) -> str:
+    """Returns the line of the start-up summary that a step changes."""
+    own = _declared(spec).get(step)
+    return own.changes if own else _CHANGED_BY.get(step, "graphs")
+
+
 class FallbackChain:
     """Chooses the Spec to try next.
 
@@ -104,13 +128,13 @@ class FallbackChain:
         self._overrides = user_args.get("override_neuron_config") or {}
         self._shrinker = shrinking.Shrinker(first, user_args)
         self._steps: dict[str, Callable[[Spec], Spec]] = {
-            PLAIN_GRAPHS: lambda spec: replace(spec, plain_graphs=True),
+            PLAIN_GRAPHS: lambda spec: spec.after(PLAIN_GRAPHS),
             SLOT_CACHE: self._slot_cache,
             NO_ATTENTION_KERNEL: self._no_attention_kernel,
             SEPARATE_DRAFT: self._separate_draft,
             HOST_SAMPLING: self._host_sampling,
             OTHER_FRAMEWORK: self._other_framework,
-            HOST_TOWER: lambda spec: replace(spec, host_tower=True),
+            HOST_TOWER: lambda spec: spec.after(HOST_TOWER),
             **self._shrinker.steps,
         }
 
@@ -123,6 +147,8 @@ class FallbackChain:
         obstacles = []
         for step in self._steps_after(spec, failure):
             try:
+                if own := _declared(spec).get(step):
+                    return self._own_step(spec, own, failure)
                 if step == OTHER_FRAMEWORK and is_too_large:
                     plainer = self._other_framework(spec, must_be_smaller=True)
                 else:
@@ -145,13 +171,17 @@ class FallbackChain:
         while OTHER_FRAMEWORK in names:
             names, spec = names[names.index(OTHER_FRAMEWORK) + 1 :], _unfused(spec)
         for step in names:
-            if step == HOST_TOWER or step in self._usual_steps(spec):
+            if step == HOST_TOWER or step in usual_steps(spec):
                 spec = self._steps[step](spec)
-        # A pipeline's stage that followed the last one to plain graphs has recorded no step.
-        switches: dict[str, Any] = {name: name in built for name in FALLBACK_FIELDS}
-        return self._shrinker.repeat(
-            replace(spec, **switches), [each.step for each in taken], built
-        )
+        # The key has the last word on these. Sizing turns to few buckets without a step, and a
+        # pipeline's stage that followed the last one has recorded none.
+        switches = {PLAIN_GRAPHS, FEW_BUCKETS, HIGH_INSTRUCTION_LIMIT, *_declared(spec)}
+        in_force = {step for step in switches if field_of(step) in built}
+        steps = [each.step for each in taken]
+        if in_force & _declared(spec).keys():  # They may have lowered the sizes.
+            steps.append(FEWER_SEQUENCES)
+        spec = replace(spec, fallbacks=spec.fallbacks - switches).after(*in_force)
+        return self._shrinker.repeat(spec, steps, built)
 
     def require_host_sampling_allowed(self, spec: Spec) -> None:
         if spec.sampling == "device":
@@ -169,23 +199,37 @@ class FallbackChain:
         """Returns the steps that may avoid this failure, in the order to try them."""
         if failure.part == Part.VISION.name:  # No other step changes the tower.
             return [HOST_TOWER]
-        steps, known = self._usual_steps(spec), failure.known
-        is_only_fused = failure.part == Part.FUSED.name and SEPARATE_DRAFT in steps
+        steps, known = usual_steps(spec), failure.known
+        # If only the fused graph failed, the other parts have compiled.
+        first = [SEPARATE_DRAFT] * (failure.part == Part.FUSED.name and SEPARATE_DRAFT in steps)
+        own = [
+            each
+            for each in _declared(spec).values()
+            if each.step not in spec.fallbacks and any(map(each.applies, _decoders(spec)))
+        ]
+        said = f"{failure.code} {failure.cause}"
+        cures = [each.step for each in own if any(code in said for code in each.cures)]
         if known and known.is_too_large:
             steps = self._smaller_steps(spec, failure, known.steps)
         elif known and (aimed := [step for step in known.steps if step in steps]):
-            return aimed  # The other steps would fail in the same way.
-        # If only the fused graph failed, the other parts have compiled.
-        return list(dict.fromkeys([SEPARATE_DRAFT] * is_only_fused + steps))
+            return cures + aimed  # The other steps would fail in the same way.
+        elif failure.graph != "sampler":
+            steps = [each.step for each in own] + steps
+        return list(dict.fromkeys(cures + first + steps))
 
-    def _usual_steps(self, spec: Spec) -> list[str]:
-        """Returns those of the usual steps that would change the decoder's graphs."""
-        useful = {OTHER_FRAMEWORK, *frameworks.describe(spec).fallbacks}
-        return [step for step in _USUAL_STEPS if step in useful]
+    def _own_step(self, spec: Spec, own: OwnFallback, failure: Failure) -> tuple[Spec, Fallback]:
+        plainer = self._shrinker.refitted(spec.after(own.step), f"The fallback to {own.step}")
+        has_shrunk = {
+            FEWER_SEQUENCES: plainer.slots < spec.slots,
+            FEWER_BLOCKS: spec.paging and plainer.num_blocks < spec.num_blocks,
+            FEW_BUCKETS: plainer.few_buckets and not spec.few_buckets,
+        }
+        costs = [COSTS[step].format(spec=plainer) for step in has_shrunk if has_shrunk[step]]
+        return plainer, Fallback(own.step, " ".join([own.cost, *costs]), failure.cause)
 
     def _smaller_steps(self, spec: Spec, failure: Failure, steps: Sequence[str]) -> list[str]:
         """Returns those of ``steps`` that would shrink what was too large."""
-        useful = {*self._usual_steps(spec), *self._shrinker.useful_steps(spec)}
+        useful = {*usual_steps(spec), *self._shrinker.useful_steps(spec)}
         if frameworks.describe(spec).plain_graphs_may_grow:
             useful.discard(PLAIN_GRAPHS)
         if failure.graph == "decode":
@@ -207,7 +251,7 @@ class FallbackChain:
     def _no_attention_kernel(self, spec: Spec) -> Spec:
         self._require_no_override("Attention without the kernel", "attn_kernel_enabled")
         overrides = spec.overrides | {"attn_kernel_enabled": False}
-        return replace(spec, overrides=overrides, plain_draft=True)
+        return replace(spec, overrides=overrides).after(NO_ATTENTION_KERNEL)
 
     def _separate_draft(self, spec: Spec) -> Spec:
         self._require_unfusing_allowed(spec)
@@ -215,7 +259,7 @@ class FallbackChain:
 
     def _host_sampling(self, spec: Spec) -> Spec:
         self.require_host_sampling_allowed(spec)
-        plainer = replace(_unfused(spec), sampling="host", plain_draft=True)
+        plainer = replace(_unfused(spec), sampling="host").after(HOST_SAMPLING)
         return framework.choose(plainer, [spec.framework])
 
     def _other_framework(self, spec: Spec, must_be_smaller: bool = False) -> Spec:
@@ -259,7 +303,7 @@ class FallbackChain:
         other = replace(_unfused(self._first), paging=None, framework=name)
         if objection := framework.why_unsupported(other):
             raise UnsupportedError(f"{name} cannot run the model: {objection}.")
-        other = frameworks.get(name).with_own_settings(other)
+        other = frameworks.with_own_settings(other)
         before, after = frameworks.describe(self._first), frameworks.describe(other)
         if before.returns_logits and not after.returns_logits:
             raise UnsupportedError(f"{ruled_out} VLLM_NEURON_SAMPLING=device. Unset that variable.")
@@ -299,6 +343,15 @@ class FallbackChain:
                 raise UnsupportedError(
                     f"{change} is ruled out by {key} in override_neuron_config. Remove that key."
                 )
+
+
+def _declared(spec: Spec) -> dict[str, OwnFallback]:
+    """Returns the steps that the Spec's framework declares for itself, by their names."""
+    return {each.step: each for each in frameworks.get(spec.framework).own_fallbacks}
+
+
+def _decoders(spec: Spec) -> list[GraphSpec]:
+    return [part for part in spec.parts().values() if not part.is_tower]
 
 
 def _unfused(spec: Spec) -> Spec:

@@ -1,4 +1,4 @@
-"""Reads the sampling mode, the cache's format, speculation and LoRA from the user's settings."""
+"""Reads the sampling mode, the cache's format and LoRA from the user's settings."""
 
 from __future__ import annotations
 
@@ -6,28 +6,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_neuron.device.spec import Lora, Spec, Speculation
+from vllm_neuron.device.spec import E4M3, E5M2, Lora, Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks import cache_format
 from vllm_neuron.settings import environment
-from vllm_neuron.settings.checkpoint import describe
 from vllm_neuron.settings.overrides import take_adapters
 
-_SPECULATIVE_KEYS = (
-    "method",
-    "model",
-    "num_speculative_tokens",
-    "prompt_lookup_max",
-    "prompt_lookup_min",
-    "revision",
-    "max_model_len",
-    "draft_tensor_parallel_size",
-)
-_CACHE_FORMATS = {
-    "fp8": cache_format.E4M3,
-    "fp8_e4m3": cache_format.E4M3,
-    "fp8_e5m2": cache_format.E5M2,
-}
+_CACHE_FORMATS = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2}
 
 
 def sampling_mode(overrides: dict[str, Any]) -> str:
@@ -62,9 +46,9 @@ def with_cache_format(spec: Spec, user_args: Mapping[str, Any], model_dtype: str
 
     ``model_dtype`` differs from the Spec's dtype where CPU mode has widened that.
     """
-    if cache_format.KEY in spec.overrides:
+    if "kv_cache_dtype" in spec.overrides:
         raise UnsupportedError(
-            f"override_neuron_config has the key {cache_format.KEY!r}, which no library reads. "
+            "override_neuron_config has the key 'kv_cache_dtype', which no library reads. "
             "Pass --kv-cache-dtype instead."
         )
     value = user_args.get("kv_cache_dtype", "auto")
@@ -81,78 +65,18 @@ def with_cache_format(spec: Spec, user_args: Mapping[str, Any], model_dtype: str
                 f"--kv-cache-dtype {value} and the {key} override both set the cache's type. "
                 "Remove the override."
             )
-    return replace(spec, overrides=spec.overrides | {cache_format.KEY: _CACHE_FORMATS[value]})
+    return replace(spec, cache_dtype=_CACHE_FORMATS[value])
 
 
-def lora(config: Any, user_args: Mapping[str, Any], overrides: dict[str, Any]) -> Lora | None:
-    """Returns the LoRA settings, or None. It removes the LoRA keys from ``overrides``."""
+def with_lora(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
+    """Returns the Spec with its LoRA settings, and without the overrides that describe them."""
+    overrides = dict(spec.overrides)
     preloaded = take_adapters(overrides)
     modules = overrides.pop("target_modules", None) or user_args.get("lora_target_modules")
     if config.lora_config is None:
         if preloaded or modules:
             raise UnsupportedError("override_neuron_config has LoRA keys. Pass --enable-lora too.")
-        return None
-    limits = config.lora_config.max_loras, config.lora_config.max_lora_rank
-    return Lora(*limits, sorted(modules) if modules else None, preloaded)
-
-
-def with_speculation(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
-    """Returns the Spec with its Speculation set, and without the overrides that describe it."""
-    overrides, resolved = dict(spec.overrides), config.speculative_config
-    eagle = overrides.pop("enable_eagle_speculation", False)
-    length = overrides.pop("speculation_length", None)
-    overrides.pop("trace_tokengen_model", None)  # NxDI no longer reads it, and derives its value.
-    fused = overrides.pop("enable_fused_speculation", None)
-    if resolved is None:
-        if eagle or length or fused or overrides.get("is_eagle3"):
-            raise UnsupportedError(
-                "override_neuron_config has speculation keys. Pass --speculative-config too."
-            )
         return replace(spec, overrides=overrides)
-    asked = user_args.get("speculative_config") or {}
-    _refuse_unsupported(spec, asked, length, resolved.num_speculative_tokens)
-    method = asked.get("method") or resolved.method
-    if overrides.pop("is_eagle3", False):
-        method = "eagle3"
-    elif eagle and method != "eagle3":
-        method = "eagle"
-    tokens = resolved.num_speculative_tokens
-    if method in ("ngram", "[ngram]"):
-        lookup = resolved.prompt_lookup_min, resolved.prompt_lookup_max
-        speculation = Speculation("ngram", tokens, None, False, *lookup)
-    elif method in ("draft_model", "eagle", "eagle3"):
-        path = asked.get("model") or resolved.model
-        draft = describe(path, asked.get("revision"), config.model_config)
-        sizes = spec.model.config.get("vocab_size"), draft.config.get("vocab_size")
-        if sizes[0] != sizes[1]:
-            raise UnsupportedError(
-                f"The draft model {path} has a vocabulary of {sizes[1]} tokens and the target "
-                f"one of {sizes[0]}. Use a draft with the target's tokenizer."
-            )
-        if method != "draft_model" and (spec.lora or fused is False):
-            raise UnsupportedError(
-                "EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram."
-            )
-        speculation = Speculation(method, tokens, draft, fused=method != "draft_model")
-    else:
-        raise UnsupportedError(
-            f"The speculative method {method} is not supported on Neuron. "
-            "Use draft_model, ngram, eagle or eagle3."
-        )
-    return replace(spec, speculation=speculation, overrides=overrides)
-
-
-def _refuse_unsupported(spec: Spec, asked: Mapping[str, Any], length: Any, tokens: int) -> None:
-    problem = None
-    if unknown := [key for key in asked if key not in _SPECULATIVE_KEYS and asked[key]]:
-        problem = f"{unknown[0]} is not supported on Neuron; remove it"
-    elif (asked.get("draft_tensor_parallel_size") or spec.tp) != spec.tp:
-        problem = "the draft runs on the target's cores; remove draft_tensor_parallel_size"
-    elif (asked.get("max_model_len") or spec.max_len) < spec.max_len:
-        problem = "the draft is built for the target's length; remove max_model_len"
-    elif length not in (None, tokens, tokens + 1):
-        problem = "the speculation_length override disagrees with it; remove the override"
-    elif spec.scoring_width:
-        problem = "its graph also scores prompts; unset VLLM_NEURON_SCORING_WIDTH"
-    if problem:
-        raise UnsupportedError(f"--speculative-config cannot be honoured: {problem}.")
+    limits = config.lora_config.max_loras, config.lora_config.max_lora_rank
+    lora = Lora(*limits, sorted(modules) if modules else None)
+    return replace(spec, lora=lora, preloaded_adapters=preloaded, overrides=overrides)

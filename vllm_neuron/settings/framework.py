@@ -110,7 +110,7 @@ def why_unsupported(spec: Spec) -> str | None:
             return "it takes no prompt embeddings"
         return """it takes no images; --limit-mm-per-prompt '{"image": 0}' serves only text"""
     framework = frameworks.get(spec.framework)
-    objection = framework.why_unsupported(spec)
+    objection = framework.why_unsupported(spec.target)
     has_draft = spec.speculation and spec.speculation.draft
     if not objection and has_draft and (of_draft := framework.why_unsupported(spec.for_draft())):
         return f"for the draft {spec.draft.path}, {of_draft}"

@@ -112,7 +112,7 @@ def adopt(spec: Spec) -> Spec:
         return spec
     if spec.speculation or spec.lora or spec.scoring_width or spec.taps:
         raise unusable_build(folder, "speculation, LoRA, scoring and taps need graphs of our own")
-    return frameworks.get(spec.framework).adopt(spec, folder)
+    return spec.adjusted(lambda part: frameworks.get(spec.framework).adopt(part, folder))
 
 
 def _foreign_build(folder: Path) -> tuple[str | None, Mapping[str, Any]]:

@@ -19,7 +19,6 @@ from vllm_neuron.settings import (
     aws_plugin,
     cache,
     chip,
-    draft_method,
     environment,
     features,
     flags,
@@ -32,9 +31,9 @@ from vllm_neuron.settings import (
     prebuilt,
     precision,
     reasons,
-    recurrence,
     sentence_modules,
     sizing,
+    speculation,
 )
 from vllm_neuron.settings.checkpoint import describe_target, log_reading
 from vllm_neuron.settings.overrides import gather
@@ -43,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 # These are keys of additional_config, which vLLM carries to the worker's process.
 SPEC_KEY = "neuron_spec"
-_GIVEN_KEY = "neuron_given"
+_USER_ARGS_KEY = "neuron_given"
 # The worker needs these engine arguments. They decide which fallbacks are allowed, and how the
 # scheduler is configured after one.
 _SENT_TO_WORKER = """
@@ -61,7 +60,7 @@ def spec_of(config: Any) -> Spec:
 
 def user_args_of(config: Any) -> dict[str, Any]:
     """Returns those of the user's engine arguments that the worker needs in order to fall back."""
-    return dict(config.additional_config[_GIVEN_KEY])
+    return dict(config.additional_config[_USER_ARGS_KEY])
 
 
 def follow_fallback(config: Any, spec: Spec) -> None:
@@ -90,7 +89,7 @@ def prepare(user_args: dict[str, Any]) -> dict[str, Any]:
         if user_args.get("quantization") in formats.FLAG_VALUES:  # It asks nothing of the device.
             user_args["stored_format"] = user_args.pop("quantization")
         if user_args.get("speculative_config"):
-            user_args["speculative_config"] = draft_method.completed(user_args)
+            user_args["speculative_config"] = speculation.with_method(user_args)
         if nnsight.is_describing():  # NNsight then asks for one core, whatever the user chose.
             user_args.pop("tensor_parallel_size", None)
         refusals.attempt(aws_plugin.translate, overrides, user_args)
@@ -117,9 +116,9 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
             return
         spec = pipeline.with_stages(spec, pipeline.count(user_args))
         # The first call spares a recurrent target the refusal of a method that is dropped anyway.
-        spec = recurrence.without_speculation(spec, config)
-        spec = refusals.attempt(features.with_speculation, spec, config, user_args) or spec
-        wanted = nnsight.apply(recurrence.without_speculation(spec, config), config, user_args)
+        spec = speculation.dropped_if_recurrent(spec, config)
+        spec = refusals.attempt(speculation.read, spec, config, user_args) or spec
+        wanted = nnsight.apply(speculation.dropped_if_recurrent(spec, config), config, user_args)
 
         def share_cores(spec: Spec) -> list[str | int]:
             return chip.cores_by_replica(spec, config.parallel_config)
@@ -136,7 +135,7 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
             )
         ours = {
             SPEC_KEY: spec.to_dict(),
-            _GIVEN_KEY: {
+            _USER_ARGS_KEY: {
                 k: v for k, v in prebuilt.as_chosen(user_args).items() if k in _SENT_TO_WORKER
             },
             chip.CORES_KEY: share_cores(spec),
@@ -184,12 +183,12 @@ def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> 
         prefill_buckets=environment.PREFILL_BUCKETS.get(),
         decode_buckets=environment.DECODE_BUCKETS.get(),
         scoring_width=environment.SCORING_WIDTH.get() or 0,
-        lora=refusals.attempt(features.lora, config, user_args, overrides),
         quantization=user_args.get("quantization") and (environment.QUANT_DTYPE.get() or "s8"),
         overrides=overrides,
         takes_images=not versions.IS_V0 and bool(model.is_multimodal_model),
         takes_prompt_embeds=bool(user_args.get("enable_prompt_embeds")),
     )
+    spec = refusals.attempt(features.with_lora, spec, config, user_args) or spec
     if spec.takes_prompt_embeds and (versions.IS_V0 or not spec.task.generates):
         refusals.add(
             "--enable-prompt-embeds needs vLLM 0.13 or later, and a model that generates text."
@@ -232,7 +231,7 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
     kv.block_size = spec.block_size
     kv.num_gpu_blocks_override = spec.num_blocks
     kv.enable_prefix_caching = user_args.get("enable_prefix_caching", paged_default)
-    recurrence.without_prefix_caching(spec, kv)
+    cache.without_prefix_caching(spec, kv)
     # With a sliding window V0 would reuse blocks, which the graphs do not expect.
     kv.sliding_window = None
 

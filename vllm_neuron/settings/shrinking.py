@@ -24,7 +24,7 @@ from vllm_neuron.device.spec import (
 )
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.compiler.cc_flags import LEVEL
-from vllm_neuron.settings import cache, framework
+from vllm_neuron.settings import cache, framework, memory_budget
 from vllm_neuron.settings.flag_names import flag_of
 
 _SHORTEST_PREFILL = 128
@@ -67,7 +67,7 @@ class Shrinker:
         can_split = spec.task.generates and description.longest_prefill
         applies = {
             SHORTER_PREFILL: can_split and _halved_prefill(spec) >= description.shortest_prefill,
-            HIGH_INSTRUCTION_LIMIT: not spec.high_instruction_limit,
+            HIGH_INSTRUCTION_LIMIT: HIGH_INSTRUCTION_LIMIT not in spec.fallbacks,
             FEWER_BLOCKS: spec.paging
             and spec.num_blocks > cache.blocks_for(1, spec, spec.block_size),
             FEW_BUCKETS: not spec.few_buckets and spec.overrides.get("enable_bucketing", True),
@@ -90,6 +90,30 @@ class Shrinker:
             spec = _with_blocks(spec, built.get("num_gpu_blocks_override", spec.num_blocks))
         return spec
 
+    def refitted(self, spec: Spec, change: str) -> Spec:
+        """Returns the Spec with sizes that fit, after a ``change`` that may need more memory.
+
+        No size grows, since an earlier step may have lowered it for a reason of its own.
+        """
+        whole = replace(spec, stage=None)  # The other stages of a pipeline follow this one.
+        limits = cache.budget(spec, self._user_args), self._user_args.get("kv_cache_memory_bytes")
+        if memory_budget.MemoryBudget(whole, *limits).fits(whole):
+            return spec
+        user_args = {**self._user_args, "max_model_len": spec.max_len}
+        try:
+            sized = cache.size(whole, user_args, paged_by_default=bool(spec.paging))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{change} does not fit. {error}") from error
+        if spec.stages:
+            flags = f"--max-num-seqs {sized.slots}"
+            flags += f" --num-gpu-blocks-override {sized.num_blocks}" * bool(spec.paging)
+            raise UnsupportedError(
+                f"{change} needs sizes that must be chosen before a pipeline starts. Pass {flags}."
+            )
+        smaller = replace(spec, slots=min(spec.slots, sized.slots), fallbacks=sized.fallbacks)
+        blocks = min(spec.num_blocks, sized.num_blocks)
+        return _with_blocks(smaller, blocks) if spec.paging else smaller
+
     def _shorter_prefill(self, spec: Spec) -> Spec:
         if self._prefill_setting:
             raise UnsupportedError(
@@ -105,7 +129,7 @@ class Shrinker:
                 f"A higher limit on instructions is ruled out by {flag[0]} in NEURON_CC_FLAGS. "
                 "Remove that flag."
             )
-        return replace(spec, high_instruction_limit=True)
+        return spec.after(HIGH_INSTRUCTION_LIMIT)
 
     def _fewer_blocks(self, spec: Spec) -> Spec:
         blocks = max(spec.num_blocks // 2, cache.blocks_for(1, spec, spec.block_size))
@@ -124,7 +148,7 @@ class Shrinker:
             )
         if spec.prefill_buckets and not self._prefill_setting:  # An earlier step chose them.
             spec = replace(spec, prefill_buckets=spec.prefill_buckets[-1:])
-        return replace(spec, few_buckets=True)
+        return spec.after(FEW_BUCKETS)
 
     def _fewer_sequences(self, spec: Spec) -> Spec:
         change, smaller = "A smaller batch", replace(spec, slots=spec.slots // 2)

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError
-from vllm_neuron.settings import cache, framework, fusing, prebuilt
+from vllm_neuron.settings import cache, framework, prebuilt, speculation
 from vllm_neuron.settings.flag_names import flag_of
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ def sized(
     because a wrong number of cores is the better error.
     """
     spec = framework.choose(spec, names)
-    spec = frameworks.get(spec.framework).with_own_settings(spec)
-    spec = prebuilt.adopt(fusing.decide(spec, user_args))
+    spec = frameworks.with_own_settings(spec)
+    spec = prebuilt.adopt(speculation.fused_if_possible(spec, user_args))
     if check_cores:
         check_cores(spec)
     return _with_cache(spec, user_args, paged_by_default)

@@ -13,7 +13,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_neuron.builds.loader import BuildLoader
@@ -54,12 +54,11 @@ class EarlierStageRunner(RunnerBase):
         self._connection.stage.device, self.spec = startup.open(), startup.spec
 
     def _follow(self, last: Spec) -> None:
-        """The check at start cannot tell which stage is wrong, so all fall back together."""
         require_same_settings(self.spec, last)
-        if last.plain_graphs and not self.spec.plain_graphs:
+        if self.spec.following(last) != self.spec:
             logger.warning("Falling back to plainer graphs, as the last stage has.")
             self._release()
-            self.spec = replace(self.spec, plain_graphs=True)
+            self.spec = self.spec.following(last)
         if not hasattr(self._connection.stage, "device"):
             self._loader.restart()
             self._open(self.spec)

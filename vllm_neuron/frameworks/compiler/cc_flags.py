@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.device.spec import HIGH_INSTRUCTION_LIMIT, GraphSpec
 
 # With these, foxl-ai/kiln compiled graphs on Trn1 that had failed with NCC_EBVF030
 # (docs/neuron-notes.md at fc21e10). The compiler's own limit is 5 million instructions.
@@ -14,4 +14,5 @@ LEVEL = re.compile(r"(?<!\S)(?:-O ?|--optlevel[= ])\d(?!\S)")
 
 def with_instruction_limit(flags: str, spec: GraphSpec) -> str:
     """Returns ``flags`` with the higher limit and its optimisation level, if the Spec asks."""
-    return f"{LEVEL.sub('', flags)} {_HIGH_LIMIT}" if spec.high_instruction_limit else flags
+    is_high = HIGH_INSTRUCTION_LIMIT in spec.fallbacks
+    return f"{LEVEL.sub('', flags)} {_HIGH_LIMIT}" if is_high else flags

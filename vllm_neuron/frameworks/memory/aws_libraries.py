@@ -25,9 +25,9 @@ SPLIT_BY_INPUT = (*_ATTENTION_OUTPUTS, "down_proj", "w2")
 _ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
 
 
-def share(size: int, pieces: int) -> int:
-    """Returns the size of one piece. It is rounded up, because the libraries pad uneven sizes."""
-    return -(-size // pieces)
+def share(size: int, shards: int) -> int:
+    """Returns the size of one shard. It is rounded up, because the libraries pad uneven sizes."""
+    return -(-size // shards)
 
 
 def slot_length(part: GraphSpec) -> int:
@@ -42,7 +42,7 @@ def slot_buckets(part: GraphSpec, chosen: list[int] | None, longest: int) -> lis
 
 
 def layer_widths(name: str, widths: tuple[int, int], shape: ModelDims, tp: int) -> tuple[int, int]:
-    """Returns the input and output widths of one core's piece of a linear layer.
+    """Returns the input and output widths of one core's shard of a linear layer.
 
     ``widths`` are the input and output widths of the whole layer.
     """

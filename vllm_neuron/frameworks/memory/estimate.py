@@ -14,7 +14,7 @@ class MemoryEstimate(ABC):
     """An estimate of the bytes that one model takes on each core.
 
     It reads the model once, so that many sizes can then be tried quickly. The methods take the
-    part's Spec again, with whatever length, number of slots and paging are being tried.
+    part again, with whatever length, number of slots and paging are being tried.
     """
 
     weights: int

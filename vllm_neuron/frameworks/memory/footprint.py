@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.device.spec import GraphSpec, Spec
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import RUNTIME_BYTES
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ class Footprint:
     graphs: int  # Their code, their spill rings and their scratchpad, and the runtime's own needs.
 
     @classmethod
-    def of(cls, spec: GraphSpec) -> Footprint:
+    def of(cls, spec: Spec) -> Footprint:
         return Estimator(spec).footprint(spec)
 
     @property
@@ -46,7 +46,7 @@ class Footprint:
 class Estimator:
     """Reads a Spec's models once, and can then quickly give the Footprint for other sizes."""
 
-    def __init__(self, spec: GraphSpec) -> None:
+    def __init__(self, spec: Spec) -> None:
         framework = frameworks.get(spec.framework)
         self._by_stage = [
             [framework.memory_estimate(model, part) for model, part in _models(stage)]
@@ -55,41 +55,41 @@ class Estimator:
         self.estimates = self._by_stage[0]
         self._graphs: dict[tuple[object, ...], int] = {}
 
-    def footprint(self, spec: GraphSpec) -> Footprint:
+    def footprint(self, spec: Spec) -> Footprint:
         return max(self.by_stage(spec), key=lambda each: each.with_graphs)
 
-    def by_stage(self, spec: GraphSpec) -> list[Footprint]:
+    def by_stage(self, spec: Spec) -> list[Footprint]:
         """``spec`` may differ from the constructor's only in its length, slots and paging."""
         return list(map(self._of_stage, self._by_stage, spec.by_stage()))
 
-    def _of_stage(self, estimates: list[MemoryEstimate], spec: GraphSpec) -> Footprint:
-        held = list(zip(estimates, (part for _, part in _models(spec)), strict=True))
+    def _of_stage(self, estimates: list[MemoryEstimate], spec: Spec) -> Footprint:
+        estimated = list(zip(estimates, (part for _, part in _models(spec)), strict=True))
         # Listing the graphs is slow, and the number of blocks does not change them.
         paging = spec.paging and replace(spec.paging, num_blocks=0)
         key = spec.stage, spec.max_len, spec.slots, paging
         if key not in self._graphs:
             # One of AWS's builds has buckets of its own, and costs no compile to try.
-            self._graphs[key] = 0 if spec.cpu or spec.adopted else _graph_bytes(held)
+            self._graphs[key] = 0 if spec.cpu or spec.adopted else _graph_bytes(estimated)
         return Footprint(
-            weights=sum(memory_estimate.weights for memory_estimate, _ in held),
-            adapters=sum(memory_estimate.adapters(part) for memory_estimate, part in held),
-            cache=sum(memory_estimate.cache(part) for memory_estimate, part in held),
-            buffers=sum(memory_estimate.buffers(part) for memory_estimate, part in held),
+            weights=sum(memory_estimate.weights for memory_estimate, _ in estimated),
+            adapters=sum(memory_estimate.adapters(part) for memory_estimate, part in estimated),
+            cache=sum(memory_estimate.cache(part) for memory_estimate, part in estimated),
+            buffers=sum(memory_estimate.buffers(part) for memory_estimate, part in estimated),
             graphs=self._graphs[key],
         )
 
 
-def _graph_bytes(held: list[tuple[MemoryEstimate, GraphSpec]]) -> int:
+def _graph_bytes(estimated: list[tuple[MemoryEstimate, GraphSpec]]) -> int:
     """All the graphs on a core share one scratchpad, even those of different models."""
     code = scratchpad = 0
-    for memory_estimate, part in held:
+    for memory_estimate, part in estimated:
         for graph in memory_estimate.graphs(part):
             code += memory_estimate.layers.code_bytes(graph)
             scratchpad = max(scratchpad, memory_estimate.scratchpad(graph, part))
     return RUNTIME_BYTES + code + scratchpad
 
 
-def _models(spec: GraphSpec) -> Iterator[tuple[Checkpoint, GraphSpec]]:
+def _models(spec: Spec) -> Iterator[tuple[Checkpoint, GraphSpec]]:
     """Yields each model with the part that holds it. The fused graph has its own copy of both."""
     for part in (spec.parts() if spec.cpu else spec.compiled_parts()).values():
         yield part.model, part

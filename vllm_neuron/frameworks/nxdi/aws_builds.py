@@ -19,8 +19,8 @@ from vllm_neuron.errors import (
     require_fixed,
     unusable_build,
 )
-from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.nxdi import fp8_cache, overrides, support
+from vllm_neuron.frameworks.protocol import NOT_SATURATED
 from vllm_neuron.model.config import with_classic_rope
 
 _CONFIG = "neuron_config.json"
@@ -56,7 +56,7 @@ def adopt(spec: GraphSpec, folder: Path) -> GraphSpec:
     assert saved is not None
     built = saved["neuron_config"]
     _require_usable(folder, built)
-    built[cache_format.KEY] = "auto"
+    built["kv_cache_dtype"] = "auto"
     config = with_classic_rope(spec.model.config)
     asked = {
         f"config.{key}": config[key] for key in _MODEL_SETTINGS if key in config and key in saved
@@ -80,18 +80,19 @@ def adopt(spec: GraphSpec, folder: Path) -> GraphSpec:
 def _asked_of_graphs(spec: GraphSpec) -> dict[str, Any]:
     """Returns the NeuronConfig settings that the user asked for and that affect the graphs."""
     asked = {key: value for key, value in spec.overrides.items() if key not in _NOT_IN_GRAPHS}
-    buckets = {
+    flags = {
+        "kv_cache_dtype": spec.cache_dtype,
         "context_encoding_buckets": spec.prefill_buckets,
         "token_generation_buckets": spec.decode_buckets,
     }
-    return {key: value for key, value in buckets.items() if value} | asked
+    return {key: value for key, value in flags.items() if value} | asked
 
 
 def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
     if built.get("speculation_length") or built.get("lora_config"):
         raise unusable_build(folder, "it has AWS's graphs for speculation or LoRA")
     if fp8_cache.is_set_by(built):
-        raise unusable_build(folder, cache_format.NOT_SATURATED)
+        raise unusable_build(folder, NOT_SATURATED)
     sampler = built.get("on_device_sampling_config")
     if sampler and sampler.get("do_sample") and not sampler.get("dynamic"):
         raise unusable_build(

@@ -31,7 +31,6 @@ class OutputLayout(NamedTuple):
     has_exact_sampler: bool
     has_logits: bool
     has_first_logits: bool  # Only a build by one of AWS's backends can lack even these.
-    taps: int
 
 
 class Output:
@@ -44,8 +43,8 @@ class Output:
         self._by_rank = self.ranked or [[raw] if isinstance(raw, torch.Tensor) else raw]
         self._tensors = self._by_rank[0]
         self._layout = layout
-        # The taps or the exact sampler's summary come after the logits.
-        self._logits_at = -1 - layout.taps - layout.has_exact_sampler
+        # The exact sampler's summary comes after the logits.
+        self._logits_at = -1 - layout.has_exact_sampler
         self._tokens: list[list[int]] | None = None
         self._summaries: list[list[list[float]]] | None = None
         self._first_logits: list[list[float]] | None = None
@@ -82,10 +81,6 @@ class Output:
             self._first_logits = self._tensors[self._logits_at][:, :, 0].cpu().tolist()
         return math.isfinite(self._first_logits[index][position])
 
-    def tapped(self, index: int) -> list[Logits]:
-        taps = self._tensors[len(self._tensors) - self._layout.taps :]
-        return [each.cpu()[index].float().numpy() for each in taps]
-
 
 class Calls:
     """Builds the inputs that graphs take with either kind of cache, and makes the calls."""
@@ -97,7 +92,6 @@ class Calls:
         self._model = model
         self._graph_counts = graph_counts
         self.sizes = sampler_sizes(spec)
-        capture = getattr(config, "tensor_capture_config", None)
         has_sampler = config.on_device_sampling_config is not None
         has_logits = bool(self.sizes) or config.output_logits or not has_sampler
         self.layout = OutputLayout(
@@ -106,7 +100,6 @@ class Calls:
             has_exact_sampler=bool(self.sizes),
             has_logits=has_logits,
             has_first_logits=has_logits or not spec.adopted,
-            taps=capture.get_offset() if capture else 0,
         )
         self._slots = torch.arange(config.batch_size, dtype=torch.int32)
         self._last: Output | None = None

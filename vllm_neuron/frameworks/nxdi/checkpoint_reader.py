@@ -21,7 +21,7 @@ from vllm_neuron.model.weights.heap import Trimmer
 @contextmanager
 def as_floats(spec: GraphSpec) -> Iterator[None]:
     """Within this block, NxDI gets the decoder's float tensors when it reads the Spec's folders."""
-    checkpoints = spec.model, spec.speculation and spec.speculation.draft
+    checkpoints = spec.model, spec.fused_draft
     ours = {os.path.realpath(each.path): each for each in checkpoints if each and not each.is_plain}
     read_folder, dtype = application_base.load_state_dict, getattr(torch, spec.dtype)
 

@@ -7,7 +7,6 @@ import importlib
 from typing import Any
 
 import torch
-from neuronx_distributed_inference.models import config as nxdi_config
 from neuronx_distributed_inference.models.config import OnDeviceSamplingConfig
 from neuronx_distributed_inference.modules.lora_serving import LoraServingConfig
 from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config
@@ -15,7 +14,6 @@ from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_confi
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, require_known
-from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.compiler import jobs
 from vllm_neuron.frameworks.memory.aws_libraries import slot_buckets
 from vllm_neuron.frameworks.nxdi import features, fp8_cache, kernels, kv_heads, overrides, support
@@ -54,7 +52,6 @@ def inference_config(spec: GraphSpec, cls: Any, **extra: Any) -> Any:
     neuron_config_class = config_class.get_neuron_config_cls()
     chosen = copy.deepcopy(spec.overrides)
     chosen.pop(jobs.WORKER_COUNT, None)  # We apply this override ourselves.
-    chosen.pop(cache_format.KEY, None)
     overrides.check(chosen, neuron_config_class)
     chosen |= fp8_cache.settings(spec)
     settings = kernels.without_unfit_kernels(spec, _shapes(spec) | _lora(spec) | chosen)
@@ -91,7 +88,7 @@ def inference_config(spec: GraphSpec, cls: Any, **extra: Any) -> Any:
 
 
 def _shapes(spec: GraphSpec) -> dict[str, Any]:
-    """Returns the NeuronConfig settings for the sizes, the taps and the kind of cache."""
+    """Returns the NeuronConfig settings for the sizes and the kind of cache."""
     width = spec.verify_width
     # A slot needs spare positions. Near the end of a sequence, the verify graph writes past
     # max_len. And in a scoring call, NxDI writes zeros to the last position of every other slot.
@@ -113,11 +110,6 @@ def _shapes(spec: GraphSpec) -> dict[str, Any]:
     # batch.
     if spec.scoring_width and not spec.lora:
         settings["spec_batch_size"] = 1
-    if spec.taps:
-        names = [each.removeprefix("model.") for each in spec.taps]
-        settings["tensor_capture_config"] = nxdi_config.TensorCaptureConfig(
-            modules_to_capture=names
-        )
     if spec.paging:
         settings |= {
             "is_block_kv_layout": True,
@@ -171,10 +163,10 @@ def _sampling(spec: GraphSpec, vocabulary: int) -> dict[str, Any]:
             "override_neuron_config cannot turn output_logits off: grammars and some others need "
             "them. Remove that key, or give up such requests with VLLM_NEURON_SAMPLING=device."
         )
-    if not features.returns_logits(spec) and (spec.taps or not support.architecture_of(spec)):
+    if not features.returns_logits(spec) and not support.architecture_of(spec):
         raise UnsupportedError(
-            "override_neuron_config cannot turn output_logits off with taps or a model class of "
-            "your own, because a NaN would then go unnoticed. Remove that key."
+            "override_neuron_config cannot turn output_logits off with a model class of your own, "
+            "because a NaN would then go unnoticed. Remove that key."
         )
     is_async = spec.overrides.get("async_mode", True)
     if features.has_exact_sampler(spec):

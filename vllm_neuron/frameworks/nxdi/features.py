@@ -7,12 +7,12 @@ from vllm_neuron.frameworks.nxdi.support import architecture_of
 
 
 def has_additions(spec: GraphSpec) -> bool:
-    """Whether this part's graphs have what additions.py adds to NxDI's plain graphs.
+    """Whether this part's graphs have what graph_patches.py adds to NxDI's plain graphs.
 
     That is the exact sampler, and prefills that resume at any position of a paged cache. We do not
-    add those to a user's own class, nor beside taps.
+    add those to a user's own class.
     """
-    may_add = architecture_of(spec) and not (spec.plain_graphs or spec.adopted or spec.taps)
+    may_add = architecture_of(spec) and not (spec.plain_graphs or spec.adopted)
     return bool(may_add and (spec.paging or _wants_exact_sampler(spec)))
 
 
@@ -27,5 +27,5 @@ def _wants_exact_sampler(spec: GraphSpec) -> bool:
 
 
 def returns_logits(spec: GraphSpec) -> bool:
-    """Whether the graphs return all logits. Otherwise additions.py has them return the first."""
+    """Whether the graphs return all logits. Otherwise they return only the first."""
     return spec.sampling != "device" or bool(spec.overrides.get("output_logits", True))

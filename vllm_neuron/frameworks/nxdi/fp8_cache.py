@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.device.spec import E4M3, E5M2, GraphSpec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.nxdi import support
+from vllm_neuron.machine.hardware import LARGEST_E4M3
 from vllm_neuron.model.weights import cache_scales
 
-_DTYPES = {cache_format.E4M3: torch.float8_e4m3fn, cache_format.E5M2: torch.float8_e5m2}
+_DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
 # A stored scale takes a layer's largest value to 448. Twice that scale keeps it below this chip's
 # limit, and rounds to the same digits.
 _HEADROOM = 2
@@ -35,11 +35,11 @@ def settings(spec: GraphSpec) -> dict[str, Any]:
 
 
 def _dtype(spec: GraphSpec) -> torch.dtype:
-    if name := cache_format.asked(spec):
+    if name := spec.cache_dtype:
         return _DTYPES[name]
     chosen = spec.overrides["kv_quant_config"]
     if chosen in ({}, {"direct_cast": False}):
-        return _DTYPES[cache_format.E4M3]
+        return _DTYPES[E4M3]
     raise UnsupportedError(
         f"The kv_quant_config override {chosen} is not supported: an 8-bit cache must hold floats, "
         "scaled by layer and limited to their range. Replace it with --kv-cache-dtype fp8."
@@ -68,12 +68,12 @@ def scale_weights(spec: GraphSpec, layers: int) -> dict[str, torch.Tensor]:
 
 def saturating_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Takes the place of the plain cast with which NxDI writes its cache before release 0.8."""
-    return tensor.clamp(-cache_format.LARGEST_E4M3, cache_format.LARGEST_E4M3).to(dtype)
+    return tensor.clamp(-LARGEST_E4M3, LARGEST_E4M3).to(dtype)
 
 
 def is_on(spec: GraphSpec) -> bool:
     """Whether the flag or NxDI's own keys give this Spec an 8-bit cache."""
-    return bool(cache_format.asked(spec)) or is_set_by(spec.overrides)
+    return bool(spec.cache_dtype) or is_set_by(spec.overrides)
 
 
 def is_set_by(chosen: Mapping[str, Any]) -> bool:

@@ -48,6 +48,9 @@ class Nxdi(Framework):
     def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
 
+    def why_not_fused(self, part: GraphSpec) -> str | None:
+        return speculative.why_not_fused(part, support.is_quantized(part))
+
     def with_own_settings(self, spec: GraphSpec) -> GraphSpec:
         """Translates ``--quantization neuron_quant`` into NxDI's override keys."""
         if spec.overrides.get("kv_cache_quant") and not fp8_cache.is_on(spec):
@@ -73,7 +76,6 @@ class Nxdi(Framework):
         return Description(
             returns_logits=features.returns_logits(spec),
             why_no_paging=support.why_no_paging(spec),
-            why_not_fused=speculative.why_not_fused(spec, support.is_quantized(spec)),
             fewest_slots=_FEWEST_SLOTS.get(model_type, 1),
             longest_prefill=paged_buckets.longest_default(spec) if spec.paging else 0,
             shortest_prefill=paged_buckets.shortest_useful(spec),
@@ -106,10 +108,10 @@ class Nxdi(Framework):
 
         load.build(part, folder, work)
 
-    def load(self, part: GraphSpec) -> Device:
+    def load(self, part: GraphSpec, folder: str | None) -> Device:
         from vllm_neuron.frameworks.nxdi import load
 
-        return load.load(part)
+        return load.load(part, str(folder))
 
     def quantize(self, part: GraphSpec, folder: Path) -> None:
         from vllm_neuron.frameworks.nxdi import load
@@ -130,11 +132,11 @@ def _quantized_checkpoint(spec: GraphSpec) -> QuantizedCheckpoint | None:
 def _fallbacks(spec: GraphSpec) -> list[str]:
     """Returns the steps of the fallback chain that would change these graphs."""
     applies = {
-        PLAIN_GRAPHS: any(map(features.has_additions, spec.parts().values())),
+        PLAIN_GRAPHS: features.has_additions(spec),
         SLOT_CACHE: spec.paging is not None,
         NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
         SEPARATE_DRAFT: spec.is_fused,
-        HOST_SAMPLING: any(part.sampling != "host" for part in spec.parts().values()),
+        HOST_SAMPLING: spec.sampling != "host",
     }
     return [step for step, is_useful in applies.items() if is_useful]
 

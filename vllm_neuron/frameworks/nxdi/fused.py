@@ -40,7 +40,9 @@ def fused_config(spec: GraphSpec, cls: Any) -> Any:
     config = inference_config(spec, cls, **shared(), **fusing, **eagle3)
     eagle3 = eagle3 and eagle3 | {"enable_eagle_draft_input_norm": True}
     # The draft gets the target's speculation settings, so that its slots have the same length.
-    draft = replace(spec.for_draft(), speculation=spec.speculation)
+    draft = replace(
+        spec.for_draft(), role=spec.role, lookahead=spec.lookahead, fused_draft=spec.draft
+    )
     draft_config = inference_config(
         draft,
         cls,

@@ -24,7 +24,7 @@ from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.sampling import in_graph
 from vllm_neuron.sampling.graph_format import Sizes
 
-_IDS, _SETTINGS = 0, 4  # Places among a graph's inputs. NxDI calls the second sampling_params.
+_IDS, _SETTINGS = 0, 4  # Indices of a graph's inputs. NxDI calls the second sampling_params.
 
 
 def sampler_sizes(spec: GraphSpec) -> Sizes | None:

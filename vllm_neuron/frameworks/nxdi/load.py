@@ -24,7 +24,6 @@ from vllm_neuron.frameworks.nxdi import (
     compiling,
     fp8_cache,
     support,
-    taps,
     warm_up,
 )
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
@@ -51,10 +50,10 @@ def quantize(spec: GraphSpec, folder: Path) -> None:
     cls.save_quantized_state_dict(spec.model.path, inference_config(spec, cls))
 
 
-def load(spec: GraphSpec) -> Device:
+def load(spec: GraphSpec, folder: str) -> Device:
     with compiling.undone_on_failure(), checkpoint_reader.as_floats(spec):
-        model = _adopt(spec) if spec.adopted else _create(spec)
-        model.load(spec.build, skip_warmup=True)
+        model = _adopt(spec, folder) if spec.adopted else _create(spec)
+        model.load(folder, skip_warmup=True)
     if not model.neuron_config.skip_warmup and (failure := warm_up.first_failure(model)):
         # Otherwise the error's traceback would keep the model alive, and the next attempt would
         # find the device's memory still in use.
@@ -70,8 +69,6 @@ def _create(spec: GraphSpec) -> Any:
     # The NxD of SDK 2.25 needs this variable at a tensor-parallel degree of 4.
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
     cls = private_class(spec)
-    if spec.taps:
-        taps.install()
     if spec.is_fused:
         # NxD would otherwise keep the process group of the previous fused model.
         parallel_state._SPECULATIVE_DRAFT_GROUP = None
@@ -91,14 +88,14 @@ def _create(spec: GraphSpec) -> Any:
     return model
 
 
-def _adopt(spec: GraphSpec) -> Any:
+def _adopt(spec: GraphSpec, folder: str) -> Any:
     """Creates the model for a build by one of AWS's backends.
 
     It has the settings that were saved with the build, and the weights of the model being served.
     """
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
     cls = model_class(spec.model.config["model_type"])
-    config = cls.get_config_cls().load(spec.build)
+    config = cls.get_config_cls().load(folder)
     config._name_or_path = spec.model.path
     if config.neuron_config.quantized:
         config.tie_word_embeddings = False

@@ -53,7 +53,7 @@ class AdapterTable:
         return matrix
 
     def _shard(self, matrix: torch.Tensor, shape: torch.Size, rank: int) -> torch.Tensor:
-        """Returns the piece of ``matrix``, of this ``shape``, that a tensor-parallel rank holds."""
+        """Returns the shard of ``matrix``, of this ``shape``, that a tensor-parallel rank holds."""
         for dim, size in enumerate(shape):
             if size == matrix.shape[dim]:
                 continue

@@ -55,7 +55,7 @@ class NxdiEstimate(LibraryEstimate):
 
     def buckets(self, part: GraphSpec) -> tuple[list[Bucket], list[int]]:
         """This follows config.py, which cannot be imported without NxDI."""
-        length = round_up(slot_length(part), part.block_size if part.paging else 1)
+        length = round_up(slot_length(part), part.paging.block_size if part.paging else 1)
         settings = {"seq_len": length, "max_context_length": length, **part.overrides}
         widths = settings.get("context_encoding_buckets") or part.prefill_buckets
         context_lens = settings.get("token_generation_buckets") or part.decode_buckets
@@ -101,13 +101,13 @@ def _adapters(shape: ModelDims, part: GraphSpec) -> tuple[int, int]:
     """
     if not part.lora:
         return 0, 0
-    pieces = 1 if part.lora.max_rank % part.tp else part.tp
+    shards = 1 if part.lora.max_rank % part.tp else part.tp
     in_table = in_copy = 0
     for name, widths in adaptable(part.model, part.lora_modules).items():
         split, whole = layer_widths(name, widths, shape, part.tp)
         if name.rpartition(".")[2] not in SPLIT_BY_INPUT:
             split, whole = whole, split
-        in_table += split + share(whole, pieces)
+        in_table += split + share(whole, shards)
         in_copy += split + whole
     per_feature = part.lora.max_rank * itemsize(part.dtype)
     # One row stays empty for requests without an adapter. NxDI 0.5 adds another of its own.

@@ -50,8 +50,8 @@ class PagedDevice(Loaded):
         )
         if self._masks_prefix:
             assert spec.paging
-            piece = fit(self._lengths, min(spec.paging.chunk, self._lengths[-1]))
-            self.capabilities = replace(self.capabilities, prefill_chunk=piece)
+            chunk = fit(self._lengths, min(spec.paging.chunk, self._lengths[-1]))
+            self.capabilities = replace(self.capabilities, prefill_chunk=chunk)
         else:
             self.capabilities = replace(self.capabilities, resume_positions=self._prefixes)
 
@@ -73,11 +73,11 @@ class PagedDevice(Loaded):
 
         start = resumable(row.start)
         while start < row.end:
-            end, piece = start + self._lengths[-1], row
+            end, chunk = start + self._lengths[-1], row
             if end < row.end:
-                end, piece = resumable(end), replace(row, outputs=Outputs.NOTHING)
+                end, chunk = resumable(end), replace(row, outputs=Outputs.NOTHING)
             end = min(end, row.end)
-            step.start([piece], partial(self._prefill_chunk, piece, start, end), take_last)
+            step.start([chunk], partial(self._prefill_chunk, chunk, start, end), take_last)
             start = end
 
     def _prefill_chunk(self, row: Row, start: int, end: int) -> Output:

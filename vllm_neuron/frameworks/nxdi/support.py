@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_neuron.device.spec import (
-    GraphSpec,
-)
-from vllm_neuron.frameworks import cache_format, installed
+from vllm_neuron.device.spec import E5M2, GraphSpec, Role
+from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.nxdi.architectures import (
     ARCHITECTURES,
     UNUSABLE,
@@ -22,11 +19,6 @@ from vllm_neuron.model.config import load_config, with_classic_rope
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
 _MAIN_RELEASE = (0, 8)
-# These modules can be tapped, because NxDI names them as Hugging Face does, and every core has
-# their whole output.
-_TAPPABLE = re.compile(
-    r"model\.layers\.\d+(\.(self_attn|mlp|input_layernorm|post_attention_layernorm))?"
-)
 
 
 def release() -> Release:
@@ -71,7 +63,9 @@ def why_unsupported(spec: GraphSpec) -> str | None:
     """Says why NxDI cannot run this model, or returns None if it can."""
     if not spec.task.generates:
         return "it returns no embeddings"
-    if cache_format.asked(spec) == cache_format.E5M2 and release() < (0, 8):
+    if spec.taps:
+        return "it captures no module's output"
+    if spec.cache_dtype == E5M2 and release() < (0, 8):
         return (
             "its 8-bit cache has only the E4M3 format before release 0.8; use --kv-cache-dtype fp8"
         )
@@ -86,7 +80,7 @@ def why_unsupported(spec: GraphSpec) -> str | None:
     if release() < architecture.since:
         return f"it has no {model_type} model before release {_name(architecture.since)}"
     config = _settings(spec)
-    for check in _ignored_settings, _local_attention, _sharding, _features, _taps:
+    for check in _ignored_settings, _local_attention, _sharding, _features:
         for fault in check(spec, config, architecture):
             return f"its {model_type} class {fault}"
     return None
@@ -151,7 +145,7 @@ def _local_attention(
         return
     if "full_attention" in (config.get("layer_types") or ()):
         yield f"ignores layer_types and gives every layer the {key}, {remedy}"
-    if spec.speculation or spec.scoring_width:
+    if spec.verify_width:
         yield f"has no graph for speculation or scoring past the {key}, {remedy}"
     # When a dummy token has damaged a slot's ring cache, the whole sequence is prefilled again, and
     # that must fit in one call.
@@ -167,7 +161,7 @@ def _sharding(spec: GraphSpec, config: dict[str, Any], architecture: Architectur
 
 
 def _features(spec: GraphSpec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
-    if (spec.speculation or spec.scoring_width) and not architecture.wide:
+    if spec.verify_width and not architecture.wide:
         yield "has no graph for speculation or scoring"
     if spec.is_eagle:
         if architecture.name != "NeuronLlamaForCausalLM":
@@ -192,18 +186,8 @@ def _features(spec: GraphSpec, config: dict[str, Any], architecture: Architectur
         yield f"does not pad LoRA adapters for a tensor_parallel_size of {spec.tp}"
 
 
-def _taps(spec: GraphSpec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
-    if spec.taps and release() < (0, 9):
-        yield "captures no module's output before release 0.9"
-    if spec.taps and (spec.sampling == "host" or spec.overrides.get("sequence_parallel_enabled")):
-        yield "captures outputs only with its sampler, and without sequence parallelism"
-    for name in spec.taps:
-        if not _TAPPABLE.fullmatch(name):
-            yield f"captures decoder layers, their attention, MLP and norms, and not {name}"
-
-
 def is_eagle3(spec: GraphSpec) -> bool:
-    return bool(spec.speculation and spec.speculation.method == "eagle3")
+    return spec.role is Role.FUSED_EAGLE3
 
 
 def is_quantized(spec: GraphSpec) -> bool:
@@ -217,7 +201,7 @@ def _name(release: Release) -> str:
 def why_no_paging(spec: GraphSpec) -> str | None:
     """Says why this model cannot have a paged cache with these settings, or returns None."""
     architecture = architecture_of(spec)
-    if spec.speculation or spec.scoring_width:
+    if spec.verify_width:
         return "NxDI's graphs for speculation and scoring cannot read a paged cache"
     if architecture and not architecture.paged:
         return f"NxDI's {spec.model.config['model_type']} class has no paged cache"
@@ -228,7 +212,7 @@ def why_no_paging(spec: GraphSpec) -> str | None:
     for key in "flash_decoding_enabled", "k_cache_transposed":
         if spec.overrides.get(key):
             return f"NxDI has no paged cache with {key}"
-    if cache_format.asked(spec) and release() < (0, 8):
+    if spec.cache_dtype and release() < (0, 8):
         return "NxDI's paged cache cannot follow --kv-cache-dtype before release 0.8"
     if spec.overrides.get("attention_dp_degree", 1) > 1:
         return "NxDI has no paged cache with attention_dp_degree"

@@ -78,7 +78,7 @@ class Watched(dict[str, Any]):
 
 
 def _run_hooks(module: Any, checkpoint: dict[str, Any], prefix: str) -> None:
-    """Replaces NxD's ``invoke_preshard_hook``, and reports unused tensors after the hooks.
+    """Reparameters NxD's ``invoke_preshard_hook``, and reports unused tensors after the hooks.
 
     NxD calls that function for each module, starting with the whole model, whose prefix is empty.
     Afterwards it drops every name that the model lacks.
@@ -91,9 +91,9 @@ def _run_hooks(module: Any, checkpoint: dict[str, Any], prefix: str) -> None:
     checkpoint.origins = origins = lineage.origins(checkpoint)
     # A layer with adapters has "base_layer" in its names, which the checkpoint gets only after the
     # hooks have run.
-    places = {*module.state_dict()}
-    places |= {name.replace(".base_layer.", ".") for name in places}
-    placed = set().union(*(origins[name] for name in places & origins.keys()))
+    parameters = {*module.state_dict()}
+    parameters |= {name.replace(".base_layer.", ".") for name in parameters}
+    placed = set().union(*(origins[name] for name in parameters & origins.keys()))
     for origin in sorted(set().union(*origins.values()) - placed):
         checkpoint.report(origin)
 

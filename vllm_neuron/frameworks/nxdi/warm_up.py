@@ -37,7 +37,7 @@ def buckets_of(graph: Any) -> list[Bucket]:
         return [Bucket(kind, config.batch_size, width, context_len) for context_len in context_lens]
     if not config.is_prefix_caching:
         return [Bucket("prefill", 1, width) for width in config.buckets]
-    # Only the wrapper in additions.py masks the unused part of a prefix.
+    # Only the wrapper in graph_patches.py masks the unused part of a prefix.
     masks_prefix = getattr(graph, "masks_prefix", False)
     return [paged_prefill(length, prefix, masks_prefix) for length, prefix in config.buckets]
 

@@ -23,7 +23,7 @@ _GREEDY = ExactSampling(())
 def sizes(spec: GraphSpec, positions: int) -> Sizes:
     """Returns the sampler's sizes, for graphs that sample up to ``positions`` in a row."""
     vocabulary = load_config(spec.model).get_text_config().vocab_size
-    suppressed = len(spec.suppressed_tokens)
+    suppressed = spec.suppressed_count
     on_device = suppressed if suppressed <= MOST_SUPPRESSED else 0
     return Sizes(vocabulary, spec.slots, positions, spec.lookahead + 1, on_device)
 

@@ -44,9 +44,6 @@ class Output(Protocol):
     def is_finite(self, index: int, position: int, token: int) -> bool:
         """Whether ``token`` is in the vocabulary and its logit at ``position`` is finite."""
 
-    def tapped(self, index: int) -> list[Logits]:
-        """Returns batch row ``index`` of each tap's output, as [positions, width]."""
-
 
 def take(output: Output, index: int, row: Row) -> Result:
     """Returns the Result for ``row``, from a call that ran all of it as batch row ``index``."""
@@ -67,15 +64,12 @@ def take(output: Output, index: int, row: Row) -> Result:
     if not summaries:
         for position, token in enumerate(result.tokens, first):
             result.is_finite &= output.is_finite(index, position, token)
-    result.tapped = [each[:last] for each in output.tapped(index)]
     return result
 
 
 def take_last(output: Output, row: Row) -> Result:
     """Returns the Result for ``row`` from a prefill, which returns only its last position."""
-    result = take(output, 0, replace(row, tokens=row.tokens[-1:]))
-    result.tapped = [each[: len(row.tokens)] for each in output.tapped(0)]
-    return result
+    return take(output, 0, replace(row, tokens=row.tokens[-1:]))
 
 
 def join(parts: list[Result]) -> Result:

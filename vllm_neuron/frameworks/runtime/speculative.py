@@ -7,16 +7,12 @@ from dataclasses import replace
 from vllm_neuron.device.interface import Device, GraphCounts, Mode, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import GraphSpec, Part
 
-NOTHING_TO_FUSE = "that needs a draft model on NxDI or transformers-neuronx"
-
 
 def why_not_fused(spec: GraphSpec, is_quantized: bool) -> str | None:
     """Says why the draft model cannot be fused with its target, or returns None if it can.
 
     These limits hold for the fused graphs of both NxDI and TNX.
     """
-    if not (spec.speculation and spec.speculation.draft):
-        return NOTHING_TO_FUSE
     if spec.sampling == "host":
         return "a fused graph samples on the device"
     if spec.lora:

@@ -10,7 +10,6 @@ from vllm_neuron.device.spec import PLAIN_GRAPHS, GraphSpec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
-from vllm_neuron.frameworks.runtime import speculative
 from vllm_neuron.frameworks.static import support, transformers_version
 from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.memory import StaticEstimate
@@ -32,10 +31,10 @@ class StaticGraphs(Framework):
     def describe(self, spec: GraphSpec) -> Description:
         return Description(
             why_no_paging=None if spec.task.generates else "a pooling model keeps no cache",
-            why_not_fused=speculative.NOTHING_TO_FUSE,
             # There are no others, since these graphs use no kernel and serve both kinds of cache.
             fallbacks=[PLAIN_GRAPHS] if support.is_tuned(spec) else [],
-            key_fields={"quantization": spec.quantization},
+            # These graphs always return logits, and their buckets do not follow the scheduler.
+            key_fields={"VLLM_NEURON_SAMPLING": None, "max_num_batched_tokens": None},
             own_code=spec.model.own_code(),
         )
 
@@ -62,10 +61,10 @@ class StaticGraphs(Framework):
 
         load.build(part, folder, work)
 
-    def load(self, part: GraphSpec) -> Device:
+    def load(self, part: GraphSpec, folder: str | None) -> Device:
         from vllm_neuron.frameworks.static import load
 
-        return load.load(part)
+        return load.load(part, folder)
 
 
 FRAMEWORK: Framework = StaticGraphs()

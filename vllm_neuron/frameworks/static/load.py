@@ -22,9 +22,9 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     compiled.build(spec, folder, work)
 
 
-def load(spec: GraphSpec) -> Device:
+def load(spec: GraphSpec, folder: str | None) -> Device:
     require_known(spec.overrides, [WORKER_COUNT], "override_neuron_config")
-    if spec.cpu:
+    if folder is None:
         equivalence.require(spec)
         if spec.is_tower:
             module = loading.filled(spec)
@@ -33,4 +33,4 @@ def load(spec: GraphSpec) -> Device:
         return builder.device(builder.Eager(module), spec, Plan(1))
     from vllm_neuron.frameworks.static.runtime import compiled
 
-    return compiled.load(spec)
+    return compiled.load(spec, folder)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks import cache_format, installed
+from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.static import transformers_version
 from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import sharding
@@ -33,11 +33,11 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         yield "CPU mode has no NeuronCores to split a model over; set tensor_parallel_size to 1"
     if spec.quantization not in (None, "s8"):
         yield "it holds 8-bit weights only as int8; unset NEURON_QUANT_DTYPE"
-    if cache_format.asked(spec):
+    if spec.cache_dtype:
         yield "it has no 8-bit cache; remove --kv-cache-dtype"
     if spec.is_eagle:
         yield "EAGLE needs NxDI; use a draft model or ngram"
-    if not spec.task.generates and (spec.lora or spec.speculation):
+    if not spec.task.generates and (spec.lora or spec.lookahead):
         yield "a pooling model takes neither LoRA nor speculation; remove the flag"
     if (base := fixed_rope.base_length(spec.model.config, "dynamic")) and spec.max_len > base:
         yield (

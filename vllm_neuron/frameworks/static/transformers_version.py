@@ -21,7 +21,7 @@ def wants_newer(spec: GraphSpec) -> bool:
     if not installed.current().newer_transformers or transformers.__version__.startswith("4."):
         return False
     # A tower should be of the same release as the processor that prepares its images.
-    return spec.takes_images or any(map(_what_needs_5, spec.parts().values()))
+    return spec.takes_images or bool(_what_needs_5(spec))
 
 
 def why_lacking(spec: GraphSpec) -> str | None:

@@ -18,7 +18,6 @@ from transformers_neuronx.config import (
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
-from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.memory.aws_libraries import slot_buckets
 from vllm_neuron.frameworks.tnx import weights
 from vllm_neuron.frameworks.tnx.support import CLASSES, cache_quantization, returns_logits
@@ -89,7 +88,7 @@ def generation_config(samplings: Sequence[LibrarySampling], **others: Any) -> An
 
 def _settings(spec: GraphSpec, config: Any) -> dict[str, Any]:
     chosen, amp = dict(spec.overrides), _AMP[spec.dtype]
-    if chosen.pop(cache_format.KEY, None):
+    if spec.cache_dtype:
         chosen["kv_cache_quant"] = cache_quantization(spec)
     require_fixed(chosen, _FIXED)
     require_known(chosen, _parameters(NeuronConfig), "override_neuron_config")

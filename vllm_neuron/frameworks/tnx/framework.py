@@ -16,9 +16,8 @@ from vllm_neuron.device.spec import (
     GraphSpec,
 )
 from vllm_neuron.errors import unusable_build
-from vllm_neuron.frameworks import cache_format
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
-from vllm_neuron.frameworks.protocol import Description, Framework
+from vllm_neuron.frameworks.protocol import NOT_SATURATED, Description, Framework
 from vllm_neuron.frameworks.runtime import speculative
 from vllm_neuron.frameworks.tnx import support
 from vllm_neuron.frameworks.tnx.memory import TnxEstimate
@@ -33,19 +32,21 @@ class Tnx(Framework):
     def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
 
+    def why_not_fused(self, part: GraphSpec) -> str | None:
+        return speculative.why_not_fused(part, bool(part.quantization))
+
     def describe(self, spec: GraphSpec) -> Description:
         has_logits = support.returns_logits(spec)
-        has_sampler = not all(map(support.returns_logits, spec.parts().values()))
         return Description(
             returns_logits=has_logits,
             takes_adapters=False,
             why_no_paging="transformers-neuronx has no paged cache",
-            why_not_fused=speculative.why_not_fused(spec, bool(spec.quantization)),
             longest_prefill=0,
-            fallbacks=[SEPARATE_DRAFT] * spec.is_fused + [HOST_SAMPLING] * has_sampler,
+            fallbacks=[SEPARATE_DRAFT] * spec.is_fused + [HOST_SAMPLING] * (not has_logits),
             key_fields={
                 "VLLM_NEURON_SAMPLING": "exact or host" if has_logits else "device",
-                "NEURON_QUANT_DTYPE": spec.quantization,
+                "NEURON_QUANT_DTYPE": spec.quantization,  # The user knows it by this name.
+                "quantization": None,
             },
             own_code=spec.model.own_code(),
         )
@@ -70,7 +71,7 @@ class Tnx(Framework):
 
     def adopt(self, spec: GraphSpec, folder: Path) -> GraphSpec:
         if support.has_fp8_cache(spec):
-            raise unusable_build(folder, cache_format.NOT_SATURATED)
+            raise unusable_build(folder, NOT_SATURATED)
         return replace(spec, adopted=Adopted(support.returns_logits(spec), is_greedy=False))
 
     def build(self, part: GraphSpec, folder: Path, work: Path) -> None:
@@ -78,10 +79,10 @@ class Tnx(Framework):
 
         load.build(part, folder, work)
 
-    def load(self, part: GraphSpec) -> Device:
+    def load(self, part: GraphSpec, folder: str | None) -> Device:
         from vllm_neuron.frameworks.tnx import load
 
-        return load.load(part)
+        return load.load(part, str(folder))
 
 
 def _split_weights(folder: str) -> Tensors | None:

@@ -12,7 +12,7 @@ from transformers_neuronx import hlo
 from transformers_neuronx.layers import attention, generation
 from transformers_neuronx.llama import hlo as llama_hlo
 
-from vllm_neuron.frameworks.cache_format import LARGEST_E4M3
+from vllm_neuron.machine.hardware import LARGEST_E4M3
 
 _CAST = "quantize_kv_cache_direct_cast"
 

@@ -30,9 +30,6 @@ class _Finished:
     def summaries(self, index: int) -> None:
         return None
 
-    def tapped(self, index: int) -> list[Logits]:
-        return []
-
 
 class _Tokens(_Finished):
     """The Output of a graph that samples on the device and returns no logits."""

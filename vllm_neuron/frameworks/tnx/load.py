@@ -29,10 +29,10 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     compile_into(folder, graphs, spec, work)
 
 
-def load(spec: GraphSpec) -> Device:
+def load(spec: GraphSpec, folder: str) -> Device:
     support.check_cache_scales(spec)  # After a fallback, the weights were checked for NxDI.
     with _tracing(spec):  # TNX traces each graph again, and finds its file by its hash.
-        return _load(spec)
+        return _load(spec, folder)
 
 
 def _tracing(spec: GraphSpec) -> AbstractContextManager[None]:
@@ -55,22 +55,22 @@ def _graphs(spec: GraphSpec) -> list[Graph]:
     return graphs
 
 
-def _load(spec: GraphSpec) -> Device:
+def _load(spec: GraphSpec, folder: str) -> Device:
     models = _models(spec)
     for model in models:
-        model.load(spec.build)
+        model.load(folder)
         try:
             model.to_neuron()
         except FileNotFoundError as error:
             raise UnsupportedError(
-                f"{spec.build} lacks a graph for these settings ({error}). transformers-neuronx "
+                f"{folder} lacks a graph for these settings ({error}). transformers-neuronx "
                 "saves no settings: pass the max_num_seqs, max_model_len, tensor_parallel_size, "
                 "dtype, buckets and overrides that it was built with, or name an empty folder."
             ) from error
     if not spec.is_fused:
         return FixedBatchDevice(Graphs(models[0], spec))
     decoder = _fuse(spec, *models)
-    with _compiler(lambda graph, *_: Path(str(spec.build), hash_hlo(graph)).read_bytes()):
+    with _compiler(lambda graph, *_: Path(folder, hash_hlo(graph)).read_bytes()):
         decoder.to_neuron(workers=1)
     return FixedBatchDevice(FusedGraphs(decoder, spec))
 

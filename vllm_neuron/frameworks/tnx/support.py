@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks import cache_format
+from vllm_neuron.device.spec import E5M2, GraphSpec
 from vllm_neuron.model.config import load_config, with_classic_rope
 from vllm_neuron.model.weights import cache_scales
 
@@ -37,7 +36,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         yield "it has no LoRA; remove --enable-lora, or merge the adapter into the model"
     if spec.is_eagle:
         yield "EAGLE needs NxDI; use a draft model or ngram"
-    if cache_format.asked(spec) == cache_format.E5M2:
+    if spec.cache_dtype == E5M2:
         yield "its 8-bit cache has only the E4M3 format; use --kv-cache-dtype fp8"
     if cached_type(spec) == "s8":
         yield "its s8 cache rounds keys and values to whole numbers; use --kv-cache-dtype fp8"
@@ -57,7 +56,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
     if is_mixtral:
         if has_fp8_cache(spec):
             yield "its mixtral class cannot read an 8-bit cache; remove --kv-cache-dtype"
-        if spec.speculation or spec.scoring_width:
+        if spec.verify_width:
             yield "its mixtral class has no graph for speculation or scoring"
         if (experts := config["num_local_experts"]) % spec.tp and spec.tp % experts:
             yield f"it cannot split {experts} experts for a tensor_parallel_size of {spec.tp}"
@@ -65,7 +64,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
 
 def cache_quantization(spec: GraphSpec) -> dict[str, str] | None:
     """Returns TNX's ``kv_cache_quant``, from ``--kv-cache-dtype`` or from the override."""
-    if cache_format.asked(spec):
+    if spec.cache_dtype:
         return {"quant_dtype": "f8e4m3fn"}
     return spec.overrides.get("kv_cache_quant")
 

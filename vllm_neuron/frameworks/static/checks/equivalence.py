@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import GraphSpec, Lora
+from vllm_neuron.device.spec import FEW_BUCKETS, GraphSpec, Lora
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
@@ -40,7 +40,7 @@ _ELSEWHERE = "Serve it with another backend."
 def require(spec: GraphSpec) -> None:
     """Raises UnsupportedError if the Spec's graphs would not give the model's own answers."""
     if not spec.is_tower:
-        _require(json.dumps(replace(spec, build=None, stage=None).to_dict(), default=str))
+        _require(json.dumps(replace(spec, stage=None).to_dict(), default=str))
 
 
 @functools.lru_cache(maxsize=16)
@@ -49,7 +49,7 @@ def _require(fields: str) -> None:
     spec = GraphSpec.from_dict(json.loads(fields))
     made = miniature.of(spec.model, spec.max_len, len(spec.stages))
     small = GraphSpec(spec.framework, made.checkpoint, "float32", made.length, 2, cpu=spec.cpu)
-    small = replace(small, plain_graphs=spec.plain_graphs)
+    small = small.after(*spec.fallbacks - {FEW_BUCKETS})
     if spec.lora:
         small = replace(small, lora=Lora(1, 4, spec.lora.target_modules))
     if spec.stages:

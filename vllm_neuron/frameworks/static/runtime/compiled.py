@@ -99,13 +99,13 @@ def _exempt_adapters(traced: Any) -> None:
     traced.weight_names_to_skip |= {name for name in traced.weight_name_to_idx if "lora_" in name}
 
 
-def load(spec: GraphSpec) -> Device:
+def load(spec: GraphSpec, folder: str) -> Device:
     is_async = support.is_tuned(spec)
     if is_async:  # NxDI sets the same for its asynchronous mode.
         os.environ["NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS"] = str(ASYNC_CALLS)
         os.environ["NEURON_RT_IO_RING_CACHE_SIZE"] = str(ASYNC_CALLS)
     plan, shards = core_weights.read(spec)
-    graphs = NxDModel.load(str(Path(str(spec.build), _FILE)))
+    graphs = NxDModel.load(str(Path(folder, _FILE)))
     graphs.set_weights(shards)
     graphs.to_neuron()
     return builder.device(_Compiled(graphs, spec.tp, "async" if is_async else "ranked"), spec, plan)
