@@ -2,7 +2,7 @@
 
     python examples/ray_serve.py MODEL --replicas 2 --cores 2 [flags of vllm serve]
 
-It needs ray[serve], vLLM 0.16 or later, and a running Ray cluster. See docs/ray.md.
+It needs ray[serve], vLLM 0.16 or later, and a running Ray cluster. See docs/pipelines.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# Needs prometheus-adapter, with the rule in docs/kubernetes.md.
+# Needs prometheus-adapter, with the rule in docs/containers.md.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

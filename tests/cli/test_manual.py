@@ -286,8 +286,8 @@ def test_the_charts_pipeline_has_the_sizes_that_plan_gives(shell):
 
 @runs
 def test_what_the_page_for_gpu_users_says_of_flags(shell):
-    page = (CHECKOUT / "docs/from-gpus.md").read_text()
-    ignored = re.findall(r"(?m)^\| `(--[\w-]+)`", page.split("### Ignored")[1].split("###")[0])
+    page = (CHECKOUT / "docs/migration.md").read_text()
+    ignored = re.findall(r"`(--[\w-]+)`", page.split("### Ignored")[1].split("###")[0])
     values = {
         "--compilation-config": ['{"cudagraph_capture_sizes": [1, 2]}'],
         "--swap-space": ["8"],
@@ -296,7 +296,7 @@ def test_what_the_page_for_gpu_users_says_of_flags(shell):
     words = [word for flag in ignored for word in (flag, *values.get(flag, []))]
     plain = [MODEL, "--tensor-parallel-size", "2"]
     assert ignored and spec_of(config_of(plain + words)) == spec_of(config_of(plain))
-    stretched = the("from-gpus.md", f"vllm serve {MODEL} --tensor-parallel-size 8")
+    stretched = the("checkpoints.md", f"vllm serve {MODEL} --tensor-parallel-size 8")
     assert spec_of(config_of(stretched.words[2:])).framework == STATIC
 
 
@@ -364,7 +364,7 @@ def test_run_batch(command, tiny):
 def test_a_benchmark_of_random_weights(tiny, tmp_path):
     Path(MODEL, "model.safetensors").unlink()
     (serving,) = (
-        each for each in COMMANDS if each.page == "from-gpus.md" and "dummy" in each.words
+        each for each in COMMANDS if each.page == "checkpoints.md" and "dummy" in each.words
     )
     with serve(MODEL, "neuron", tmp_path, *serving.words[3:], env=dict(os.environ)) as server:
         for command in run_by("test_a_benchmark_of_random_weights"):

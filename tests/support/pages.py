@@ -6,6 +6,7 @@ To write only some pages, give their paths to `python -m tests.support.pages`.
 import json
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 from tests.support import published, sdk
@@ -35,12 +36,16 @@ def code(names):
     return ", ".join(f"`{name}`" for name in names)
 
 
-def sentence(phrase):
-    return f"{phrase}." if phrase.startswith("vLLM") else f"{phrase[0].upper()}{phrase[1:]}."
+def paragraph(items):
+    return textwrap.fill(", ".join(items) + ".", 100, break_on_hyphens=False)
 
 
-def flag(name):
-    return "--" + name.replace("_", "-")
+def listed(names):
+    return paragraph(f"`{name}`" for name in names)
+
+
+def bullets(pairs):
+    return "\n".join(f"- {subject}: {text}" for subject, text in pairs)
 
 
 def by_remedy(remedies, spell=str):
@@ -50,13 +55,17 @@ def by_remedy(remedies, spell=str):
     return [(code(names), remedy) for remedy, names in groups.items()]
 
 
+def flag(name):
+    return "--" + name.replace("_", "-")
+
+
 def errors(known):
     def action(error):
         steps = ", ".join(error.steps) or "the next step"
-        return "Stops" if error.is_machine_fault else f"Goes to: {steps}"
+        return "none" if error.is_machine_fault else steps
 
     return table(
-        ("Error", "Meaning", "What a start does", "What you can do"),
+        ("Error", "Meaning", "Fallbacks", "What you can do"),
         [
             (code(name.split(", ")), each.meaning, action(each), each.remedy)
             for name, each in known.items()
@@ -78,48 +87,33 @@ def blocks():
     series += [
         (f"`{name}_total`", code(labels), text) for name, (labels, text) in metrics.COUNTERS.items()
     ]
-    columns = "Checkpoint", "Framework", "Smallest instance", "Flags", "Weights, GiB"
+    columns = "Checkpoint", "Framework", "Smallest instance", "Cores", "Weights, GiB"
     return {
         # Most of these need transformers 5. Under 4, the page keeps the table that it has.
         "checkpoints": table(columns, published.rows()) if sdk.IN_CHILD else None,
-        "newer-architectures": table(
-            ("`model_type`", "Its test checkpoint has"),
-            [(f"`{name}`", tries) for name, (_, tries) in NEWER_ARCHITECTURES.items()],
-        ),
+        "newer-architectures": listed(NEWER_ARCHITECTURES),
         "variables": table(
             ("Variable", "Takes", "Meaning"),
             [(f"`{each.name}`", each.takes, each.meaning) for each in environment.VARIABLES],
         ),
-        "refused-variables": table(("Variable", "Remedy"), by_remedy(flags.REFUSED_VARIABLES)),
-        "refused-flags": table(("Flag", "Remedy"), refused + limited),
-        "refused-with-images": table(
-            ("Flag", "Remedy"), by_remedy(flags.REFUSED_WITH_IMAGES, flag)
+        "refused-variables": bullets(by_remedy(flags.REFUSED_VARIABLES)),
+        "refused-flags": bullets(refused + limited),
+        "refused-with-images": bullets(by_remedy(flags.REFUSED_WITH_IMAGES, flag)),
+        "flags-without-effect": bullets(by_remedy(ignored_flags.REASONS, flag)),
+        "keys-as-flags": paragraph(
+            f"`{key}` (`{flag(name)}`)" for key, name in overrides.AS_FLAGS.items()
         ),
-        "flags-without-effect": table(("Flags", "Why"), by_remedy(ignored_flags.REASONS, flag)),
-        "keys-as-flags": table(
-            ("Key", "Flag"),
-            [(f"`{key}`", f"`{flag(name)}`") for key, name in overrides.AS_FLAGS.items()],
-        ),
-        "fixed-keys": table(
-            ("Key", "Its only value", "The reason, or what to use instead"),
-            [
-                (f"`{key}`", f"`{json.dumps(value)}`", sentence(why))
-                for key, (value, why) in FIXED.items()
-                if key != aws_plugin.CHUNKING  # It is translated before NxDI's keys are checked.
-            ],
+        "fixed-keys": paragraph(
+            f"`{key}` (`{json.dumps(value)}`)"
+            for key, (value, _) in FIXED.items()
+            if key != aws_plugin.CHUNKING  # It is translated before NxDI's keys are checked.
         ),
         "compiler-errors": errors(KNOWN_ERRORS),
         "load-errors": errors(LOAD_ERRORS),
-        "graph-rules": table(
-            ("Rule", "Why", "How the graphs keep it", "Source"),
-            [(each.name, each.reason, each.instead, each.source) for each in RULES],
-        ),
-        "later-chips": code(chip.LATER_CHIPS_ONLY),
+        "graph-rules": "\n".join(f"- **{each.name}.** {each.reason}" for each in RULES),
+        "later-chips": listed(chip.LATER_CHIPS_ONLY),
         "metrics": table(("Series", "Labels", "Meaning"), series),
-        "architectures": table(
-            ("`model_type`", "Its test checkpoint has"),
-            [(f"`{name}`", tries) for name, (_, tries) in ARCHITECTURES.items()],
-        ),
+        "architectures": listed(ARCHITECTURES),
     }
 
 

@@ -126,6 +126,6 @@ def rows():
             name,
             "NxDI" if option["framework"] == NXDI else "static graphs",
             instance,
-            f"`--tensor-parallel-size {cores}`",
+            str(cores),
             f"{option['weight_bytes_per_core'] * cores / 2**30:.0f}",
         )

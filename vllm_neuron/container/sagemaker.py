@@ -111,7 +111,7 @@ def _build_variable(model: str | None, folder: Path, given: Mapping[str, str]) -
         print(
             f"Warning: {folder / BUILD_FOLDER} holds no build, so the server may have to compile. "
             "That takes longer than the 8 minutes that SageMaker allows a start by default. "
-            "See docs/sagemaker.md.",
+            "See docs/containers.md.",
             file=sys.stderr,
         )
     return {}

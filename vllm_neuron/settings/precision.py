@@ -48,7 +48,7 @@ def _warn_of_experts(spec: Spec, remedy: str) -> None:
     if spec.quantization and not spec.cpu and experts_per_token(load_config(spec.model)):
         logger.warning(
             "Experts in 8 bits were many times slower than in 16 on Trn1, and some did not compile "
-            "(docs/graph-rules.md). %s.",
+            "(docs/testing.md). %s.",
             remedy,
         )
 

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains the chart. No value passes through a shell or a template.
+# docs/containers.md explains the chart. No value passes through a shell or a template.
 
 image:
   repository: ""  # Required. Build it from docker/Dockerfile.
@@ -89,7 +89,7 @@ probes:
   livenessPath: /health
 
 autoscaling:
-  enabled: false  # It needs prometheus-adapter, with the rule in docs/kubernetes.md.
+  enabled: false  # It needs prometheus-adapter, with the rule in docs/containers.md.
   minReplicas: 1
   maxReplicas: 8
   metric: vllm_requests_waiting

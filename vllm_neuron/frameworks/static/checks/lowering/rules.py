@@ -2,7 +2,7 @@
 
 The measurements are those of Kiln (github.com/foxl-ai/kiln), another engine, on Trn1 with compiler
 2.27. A source names a section of its docs/neuron-notes.md, at commit fc21e10, or another of its
-files. None is a measurement of our graphs. docs/graph-rules.md is made from this table.
+files. None is a measurement of our graphs. docs/testing.md is made from this table.
 """
 
 from __future__ import annotations
