@@ -18,12 +18,13 @@ from benchmarks import harness
 from tests.support.published import CHECKPOINTS
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.registry import STATIC
-from vllm_neuron.frameworks.static.graph.attention.kv_cache import MeasuringCache
+from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
+from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
+from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.prepare import prepare
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
-from vllm_neuron.model import miniature
 from vllm_neuron.model.architecture import experts_per_token, meta_model
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
@@ -46,10 +47,10 @@ def active_parameters(model: Any) -> int:
     return total - int(model.get_input_embeddings().weight.numel())
 
 
-def multiply_adds(decoder: Decoder, layout: GraphShapes, graph: Graph) -> int:
-    inputs = (each.to("meta") for each in layout.inputs(graph, []).tensors())
+def multiply_adds(decoder: Decoder, inputs: InputBuilder, graph: Graph) -> int:
+    on_meta = {name: each.to("meta") for name, each in inputs(graph, []).items()}
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
-        decoder(*inputs)
+        decoder(**on_meta)
     return counter.get_total_flops() // 2
 
 
@@ -58,20 +59,17 @@ def measure(name: str) -> list[Any]:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         spec = GraphSpec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
         model, layout = prepare(meta_model(spec.model), spec), GraphShapes(spec)
-    decoder = Decoder(
-        model,
-        layout.block,
-        miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities,
-    )
-    decoder.cache, decoder.is_traced = MeasuringCache(1, layout.block, 1), True
+        inputs, decoder = InputBuilder(spec), Decoder(model)
+        decoder.cache = KVCache(layer_caches(spec), 1, layout.block, 2).to("meta")
+    decoder.cache.is_traced = True
     width, active = layout.widths[-1], active_parameters(model)
     pieces = [layout.prefill(width, end, False) for end in range(width, PROMPT + 1, width)]
-    prefill = sum(multiply_adds(decoder, layout, each) * pieces.count(each) for each in set(pieces))
+    prefill = sum(multiply_adds(decoder, inputs, each) * pieces.count(each) for each in set(pieces))
     decode = min(
         (each for each in layout.graphs() if each.kind == "decode" and each.context_len > PROMPT),
         key=lambda each: (each.batch, each.context_len),
     )
-    ratios = prefill / PROMPT / active, multiply_adds(decoder, layout, decode) / active
+    ratios = prefill / PROMPT / active, multiply_adds(decoder, inputs, decode) / active
     return [name, active / 1e9, *ratios]
 
 

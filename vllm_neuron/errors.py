@@ -136,3 +136,9 @@ def unusable_build(folder: Path, cause: str) -> UnsupportedError:
         f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by another backend, and {cause}. "
         "Name an empty folder to compile into."
     )
+
+
+def first_line(error: BaseException) -> str:
+    """Describes an error of a model's own code, briefly enough to stand in a message of ours."""
+    detail = str(error).strip().partition("\n")[0][:160].rstrip(".")
+    return f"{type(error).__name__}: {detail}"

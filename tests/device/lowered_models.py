@@ -54,6 +54,7 @@ def break_every_rule(model):
     """Changes this package too, so nothing else can be lowered in the process afterwards."""
     from vllm_neuron.frameworks.static.graph import shapes
     from vllm_neuron.frameworks.static.graph.attention import kv_cache
+    from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
     from vllm_neuron.frameworks.static.graph.layers import linear, moe, scans
     from vllm_neuron.frameworks.static.graph.parallel import collectives
 
@@ -62,11 +63,9 @@ def break_every_rule(model):
         state = state * decay + key.mT * written
         return query @ state, state
 
-    def inputs(self, graph, rows, inputs=shapes.GraphShapes.inputs):
+    def inputs(self, graph, rows, inputs=InputBuilder.__call__):
         made = inputs(self, graph, rows)
-        made.slot_mapping[made.slot_mapping >= self.scratch * self.block] = (
-            self.scratch * self.block
-        )
+        made["slot_mapping"].clamp_(max=self.scratch * self.block_size)
         return made
 
     def summed(module, part):
@@ -80,7 +79,7 @@ def break_every_rule(model):
 
     scans._step, linear.summed, moe._of_all = step, summed, of_all
     kv_cache.with_slots_written = lambda table, slots, rows: table.index_copy(0, slots, rows)
-    shapes.GraphShapes.inputs, shapes._in_tiles = inputs, lambda width: width
+    InputBuilder.__call__, shapes._in_tiles = inputs, lambda width: width
     collectives.Collectives.join = lambda self, share: self.gather(share)
 
     def wasteful(module, inputs, logits):

@@ -19,8 +19,10 @@ from vllm_neuron.device.spec import HIGH_INSTRUCTION_LIMIT, PLAIN_GRAPHS, Lora
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.runtime import bucket_choice
 from vllm_neuron.frameworks.static.graph import builder, weights
-from vllm_neuron.frameworks.static.graph.attention import interface
+from vllm_neuron.frameworks.static.graph.attention import dense
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.runtime.devices import device_for
+from vllm_neuron.frameworks.static.runtime.eager import Eager
 from vllm_neuron.frameworks.static.support import why_unsupported
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="the table is for transformers 4.57 and 5")
@@ -46,7 +48,7 @@ def test_architecture(models, model_type):
     module = builder.for_tracing(
         weights.fill(weights.empty_model(spec.target), spec.target), spec.target
     )
-    with closing(builder.device(builder.Eager(module), spec.target, Plan(1))) as device:
+    with closing(device_for(Eager(module), spec.target, Plan(1))) as device:
         checker = Checker(device, spec, model.hf)
         for case in generation.staggered_batches, exact.exact_draws:
             case(checker)
@@ -172,7 +174,7 @@ def test_a_small_batch_and_several_short_prompts_get_graphs_of_their_own(llama, 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_long_spans_are_attended_to_in_tiles(models, model_type, monkeypatch):
-    monkeypatch.setattr(interface, "TILE", 48)
+    monkeypatch.setattr(dense, "TILE", 48)
     model = tiny(models, model_type)
     conforms(compiled(model, max_len=200), model, [generation.prompt_lengths])
 

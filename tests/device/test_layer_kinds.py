@@ -26,6 +26,8 @@ from vllm_neuron.frameworks.static.graph.layers import int8, moe, moe_weights, s
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.parallel.shards import Heads
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
+from vllm_neuron.frameworks.static.runtime.devices import device_for
+from vllm_neuron.frameworks.static.runtime.eager import Eager
 from vllm_neuron.frameworks.static.support import why_unsupported
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="these are for transformers 4.57 and 5")
@@ -259,6 +261,6 @@ def test_bfloat16(models, model_type):
     module = builder.for_tracing(
         weights.fill(weights.empty_model(spec.target), spec.target), spec.target
     )
-    with closing(builder.device(builder.Eager(module), spec.target, Plan(1))) as device:
+    with closing(device_for(Eager(module), spec.target, Plan(1))) as device:
         report = startup.check(device, spec)
     assert not (report.logits_fault or report.sampler_fault) and len(report.differences) == 3

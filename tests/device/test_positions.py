@@ -15,6 +15,8 @@ from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.attention import llama4
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.runtime.devices import device_for
+from vllm_neuron.frameworks.static.runtime.eager import Eager
 
 both_forms = pytest.mark.parametrize("cpu", [True, False], ids=["cpu-mode", "traced"])
 
@@ -36,7 +38,7 @@ def test_llama_4_scales_each_row_by_its_own_position(models, cpu):
     # Before floor_scale, crossing it while decoding, and past three times it.
     sequences = [prompt(length) for length in (6, 14, 41)]
     with closing(
-        builder.device(builder.Eager(assembled(loaded(spec), spec)), spec.target, Plan(1))
+        device_for(Eager(assembled(loaded(spec), spec)), spec.target, Plan(1))
     ) as device:
         device.submit(
             [Row(at, 0, each[:-4], Outputs.LOGITS) for at, each in enumerate(sequences)]

@@ -13,7 +13,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 
@@ -40,10 +40,9 @@ def meta_model(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> An
     except UnsupportedError:
         raise
     except Exception as error:  # The model's own code may raise anything.
-        detail = str(error).strip().partition("\n")[0][:160].rstrip(".")
         raise UnsupportedError(
             f"transformers {transformers.__version__} cannot make a text model of "
-            f"{checkpoint.path} ({type(error).__name__}: {detail})."
+            f"{checkpoint.path} ({first_line(error)})."
         ) from error
 
 

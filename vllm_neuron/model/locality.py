@@ -13,6 +13,11 @@ class Locality(NamedTuple):
     window: int = 0
     chunk: int = 0
 
+    @property
+    def size(self) -> int:
+        """The most positions that a token attends to, or 0 if there is no such limit."""
+        return self.window or self.chunk
+
     def visible(self, queries: Tensor, keys: Tensor, last: Tensor) -> Tensor:
         """Takes positions that broadcast together. ``last`` is the last key that a query sees."""
         visible = keys <= last

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.model import fixed_rope, shortening
 from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -25,6 +26,7 @@ from vllm_neuron.model.weights import loader
 
 MOST_STAGES = 3  # A first, a middle and a last one.
 _MOST_PARAMETERS = 1.5e9  # Two copies of that many in float32 fit the smallest instance's host.
+_LONGER_THAN_ANY_PROMPT = 256  # The copy's prompts are far shorter than this.
 _LAYER = re.compile(r"\D*?\.(\d+)(?=\.|$)")
 
 
@@ -54,9 +56,24 @@ class Miniature(NamedTuple):
         return torch.randint(3, vocabulary - 1, [self.length], generator=chance).tolist()
 
 
+_made: dict[tuple[str, int, int], Miniature] = {}
+
+
 def of(checkpoint: Checkpoint, max_len: int, stages: int = 0) -> Miniature:
-    fields = json.dumps(asdict(checkpoint), default=str)
-    return _cached(fields, max_len, max(min(stages, MOST_STAGES), 2))
+    """Sizing tries many lengths, and those that pass the same limits share one copy."""
+    if max_len > _LONGER_THAN_ANY_PROMPT:
+        limits = (value for _, value in shortening.possible_limits(checkpoint) if value >= max_len)
+        max_len = min(limits, default=sys.maxsize)
+    fewest_layers = max(min(stages, MOST_STAGES), 2)
+
+    def key(model: Checkpoint, length: int) -> tuple[str, int, int]:
+        return json.dumps(asdict(model), default=str), length, fewest_layers
+
+    if not (made := _made.get(asked := key(checkpoint, max_len))):
+        made = _made[asked] = _make(checkpoint, max_len, fewest_layers)
+        # The check before a compile builds graphs of the copy, which is its own small copy.
+        _made[key(made.checkpoint, made.length)] = made._replace(true_localities=made.localities)
+    return made
 
 
 def layer_of(name: str) -> int | None:
@@ -65,9 +82,8 @@ def layer_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-@functools.lru_cache(maxsize=16)
-def _cached(fields: str, max_len: int, fewest_layers: int) -> Miniature:
-    real, errors = Checkpoint(**json.loads(fields)), []
+def _make(real: Checkpoint, max_len: int, fewest_layers: int) -> Miniature:
+    errors = []
     for shorten in _shortenings(real, fewest_layers):
         try:
             small, limits = shortening.with_small_limits(shorten(), max_len)
@@ -78,10 +94,9 @@ def _cached(fields: str, max_len: int, fewest_layers: int) -> Miniature:
             errors.append(error)
         else:
             return _with_localities(made, masks, like, limits, real)
-    detail = str(errors[-1]).strip().partition("\n")[0][:160]
     raise UnsupportedError(
         f"{real.path} cannot run as static graphs: its own code fails on a small copy with random "
-        f"weights, so the graphs cannot be checked ({type(errors[-1]).__name__}: {detail})."
+        f"weights, so the graphs cannot be checked ({first_line(errors[-1])})."
     ) from errors[-1]
 
 

@@ -92,21 +92,26 @@ def with_few_heads(checkpoint: Checkpoint) -> Checkpoint:
     return _changed(checkpoint, fewer)
 
 
+def possible_limits(checkpoint: Checkpoint) -> set[tuple[str, int]]:
+    """Returns the config's numbers, with their keys, that may be a window or another limit."""
+    found: set[tuple[str, int]] = set()
+
+    def note(key: str, value: int) -> int:
+        if value > SMALL_LIMIT and not (_NO_LIMIT.fullmatch(key) or _WIDTH.fullmatch(key)):
+            found.add((key, value))
+        return value
+
+    _changed(checkpoint, note)
+    return found
+
+
 def with_small_limits(checkpoint: Checkpoint, max_len: int) -> tuple[Checkpoint, dict[int, int]]:
     """Returns the model with windows, chunks and other limits that a short prompt passes.
 
     Any number that a sequence can reach, and that shapes no weight, may be such a limit. The
     dictionary gives the true value of each small one.
     """
-    candidates: set[tuple[str, int]] = set()
-
-    def note(key: str, value: int) -> int:
-        is_excluded = _NO_LIMIT.fullmatch(key) or _WIDTH.fullmatch(key)
-        if SMALL_LIMIT < value < max_len and not is_excluded:
-            candidates.add((key, value))
-        return value
-
-    _changed(checkpoint, note)
+    candidates = {each for each in possible_limits(checkpoint) if each[1] < max_len}
     shapes = _shapes(checkpoint) if candidates else None
     limits = {
         found

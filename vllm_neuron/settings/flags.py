@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import Refusals
-from vllm_neuron.model.config import load_config
+from vllm_neuron.model.layers import configured_locality
 from vllm_neuron.model.weights import formats
 from vllm_neuron.settings.flag_names import as_typed
 from vllm_neuron.settings.ignored_flags import member
@@ -146,7 +146,9 @@ def unsupported_for(spec: Spec, user_args: Mapping[str, Any]) -> list[str]:
         if spec.takes_images and user_args.get(name)
     ]
     # vLLM usually cuts the length to the window, and then no token ever leaves the window.
-    if user_args.get("disable_sliding_window") and spec.max_len > (window := _window(spec)) > 0:
+    if user_args.get("disable_sliding_window") and (
+        window := configured_locality(spec.model, spec.max_len).window
+    ):
         causes.append(
             f"--disable-sliding-window cannot be honoured beyond the model's window of {window} "
             f"tokens. Remove the flag, or pass --max-model-len {window}."
@@ -156,13 +158,3 @@ def unsupported_for(spec: Spec, user_args: Mapping[str, Any]) -> list[str]:
 
 def _cause(name: str, value: Any, remedy: str) -> str:
     return f"{as_typed(name, value)} is not supported on Neuron. {remedy}"
-
-
-def _window(spec: Spec) -> int:
-    """Returns the length of the model's sliding window, or 0 if no layer has one."""
-    config = load_config(spec.model)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-    # Hugging Face's Llama has no window, whatever config.json says.
-    slides = config.model_type != "llama" and getattr(config, "use_sliding_window", True)
-    window = getattr(config, "sliding_window", None)
-    return window if slides and "sliding_attention" in kinds and isinstance(window, int) else 0

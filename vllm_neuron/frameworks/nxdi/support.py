@@ -16,6 +16,7 @@ from vllm_neuron.frameworks.nxdi.architectures import (
 )
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.model.config import load_config, with_classic_rope
+from vllm_neuron.model.layers import configured_locality
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
 _MAIN_RELEASE = (0, 8)
@@ -42,15 +43,7 @@ def architecture_of(spec: GraphSpec) -> Architecture | None:
 
 def window(spec: GraphSpec) -> int | None:
     """Returns the size of the sliding window or attention chunk, if a sequence can exceed it."""
-    config = load_config(spec.model)
-    size = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    is_used = (
-        # Hugging Face's Llama applies no window, whatever config.json says.
-        config.model_type != "llama"
-        and getattr(config, "use_sliding_window", True)
-        and set(getattr(config, "layer_types", None) or ()) != {"full_attention"}
-    )
-    return size if size and is_used and size < spec.max_len else None
+    return configured_locality(spec.model, spec.max_len).size or None
 
 
 def ring(spec: GraphSpec) -> int | None:

@@ -12,6 +12,8 @@ from vllm_neuron.frameworks.static.checks import equivalence
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.runtime.devices import device_for
+from vllm_neuron.frameworks.static.runtime.eager import Eager
 
 
 def build(spec: GraphSpec, folder: Path, work: Path) -> None:
@@ -30,7 +32,7 @@ def load(spec: GraphSpec, folder: str | None) -> Device:
             module = loading.filled(spec)
         else:
             module = builder.for_cpu(weights.fill(weights.empty_model(spec), spec), spec)
-        return builder.device(builder.Eager(module), spec, Plan(1))
+        return device_for(Eager(module), spec, Plan(1))
     from vllm_neuron.frameworks.static.runtime import compiled
 
     return compiled.load(spec, folder)

@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks import installed
@@ -15,8 +13,9 @@ from vllm_neuron.frameworks.memory.estimate import MemoryEstimate, sampler_state
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static import support
-from vllm_neuron.frameworks.static.graph.layers import int8, recurrent
-from vllm_neuron.frameworks.static.graph.parallel import sharding, stage, tp_plan
+from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
+from vllm_neuron.frameworks.static.graph.layers import int8
+from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
@@ -38,12 +37,13 @@ class StaticEstimate(MemoryEstimate):
         older_types = installed.current().own_attention_types if interpreter.chosen() else ()
         is_older = part.model.config["model_type"] in older_types
         heads = Plan(1) if is_older and not part.newer_transformers else plan
-        self.per_token = _cached_values(self._model, heads, self._shape, part) * size
-        if not part.task.generates:
-            # It has no cache. On a core its activations are in the scratchpad, and on the host we
-            # count one layer's keys and values for them.
-            self.per_token = self.per_token // self._shape.layers if part.cpu else 0
-        self._per_slot = sum(_states(self._model, plan, size, is_owned))
+        self._per_slot = 0
+        if part.task.generates:
+            caches = layer_caches(part, heads)
+            self.per_token = sum(each.bytes_per_token for each in caches)
+            self._per_slot = sum(each.bytes_per_sequence for each in caches)
+        else:  # On a core its activations are in the scratchpad. On the host they count as a layer.
+            self.per_token = self._shape.kv_heads * self._shape.cached_width * size * part.cpu
         self._adapters = _adapters(plan, part, is_owned)
         held = (pair for pair in self._model.named_parameters() if is_owned(pair[0]))
         hidden = self._model.config.get_text_config().hidden_size
@@ -83,42 +83,6 @@ def _weights(model: Any, plan: Plan, part: GraphSpec) -> Iterator[tuple[str, int
             yield name, count + count // shape[input_dims[name]] * tensor.element_size()
         else:
             yield name, count * tensor.element_size()
-
-
-def _cached_values(model: Any, plan: Plan, shape: ModelDims, part: GraphSpec) -> int:
-    """Returns the number of values that one token takes in a core's cache."""
-
-    def outputs(name: str) -> int:
-        weight = model.get_submodule(name).weight
-        return len(weight) if name in plan.joined else plan.shape(f"{name}.weight", weight)[0]
-
-    widths = {}
-    for name, layer in model.named_modules():
-        if hasattr(layer, "caches_latent"):
-            widths[name] = layer.kv_a_proj_with_mqa.out_features
-        elif type(getattr(layer, "k_proj", None)) is torch.nn.Linear:
-            value = "v_proj" if getattr(layer, "v_proj", None) else "k_proj"
-            widths[name] = outputs(f"{name}.k_proj") + outputs(f"{name}.{value}")
-    if widths or not shape.heads:
-        return sum(widths[name] for name in filter(stage.owns(part), widths))
-    # The keys come from a fused projection, which is split only if its whole block is.
-    is_split = any(tp_plan.is_attention(name) for name in plan.summed)
-    layers = shape.layers if part.stage is None else len(part.stage_layers)
-    return layers * shape.kv_heads * shape.cached_width // (plan.tp if is_split else 1)
-
-
-def _states(
-    model: Any, plan: Plan, float_bytes: int, is_owned: Callable[[str], bool]
-) -> Iterator[int]:
-    """Yields the bytes of each recurrent state that one slot has on a core."""
-    for name, layer in model.named_modules():
-        if not is_owned(name):
-            continue
-        if isinstance(layer, torch.nn.Conv1d):
-            channels, _, taps = plan.shape(f"{name}.weight", layer.weight)
-            yield channels * (taps - 1) * float_bytes
-        elif (kind := recurrent.kind_of(layer)) and hasattr(layer, "A_log"):
-            yield plan.shape(f"{name}.A_log", layer.A_log)[0] * kind.head_state(layer) * 4
 
 
 def _adapters(plan: Plan, part: GraphSpec, is_owned: Callable[[str], bool]) -> int:

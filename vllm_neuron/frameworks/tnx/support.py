@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from vllm_neuron.device.spec import E5M2, GraphSpec
 from vllm_neuron.model.config import load_config, with_classic_rope
+from vllm_neuron.model.layers import configured_locality
 from vllm_neuron.model.weights import cache_scales
 
 # TNX's class for each model_type. Mistral uses Llama's class, because its own adds only a window
@@ -50,8 +51,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind != "default" and (is_mixtral or kind != "llama3"):
         yield f"it does not apply this model's rope_scaling ({kind})"
-    window = config.get("sliding_window")
-    if config["model_type"] != "llama" and window and window < spec.max_len:
+    if window := configured_locality(spec.model, spec.max_len).window:
         yield f"it does not apply sliding_window, so max_model_len must be at most {window}"
     if is_mixtral:
         if has_fp8_cache(spec):

@@ -1,7 +1,7 @@
 """The check before a compile: what we will run must equal the model that transformers makes.
 
-It runs on the small float32 copy of miniature.py, so rounding hides nothing, and it takes about a
-second for a model of any size.
+It runs on the small float32 copy of miniature.py, so rounding hides nothing, and a model of any
+size takes a few seconds at most.
 """
 
 from __future__ import annotations
@@ -21,18 +21,21 @@ from transformers.pytorch_utils import Conv1D
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import FEW_BUCKETS, GraphSpec, Lora
-from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolerShapes
-from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
+from vllm_neuron.frameworks.static.graph.shapes import Graph
+from vllm_neuron.frameworks.static.runtime.eager import Eager
 from vllm_neuron.model import miniature
 from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.miniature import Miniature
 
 _TOLERANCE = 1e-3
+# A model that amplifies float32's rounding may differ by this many times as much, up to a limit.
 _ROUNDING, _MARGIN, _WIDEST_TOLERANCE = 1e-7, 30, 0.05
 _ELSEWHERE = "Serve it with another backend."
 
@@ -82,8 +85,7 @@ def _fault(small: GraphSpec, made: Miniature) -> str | None:
         except UnsupportedError:
             raise
         except Exception as error:  # The model's own code may raise anything.
-            detail = str(error).partition("\n")[0][:160]
-            return f" ({type(error).__name__}: {detail})"
+            return f" ({first_line(error)})"
         if worst < _TOLERANCE or worst < min(_MARGIN * _noise(made, seed), _WIDEST_TOLERANCE):
             return None
     return f" (on a small copy in float32, the outputs differ by {worst:.2g})"
@@ -102,9 +104,9 @@ def _noise(made: Miniature, seed: int) -> float:
     return float(((made.output(model, ids) - before).norm(dim=-1) / before.norm(dim=-1)).max())
 
 
-def _ours(spec: GraphSpec, made: Miniature) -> Any:
+def _ours(spec: GraphSpec) -> Any:
     assemble = builder.for_cpu if spec.cpu else builder.for_tracing
-    return assemble(weights.fill(weights.empty_model(spec), spec), spec, localities=made.localities)
+    return assemble(weights.fill(weights.empty_model(spec), spec), spec)
 
 
 def _decoder_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterator[Tensor]:
@@ -116,10 +118,10 @@ def _decoder_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterato
         for name, (down, up) in adapter.items() if slot else ():
             layer = model.get_submodule(name)
             layer.weight += (up @ down).T if isinstance(layer, Conv1D) else up @ down
-    stages = [(_ours(each, made), GraphShapes(each), each) for each in spec.by_stage()]
+    stages = [(_ours(each), InputBuilder(each), each) for each in spec.by_stage()]
     for module, _, part in stages if spec.lora else ():
         for name, by_rank in AdapterTable(part, Plan(1)).rows_of(adapter):
-            builder.Eager(module).write(name, 1, by_rank)
+            Eager(module).write(name, 1, by_rank)
 
     last = made.length
     cuts = [0, 3, last - 2, last - 1, last], [0, last // 2, last - 5, last - 4, last - 3]
@@ -132,10 +134,10 @@ def _decoder_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterato
         ]
         for row in rows[:1] if spec.lora else ():
             row.adapter = None if row.slot else 0
-        for module, layout, part in stages if rows else ():
+        for module, inputs, part in stages if rows else ():
             width = max(len(row.tokens) for row in rows)
-            graph = Graph(kind, len(rows), width, round_up(last, layout.block))
-            outputs = module(*layout.inputs(graph, rows).tensors())[0]
+            graph = Graph(kind, len(rows), width, round_up(last, inputs.block_size))
+            outputs = module(**inputs(graph, rows))[0]
             for row, output in zip(rows, outputs, strict=True):
                 ours = output[: len(row.tokens)]
                 if part.is_last_stage:
@@ -162,11 +164,11 @@ def _pooler_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterator
     # transformers 4 ignores this key, so it is given the mask that 5 would make.
     is_told = is_theirs and transformers.__version__.startswith("4.")
     needs_mask = is_told and not getattr(model.config, "is_causal", True)
-    for row, ours in zip(rows, _ours(spec, made)(*inputs)[0], strict=True):
+    for row, ours in zip(rows, _ours(spec)(**inputs)[0], strict=True):
         ids = torch.tensor([row.tokens])
         mask = torch.zeros(1, 1, row.end, row.end) if needs_mask else torch.ones_like(ids)
         theirs = model(input_ids=ids, attention_mask=mask)[0][0]
         if not spec.model.classifier:
-            theirs = inputs[2][row.slot, : row.end] @ theirs
+            theirs = inputs["pooling_weights"][row.slot, : row.end] @ theirs
         # A lone logit may happen to be near zero.
         yield ((ours[: len(theirs)] - theirs).norm() / theirs.norm().clamp(min=0.3))[None]

@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_neuron.frameworks.static.graph.attention.interface import OwnAttention, cache_inputs
-from vllm_neuron.frameworks.static.graph.attention.kv_cache import HostCache
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 
 # The tokens in a call, for the quick test and for the search through all positions.
-_SHORT, _PIECE = 2, 64
+_SHORT, PIECE = 2, 64
 # Adding this to max_model_len gives a number that is not among a model's sizes, so that it can be
 # recognized wherever it appears.
 _ODD_LENGTH = 100_003
@@ -28,12 +28,13 @@ _ODD_LENGTH = 100_003
 def first_wrong_position(decoder: Decoder, max_len: int) -> int | None:
     """Returns the first position whose logits depend on the cache's length, or None.
 
-    For most models this takes two calls of two tokens. Only a model that uses the length is tried
-    at every position, since it may still be right at all the positions that will be served.
+    The decoder's cache needs one block of PIECE positions. For most models this takes two calls of
+    two tokens. Only a model that uses the length is tried at every position, since it may still be
+    right at all the positions that will be served.
     """
     if not _may_use_length(decoder, max_len + _ODD_LENGTH):
         return None
-    width = min(_PIECE, max_len - 1)
+    width = min(PIECE, max_len - 1)
     expected = _logits(decoder, width, 0)
     # The pieces overlap, because a piece's first token attends only to itself, and so may not
     # reveal a wrong position.
@@ -58,12 +59,10 @@ def _may_use_length(decoder: Decoder, length: int) -> bool:
 def _logits(decoder: Decoder, width: int, claimed_length: int) -> Tensor:
     """Returns [width, vocabulary] logits for a short prompt, while the cache claims a length."""
     claim = cache_inputs(decoder.model, _CacheWithClaimedLength(claimed_length, decoder))
-    at, zero = torch.arange(width)[None], torch.zeros(1, 1, dtype=torch.long)
-    decoder.cache, decoder.block_size = HostCache(1, width), width
     with decoder.model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | claim), with_kwargs=True, prepend=True
     ):
-        logits: Tensor = decoder(at + 1, at, at, zero, zero[0], at, torch.ones(1, 2))[0]
+        logits: Tensor = decoder(**DecoderInputs.of_prompt(width).by_name())[0]
     return logits[0]
 
 

@@ -7,46 +7,37 @@ from functools import partial
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
+from vllm_neuron.device.interface import LAST_SEEN
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph.attention import interface, llama4
-from vllm_neuron.frameworks.static.graph.context import Cache, ForwardContext, current
+from vllm_neuron.frameworks.static.graph.attention.dense import DenseAttention
+from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
+from vllm_neuron.frameworks.static.graph.context import ForwardContext, current
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.frameworks.static.graph.parallel import stage
-from vllm_neuron.model import miniature
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model.architecture import has_attention_registry, has_recurrent_layers
-from vllm_neuron.model.locality import Locality
 from vllm_neuron.sampling.graph_ops import take_rows
 
 
 class Decoder(torch.nn.Module):
     """A causal language model that uses our cache. signature.py describes its inputs."""
 
-    def __init__(
-        self, model: Any, block_size: int, localities: list[Locality], has_head: bool = True
-    ) -> None:
-        """``localities`` has one for each layer.
-
-        Without a head, it is a pipeline's stage, and returns hidden states for the next one.
-        """
+    def __init__(self, model: Any, has_head: bool = True) -> None:
+        """Without a head, it is a pipeline's stage, and returns hidden states for the next one."""
         super().__init__()
         self.model, self.has_head = model, has_head
-        self.takes_hidden_states = self.attends_in_tiles = False
-        self.cache: Cache
-        self.block_size = block_size
-        self.is_traced = self.has_bidirectional_tokens = False
+        self.cache: KVCache
+        self.has_bidirectional_tokens = False
         self.exact_sampler: Sampler | None = None
         self.rank: Tensor  # The weight that tells each core which one it is, if the graphs ask.
         self.attends_itself = not (has_attention_registry(model) or has_recurrent_layers(model))
         if not self.attends_itself:
-            _use_our_attention(model)
+            interface.adopt(model)
             llama4.mend(model)
-        self._first_locality = localities[0]  # A model with its own attention takes one mask.
-        for name, module in model.named_modules():
-            module.locality = localities[(miniature.layer_of(name) or 0) % len(localities)]
         self._taps: list[str] = []
         if has_head:
             self.watch_head()
@@ -71,44 +62,32 @@ class Decoder(torch.nn.Module):
         self,
         input_ids: Tensor,
         positions: Tensor,
-        slot_mapping: Tensor,
-        block_table: Tensor,
         adapters: Tensor,
         logits_indices: Tensor,
-        sampling_params: Tensor,
-        rows: Tensor | None = None,
-        embeddings: Tensor | None = None,
+        slot_mapping: Tensor,
+        block_table: Tensor,
+        sampling_params: Tensor | None = None,
+        state_indices: Tensor | None = None,
+        query_lens: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         mm_positions: Tensor | None = None,
+        hidden_states: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """Returns logits [B, picks, vocabulary], and the sampler's summary or the taps, if any."""
-        context = ForwardContext(
-            self.cache,
-            positions,
-            slot_mapping,
-            block_table,
-            logits_indices,
-            adapters,
-            self.is_traced,
-            rows,
-        )
-        context.embeddings, context.mm_positions = embeddings, mm_positions
-        context.has_bidirectional_tokens = self.has_bidirectional_tokens
-        if self.exact_sampler:
+        """Returns the outputs of signature.py. NxD wants every input spelled out here."""
+        given = locals()
+        inputs = DecoderInputs(*(given[name] for name in DecoderInputs._fields))
+        if self.exact_sampler and sampling_params is not None:
             input_ids = self.exact_sampler.fed_back(input_ids, sampling_params)
-        context.tile = interface.TILE if self.attends_in_tiles else None
+        last_seen = positions
+        if self.has_bidirectional_tokens and mm_positions is not None:
+            last_seen = mm_positions[..., LAST_SEEN]
+        context = ForwardContext(inputs, self.cache, DenseAttention(self.cache, inputs, last_seen))
         token = current.set(context)
         try:
-            inputs = {
-                "input_ids": input_ids.long(),
-                "position_ids": positions.long(),
-                "use_cache": False,
-            }
-            if self.attends_itself:
-                length = block_table.shape[1] * self.block_size
-                inputs |= interface.own_attention_inputs(self.model, length, self._first_locality)
-            hidden = embeddings if self.takes_hidden_states else None
-            with KnownOperators() if self.is_traced else nullcontext():
-                output = stage.run(self.model, hidden, **inputs)
+            named = {"input_ids": input_ids.long(), "position_ids": positions.long()}
+            own = interface.own_attention_inputs(self.model) if self.attends_itself else {}
+            with KnownOperators() if self.cache.is_traced else nullcontext():
+                output = stage.run(self.model, hidden_states, **{"use_cache": False} | named | own)
         finally:
             current.reset(token)
         if not self.has_head:
@@ -119,22 +98,21 @@ class Decoder(torch.nn.Module):
         return logits, *(context.tapped[name] for name in self._taps)
 
 
-def _use_our_attention(model: Any) -> None:
-    for module in model.modules():
-        if isinstance(getattr(module, "config", None), transformers.PretrainedConfig):
-            module.config._attn_implementation = interface.IMPLEMENTATION
-
-
 def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:
     """A forward hook that records a tapped module's output."""
     context, tensor = current.get(), output if isinstance(output, Tensor) else output[0]
-    if tensor.shape[:2] != context.positions.shape and len(tensor) != context.positions.numel():
+    if (
+        tensor.shape[:2] != context.inputs.positions.shape
+        and len(tensor) != context.inputs.positions.numel()
+    ):
         raise UnsupportedError(f"The output of {name} has no row for each token. Remove that tap.")
-    context.tapped[name] = tensor.reshape(*context.positions.shape, -1).to(torch.float32, copy=True)
+    context.tapped[name] = tensor.reshape(*context.inputs.positions.shape, -1).to(
+        torch.float32, copy=True
+    )
 
 
 def _pick_positions(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
     context, hidden = current.get(None), inputs[0]
-    if context is None or context.logits_indices.shape[1] == hidden.shape[1]:
+    if context is None or context.inputs.logits_indices.shape[1] == hidden.shape[1]:
         return None
-    return (take_rows(hidden, context.logits_indices),)
+    return (take_rows(hidden, context.inputs.logits_indices),)

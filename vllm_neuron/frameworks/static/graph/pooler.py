@@ -1,7 +1,6 @@
 """Wraps a Hugging Face model that embeds or classifies as a function of tensors.
 
-Stored builds take the inputs in the order of ``forward``, so a change needs a new GRAPH_FORMAT.
-Every input is [batch, width], and a ``mask`` has 1 for a token and 0 for the padding after it.
+Every input is [batch, width]. An ``attention_mask`` has 1 for a token, and 0 for the padding.
 """
 
 from __future__ import annotations
@@ -30,11 +29,13 @@ class Embedder(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, ids: Tensor, mask: Tensor, shares: Tensor) -> tuple[Tensor, ...]:
-        """Returns [B, hidden]: the sum of the positions' hidden states, weighted by ``shares``."""
-        with KnownOperators(), traceable_masks(mask, self.model.config):
-            states = self.model(input_ids=ids.long(), attention_mask=mask)[0]
-        return ((shares[:, None] @ states.float())[:, 0],)
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, pooling_weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Returns [B, hidden]: a weighted sum of the positions' hidden states."""
+        with KnownOperators(), traceable_masks(attention_mask, self.model.config):
+            states = self.model(input_ids=input_ids.long(), attention_mask=attention_mask)[0]
+        return ((pooling_weights[:, None] @ states.float())[:, 0],)
 
 
 class Classifier(torch.nn.Module):
@@ -48,16 +49,18 @@ class Classifier(torch.nn.Module):
         is_known = type(model).__module__.startswith("transformers.")
         self._scores_last = is_known and hasattr(model, "score") and not labels_tokens
 
-    def forward(self, ids: Tensor, mask: Tensor, types: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Returns [B, labels] or [B, width, labels]. ``types`` are the tokens' types."""
-        inputs = {"input_ids": ids.long(), "attention_mask": mask}
-        if types is not None:
-            inputs["token_type_ids"] = types.long()
-        with KnownOperators(), traceable_masks(mask, self.model.config):
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Returns [B, labels] or [B, width, labels]."""
+        inputs = {"input_ids": input_ids.long(), "attention_mask": attention_mask}
+        if token_type_ids is not None:
+            inputs["token_type_ids"] = token_type_ids.long()
+        with KnownOperators(), traceable_masks(attention_mask, self.model.config):
             if not self._scores_last:
                 return (self.model(**inputs).logits.float(),)
             logits = self.model.score(self.model.base_model(**inputs, use_cache=False)[0])
-        return ((self._last(ids, mask)[:, None] @ logits.float())[:, 0],)
+        return ((self._last(input_ids, attention_mask)[:, None] @ logits.float())[:, 0],)
 
     def _last(self, ids: Tensor, mask: Tensor) -> Tensor:
         """Marks each row's last token other than the padding token, as in the model's training.

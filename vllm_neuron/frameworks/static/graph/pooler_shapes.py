@@ -40,7 +40,7 @@ class PoolerShapes:
         self._has_types = has_token_types(spec)
         self.batches = _batches(spec)
 
-    def examples(self) -> dict[str, tuple[Tensor, ...]]:
+    def examples(self) -> dict[str, dict[str, Tensor]]:
         return {f"embed_{each.rows}x{each.width}": self.inputs(each, []) for each in self.batches}
 
     def calls(self, rows: Sequence[Row]) -> list[tuple[Batch, list[Row]]]:
@@ -67,19 +67,19 @@ class PoolerShapes:
             first += batch.rows
         return calls
 
-    def inputs(self, batch: Batch, rows: Sequence[Row]) -> tuple[Tensor, ...]:
+    def inputs(self, batch: Batch, rows: Sequence[Row]) -> dict[str, Tensor]:
         """Returns the arguments of a module in graph/pooler.py. CPU mode has no spare rows."""
         shape = len(rows) if rows and self._spec.cpu else batch.rows, batch.width
         ids, mask = np.full(shape, self._padding, np.int32), np.zeros(shape, np.int32)
         mask[:, 0] = 1  # A row of padding must attend to something.
         for index, row in enumerate(rows):
             ids[index, : len(row.tokens)], mask[index, : len(row.tokens)] = row.tokens, 1
-        arrays: list[NDArray[Any]] = [ids, mask]
+        arrays: dict[str, NDArray[Any]] = {"input_ids": ids, "attention_mask": mask}
         if not self._spec.model.classifier:
-            arrays.append(self._shares(shape, rows))
+            arrays["pooling_weights"] = self._shares(shape, rows)
         elif self._has_types:
-            arrays.append(_types(shape, rows))
-        return tuple(map(torch.from_numpy, arrays))
+            arrays["token_type_ids"] = _types(shape, rows)
+        return {name: torch.from_numpy(each) for name, each in arrays.items()}
 
     def _shares(self, shape: tuple[int, int], rows: Sequence[Row]) -> NDArray[Any]:
         """Returns each position's weight in the pooled vector."""

@@ -1,24 +1,16 @@
-"""Lays out the cache in blocks, and chooses the shapes for which graphs are built."""
+"""Chooses the shapes for which a decoder's graphs are built."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
-from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY, Row, text_positions
+from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.runtime import exact_sampler
-from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
-from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
-from vllm_neuron.model.architecture import experts_per_token, has_recurrent_layers
-from vllm_neuron.model.vision import Vision
+from vllm_neuron.model.architecture import experts_per_token
 
 # A slot cache is stored in blocks too, of this many positions.
 SLOT_BLOCK = 16
@@ -52,34 +44,19 @@ class Graph(NamedTuple):
 
 
 class GraphShapes:
-    """Chooses the graph for some Rows, and builds its inputs.
+    """Chooses the graph for some Rows.
 
-    In a slot cache, each slot owns a run of consecutive blocks. In CPU mode nothing is compiled and
-    another shape costs nothing, so the buckets are finer.
+    In CPU mode nothing is compiled and another shape costs nothing, so the buckets are finer.
     """
 
     def __init__(self, spec: GraphSpec) -> None:
-        self.block = spec.paging.block_size if spec.paging else SLOT_BLOCK
+        self.block = block_size(spec)
         slot_length = round_up(spec.max_len, self.block)
-        self._per_slot = 0 if spec.paging else slot_length // self.block
-        # The index of one extra block, to which padding is written.
-        self.scratch = spec.paging.num_blocks if spec.paging else spec.slots * self._per_slot
         # The most tokens that a Row may have in a decode: its own token and the drafts.
         self.verify_width = spec.lookahead + 1
-        self._is_cpu, self._slots = spec.cpu, spec.slots
+        self._is_cpu = spec.cpu
         model = prepared_meta_model(spec)
-        self.is_recurrent = has_recurrent_layers(model)
-        self.vision = Vision.of(spec.model) if spec.takes_images else Vision()
-        self._vector: Tensor | None = None  # It has the size and type of one token's vectors.
-        self._takes_hidden_states, self._has_head = not spec.is_first_stage, spec.is_last_stage
-        if spec.takes_vectors or self._takes_hidden_states:
-            table = model.get_input_embeddings().weight
-            width = table.shape[1] * (1 + self.vision.deep_layers)
-            self._vector = torch.zeros(width, dtype=table.dtype)
-        # The exact sampler's sizes. They are None if the graphs have no such sampler.
-        self.sizes = None
-        if support.has_exact_sampler(spec):
-            self.sizes = exact_sampler.sizes(spec, self.verify_width)
+        self._has_head = spec.is_last_stage
 
         def context_lens(sizes: Sequence[int]) -> list[int]:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
@@ -176,59 +153,19 @@ class GraphShapes:
             by_shapes.setdefault((*graph[1:], graph.logits_per_row), graph)
         return list(by_shapes.values())
 
-    def examples(self) -> dict[str, tuple[Tensor, ...]]:
-        return {graph.tag: self.inputs(graph, []).tensors() for graph in self.graphs()}
 
-    def inputs(self, graph: Graph, rows: Sequence[Row]) -> DecoderInputs:
-        """Returns the graph's inputs.
+def block_size(spec: GraphSpec) -> int:
+    return spec.paging.block_size if spec.paging else SLOT_BLOCK
 
-        Padding has position 0, and writes to the last position of the scratch block. If it read a
-        position that several rows write, the real rows' results could vary from run to run.
-        """
-        _, batch, width, context_len = graph
-        input_ids, positions = np.zeros((2, batch, width), np.int32)
-        adapters, logits_indices = (
-            np.zeros(batch, np.int32),
-            np.zeros((batch, graph.logits_per_row), np.int32),
-        )
-        slot_mapping = np.full((batch, width), (self.scratch + 1) * self.block - 1, np.int32)
-        block_table = np.full((batch, context_len // self.block), self.scratch, np.int32)
-        sampling_params = np.zeros((batch, 1), np.float32)
-        for index, row in enumerate(rows):
-            count, used = len(row.tokens), -(-row.end // self.block)
-            places = np.arange(row.start, row.end)
-            input_ids[index, :count], positions[index, :count] = row.tokens, places
-            block_table[index, :used] = self._blocks(row)[:used]
-            blocks, offsets = np.divmod(places, self.block)
-            slot_mapping[index, :count] = block_table[index, blocks] * self.block + offsets
-            adapters[index] = 0 if row.adapter is None else row.adapter + 1
-            logits_indices[index] = count - 1
-        arrays = (
-            input_ids,
-            positions,
-            slot_mapping,
-            block_table,
-            adapters,
-            logits_indices,
-            sampling_params,
-        )
-        inputs = DecoderInputs(*map(torch.from_numpy, arrays))
-        if self._vector is not None:
-            add = _with_hidden_states if self._takes_hidden_states else _with_vectors
-            inputs = add(inputs, rows, self._vector)
-        if self.is_recurrent or self._vector is not None:  # Padding rows have the spare slot.
-            places_of_rows = [(row.slot, len(row.tokens)) for row in rows]
-            places_of_rows += [(self._slots, 0)] * (batch - len(rows))
-            inputs = inputs._replace(rows=torch.tensor(places_of_rows, dtype=torch.int32))
-        if self.sizes:
-            return inputs._replace(
-                sampling_params=exact_sampler.settings(self.sizes, batch, enumerate(rows))
-            )
-        return inputs
 
-    def _blocks(self, row: Row) -> Sequence[int]:
-        first = row.slot * self._per_slot
-        return range(first, first + self._per_slot) if self._per_slot else row.blocks
+def blocks_per_slot(spec: GraphSpec) -> int:
+    """In a slot cache, each slot owns a run of this many consecutive blocks."""
+    return -(-spec.max_len // block_size(spec))
+
+
+def scratch_block(spec: GraphSpec) -> int:
+    """Returns the index of the cache's last block, to which padding is written."""
+    return spec.paging.num_blocks if spec.paging else spec.slots * blocks_per_slot(spec)
 
 
 def _in_tiles(width: int) -> int:
@@ -250,25 +187,3 @@ def _decode_context_lens(spec: GraphSpec, model: Any, full: list[int]) -> dict[i
         if moe.gathering_wins(picks, count) and not is_quick:
             context_lens[1] = fewer
     return dict(sorted(context_lens.items()))
-
-
-def _with_hidden_states(inputs: DecoderInputs, rows: Sequence[Row], like: Tensor) -> DecoderInputs:
-    hidden = np.zeros((*inputs.input_ids.shape, len(like)), np.float32)
-    for index, row in enumerate(rows):
-        hidden[index, : len(row.tokens)] = row.hidden
-    return inputs._replace(embeddings=torch.from_numpy(hidden).to(like.dtype))
-
-
-def _with_vectors(inputs: DecoderInputs, rows: Sequence[Row], like: Tensor) -> DecoderInputs:
-    embeddings = like.new_zeros(*inputs.input_ids.shape, len(like))
-    places = np.zeros((*inputs.input_ids.shape, ROTARY.stop), np.int32)
-    for index, row in enumerate(rows):
-        shift, given, vectors = row.embedded or (0, None, None)
-        places[index, : len(row.tokens)] = text_positions(row.start, row.end, shift)
-        if given is not None:
-            places[index, : len(given)] = given
-        if vectors is not None:
-            at = torch.from_numpy(np.flatnonzero(places[index, :, IS_EMBEDDED]))
-            embeddings[index, at, : vectors.shape[1]] = torch.tensor(vectors, dtype=like.dtype)
-            inputs.input_ids[index, at] = 0  # A placeholder's id may lie outside the vocabulary.
-    return inputs._replace(embeddings=embeddings, mm_positions=torch.from_numpy(places))

@@ -1,7 +1,6 @@
-"""The inputs and outputs of the static graphs, by name.
+"""The inputs and outputs of a decoder's graphs, by name.
 
-Stored builds take the inputs in this order, and tell their graphs apart by the inputs' shapes. So
-a change here needs a new GRAPH_FORMAT in builds/key.py.
+In the shapes below, B is the batch size and T the number of new tokens in each row.
 """
 
 from __future__ import annotations
@@ -9,37 +8,43 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
 class DecoderInputs(NamedTuple):
-    input_ids: Tensor  # [batch, width]
-    positions: Tensor  # [batch, width]
-    slot_mapping: (
-        Tensor  # [batch, width]: each token's place in the cache, as block * size + offset.
-    )
-    block_table: Tensor  # [batch, blocks]: the blocks that each row attends to.
-    adapters: Tensor  # [batch]: each row's LoRA adapter, or 0 for none.
-    logits_indices: Tensor  # [batch, 1 or width]: the positions whose logits are wanted.
-    # The exact sampler's settings, which sampling/graph_format.py describes. Graphs without that
-    # sampler ignore it.
-    sampling_params: Tensor
-    # [batch, 2]: each row's slot and its number of real tokens. Only recurrent models use this.
-    rows: Tensor | None = None
-    # These two are for a model that takes images or prompt embeddings, as in interface.Embedded.
-    # A pipeline's later stages take the first alone, with the hidden states in it.
-    embeddings: Tensor | None = None  # [batch, width, features]
-    mm_positions: Tensor | None = None  # [batch, width, 6]
+    """The inputs' names and shapes tell the compiled graphs apart."""
 
-    def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(each for each in self if each is not None)
+    input_ids: Tensor  # [B, T]
+    positions: Tensor  # [B, T]
+    adapters: Tensor  # [B]: each row's index in the table of LoRA adapters, or 0 for none.
+    logits_indices: Tensor  # [B, 1 or T]: the positions whose logits are wanted.
+    # The attention backend makes and reads these.
+    slot_mapping: Tensor  # [B, T]: each token's place in the cache, as block * size + offset.
+    block_table: Tensor  # [B, blocks]: the blocks that each row attends to.
+    # A graph has the others only if it needs them.
+    sampling_params: Tensor | None = None  # The exact sampler's, as in sampling/graph_format.py.
+    state_indices: Tensor | None = None  # [B]: the slot that has each row's recurrent states.
+    query_lens: Tensor | None = None  # [B]: each row's real tokens, for recurrent layers.
+    inputs_embeds: Tensor | None = None  # [B, T, features]: vectors in place of some tokens.
+    mm_positions: Tensor | None = None  # [B, T, 6], as in interface.Embedded.
+    hidden_states: Tensor | None = None  # [B, T, features], from a pipeline's previous stage.
+
+    @classmethod
+    def of_prompt(cls, length: int) -> DecoderInputs:
+        """Returns inputs for some prompt of that length, in a cache of one block and one slot."""
+        at, zero = torch.arange(length)[None], torch.zeros(1, dtype=torch.long)
+        return cls(at + 1, at, zero, at, at, zero[None], None, zero, zero + length)
+
+    def by_name(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self._asdict().items() if each is not None}
 
 
 class DecoderOutputs(NamedTuple):
-    # [batch, picks, vocabulary] for each core. With the exact sampler, it may have only its share.
+    # [B, 1 or T, vocabulary] for each core. With the exact sampler, it may have only its share.
     logits: Sequence[Tensor]
     summary: Tensor | None  # The exact sampler's summary, if the graph has that sampler.
-    taps: Sequence[Tensor]  # [batch, width, features] for each of the Spec's taps.
+    taps: Sequence[Tensor]  # [B, T, features] for each of the spec's taps.
 
     @classmethod
     def of(cls, by_output: Sequence[Sequence[Tensor]], has_summary: bool) -> DecoderOutputs:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from vllm_neuron.frameworks.static.graph import builder
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.runtime import core_weights
+from vllm_neuron.frameworks.static.runtime.devices import device_for
 from vllm_neuron.frameworks.static.runtime.nxd import (
     ModelBuilder,
     NxDModel,
@@ -57,7 +58,7 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
         examples = builder.examples(spec)
         with torch.no_grad():
             for tag, inputs in examples.items():
-                model_builder.trace(args=inputs, tag=tag)
+                model_builder.trace(kwargs=inputs, tag=tag)
         has_experts = any(map(moe.is_stacked, module.modules()))
         flags = {tag: _flags(spec, tag, has_experts) for tag in examples}
         # The first graph, which is a decode, chooses the layout of the weights for all of them.
@@ -67,8 +68,8 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
 
         def describe(*submitted: Any) -> tuple[str, int, Path, int]:
             tag = submitted[-1]  # A tag starts with the graph's kind, as in prefill_1x128_256.
-            size = sum(each.numel() for each in examples[tag])
-            memory = _compiler_bytes(spec, module, tag, examples[tag][0])
+            size = sum(each.numel() for each in examples[tag].values())
+            memory = _compiler_bytes(spec, module, tag, next(iter(examples[tag].values())))
             return tag.partition("_")[0], size, work / tag, memory
 
         with nxd_pool.scheduled(sys.modules[ModelBuilder.__module__], spec, describe):
@@ -108,7 +109,7 @@ def load(spec: GraphSpec, folder: str) -> Device:
     graphs = NxDModel.load(str(Path(folder, _FILE)))
     graphs.set_weights(shards)
     graphs.to_neuron()
-    return builder.device(_Compiled(graphs, spec.tp, "async" if is_async else "ranked"), spec, plan)
+    return device_for(_Compiled(graphs, spec.tp, "async" if is_async else "ranked"), spec, plan)
 
 
 class _Compiled:
@@ -123,9 +124,9 @@ class _Compiled:
     def states(self) -> list[dict[str, Tensor]]:
         return list(self._graphs.states)
 
-    def run(self, inputs: Sequence[Tensor]) -> Sequence[Sequence[Tensor]]:
-        ranked = ([each] * self._tp for each in inputs)
-        return list(self._graphs(*ranked, forward_mode=self._mode))
+    def run(self, inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
+        ranked = {name: [each] * self._tp for name, each in inputs.items()}
+        return list(self._graphs(**ranked, forward_mode=self._mode))
 
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
         for rank, values in enumerate(by_rank):

@@ -24,6 +24,7 @@ from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS, CallQueue
 from vllm_neuron.frameworks.runtime.rows import StepCalls, split
 from vllm_neuron.frameworks.static import support
+from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.frameworks.static.memory import StaticEstimate
@@ -38,7 +39,7 @@ class Runtime(Protocol):
     def states(self) -> Sequence[Mapping[str, Tensor]]:
         """Each core's tensors that stay on it between calls, by name."""
 
-    def run(self, inputs: Sequence[Tensor]) -> Sequence[Sequence[Tensor]]:
+    def run(self, inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
         """Starts one call, and returns each output as a tensor on each core."""
 
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
@@ -58,45 +59,46 @@ class StaticDevice:
     def __init__(self, runtime: Runtime, spec: GraphSpec, adapters: AdapterTable | None) -> None:
         self.runtime = runtime
         self.graph_counts = GraphCounts()
-        self._layout = layout = GraphShapes(spec)
+        self._shapes = shapes = GraphShapes(spec)
+        self._inputs = inputs = InputBuilder(spec)
         self._adapters = adapters
         # The position that each slot's recurrent state has reached.
         self._ends: dict[int, int] = {}
         is_async, self._has_head = support.is_tuned(spec), spec.is_last_stage
         self._queue = CallQueue(ASYNC_CALLS if is_async else 1)
         # In CPU mode nothing is compiled, and the smallest shape is the fastest.
-        self._choice = BucketChoice([] if spec.cpu else map(Bucket._make, layout.graphs()))
+        self._choice = BucketChoice([] if spec.cpu else map(Bucket._make, shapes.graphs()))
         self._choice.measure(self._padding_call)
         self.capabilities = Capabilities(
             cache_bytes=StaticEstimate(spec).cache(spec) * spec.tp,
-            is_recurrent=layout.is_recurrent,
+            is_recurrent=inputs.is_recurrent,
             can_choose_graphs=self._choice.has_several_sizes,
             # A recurrent model computes a prompt from its start, so it has no prefix cache to keep.
-            clears_blocks=bool(spec.paging) and not layout.is_recurrent,
+            clears_blocks=bool(spec.paging) and not inputs.is_recurrent,
             has_8_bit_weights=bool(spec.quantization),
             max_top_k=1,
             feeds_back_tokens=is_async,
             keeps_last_tokens=is_async,
             has_exact_sampler=is_async,
-            prefill_chunk=min(layout.widths[-1], spec.paging.chunk)
+            prefill_chunk=min(shapes.widths[-1], spec.paging.chunk)
             if spec.paging and not spec.cpu
             else 0,
         )
 
     def submit(self, rows: list[Row]) -> Pending:
-        layout, calls = self._layout, StepCalls(self._queue)
+        shapes, inputs, calls = self._shapes, self._inputs, StepCalls(self._queue)
         if not self._has_head:
             rows = [replace(row, outputs=Outputs.NOTHING) for row in rows]
-        for row in rows if layout.is_recurrent else ():
+        for row in rows if inputs.is_recurrent else ():
             if row.start not in (0, self._ends.get(row.slot)):
                 raise RuntimeError(
                     f"Slot {row.slot} has no recurrent state for position {row.start}."
                 )
             self._ends[row.slot] = row.end
-        if layout.sizes:
-            exact_sampler.restart_counts(rows, self.runtime.states, layout.sizes, self._queue.wait)
+        if inputs.sizes:
+            exact_sampler.restart_counts(rows, self.runtime.states, inputs.sizes, self._queue.wait)
         if decodes := list(filter(self._is_decode, rows)):
-            self._run(layout.decode(decodes), decodes, calls)
+            self._run(shapes.decode(decodes), decodes, calls)
         for group in self._groups([row for row in rows if not self._is_decode(row)]):
             self._prefill(group, calls)
         return partial(calls.results, rows)
@@ -114,7 +116,7 @@ class StaticDevice:
         if blocks is None:
             self.runtime.clear_cache()
         else:  # Every Row reads the scratch block, and every Row's padding writes to it.
-            self.runtime.clear_blocks([*blocks, self._layout.scratch])
+            self.runtime.clear_blocks([*blocks, self._inputs.scratch])
 
     def close(self) -> None:
         self._queue.abandon()
@@ -124,7 +126,7 @@ class StaticDevice:
         """The sampler takes every token of a decode but the first for a draft."""
         is_sampled_last = isinstance(row.sampling, ExactSampling) and not _scores(row)
         return not row.is_prefill and len(row.tokens) <= (
-            1 if is_sampled_last else self._layout.verify_width
+            1 if is_sampled_last else self._shapes.verify_width
         )
 
     def _groups(self, rows: list[Row]) -> list[list[Row]]:
@@ -135,25 +137,25 @@ class StaticDevice:
         groups: list[list[Row]] = []
         for row in rows:
             is_alike = groups and _scores(groups[-1][0]) == _scores(row)
-            if is_alike and self._layout.shared_prefill([*groups[-1], row], _scores(row)):
+            if is_alike and self._shapes.shared_prefill([*groups[-1], row], _scores(row)):
                 groups[-1].append(row)
             else:
                 groups.append([row])
         return groups
 
     def _prefill(self, rows: list[Row], calls: StepCalls) -> None:
-        layout, scores = self._layout, _scores(rows[0])
-        if len(rows) > 1 and (graph := layout.shared_prefill(rows, scores)):
+        shapes, scores = self._shapes, _scores(rows[0])
+        if len(rows) > 1 and (graph := shapes.shared_prefill(rows, scores)):
             self._run(graph, rows, calls)
             return
         rest: Row | None = rows[0]
         while rest:
-            count = (layout.scoring_widths if scores else layout.widths)[-1]
+            count = (shapes.scoring_widths if scores else shapes.widths)[-1]
             places = rest.embedded and rest.embedded.mm_positions
             if places is not None and count < len(places):  # An image may have to stay whole.
                 count = int(places[count, FIRST_SEEN]) - rest.start
             head, rest = split(rest, count)
-            self._run(layout.prefill(len(head.tokens), head.end, scores), [head], calls)
+            self._run(shapes.prefill(len(head.tokens), head.end, scores), [head], calls)
 
     def _run(self, smallest: Graph, rows: list[Row], calls: StepCalls) -> None:
         sizes = len(rows), max(len(row.tokens) for row in rows), max(row.end for row in rows)
@@ -161,16 +163,16 @@ class StaticDevice:
         bucket = graph.width if graph.kind in ("prefill", "score") else graph.context_len
         real = sum(len(row.tokens) for row in rows)
         self.graph_counts.count(graph.kind, bucket, real, graph.batch * graph.width)
-        launch = partial(self._launch, self._layout.inputs(graph, rows).tensors())
+        launch = partial(self._launch, self._inputs(graph, rows))
         places = {row.slot: index for index, row in enumerate(rows)}
         calls.start(rows, launch, lambda output, row: output.take(places[row.slot], row))
 
-    def _launch(self, inputs: Sequence[Tensor]) -> Output | HiddenOutput:
+    def _launch(self, inputs: Mapping[str, Tensor]) -> Output | HiddenOutput:
         tensors = self.runtime.run(inputs)
-        return Output(tensors, self._layout.sizes) if self._has_head else HiddenOutput(tensors)
+        return Output(tensors, self._inputs.sizes) if self._has_head else HiddenOutput(tensors)
 
     def _padding_call(self, bucket: Bucket) -> Callable[[], object]:
-        inputs = self._layout.inputs(Graph(*bucket), []).tensors()
+        inputs = self._inputs(Graph(*bucket), [])
         # Taking a result waits for the call.
         return lambda: self._launch(inputs).take(0, Row(0, 0, [0], Outputs.NOTHING))
 

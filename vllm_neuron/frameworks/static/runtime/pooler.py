@@ -16,8 +16,8 @@ class PoolingDevice:
     def __init__(self, runtime: Runtime, spec: GraphSpec) -> None:
         self.graph_counts = GraphCounts()
         self.runtime = runtime
-        self._layout = PoolerShapes(spec)
-        self._choice = BucketChoice([] if spec.cpu else map(_bucket, self._layout.batches))
+        self._shapes = PoolerShapes(spec)
+        self._choice = BucketChoice([] if spec.cpu else map(_bucket, self._shapes.batches))
         self._choice.measure(self._padding_call)
         self.capabilities = Capabilities(
             cache_bytes=0, returns_logits=False, can_choose_graphs=self._choice.has_several_sizes
@@ -25,13 +25,13 @@ class PoolingDevice:
 
     def submit(self, rows: list[Row]) -> Pending:
         results: dict[int, Result] = {}
-        for smallest, group in self._layout.calls(rows):
+        for smallest, group in self._shapes.calls(rows):
             longest, largest = max(len(row.tokens) for row in group), group[0].in_largest_graph
             chosen = self._choice.choose(_bucket(smallest), len(group), longest, largest=largest)
             batch = Batch(chosen.batch, chosen.width)
-            inputs = self._layout.inputs(batch, group)
+            inputs = self._shapes.inputs(batch, group)
             real = sum(len(row.tokens) for row in group)
-            self.graph_counts.count("embed", batch.width, real, inputs[0].numel())
+            self.graph_counts.count("embed", batch.width, real, inputs["input_ids"].numel())
             output = self.runtime.run(inputs)[0][0].cpu().numpy()
             for row, values in zip(group, output, strict=False):
                 is_by_token = values.ndim == 2
@@ -49,7 +49,7 @@ class PoolingDevice:
         self.runtime.close()
 
     def _padding_call(self, bucket: Bucket) -> Callable[[], object]:
-        inputs = self._layout.inputs(Batch(bucket.batch, bucket.width), [])
+        inputs = self._shapes.inputs(Batch(bucket.batch, bucket.width), [])
         return lambda: self.runtime.run(inputs)[0][0].cpu()
 
 

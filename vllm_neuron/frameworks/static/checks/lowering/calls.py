@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_positions
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph import builder
+from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
@@ -29,7 +30,7 @@ _SAMPLINGS = (
 
 class Call(NamedTuple):
     tag: str
-    inputs: tuple[Tensor, ...]
+    inputs: dict[str, Tensor]
     rows: list[Row]  # Only a decoder's call has them.
 
 
@@ -51,19 +52,19 @@ def _of_tower(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
 
 
 def _of_pooler(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
-    layout = PoolerShapes(spec)
-    for tag, batch in [*zip(layout.examples(), layout.batches, strict=True)] * 2:
+    shapes = PoolerShapes(spec)
+    for tag, batch in [*zip(shapes.examples(), shapes.batches, strict=True)] * 2:
         lengths = chance.integers(2, batch.width + 1, batch.rows)
         rows = [
             Row(slot, 0, _tokens(spec, chance, length), Outputs.POOLED, second_text=(1, length))
             for slot, length in enumerate(lengths)
         ]
-        yield Call(tag, layout.inputs(batch, rows), [])
+        yield Call(tag, shapes.inputs(batch, rows), [])
 
 
 def _of_decoder(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
-    layout, made = GraphShapes(spec), 0
-    for graph in layout.graphs():
+    inputs, made = InputBuilder(spec), 0
+    for graph in GraphShapes(spec).graphs():
         ends = dict.fromkeys(range(graph.batch), 0)
         for turn in range(2):
             rows = []
@@ -72,22 +73,22 @@ def _of_decoder(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
                 longest = min(graph.width, min(graph.context_len, spec.max_len) // 2)
                 count = int(chance.integers(-(-longest // 2), longest + 1))
                 row = Row(slot, ends[slot], _tokens(spec, chance, count), Outputs.LOGITS)
-                rows.append(_completed(row, made := made + 1, spec, layout, graph, chance))
+                rows.append(_completed(row, made := made + 1, spec, inputs, graph, chance))
                 ends[slot] = row.end
-            yield Call(graph.tag, layout.inputs(graph, rows).tensors(), rows)
+            yield Call(graph.tag, inputs(graph, rows), rows)
 
 
 def _completed(
     row: Row,
     number: int,
     spec: GraphSpec,
-    layout: GraphShapes,
+    inputs: InputBuilder,
     graph: Graph,
     chance: np.random.Generator,
 ) -> Row:
     """Gives the Row the features that the Spec has. Consecutive numbers get different ones."""
-    blocks = -(-spec.max_len // layout.block)
-    row.blocks = [(row.slot * blocks + index) % layout.scratch for index in range(blocks)]
+    blocks = -(-spec.max_len // inputs.block_size)
+    row.blocks = [(row.slot * blocks + index) % inputs.scratch for index in range(blocks)]
     row.adapter = [None, *range(ADAPTERS)][number % (ADAPTERS + 1)] if spec.lora else None
     width = prepared_meta_model(spec).get_input_embeddings().weight.shape[1]
     vectors = chance.standard_normal((len(row.tokens), width), np.float32)
@@ -96,8 +97,8 @@ def _completed(
     elif spec.takes_vectors:
         places = text_positions(row.start, row.end, shift=number % 3)
         places[::2, IS_EMBEDDED] = 1
-        row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + layout.vision.deep_layers))
-    if layout.sizes and graph.kind != "score":
+        row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + inputs.vision.deep_layers))
+    if inputs.sizes and graph.kind != "score":
         sampling = _SAMPLINGS[number % len(_SAMPLINGS)]
         if penalties := sampling.penalties:
             settled = _tokens(spec, chance, 1)

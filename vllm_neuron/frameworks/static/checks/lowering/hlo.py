@@ -64,7 +64,7 @@ class Lowered:
 
     spec: GraphSpec
     tag: str
-    inputs: tuple[Any, ...]  # The example tensors that it was traced with.
+    inputs: dict[str, Any]  # The example tensors that it was traced with.
     instructions: list[Instruction]
     weights: dict[str, tuple[tuple[int, ...], Any]]  # The shape and type of each that it reads.
 
@@ -75,7 +75,7 @@ class Lowered:
     @property
     def tokens(self) -> int:
         """Every kind of graph has a second input with a value or two for each token or patch."""
-        return int(self.inputs[1].numel())
+        return int(list(self.inputs.values())[1].numel())
 
     def each(self, *operators: str) -> Iterator[Instruction]:
         return (each for each in self.instructions if each.operator in operators)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from vllm_neuron.frameworks.static.checks.lowering.hlo import Instruction, Lowered
 from vllm_neuron.frameworks.static.graph.layers import moe
-from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
+from vllm_neuron.frameworks.static.graph.shapes import block_size
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model.config import load_config
 
@@ -121,9 +121,8 @@ def _wide_operators(graph: Lowered) -> str | None:
     if graph.kind not in _DECODERS:
         return None
     vocabulary = load_config(graph.spec.model).get_text_config().vocab_size
-    context_len = int(
-        graph.tag.rpartition("_")[2]
-    )  # The attention scores may happen to be as wide.
+    # The attention scores may happen to be as wide.
+    context_len = int(graph.tag.rpartition("_")[2])
     widths = {vocabulary, -(-vocabulary // graph.spec.tp)} - {context_len}
     count = sum(
         each.shape[-1] in widths and each.shape[-1] >= _WIDE
@@ -153,7 +152,7 @@ def _passes_over_state(graph: Lowered) -> str | None:
 def _padding_reads_writes(graph: Lowered) -> str | None:
     if graph.kind not in _DECODERS:
         return None
-    padding, block = DecoderInputs(*graph.inputs), GraphShapes(graph.spec).block
+    padding, block = DecoderInputs(**graph.inputs), block_size(graph.spec)
     is_written = (
         padding.slot_mapping == padding.block_table[:, :1] * block + padding.positions
     ).any()
@@ -161,7 +160,7 @@ def _padding_reads_writes(graph: Lowered) -> str | None:
 
 
 def _partial_tile(graph: Lowered) -> str | None:
-    width = graph.inputs[0].shape[1] if graph.kind in ("prefill", "score") else 0
+    width = graph.inputs["input_ids"].shape[1] if graph.kind in ("prefill", "score") else 0
     return f"rows of {width} tokens" if width > _LANES and width % _LANES else None
 
 

@@ -18,9 +18,10 @@ from vllm_neuron.frameworks.static.checks.lowering.calls import ADAPTERS, Call, 
 from vllm_neuron.frameworks.static.checks.lowering.xla_cores import XlaCores
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.encoders import loading
+from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
-from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
+from vllm_neuron.frameworks.static.runtime.eager import Eager
 from vllm_neuron.frameworks.static.runtime.outputs import Output
 from vllm_neuron.sampling.types import TRIES, ExactSampling
 
@@ -65,7 +66,7 @@ def _on_host(spec: GraphSpec, planned: list[Call]) -> list[Tensor]:
         module = loading.filled(spec)
     else:
         module = builder.for_cpu(weights.fill(weights.empty_model(spec), spec), spec)
-    runtime = builder.Eager(module)
+    runtime = Eager(module)
     for index, name, by_rank in _adapter_rows(spec, Plan(1)):
         runtime.write(name, index, by_rank)
     return [runtime.run(call.inputs)[0][0] for call in planned]
@@ -110,7 +111,7 @@ def _sampler_faults(
     spec: GraphSpec, planned: list[Call], outputs: Sequence[Sequence[Sequence[Tensor]]]
 ) -> Iterator[str]:
     """Judges each sampled position by the logits of its own call."""
-    sizes = GraphShapes(spec).sizes if planned[0].rows else None
+    sizes = InputBuilder(spec).sizes if planned[0].rows else None
     settled: dict[int, list[int]] = defaultdict(list)
     for call, tensors in zip(planned, outputs, strict=True):
         for index, row in enumerate(call.rows):

@@ -29,10 +29,11 @@ def lower(spec: GraphSpec) -> list[Lowered]:
     return graphs
 
 
-def _lower(module: Any, spec: GraphSpec, tag: str, example: tuple[Tensor, ...]) -> Lowered:
-    inputs, states = [each.to("xla") for each in example], dict(module.named_buffers())
+def _lower(module: Any, spec: GraphSpec, tag: str, example: dict[str, Tensor]) -> Lowered:
+    inputs = {name: each.to("xla") for name, each in example.items()}
+    states = dict(module.named_buffers())
     context = _XLA.lowering.LoweringContext()
-    context.build([*module(*inputs), *module.buffers()])
+    context.build([*module(**inputs), *module.buffers()])
     # The next graph must not depend on this one's new states, nor on its last collective.
     for name, state in states.items():
         owner, _, leaf = name.rpartition(".")
@@ -41,7 +42,7 @@ def _lower(module: Any, spec: GraphSpec, tag: str, example: tuple[Tensor, ...]) 
 
     weights = dict(module.named_parameters())
     named = [
-        *((Source("input"), each) for each in inputs),
+        *((Source("input"), each) for each in inputs.values()),
         *((Source("state", name), each) for name, each in states.items()),
         *((Source("weight", name), each) for name, each in weights.items()),
     ]

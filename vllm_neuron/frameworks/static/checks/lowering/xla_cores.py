@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -52,9 +51,9 @@ class XlaCores:
             self._tensors.append({name: each.to("xla") for name, each in tensors.items()})
         torch_xla.sync(wait=True)
 
-    def run(self, inputs: Sequence[Tensor]) -> list[list[Tensor]]:
+    def run(self, inputs: dict[str, Tensor]) -> list[list[Tensor]]:
         """Returns each output as a tensor for each core."""
-        moved = [each.to("xla") for each in inputs]
+        moved = {name: each.to("xla") for name, each in inputs.items()}
         self._posted = [[] for _ in self._tensors]
         self._turns[0].release()
         with ThreadPoolExecutor(len(self._turns)) as pool:
@@ -67,10 +66,10 @@ class XlaCores:
         return [[each.cpu() for each in output] for output in zip(*by_core, strict=True)]
 
     @torch.no_grad()
-    def _run(self, inputs: Sequence[Tensor], rank: int) -> Any:
+    def _run(self, inputs: dict[str, Tensor], rank: int) -> Any:
         self._begin_turn(rank)
         try:
-            return self._module(*inputs)
+            return self._module(**inputs)
         except Exception as error:
             self._errors.append(error)
         finally:

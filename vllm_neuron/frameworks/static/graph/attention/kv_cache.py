@@ -1,7 +1,7 @@
-"""Three forms of the cache: for running on the host, for tracing and for measuring.
+"""The buffers that hold what a model's layers cache.
 
-An attention layer has one buffer for keys and one for values, of [blocks, block size, heads, head
-size]. A recurrent layer has buffers with a state for each slot, and a spare one for padding rows.
+An attention layer has one for keys and one for values, of [blocks, block size, heads, head size].
+A recurrent state's buffer has a row for each slot, and a spare one for padding rows.
 """
 
 from __future__ import annotations
@@ -12,102 +12,70 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_neuron.model.layers import LayerCache
 from vllm_neuron.sampling.graph_ops import with_slots_written
 
-Buffer = tuple[tuple[int, ...], torch.dtype]  # A buffer's shape and type.
 
+class KVCache(torch.nn.Module):
+    """A traced write assigns a new tensor to the buffer, which NxD then keeps on the device.
 
-class HostCache:
-    """The cache for running eagerly. The first call creates its buffers.
-
-    It writes in place, which on a CPU is several times faster than making a new tensor.
+    On the host it writes in place, which is several times faster.
     """
 
-    def __init__(self, blocks: int, block_size: int, slots: int = 1) -> None:
-        self.buffers: list[Tensor] = []
-        self._shape, self._slots = (blocks, block_size), slots
-
-    def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
-        if index == len(self.buffers):
-            self.buffers.append(_zeros((*self._shape, new.shape[1], new.shape[3]), new.dtype))
-        self.buffers[index].flatten(0, 1).index_copy_(0, slot_mapping.flatten().long(), _rows(new))
-
-    def held(self, index: int, block_table: Tensor) -> Tensor:
-        return _read(self.buffers[index], block_table)
-
-    def read(self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if index == len(self.buffers):
-            self.buffers.append(_zeros((self._slots, *shape), dtype))
-        return self.buffers[index].index_select(0, slots)
-
-    def write(self, index: int, slots: Tensor, states: Tensor) -> None:
-        self.buffers[index].index_copy_(0, slots, states)
-
-
-class TracedCache(torch.nn.Module):
-    """The cache of the compiled graphs.
-
-    Each write assigns a new tensor to a registered buffer. NxD recognizes such a buffer as state
-    that stays on the device between calls.
-    """
-
-    def __init__(self, buffers: Sequence[Buffer]) -> None:
+    def __init__(
+        self, layers: Sequence[LayerCache], blocks: int, block_size: int, slots: int
+    ) -> None:
         super().__init__()
-        for index, (shape, dtype) in enumerate(buffers):
-            self.register_buffer(f"kv{index}", _zeros(shape, dtype))
+        self.layers, self.block_size, self.is_traced = layers, block_size, False
+        for index, layer in enumerate(layers):
+            rows = (slots,) if layer.kind == "recurrent" else (blocks, block_size)
+            for part, shape in enumerate(layer.shapes if layer.shares_with is None else ()):
+                self.register_buffer(f"kv{index}_{part}", zeros((*rows, *shape), layer.dtype))
 
-    def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
-        buffer = self.get_buffer(f"kv{index}")
-        written = buffer.flatten(0, 1).index_copy(0, slot_mapping.flatten().long(), _rows(new))
-        setattr(self, f"kv{index}", written.view(buffer.shape))
+    def store(self, index: int, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
+        """Stores a layer's new keys and values, each of [B, heads, T, size]."""
+        if self.layers[index].shares_with is not None:
+            return
+        slots = slot_mapping.flatten().long()
+        for part, new in enumerate((key, value)):
+            name, rows = f"kv{index}_{part}", new.transpose(1, 2).flatten(0, 1)
+            buffer = self.get_buffer(name)
+            if self.is_traced:
+                written = buffer.flatten(0, 1).index_copy(0, slots, rows)
+                setattr(self, name, written.view(buffer.shape))
+            else:
+                buffer.flatten(0, 1).index_copy_(0, slots, rows)
 
-    def held(self, index: int, block_table: Tensor) -> Tensor:
-        return _read(self.get_buffer(f"kv{index}"), block_table)
+    def gather(self, index: int, block_table: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the keys and the values in those blocks, each as [B, heads, positions, size]."""
+        owner = self.layers[index].shares_with
 
-    def read(self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return self.get_buffer(f"kv{index}").index_select(0, slots)
+        def read(part: int) -> Tensor:
+            buffer = self.get_buffer(f"kv{index if owner is None else owner}_{part}")
+            held = buffer.index_select(0, block_table.flatten())
+            return held.view(len(block_table), -1, *buffer.shape[2:]).transpose(1, 2)
 
-    def write(self, index: int, slots: Tensor, states: Tensor) -> None:
-        setattr(
-            self, f"kv{index}", with_slots_written(self.get_buffer(f"kv{index}"), slots, states)
-        )
+        return read(0), read(1)
 
+    def read_state(
+        self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        """``shape`` and ``dtype`` are the state's, which layer_caches.py learns from this call."""
+        return self.get_buffer(f"kv{index}_0").index_select(0, slots)
 
-class MeasuringCache:
-    """A cache that stores nothing, and only records the buffers that a call needs."""
+    def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
+        buffer = self.get_buffer(name := f"kv{index}_0")
+        if self.is_traced:
+            setattr(self, name, with_slots_written(buffer, slots, states))
+        else:
+            buffer.index_copy_(0, slots, states)
 
-    def __init__(self, blocks: int, block_size: int, slots: int) -> None:
-        self.needed: list[Buffer] = []
-        self._shape, self._slots = (blocks, block_size), slots
-
-    def store(self, index: int, new: Tensor, slot_mapping: Tensor) -> None:
-        self.needed[index:] = [((*self._shape, new.shape[1], new.shape[3]), new.dtype)]
-
-    def held(self, index: int, block_table: Tensor) -> Tensor:
-        (_, block_size, heads, size), dtype = self.needed[index]
-        return torch.zeros(
-            len(block_table), heads, block_table.shape[1] * block_size, size, dtype=dtype
-        )
-
-    def read(self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        self.needed[index:] = [((self._slots, *shape), dtype)]
-        return torch.zeros(len(slots), *shape, dtype=dtype)
-
-    def write(self, index: int, slots: Tensor, states: Tensor) -> None:
-        pass
+    def clear(self) -> None:
+        for name, buffer in list(self.named_buffers()):
+            setattr(self, name, zeros(tuple(buffer.shape), buffer.dtype))
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Allocates zeros through NumPy, whose zeros take no memory until they are written."""
-    return torch.from_numpy(np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)).view(
-        dtype
-    )
-
-
-def _rows(new: Tensor) -> Tensor:
-    return new.transpose(1, 2).flatten(0, 1)
-
-
-def _read(buffer: Tensor, block_table: Tensor) -> Tensor:
-    held = buffer.index_select(0, block_table.flatten())
-    return held.view(len(block_table), -1, *buffer.shape[2:]).transpose(1, 2)
+    as_bytes = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
+    return torch.from_numpy(as_bytes).view(dtype)

@@ -55,7 +55,7 @@ def _attention(
         query, key = layer.qk_norm(query), layer.qk_norm(key)
     if layer.attn_temperature_tuning and not layer.use_rope:
         # The further half keeps a whole quotient from being rounded down on the chip.
-        steps = torch.floor((current.get().positions.float() + 1.5) / layer.floor_scale)
+        steps = torch.floor((current.get().inputs.positions.float() + 1.5) / layer.floor_scale)
         scales = torch.log1p(steps) * layer.attn_scale + 1
         query = (query * scales[:, :, None, None]).to(query.dtype)
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))

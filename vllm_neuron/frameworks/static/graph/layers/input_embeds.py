@@ -27,18 +27,18 @@ def attach(decoder: Any, vision: Vision) -> None:
 
 def _merged(index: int, _: Any, inputs: Any, states: Tensor) -> Tensor:
     """The first of a token's vectors replaces its embedding, and later ones are added to layers."""
-    context, width = current.get(), states.shape[2]
-    assert context.embeddings is not None and context.mm_positions is not None
-    given = context.embeddings[..., index * width : (index + 1) * width]
-    is_embedded = context.mm_positions[..., IS_EMBEDDED, None] > 0
-    return torch.where(is_embedded, states + given if index else given, states)
+    given, width = current.get().inputs, states.shape[2]
+    assert given.inputs_embeds is not None and given.mm_positions is not None
+    vectors = given.inputs_embeds[..., index * width : (index + 1) * width]
+    is_embedded = given.mm_positions[..., IS_EMBEDDED, None] > 0
+    return torch.where(is_embedded, states + vectors if index else vectors, states)
 
 
 def _on_three_axes(
     forward: Any, axes: tuple[int, ...], states: Tensor, *_: Any, **__: Any
 ) -> tuple[Tensor, ...]:
     """Runs the model's RoPE for each axis, and takes each frequency from its own axis."""
-    mm_positions = current.get().mm_positions
+    mm_positions = current.get().inputs.mm_positions
     assert mm_positions is not None
     axis = torch.tensor(axes * 2, device=mm_positions.device)
     by_axis = [forward(states, each.long()) for each in mm_positions[..., ROTARY].unbind(2)]

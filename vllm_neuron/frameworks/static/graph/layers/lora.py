@@ -80,7 +80,7 @@ def random_adapter(spec: GraphSpec, seed: int) -> dict[str, Factors]:
 
 
 def _add_adapter(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    adapters = current.get().adapters
+    adapters = current.get().inputs.adapters
     rows = inputs[0].reshape(len(adapters), -1, inputs[0].shape[-1])
     low_rank = linear.summed(layer, rows @ layer.lora_down.index_select(0, adapters))
     change: Tensor = low_rank @ layer.lora_up.index_select(0, adapters)

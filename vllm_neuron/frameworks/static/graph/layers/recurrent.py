@@ -28,7 +28,6 @@ class Kind(NamedTuple):
     parts: set[str]  # The names of its submodules and parameters.
     forward: Callable[..., Tensor]
     shares: Callable[[Any, int], Shards]
-    head_state: Callable[[Any], int]  # The number of values in one head's state matrix.
 
 
 def kind_of(layer: Any) -> Kind | None:
@@ -56,7 +55,7 @@ def _convolved(convolution: Any, inputs: Tensor) -> Tensor:
     taps = convolution.weight[:, 0].float().unbind(1)
     index, earlier = context.read_state((len(taps) - 1, channels), inputs.dtype)
     window = torch.cat([earlier, inputs], 1)
-    last = context.counts[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
+    last = context.query_lens[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
     context.write_state(index, take_rows(window, last))
     terms = [window[:, at : at + count].float() * tap for at, tap in enumerate(taps)]
     outputs: Tensor = sum(terms[1:], terms[0])
@@ -66,7 +65,7 @@ def _convolved(convolution: Any, inputs: Tensor) -> Tensor:
 def _scanned(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Any) -> Tensor:
     """Runs ``scans.scan`` on [B, T, heads, size] tensors, of which queries and keys are grouped."""
     context, heads = current.get(), value.shape[2]
-    is_real = torch.arange(value.shape[1], device=value.device) < context.counts[:, None]
+    is_real = torch.arange(value.shape[1], device=value.device) < context.query_lens[:, None]
 
     def by_head(tensor: Tensor) -> Tensor:
         tensor = torch.where(is_real[:, :, None, None], tensor.float(), 0.0).transpose(1, 2)
@@ -179,21 +178,9 @@ def _short_convolution_shares(layer: Any, tp: int) -> Shards:
 _SCANNING = {"conv1d", "A_log", "dt_bias", "norm", "out_proj"}
 _KINDS = [
     *(
-        Kind(
-            _SCANNING | {f"in_proj_{name}" for name in projections},
-            _delta_net,
-            _delta_net_shares,
-            lambda layer: layer.head_k_dim * layer.head_v_dim,
-        )
-        for projections in (("qkv", "z", "b", "a"), ("qkvz", "ba"))
+        Kind(_SCANNING | {f"in_proj_{name}" for name in names}, _delta_net, _delta_net_shares)
+        for names in (("qkv", "z", "b", "a"), ("qkvz", "ba"))
     ),
-    Kind(
-        _SCANNING | {"in_proj", "D"},
-        _mamba,
-        _mamba_shares,
-        lambda layer: layer.ssm_state_size * layer.head_dim,
-    ),
-    Kind(
-        {"in_proj", "conv", "out_proj"}, _short_convolution, _short_convolution_shares, lambda _: 0
-    ),
+    Kind(_SCANNING | {"in_proj", "D"}, _mamba, _mamba_shares),
+    Kind({"in_proj", "conv", "out_proj"}, _short_convolution, _short_convolution_shares),
 ]

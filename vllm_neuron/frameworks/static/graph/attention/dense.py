@@ -1,0 +1,137 @@
+"""The dense attention backend, in which every row of a batch reads equally many blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_neuron.frameworks.static.graph.attention import mla
+from vllm_neuron.frameworks.static.graph.attention.backend import CachedRow, Scoring
+from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
+from vllm_neuron.model.locality import Locality
+
+# A prefill attends to this many cached positions at a time, so that its scores take the same memory
+# however long the context is.
+TILE = 2048
+_SHORTEST_TILED = 128  # The scores of fewer new tokens than this are small anyway.
+
+
+class DenseAttention:
+    def __init__(self, cache: KVCache, inputs: DecoderInputs, last_seen: Tensor) -> None:
+        """``last_seen`` [B, T] is the last position that each token attends to."""
+        self._cache, self._inputs, self._last_seen = cache, inputs, last_seen
+        self._masks: dict[Locality, Tensor] = {}
+
+    @staticmethod
+    def metadata(
+        rows: Sequence[CachedRow], shape: tuple[int, int, int], block_size: int, scratch: int
+    ) -> dict[str, Tensor]:
+        """Returns its inputs for a graph of that batch, width and context length.
+
+        Padding has position 0, and writes to the last position of the ``scratch`` block. If it read
+        a position that several rows write, the real rows' results could vary from run to run.
+        """
+        batch, width, context_len = shape
+        slots = np.full((batch, width), (scratch + 1) * block_size - 1, np.int32)
+        table = np.full((batch, context_len // block_size), scratch, np.int32)
+        for index, row in enumerate(rows):
+            used = -(-row.end // block_size)
+            table[index, :used] = row.blocks[:used]
+            blocks, offsets = np.divmod(np.arange(row.start, row.end), block_size)
+            slots[index, : len(blocks)] = table[index, blocks] * block_size + offsets
+        return {"slot_mapping": torch.from_numpy(slots), "block_table": torch.from_numpy(table)}
+
+    def attend(
+        self, index: int, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        key, value = self.exchange(index, key, value)
+        layer = self._cache.layers[index]
+        mix = partial(self._mix, self.mask(layer.locality, query.dtype), scoring)
+        if layer.kind == "latent":
+            return mla.attend(module, query, key, value, mix)
+        return mix(query, key, value)
+
+    def exchange(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Caches a layer's new keys and values, and returns all that it attends to."""
+        self._cache.store(index, key, value, self._inputs.slot_mapping)
+        return self._cache.gather(index, self._inputs.block_table)
+
+    def mask(self, locality: Locality, dtype: torch.dtype) -> Tensor:
+        """Returns the mask [B, 1, T, cached positions] that is added to the scores."""
+        if locality not in self._masks:
+            queries = self._inputs.positions[:, None, :, None]
+            length = self._inputs.block_table.shape[1] * self._cache.block_size
+            keys = torch.arange(length, device=queries.device, dtype=queries.dtype)
+            visible = locality.visible(queries, keys, self._last_seen[:, None, :, None])
+            # In float16, another request's large key could outweigh any finite mask.
+            self._masks[locality] = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        return self._masks[locality]
+
+    def _mix(
+        self, mask: Tensor, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        """Takes and returns tensors of [B, heads, positions, size]."""
+        batch, heads, width, size = query.shape
+        group = heads // key.shape[1]
+        # Query heads that share a key head are treated as extra positions of one head, so that the
+        # keys need not be copied.
+        query = query.reshape(batch, -1, group * width, size)
+        if width > 1 and group > 1:
+            mask = mask.repeat(1, 1, group, 1)
+        if scoring.softcap is None and scoring.sinks is None and not self._cache.is_traced:
+            mixed = torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, mask, scale=scoring.scale
+            )
+            return mixed.reshape(batch, heads, width, -1)
+        # The compiler has crashed on scores of four dimensions (NCC_INLA001), so heads become rows.
+        mask = mask.expand(-1, key.shape[1] if batch > 1 else 1, -1, -1)
+        query, key, value, mask = (each.flatten(0, 1) for each in (query, key, value, mask))
+        sink = None if scoring.sinks is None else _sink_column(scoring.sinks, batch, group, width)
+        if self._cache.is_traced and width >= _SHORTEST_TILED and key.shape[1] > TILE:
+            mixed = _attend_in_tiles(query, key, value, mask, scoring, sink)
+        else:
+            scores = scoring.of(query, key) + mask
+            if sink is not None:
+                scores = torch.cat([scores, sink], -1)
+            weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[1]]
+            mixed = weights.to(value.dtype) @ value
+        return mixed.reshape(batch, heads, width, -1)
+
+
+def _sink_column(sinks: Tensor, batch: int, group: int, width: int) -> Tensor:
+    """Returns each head's sink as one more score for each query. A sink has no value."""
+    column = sinks.reshape(1, -1, group, 1).expand(batch, -1, -1, width)
+    return column.reshape(-1, group * width, 1)
+
+
+def _attend_in_tiles(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scoring: Scoring,
+    sink: Tensor | None,
+) -> Tensor:
+    """Keeps a running softmax over the tiles, as flash attention does."""
+    # The peak starts finite, so that a tile which is wholly masked gives zeros and not NaN.
+    peak = query.new_full((*query.shape[:-1], 1), -1e30, dtype=torch.float32)
+    total = mixed = torch.zeros_like(peak)
+    if sink is not None:
+        peak, total = sink.float(), torch.ones_like(peak)
+    tiles = key.split(TILE, 1), value.split(TILE, 1), mask.split(TILE, 2)
+    for keys, values, masks in zip(*tiles, strict=True):
+        scores = (scoring.of(query, keys) + masks).float()
+        new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
+        weights, decay = (scores - new_peak).exp(), (peak - new_peak).exp()
+        earlier = total * decay
+        total, peak = earlier + weights.sum(-1, keepdim=True), new_peak
+        # Normalised weights cannot overflow float16 in the product.
+        divisor = total.clamp(min=1.0)
+        mixed = mixed * (earlier / divisor) + ((weights / divisor).to(value.dtype) @ values).float()
+    return mixed.to(value.dtype)

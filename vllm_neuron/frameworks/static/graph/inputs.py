@@ -1,0 +1,95 @@
+"""Turns Rows into the padded inputs of a decoder's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY, Row, text_positions
+from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.static import support
+from vllm_neuron.frameworks.static.graph import shapes
+from vllm_neuron.frameworks.static.graph.attention.backend import CachedRow
+from vllm_neuron.frameworks.static.graph.attention.dense import DenseAttention
+from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.frameworks.static.graph.shapes import Graph
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
+from vllm_neuron.model.vision import Vision
+
+
+class InputBuilder:
+    def __init__(self, spec: GraphSpec) -> None:
+        self._spec = spec
+        self.block_size, self.scratch = shapes.block_size(spec), shapes.scratch_block(spec)
+        self.is_recurrent = any(layer.kind == "recurrent" for layer in layer_caches(spec))
+        self.vision = Vision.of(spec.model) if spec.takes_images else Vision()
+        self._embeddings = prepared_meta_model(spec).get_input_embeddings().weight
+        # The exact sampler's sizes. They are None if the graphs have no such sampler.
+        self.sizes = None
+        if support.has_exact_sampler(spec):
+            self.sizes = exact_sampler.sizes(spec, spec.lookahead + 1)
+
+    def __call__(self, graph: Graph, rows: Sequence[Row]) -> dict[str, Tensor]:
+        """Returns the inputs by name. The batch's rows after ``rows`` are padding."""
+        batch, width = graph.batch, graph.width
+        input_ids, positions = np.zeros((2, batch, width), np.int32)
+        adapters = np.zeros(batch, np.int32)
+        logits_indices = np.zeros((batch, graph.logits_per_row), np.int32)
+        for index, row in enumerate(rows):
+            count = len(row.tokens)
+            input_ids[index, :count] = row.tokens
+            positions[index, :count] = np.arange(row.start, row.end)
+            adapters[index] = 0 if row.adapter is None else row.adapter + 1
+            logits_indices[index] = count - 1
+        cached = [CachedRow(row.start, row.end, self._blocks(row)) for row in rows]
+        inputs = DecoderInputs(
+            *map(torch.from_numpy, (input_ids, positions, adapters, logits_indices)),
+            **DenseAttention.metadata(cached, graph[1:], self.block_size, self.scratch),
+        )
+        if not self._spec.is_first_stage:
+            inputs = inputs._replace(hidden_states=self._hidden_states(graph, rows))
+        elif self._spec.takes_vectors:
+            inputs = self._with_vectors(inputs, rows)
+        if self.is_recurrent:  # Padding rows have the spare slot.
+            padding = batch - len(rows)
+            slots = [row.slot for row in rows] + [self._spec.slots] * padding
+            lens = [len(row.tokens) for row in rows] + [0] * padding
+            state_indices, query_lens = torch.tensor([slots, lens], dtype=torch.int32)
+            inputs = inputs._replace(state_indices=state_indices, query_lens=query_lens)
+        if self.sizes:
+            settings = exact_sampler.settings(self.sizes, batch, enumerate(rows))
+            inputs = inputs._replace(sampling_params=settings)
+        return inputs.by_name()
+
+    def _blocks(self, row: Row) -> Sequence[int]:
+        if self._spec.paging:
+            return row.blocks
+        count = shapes.blocks_per_slot(self._spec)
+        return range(row.slot * count, (row.slot + 1) * count)
+
+    def _hidden_states(self, graph: Graph, rows: Sequence[Row]) -> Tensor:
+        hidden = np.zeros((graph.batch, graph.width, self._embeddings.shape[1]), np.float32)
+        for index, row in enumerate(rows):
+            hidden[index, : len(row.tokens)] = row.hidden
+        return torch.from_numpy(hidden).to(self._embeddings.dtype)
+
+    def _with_vectors(self, inputs: DecoderInputs, rows: Sequence[Row]) -> DecoderInputs:
+        shape, dtype = inputs.input_ids.shape, self._embeddings.dtype
+        width = self._embeddings.shape[1] * (1 + self.vision.deep_layers)
+        embeds = torch.zeros(*shape, width, dtype=dtype)
+        positions = np.zeros((*shape, ROTARY.stop), np.int32)
+        for index, row in enumerate(rows):
+            shift, given, vectors = row.embedded or (0, None, None)
+            positions[index, : len(row.tokens)] = text_positions(row.start, row.end, shift)
+            if given is not None:
+                positions[index, : len(given)] = given
+            if vectors is not None:
+                at = torch.from_numpy(np.flatnonzero(positions[index, :, IS_EMBEDDED]))
+                embeds[index, at, : vectors.shape[1]] = torch.tensor(vectors, dtype=dtype)
+                inputs.input_ids[index, at] = 0  # A placeholder may lie outside the vocabulary.
+        return inputs._replace(inputs_embeds=embeds, mm_positions=torch.from_numpy(positions))

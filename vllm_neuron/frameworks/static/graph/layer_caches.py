@@ -1,0 +1,125 @@
+"""Describes what each layer caches, by running the model's own code on one token.
+
+Masks, buffers and the memory estimate all read this description. The model needs no weights for it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.errors import UnsupportedError, first_line
+from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
+from vllm_neuron.frameworks.static.graph.decoder import Decoder
+from vllm_neuron.frameworks.static.graph.parallel import stage
+from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
+from vllm_neuron.model import miniature
+from vllm_neuron.model.layers import LayerCache
+from vllm_neuron.model.without_weights import WithoutWeights
+
+
+def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
+    """Returns what the spec's layers cache, in the order of use.
+
+    With a ``plan``, the shapes are those on one core.
+    """
+    localities = miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities
+    whole, is_owned = _recorded(prepared_meta_model(spec)), stage.owns(spec)
+    own = [index for index, layer in enumerate(whole) if is_owned(layer.module)]
+    return [
+        layer._replace(
+            shapes=_on_one_core(layer, plan) if plan else layer.shapes,
+            locality=localities[(miniature.layer_of(layer.module) or 0) % len(localities)],
+            shares_with=None if layer.shares_with is None else layer.shares_with - own[0],
+        )
+        for layer in map(whole.__getitem__, own)
+    ]
+
+
+def _on_one_core(layer: LayerCache, plan: Plan) -> tuple[tuple[int, ...], ...]:
+    """A cache is divided as the weight is that makes its contents."""
+
+    def share(whole: int, *weights: str) -> int:
+        names = (f"{layer.module}.{each}" for each in weights)
+        cut = next((plan.cuts[name] for name in names if name in plan.cuts), None)
+        return whole * cut.share.width // cut.share.whole if cut else whole
+
+    first, *rest = layer.shapes[0]
+    if layer.kind == "recurrent" and len(rest) == 1:  # A convolution's last inputs.
+        return ((first, share(rest[0], "conv1d.weight", "conv.weight")),)
+    if layer.kind == "recurrent":
+        return ((share(first, "A_log"), *rest),)
+    is_split = any(name.startswith(f"{layer.module}.") for name in plan.summed)
+    if layer.kind == "latent" or not is_split or f"{layer.module}.k_proj" in plan.joined:
+        return layer.shapes
+    if f"{layer.module}.k_proj.weight" in plan.cuts:
+        return tuple((share(heads, "k_proj.weight"), size) for heads, size in layer.shapes)
+    return tuple((heads // plan.tp, size) for heads, size in layer.shapes)  # A fused projection.
+
+
+@functools.lru_cache(maxsize=4)
+def _recorded(model: Any) -> list[LayerCache]:
+    decoder = Decoder(model)
+    decoder.cache = recorder = _Recorder(model)
+    try:
+        with recorder.following_modules(), torch.no_grad(), WithoutWeights():
+            decoder(**DecoderInputs.of_prompt(1).by_name())
+    except Exception as error:  # The model's own code may raise anything.
+        raise UnsupportedError(
+            f"{type(model).__name__} cannot run as static graphs: it fails on our attention and "
+            f"cache ({first_line(error)}). Serve it with another backend."
+        ) from error
+    return recorder.layers
+
+
+class _Recorder(KVCache):
+    """A cache that stores nothing, and notes what it is asked to store."""
+
+    layers: list[LayerCache]
+
+    def __init__(self, model: Any) -> None:
+        super().__init__([], blocks=1, block_size=1, slots=1)
+        self._modules_by_name = dict(model.named_modules())
+        self._running: list[str] = []
+        self._stored: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        def leave(*_: Any) -> None:
+            self._running.pop()
+
+        with ExitStack() as hooks:
+            for name, module in self._modules_by_name.items():
+                enter = functools.partial(lambda name, *_: self._running.append(name), name)
+                hooks.enter_context(module.register_forward_pre_hook(enter))
+                hooks.enter_context(module.register_forward_hook(leave))
+            yield
+
+    def store(self, index: int, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
+        """A layer that is given an earlier layer's keys and values shares that layer's cache."""
+        same = (at for at, each in self._stored.items() if each[0] is key and each[1] is value)
+        name, shapes = self._running[-1], tuple((e.shape[1], e.shape[3]) for e in (key, value))
+        layer = LayerCache("attention", name, shapes, key.dtype, shares_with=next(same, None))
+        is_latent = hasattr(self._modules_by_name[name], "caches_latent")
+        self.layers.append(layer._replace(kind="latent") if is_latent else layer)
+        self._stored[index] = key, value
+
+    def gather(self, index: int, block_table: Tensor) -> tuple[Tensor, Tensor]:
+        return self._stored[index]
+
+    def read_state(
+        self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        self.layers.append(LayerCache("recurrent", self._running[-1], (shape,), dtype))
+        return torch.zeros(1, *shape, dtype=dtype)
+
+    def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
+        pass

@@ -1,0 +1,55 @@
+"""What each layer of a model keeps between calls, and how far back it attends."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.model import miniature
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.config import load_config
+from vllm_neuron.model.locality import Locality
+
+
+class LayerCache(NamedTuple):
+    """What one module caches. A recurrent layer has one of these for each of its states."""
+
+    kind: Literal["attention", "latent", "recurrent"]
+    module: str
+    # For each token, the (heads, size) of its key and of its value, or of its latent and its
+    # rotated key. For a recurrent layer, the shape of each sequence's state.
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: torch.dtype
+    locality: Locality = Locality()
+    shares_with: int | None = None  # The index of an earlier one whose keys and values it reads.
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 0 if self.kind == "recurrent" or self.shares_with is not None else self._bytes
+
+    @property
+    def bytes_per_sequence(self) -> int:
+        return self._bytes if self.kind == "recurrent" else 0
+
+    @property
+    def _bytes(self) -> int:
+        return sum(map(math.prod, self.shapes)) * self.dtype.itemsize
+
+
+def configured_locality(checkpoint: Checkpoint, max_len: int) -> Locality:
+    """Returns the window or the chunks that config.json names, if a sequence can outgrow them.
+
+    Some classes ignore those keys, so they count only if the model's own masks follow them.
+    """
+    config = load_config(checkpoint)
+    sizes = (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))
+    named = Locality(*(each if type(each) is int and each < max_len else 0 for each in sizes))
+    if not named.size:
+        return named
+    try:
+        return max(miniature.of(checkpoint, max_len).true_localities)
+    except UnsupportedError:  # A library may run a model whose masks we cannot learn.
+        return named
