@@ -164,7 +164,7 @@ def test_latent_attention_caches_only_the_latent(models):
         checker = Checker(device, spec, model.hf)
         checker.run(checker.row(0, 140, start=0))
         checker.run(checker.row(0, 1))
-        widths = [each[0, 0].numel() for each in device.runtime.module.cache.buffers]
+        widths = [each[0, 0].numel() for each in device.runtime.module.cache.buffers()]
     assert widths == [LATENT["kv_lora_rank"], LATENT["qk_rope_head_dim"]] * 2
 
 

@@ -25,8 +25,7 @@ def held_on_host(device):
     if hasattr(device, "_decoder"):
         return held_on_host(device._decoder) + held_on_host(device._tower)
     module = device.runtime.module
-    cache = module.cache.buffers if hasattr(module, "cache") else ()
-    tensors = *module.parameters(), *module.buffers(), *cache
+    tensors = *module.parameters(), *module.buffers()
     return sum(each.numel() * each.element_size() for each in tensors)
 
 
