@@ -32,13 +32,15 @@ from vllm_neuron.frameworks.static.graph.pooler import wrapped
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepare
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
+from vllm_neuron.frameworks.static.graph.signature import by_name
 from vllm_neuron.model import fixed_rope
 
 
 def examples(spec: GraphSpec) -> dict[str, dict[str, Tensor]]:
     """Returns example inputs for each graph, by the graph's tag."""
     if spec.is_tower:
-        return dict(loading.empty_model(spec).examples())
+        tower = loading.empty_model(spec)
+        return {tag: by_name(tower, each) for tag, each in tower.examples().items()}
     if not spec.task.generates:
         return PoolerShapes(spec).examples()
     inputs = InputBuilder(spec)

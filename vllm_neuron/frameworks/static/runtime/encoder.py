@@ -14,6 +14,7 @@ from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static.graph.encoders import loading
+from vllm_neuron.frameworks.static.graph.signature import by_name
 from vllm_neuron.frameworks.static.runtime.decoder import Runtime
 
 
@@ -40,7 +41,7 @@ class TowerDevice:
         assert row.image is not None
         image, parts = {name: torch.tensor(each) for name, each in row.image.items()}, []
         for inputs, real in self._tower.calls(image, self._is_padded):
-            vectors = self.runtime.run(inputs)[0][0].cpu().numpy()
+            vectors = self.runtime.run(by_name(self._tower, inputs))[0][0].cpu().numpy()
             parts.append(vectors[:real].reshape(-1, vectors.shape[-1]))
             tokens = vectors.size // vectors.shape[-1]
             self.graph_counts.count("vision", tokens, len(parts[-1]), tokens)

@@ -43,12 +43,14 @@ def calls(spec: GraphSpec) -> list[Call]:
 
 
 def _of_tower(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
-    for tag, (pixels, places, *size) in [*builder.examples(spec).items()] * 2:
+    for tag, example in [*builder.examples(spec).items()] * 2:
+        pixels, places, *size = example.values()
         # A place is a patch's position, or its row and column. The last quarter is padding.
         places = torch.tensor(chance.integers(0, 4, places.shape), dtype=places.dtype)
         places.view(-1)[-places.numel() // 4 :] = -1 if size else 0
         pixels = torch.tensor(chance.normal(size=pixels.shape), dtype=pixels.dtype)
-        yield Call(tag, (pixels, places, *(each * 4 for each in size)), [])
+        inputs = pixels, places, *(each * 4 for each in size)
+        yield Call(tag, dict(zip(example, inputs, strict=True)), [])
 
 
 def _of_pooler(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
