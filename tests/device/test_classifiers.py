@@ -55,7 +55,7 @@ def test_an_encoder_that_embeds_is_static(models):
         weights.fill(weights.empty_model(spec.target), spec.target), spec.target
     )
     inputs = next(iter(builder.examples(spec.target).values()))
-    assert module(*inputs)[0].shape == (spec.slots, 64)
+    assert module(**inputs)[0].shape == (spec.slots, 64)
 
 
 @pytest.mark.parametrize(

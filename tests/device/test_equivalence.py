@@ -76,7 +76,8 @@ def test_each_layer_gets_the_window_of_its_own_mask(model_type, config, expected
 
 def test_the_copy_of_a_70b_model_is_small():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
-    made = miniature.of(unsaved("llama", 131072, **LLAMA_8B | sizes | {"num_hidden_layers": 80}))
+    spec = unsaved("llama", 131072, **LLAMA_8B | sizes | {"num_hidden_layers": 80})
+    made = miniature.of(spec.model, spec.max_len)
     assert meta_model(made.checkpoint).num_parameters() < 3e6 and made.length < 64
     assert len(made.true_localities) == 80
 

@@ -37,9 +37,7 @@ def test_llama_4_scales_each_row_by_its_own_position(models, cpu):
     spec = make_spec(STATIC, model, max_len=48, slots=3, cpu=cpu)
     # Before floor_scale, crossing it while decoding, and past three times it.
     sequences = [prompt(length) for length in (6, 14, 41)]
-    with closing(
-        device_for(Eager(assembled(loaded(spec), spec)), spec.target, Plan(1))
-    ) as device:
+    with closing(device_for(Eager(assembled(loaded(spec), spec)), spec.target, Plan(1))) as device:
         device.submit(
             [Row(at, 0, each[:-4], Outputs.LOGITS) for at, each in enumerate(sequences)]
         )()
