@@ -143,7 +143,7 @@ def _child() -> psutil.Process:
     (found,) = (
         each
         for each in psutil.Process().children()
-        if each.status() != psutil.STATUS_ZOMBIE and "link.child" in " ".join(each.cmdline())
+        if each.status() != psutil.STATUS_ZOMBIE and "ipc.child" in " ".join(each.cmdline())
     )
     return found
 

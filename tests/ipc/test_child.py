@@ -49,7 +49,7 @@ def device(spec):
 
 def child():
     return max(
-        (each for each in psutil.Process().children() if "link.child" in " ".join(each.cmdline())),
+        (each for each in psutil.Process().children() if "ipc.child" in " ".join(each.cmdline())),
         key=psutil.Process.create_time,
     )
 

@@ -44,7 +44,7 @@ def test_two_replicas(llama, tmp_path):
         assert sorted(re.findall(r"This replica has NeuronCores (\S+)\.", server.log)) == ["0", "1"]
         assert server.log.count("which can take an hour") == 1
         assert all(server.metric("neuron:sampled_rows_total", engine=each) for each in "01")
-        holders = server.descendants("EngineCore") + server.descendants("link.child")
+        holders = server.descendants("EngineCore") + server.descendants("ipc.child")
         assert len(holders) >= 2
         for each in holders:  # As if in the middle of a step that never ends.
             each.suspend()

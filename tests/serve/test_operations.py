@@ -104,7 +104,7 @@ def test_a_profile(server, llama, folder):
     names = {each.get("name") for each in json.loads(wait_for(unpacked))["traceEvents"]}
     phases = "plan and launch", "submit to the device", "wait for the device", "choose tokens"
     assert {f"neuron: {each}" for each in phases} <= names
-    if server.descendants("link.child") and (folder / "libnrt.so.1").exists():
+    if server.descendants("ipc.child") and (folder / "libnrt.so.1").exists():
         assert {"begun", "stopped"} <= {each.name for each in Path(folder, "traces").iterdir()}
 
 
@@ -112,18 +112,18 @@ def test_a_profile(server, llama, folder):
 def test_sleep_frees_the_device_and_the_answers_come_back(server, llama, adapters, level):
     body = {"lora_name": f"a{level}", "lora_path": adapters[0].path}
     assert server.http.post("/v1/load_lora_adapter", json=body).status_code == 200
-    tokens, holders = prompt(70), server.descendants("link.child")
+    tokens, holders = prompt(70), server.descendants("ipc.child")
     assert server.complete(tokens, 6) == llama.greedy(tokens, 6)
     assert server.http.post("/sleep", params={"level": level}).status_code == 200
     assert_gone(holders)
     assert server.http.get("/is_sleeping").json()["is_sleeping"]
     body = {"lora_name": f"asleep{level}", "lora_path": adapters[1].path}
     assert server.http.post("/v1/load_lora_adapter", json=body).status_code == 200
-    assert not server.descendants("link.child")
+    assert not server.descendants("ipc.child")
     assert server.http.post("/start_profile").status_code == 200
     assert server.http.post("/wake_up").status_code == 200
     assert server.http.post("/stop_profile").status_code == 200
-    for child in server.descendants("link.child"):
+    for child in server.descendants("ipc.child"):
         assert "NEURON_RT_INSPECT_ENABLE" not in child.environ()
     assert server.complete(tokens, 6) == llama.greedy(tokens, 6)
     assert server.complete(tokens, 6, model=f"a{level}") == adapters[0].greedy(tokens, 6)

@@ -147,7 +147,7 @@ def test_a_lost_device_is_restarted(server, llama):
 
 @pytest.mark.slow
 def test_sleep_frees_every_stage(server, llama):
-    holders = server.descendants("link.child")
+    holders = server.descendants("ipc.child")
     assert len(holders) == 2 and server.http.post("/sleep").status_code == 200
     assert_gone(holders)
     assert server.http.post("/wake_up").status_code == 200

@@ -101,7 +101,7 @@ def test_kills_under_sixteen_clients_lose_nothing(server, llama, adapters, folde
             for number, moment in enumerate(itertools.islice(itertools.cycle(MOMENTS), kills), 1):
                 if moment == "any":
                     time.sleep(random.Random(number).random())
-                    server.descendants("link.child")[0].kill()
+                    server.descendants("ipc.child")[0].kill()
                 else:
                     (folder / "moment").write_text(moment)
                 if moment == "adapter":
@@ -128,7 +128,7 @@ def test_kills_under_sixteen_clients_lose_nothing(server, llama, adapters, folde
 def test_repeated_failure_ends_the_server(server, folder):
     (folder / "moment").write_text("load always")
     family = server.descendants()
-    server.descendants("link.child")[0].kill()
+    server.descendants("ipc.child")[0].kill()
     response = server.http.post("/v1/completions", json={"model": "m", "prompt": [5]})
     assert "choices" not in response.text and not server.is_healthy()
     assert server.process.wait(90) > 0

@@ -69,7 +69,7 @@ def test_every_feature_on_each_replica(server, llama, adapters):
             tokens = [int(each.removeprefix("token_id:")) for each in reported["tokens"]]
             model = llama if case.adapter is None else adapters[case.adapter]
             case.check(model, tokens, reported["token_logprobs"])
-    assert len(server.descendants("link.child")) == len(REPLICAS)
+    assert len(server.descendants("ipc.child")) == len(REPLICAS)
     counters = ["vllm:num_preemptions_total"]
     if not sdk.IS_V0:
         counters += ["vllm:prefix_cache_hits_total", "vllm:spec_decode_num_accepted_tokens_total"]
