@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pickle
 import socket
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -25,6 +26,33 @@ def assert_no_default(value):
 
 def through_json(value):
     return json.loads(json.dumps(value))
+
+
+def sent(value):
+    with ExitStack() as stack:
+        ours, theirs = (
+            stack.enter_context(closing(wire.Channel(end))) for end in socket.socketpair()
+        )
+        ours.send(value)
+        assert b"numpy" not in theirs.socket.recv(1 << 16, socket.MSG_PEEK)  # Its release differs.
+        return theirs.receive()[0]
+
+
+def test_numpys_values():
+    frozen = np.arange(3)
+    frozen.flags.writeable = False
+    values = [frozen, np.array(2.5), np.zeros((0, 3), np.float32)]
+    arrived = sent(values)
+    assert repr(arrived) == repr(values) and all(each.flags.writeable for each in arrived)
+    assert repr(sent([np.float64(0.5), np.int32(3), np.bool_(True)])) == "[0.5, 3, True]"
+
+
+def test_half_a_message_is_the_end():
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall(pickle.dumps(list(range(100)))[:50])
+    with closing(wire.Channel(theirs)) as channel, pytest.raises(EOFError):
+        channel.receive()
 
 
 def test_a_spec():
@@ -56,12 +84,7 @@ def test_a_row(sampling):
     row.image = {"pixel_values": vectors, "mask": vectors > 2}
     for each in row, outputs:
         assert_no_default(each)
-    with ExitStack() as stack:
-        ours, theirs = (
-            stack.enter_context(closing(wire.Channel(end))) for end in socket.socketpair()
-        )
-        ours.send(wire.pack(row))
-        arrived = wire.unpack(*theirs.receive())
+    arrived = sent(row)
     assert repr(arrived) == repr(row)
     assert arrived.mode is row.mode
 
@@ -72,5 +95,6 @@ def test_a_result():
     result.hidden = np.full((2, 3), 7, np.float32)
     assert_no_default(result)
     with open(os.memfd_create("test"), "r+b") as memory:
-        packed = through_json(wire.Arena(memory.fileno()).write([result]))
-        assert repr(wire.Arena(memory.fileno()).read(packed)) == repr([result])
+        written = sent(wire.Arena(memory.fileno()).write([result]))
+        (arrived,) = wire.Arena(memory.fileno()).read(written)
+    assert repr(arrived) == repr(result) and not arrived.logits.flags.writeable

@@ -13,10 +13,9 @@ import signal
 import socket
 import traceback
 from collections import deque
-from dataclasses import asdict
 from typing import Any
 
-from vllm_neuron.device.interface import Device, Pending
+from vllm_neuron.device.interface import Device, Pending, Row
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.ipc import wire
@@ -45,10 +44,10 @@ class _Commands:
             for name, (part, folder) in builds.items()
         }
         self._device = self._factory.load(Spec.from_dict(spec), by_part)
-        return asdict(self._device.capabilities)
+        return self._device.capabilities
 
-    def submit(self, rows: list[Any]) -> None:
-        self._pending.append(self._device.submit(list(map(wire.unpack, rows))))
+    def submit(self, rows: list[Row]) -> None:
+        self._pending.append(self._device.submit(rows))
 
     def collect(self) -> Any:
         return self._arena.write(self._pending.popleft()()), self._device.graph_counts.take()

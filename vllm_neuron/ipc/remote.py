@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import time
 from typing import Any
 
 from vllm_neuron.device.interface import (
-    Capabilities,
     Device,
     GraphCounts,
     Mode,
@@ -18,13 +18,17 @@ from vllm_neuron.device.interface import (
 )
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.errors import DeviceLostError
-from vllm_neuron.ipc import wire
 from vllm_neuron.ipc.process import Child
 
 logger = logging.getLogger(__name__)
 
 _CLOSING_SECONDS = 2
 _SLOWER_RELOAD = 5  # A reload that takes this many times the first load has hung.
+
+
+def _plain(spec: GraphSpec) -> Any:
+    """A setting may be of a subclass from vLLM's process, which the child could not unpickle."""
+    return json.loads(json.dumps(spec.to_dict()))
 
 
 class RemoteFactory:
@@ -34,16 +38,16 @@ class RemoteFactory:
         self._child: Child | None = None
 
     def build(self, spec: GraphSpec, folder: str, work: str) -> None:
-        self._started(spec).ask(None, "build", spec.to_dict(), folder, work)
+        self._started(spec).ask(None, "build", _plain(spec), folder, work)
 
     def quantize(self, spec: GraphSpec, folder: str) -> None:
-        self._started(spec).ask(None, "quantize", spec.to_dict(), folder)
+        self._started(spec).ask(None, "quantize", _plain(spec), folder)
 
     def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
         loading = (
             "load",
-            spec.to_dict(),
-            {name.name: (part.to_dict(), folder) for name, (part, folder) in builds.items()},
+            _plain(spec),
+            {name.name: (_plain(part), folder) for name, (part, folder) in builds.items()},
         )
         child = self._started(spec)
         return RemoteDevice(child, self._python, self._step_timeout, loading, spec.host_tower)
@@ -78,13 +82,13 @@ class RemoteDevice:
         self._loading = loading
         self._newer_transformers = child.newer_transformers
         started = time.monotonic()
-        self.capabilities = Capabilities(**child.ask(None, *loading))
+        self.capabilities = child.ask(None, *loading)
         self._reload_seconds = max(step_timeout, 60) + _SLOWER_RELOAD * (time.monotonic() - started)
         self._child: Child | None = child
 
     def submit(self, rows: list[Row]) -> Pending:
         child = self._running()
-        self._use(child.tell, "submit", [wire.pack(row) for row in rows])
+        self._use(child.tell, "submit", rows)
         seconds = math.inf if self._host_tower and rows[0].mode is Mode.ENCODE_IMAGE else None
 
         def collect() -> list[Result]:
