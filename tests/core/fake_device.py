@@ -14,7 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from vllm_neuron.device.buckets import at_or_below
-from vllm_neuron.device.interface import IS_EMBEDDED, LAST_SAMPLED, GraphCounts, Mode, Result
+from vllm_neuron.device.interface import (
+    IS_EMBEDDED,
+    LAST_SAMPLED,
+    Device,
+    GraphCounts,
+    Mode,
+    Result,
+)
 from vllm_neuron.errors import AdapterError, DeviceLostError
 from vllm_neuron.sampling import reference, selection
 from vllm_neuron.sampling.types import TRIES, ExactSampling
@@ -51,7 +58,7 @@ def cells_of(tokens, weights, picture=0):
     return cells
 
 
-class FakeDevice:
+class FakeDevice(Device):
     def __init__(self, spec, capabilities):
         self.capabilities, self.graph_counts = capabilities, GraphCounts()
         self.dies_in = None  # After this many more calls, as if the process were killed.

@@ -11,7 +11,6 @@ import pytest
 
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Mode, Outputs, Row
 from vllm_neuron.errors import DeviceLostError
-from vllm_neuron.ipc import watcher
 from vllm_neuron.ipc.process import Child
 from vllm_neuron.ipc.watchdog import WatchedDevice
 
@@ -24,6 +23,7 @@ def call(name):
         ctypes.PyDLL(None).pause()  # This keeps the interpreter's lock.
 
 device = types.SimpleNamespace(
+    capabilities=None,
     graph_counts=None,
     submit=lambda rows: call("submit") or (lambda: call("collect")),
     set_adapter=lambda index, path: call("set_adapter"),
@@ -41,13 +41,13 @@ watched.close()
 def test_each_call_is_watched():
     processes = {
         call: subprocess.Popen([sys.executable, "-c", HANGING, call], stderr=subprocess.PIPE)
-        for call in watcher.CALLS
+        for call in ("submit", "collect", "set_adapter", "clear_cache", "close")
     }
     try:
         for call, process in processes.items():
             log = process.communicate(timeout=60)[1].decode()
-            assert process.returncode == -signal.SIGKILL
-            assert f"no answer in 1 s to the call `{call}`" in log
+            assert process.returncode == 1, call
+            assert "Timeout (0:00:01)!" in log and "in _within_step_timeout" in log
             assert "line 7 in call" in log
     finally:
         for process in processes.values():
@@ -70,17 +70,18 @@ class SlowDevice:
 
 
 def test_neither_idling_nor_many_calls_in_a_row_count_as_a_hang():
-    before = set(psutil.Process().children())
     device = WatchedDevice(SlowDevice(), 1)
-    (process,) = set(psutil.Process().children()) - before
     for step in range(40):
         pending = device.submit([step])
     with pytest.raises(RuntimeError):
         device.clear_cache()
     time.sleep(2)
-    assert pending() == [39] and process.status() != psutil.STATUS_ZOMBIE
+    assert pending() == [39]
     device.close()
-    assert not process.is_running()
+
+
+def test_a_limit_beyond_the_timers_range():
+    assert WatchedDevice(SlowDevice(), 1e30).submit([1])() == [1]
 
 
 def test_a_tower_on_the_host_may_take_its_time():
@@ -103,5 +104,5 @@ def test_a_hung_child_blocks_neither_sending_nor_closing():
     with pytest.raises(DeviceLostError, match="no answer in 1 s"):
         stopped_child().tell(1, "submit", "more than a socket holds" * 100_000)
     child = stopped_child()
-    child.tell(math.inf, "clear_cache")  # This is the limit in CPU mode.
+    child.tell(math.inf, "call", "clear_cache")  # This is the limit in CPU mode.
     assert child.end(0.1) == -signal.SIGKILL

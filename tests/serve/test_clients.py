@@ -114,7 +114,7 @@ def test_a_hung_device_ends_the_server_with_the_cause_and_a_status(server, folde
             assert response.status_code >= 500 or response.text.startswith('data: {"error"')
     assert not server.is_healthy()
     assert server.process.wait(90) > 0
-    assert "no answer in 20 s to the call `submit`" in server.log
+    assert "Timeout (0:00:20)!" in server.log and "in _within_step_timeout" in server.log
     assert "in hanging_submit" in server.log
 
 

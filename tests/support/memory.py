@@ -22,8 +22,8 @@ def held_on_host(device):
     """The bytes of a device in CPU mode."""
     if parts := getattr(device, "_parts", None):
         return sum(map(held_on_host, parts.values()))
-    if hasattr(device, "_decoder"):
-        return held_on_host(device._decoder) + held_on_host(device._tower)
+    if hasattr(device, "_tower"):
+        return held_on_host(device.device) + held_on_host(device._tower)
     module = device.runtime.module
     tensors = *module.parameters(), *module.buffers()
     return sum(each.numel() * each.element_size() for each in tensors)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from vllm_neuron.core.block_contents import BlockContents
 from vllm_neuron.core.sequence import Sequence
 from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.wrapper import DeviceWrapper
 from vllm_neuron.errors import AdapterError, DeviceLostError
 
 logger = logging.getLogger(__name__)
@@ -41,21 +42,17 @@ class RequestError(ValueError):
 FAULTS = DeviceLostError, NotFiniteError
 
 
-class CheckedDevice:
+class CheckedDevice(DeviceWrapper):
     """Wraps a Device, and raises one of FAULTS if a call fails or its output is not finite."""
 
     def __init__(self, device: Device) -> None:
-        self.capabilities, self.graph_counts = device.capabilities, device.graph_counts
+        super().__init__(device)
         self.is_clean = False  # Whether nothing has run since the cache was cleared.
         self.has_kept_blocks = False  # Whether only a part of it was cleared then.
-        self._device = device
-
-    def replace(self, device: Device) -> None:
-        self._device = device
 
     def submit(self, rows: list[Row]) -> Pending:
         self.is_clean = False
-        pending = _call_device(lambda: self._device.submit(rows))
+        pending = super().submit(rows)
 
         def collect() -> list[Result]:
             results = _call_device(pending)
@@ -65,15 +62,12 @@ class CheckedDevice:
 
         return collect
 
-    def set_adapter(self, index: int, path: str | None) -> None:
-        _call_device(lambda: self._device.set_adapter(index, path))
-
     def clear_cache(self, blocks: list[int] | None = None) -> None:
-        _call_device(lambda: self._device.clear_cache(blocks))
+        super().clear_cache(blocks)
         self.is_clean, self.has_kept_blocks = True, blocks is not None
 
-    def close(self) -> None:
-        self._device.close()
+    def _forward(self, method: str, *arguments: Any) -> Any:
+        return _call_device(lambda: getattr(self.device, method)(*arguments))
 
 
 def _call_device(call: Callable[[], T]) -> T:

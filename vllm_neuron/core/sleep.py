@@ -5,9 +5,11 @@ from __future__ import annotations
 import gc
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.device.interface import Capabilities, Device, GraphCounts, Pending, Row
+from vllm_neuron.device.interface import Device, GraphCounts
+from vllm_neuron.device.wrapper import DeviceWrapper
 
 logger = logging.getLogger(__name__)
 
@@ -30,27 +32,25 @@ def wake(stepper: Stepper) -> None:
         stepper.device.woken()
 
 
-class _Asleep:
+class _Asleep(DeviceWrapper):
     """Takes the Device's place. Up to vLLM 0.16 a sleeping engine still gets requests."""
-
-    capabilities: Capabilities
 
     def __init__(self, stepper: Stepper, reopen: Callable[[], Device]) -> None:
         self.graph_counts = GraphCounts()
         self._stepper, self._reopen = stepper, reopen
-        if hasattr(stepper.device, "profile"):  # It ran in another process, which has now ended.
-            self.profile = lambda folder: None
+        self._was_remote = stepper.device.is_remote
 
     def woken(self) -> Device:
         logger.info("Loading the model again after its sleep.")
         self._stepper.use(device := self._reopen())
         return device
 
-    def submit(self, rows: list[Row]) -> Pending:
-        return self.woken().submit(rows)
+    def _forward(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.woken(), method)(*arguments)
 
-    def set_adapter(self, index: int, path: str | None) -> None:
-        self.woken().set_adapter(index, path)
+    def profile(self, folder: str | None) -> None:
+        if not self._was_remote:  # Otherwise the runtime has ended with its process.
+            Device.profile(self, folder)
 
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         """There is no cache to clear."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_neuron.device.interface import Device, Pending, Result, Row
+from vllm_neuron.device.wrapper import DeviceWrapper
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Stats:
     builds: dict[str, int] = field(default_factory=dict)  # How many builds came from each source.
 
 
-class TimedDevice:
+class TimedDevice(DeviceWrapper):
     """Wraps a Device, and splits the engine's time into the device's share and the host's.
 
     The device's share is the time that the engine spends launching calls, waiting for them and
@@ -32,18 +33,17 @@ class TimedDevice:
     """
 
     def __init__(self, device: Device) -> None:
-        self.capabilities, self.graph_counts = device.capabilities, device.graph_counts
+        super().__init__(device)
         self.stats = Stats()
         # While a profile is taken, this marks a phase of the step in the trace.
         self.phase: Callable[[str], AbstractContextManager[Any]] = nullcontext
-        self._device = device
         self._device_seconds = 0.0
         self._step_started = time.perf_counter()
 
     def submit(self, rows: list[Row]) -> Pending:
         started = time.perf_counter()
         with self.phase("neuron: submit to the device"):
-            pending = self._device.submit(rows)
+            pending = self.device.submit(rows)
         self._device_seconds += time.perf_counter() - started
 
         def collect() -> list[Result]:
@@ -54,15 +54,6 @@ class TimedDevice:
             return results
 
         return collect
-
-    def set_adapter(self, index: int, path: str | None) -> None:
-        self._device.set_adapter(index, path)
-
-    def clear_cache(self, blocks: list[int] | None = None) -> None:
-        self._device.clear_cache(blocks)
-
-    def close(self) -> None:
-        self._device.close()
 
     def resume(self) -> None:
         """Restarts the clock, so that idle time since the last step is not counted."""

@@ -174,7 +174,7 @@ class Stepper:
         """Goes on with another Device of the same build, after ``forget_cache``."""
         device.capabilities = self.device.capabilities  # A wrong sampler stays switched off.
         self.device, self.meter.graph_counts = device, device.graph_counts
-        self._checked.replace(device)
+        self._checked.device = device
 
     def review(self, step: Step, results: list[Result]) -> None:
         """A subclass may change the device's results before tokens are chosen from them."""

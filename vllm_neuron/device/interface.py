@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
+from vllm_neuron.machine import runtime_library
 from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, Logits, Logprobs
 
 # A decode may carry this value instead of a token. It stands for the token that the device sampled
@@ -233,10 +234,19 @@ Pending = Callable[[], list[Result]]
 
 
 class Device(Protocol):
-    """A model that a framework has loaded, together with its cache."""
+    """A model that a framework has loaded, together with its cache.
+
+    A framework's Device inherits from this class, and one that passes calls on to another Device
+    from ``DeviceWrapper``. A new method goes into those two.
+    """
 
     capabilities: Capabilities
     graph_counts: GraphCounts
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether another process drives the cores."""
+        return False
 
     def submit(self, rows: list[Row]) -> Pending:
         """Starts a step, and returns a function that waits for one Result per Row, in order.
@@ -254,6 +264,10 @@ class Device(Protocol):
         Only a Device that ``clears_blocks`` is given ``blocks``. It then keeps the other blocks of
         the block tables, and clears everything else that a Row reads, such as a block for padding.
         """
+
+    def profile(self, folder: str | None) -> None:
+        """Starts Neuron's profiler in the process that drives the cores. None stops it."""
+        runtime_library.profile(folder)
 
     def close(self) -> None: ...
 

@@ -10,7 +10,6 @@ import torch
 
 from vllm_neuron.compat import versions
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.ipc.profiling import profile
 
 
 class Profiler:
@@ -57,4 +56,4 @@ class Profiler:
             self._is_on = is_on
             self._stepper.meter.phase = torch.profiler.record_function if is_on else nullcontext
             if self._has_device:
-                profile(self._stepper.device, self._folder if is_on else None)
+                self._stepper.device.profile(self._folder if is_on else None)

@@ -19,7 +19,7 @@ from vllm_neuron.device.interface import Device, Pending, Row
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.ipc import wire
-from vllm_neuron.machine import exit_with_parent, runtime_library
+from vllm_neuron.machine import exit_with_parent
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +52,11 @@ class _Commands:
     def collect(self) -> Any:
         return self._arena.write(self._pending.popleft()()), self._device.graph_counts.take()
 
-    def set_adapter(self, index: int, path: str | None) -> None:
-        self._device.set_adapter(index, path)
-
-    def clear_cache(self, blocks: list[int] | None = None) -> None:
-        self._pending.clear()
-        self._device.clear_cache(blocks)
-
-    def profile(self, folder: str | None) -> None:
-        runtime_library.profile(folder)
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls any other method of the Device."""
+        if method == "clear_cache":
+            self._pending.clear()
+        return getattr(self._device, method)(*arguments)
 
 
 class _LevelOnEachLine(logging.Formatter):
@@ -85,7 +81,7 @@ def main(end: str, memory: str, parent: str) -> None:
     logging.captureWarnings(True)
     try:
         _serve(wire.Channel(socket.socket(fileno=int(end))), _Commands(wire.Arena(int(memory))))
-    except (EOFError, BrokenPipeError, ConnectionResetError):  # The parent has closed the link.
+    except (EOFError, BrokenPipeError, ConnectionResetError):  # The parent has closed the socket.
         return
     except Exception:
         logger.exception("The device failed.")
@@ -106,7 +102,7 @@ def _serve(channel: wire.Channel, commands: _Commands) -> None:
                 raise
             reply = type(error).__name__, str(error)
         except Exception as error:
-            if name in ("collect", "set_adapter", "clear_cache"):
+            if name in ("collect", "call"):
                 raise
             logger.exception("The framework failed to %s.", name)
             reply = "", " ".join(_causes(error))

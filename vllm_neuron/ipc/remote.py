@@ -17,6 +17,7 @@ from vllm_neuron.device.interface import (
     Row,
 )
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
+from vllm_neuron.device.wrapper import DeviceWrapper
 from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.ipc.process import Child
 
@@ -26,7 +27,7 @@ _CLOSING_SECONDS = 2
 _SLOWER_RELOAD = 5  # A reload that takes this many times the first load has hung.
 
 
-def _plain(spec: GraphSpec) -> Any:
+def _plain(spec: Spec | GraphSpec) -> Any:
     """A setting may be of a subclass from vLLM's process, which the child could not unpickle."""
     return json.loads(json.dumps(spec.to_dict()))
 
@@ -63,8 +64,10 @@ class RemoteFactory:
         return self._child
 
 
-class RemoteDevice:
+class RemoteDevice(DeviceWrapper):
     """After a DeviceLostError, the next call starts a new child and loads the build again."""
+
+    is_remote = True
 
     def __init__(
         self,
@@ -92,18 +95,16 @@ class RemoteDevice:
         seconds = math.inf if self._host_tower and rows[0].mode is Mode.ENCODE_IMAGE else None
 
         def collect() -> list[Result]:
-            packed, counts = self._use(child.ask, "collect", seconds=seconds)
+            written, counts = self._use(child.ask, "collect", seconds=seconds)
             self.graph_counts.add(counts)
-            return child.arena.read(packed)
+            results: list[Result] = child.arena.read(written)
+            return results
 
         return collect
 
-    def set_adapter(self, index: int, path: str | None) -> None:
-        self._use(self._running().ask, "set_adapter", index, path)
-
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         if self._child:  # Otherwise the next call starts a new one, whose cache is empty.
-            self._use(self._child.ask, "clear_cache", blocks)
+            super().clear_cache(blocks)
         elif blocks is not None:
             raise DeviceLostError("The device has lost the blocks that were to be kept.")
 
@@ -114,13 +115,16 @@ class RemoteDevice:
         """
         try:
             if self._child:
-                self._child.ask(self._step_timeout, "profile", folder)
+                self._child.ask(self._step_timeout, "call", "profile", folder)
         except DeviceLostError as error:
             logger.warning("The profile has nothing from Neuron's own profiler. %s", error)
 
     def close(self) -> None:
         if self._child:
             self._child.end(_CLOSING_SECONDS)
+
+    def _forward(self, method: str, *arguments: Any) -> Any:
+        return self._use(self._running().ask, "call", method, *arguments)
 
     def _use(self, method: Any, *message: Any, seconds: float | None = None) -> Any:
         try:

@@ -14,6 +14,7 @@ from typing import Any
 
 from vllm_neuron.core.adapter_files import snapshot
 from vllm_neuron.device.interface import Device, Pending, Result, Row
+from vllm_neuron.device.wrapper import DeviceWrapper
 from vllm_neuron.pipeline.stage import Call
 
 _SHORT_PROMPT = 128  # Several prompts of up to this many tokens can share one call of a graph.
@@ -48,15 +49,17 @@ class Calls:
         self._open.pop(call.serial).set_result(call)
 
 
-class PipelineDevice:
+class PipelineDevice(DeviceWrapper):
+    is_remote = True
+
     def __init__(self, calls: Calls, last_stage: Device, steps: int) -> None:
         """``steps`` is how many steps the engine keeps in flight."""
+        super().__init__(last_stage)
         # The first stage cannot be fed a token that only the last stage's device has.
         self.capabilities = replace(
             last_stage.capabilities.without_feedback(), independent_steps=steps
         )
-        self.graph_counts = last_stage.graph_counts
-        self._calls, self._last_stage = calls, last_stage
+        self._calls = calls
 
     def submit(self, rows: list[Row]) -> Pending:
         started = [self._calls.start("submit", group) for group in _groups(rows)]
@@ -72,16 +75,14 @@ class PipelineDevice:
 
     def set_adapter(self, index: int, path: str | None) -> None:
         """The files travel with the call, since ``path`` may exist only on this host."""
-        self._calls.start("set_adapter", (index, snapshot(path) if path else None))()
-
-    def clear_cache(self, blocks: list[int] | None = None) -> None:
-        self._calls.start("clear_cache", blocks)()
-
-    def profile(self, folder: str | None) -> None:
-        self._calls.start("profile", folder)()
+        self._forward("set_adapter", index, snapshot(path) if path else None)
 
     def close(self) -> None:
-        self._last_stage.close()
+        """Each of the other stages closes its own Device."""
+        self.device.close()
+
+    def _forward(self, method: str, *arguments: Any) -> None:
+        self._calls.start(method, arguments)()
 
 
 def _groups(rows: list[Row]) -> list[list[Row]]:

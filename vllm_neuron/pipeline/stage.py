@@ -16,7 +16,6 @@ from typing import Any
 from vllm_neuron.device.interface import Device, Pending, Result, Row
 from vllm_neuron.errors import AdapterError, DeviceLostError, UnsupportedError
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS
-from vllm_neuron.ipc.profiling import profile
 from vllm_neuron.pipeline.timing import Pace
 
 logger = logging.getLogger(__name__)
@@ -30,8 +29,8 @@ class Call:
     # The caller raises this after each fault. A stage that has failed refuses the rest of the
     # epoch, because those Rows count on a cache that it has lost.
     epoch: int
-    method: str  # "open", "release", "profile", or a method of a Device
-    arguments: Any
+    method: str  # "open", "release", or a method of a Device
+    arguments: Any  # The Rows for "submit", and a tuple for a Device's other methods.
     results: list[Result] | None = None
     error: Exception | None = None
 
@@ -100,22 +99,20 @@ class Stage:
             self.open(call.arguments)
         elif call.method == "release":
             self.release()
-        elif call.method == "profile":
-            profile(self.device, call.arguments)
         elif call.method == "clear_cache":
-            self._clear_cache(call)
-        elif (adapter := call.arguments[1]) is None:
-            self.device.set_adapter(*call.arguments)
-        else:
+            self._clear_cache(call.epoch, *call.arguments)
+        elif call.method == "set_adapter" and (adapter := call.arguments[1]) is not None:
             adapter.load_with(functools.partial(self.device.set_adapter, call.arguments[0]))
+        else:
+            getattr(self.device, call.method)(*call.arguments)
 
-    def _clear_cache(self, call: Call) -> None:
-        if call.arguments is None:
-            self._emptied_epoch = call.epoch
+    def _clear_cache(self, epoch: int, blocks: list[int] | None) -> None:
+        if blocks is None:
+            self._emptied_epoch = epoch
         elif self._failed_epoch >= self._emptied_epoch:
             # The caller has abandoned the call that failed, and so believes in the other blocks.
             raise DeviceLostError("It has lost the blocks that were to be kept.")
-        self.device.clear_cache(call.arguments)
+        self.device.clear_cache(blocks)
 
     def _finish_oldest(self) -> None:
         call, pending = self._running.popleft()

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.buckets import at_or_below, fit
-from vllm_neuron.device.interface import Outputs, Pending, Result, Row
+from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import features, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
@@ -28,7 +28,7 @@ from vllm_neuron.frameworks.runtime.rows import Ints, StepCalls, take, take_last
 _SCRATCH = -1  # NxDI writes a token with this slot mapping to a spare block.
 
 
-class PagedDevice(Loaded):
+class PagedDevice(Loaded, Device):
     def __init__(self, model: Any, spec: GraphSpec) -> None:
         config = model.neuron_config
         self._block: int = config.pa_block_size

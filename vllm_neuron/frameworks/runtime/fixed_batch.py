@@ -16,6 +16,7 @@ import numpy as np
 
 from vllm_neuron.device.interface import (
     Capabilities,
+    Device,
     GraphCounts,
     Mode,
     Outputs,
@@ -63,7 +64,7 @@ class Graphs(Protocol):
     def close(self) -> None: ...
 
 
-class FixedBatchDevice:
+class FixedBatchDevice(Device):
     """Turns any list of Rows into prefills of one sequence and decodes of the whole batch."""
 
     def __init__(self, graphs: Graphs) -> None:

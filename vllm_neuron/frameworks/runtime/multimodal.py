@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 from vllm_neuron.device.interface import Device, Mode, Pending, Row
+from vllm_neuron.device.wrapper import DeviceWrapper
 
 
-class DeviceWithTower:
+class DeviceWithTower(DeviceWrapper):
     def __init__(self, decoder: Device, tower: Device) -> None:
-        self.capabilities, self.graph_counts = decoder.capabilities, decoder.graph_counts
-        self._decoder, self._tower = decoder, tower
+        super().__init__(decoder)
+        self._tower = tower
 
     def submit(self, rows: list[Row]) -> Pending:
         """Images come in calls of their own, while no step is running."""
         if rows[0].mode is not Mode.ENCODE_IMAGE:
-            return self._decoder.submit(rows)
+            return self.device.submit(rows)
         pending = self._tower.submit(rows)
         self.graph_counts.add(self._tower.graph_counts.take())
         return pending
 
-    def set_adapter(self, index: int, path: str | None) -> None:
-        self._decoder.set_adapter(index, path)
-
-    def clear_cache(self, blocks: list[int] | None = None) -> None:
-        self._decoder.clear_cache(blocks)
-
     def close(self) -> None:
-        self._decoder.close()
+        self.device.close()
         self._tower.close()

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from vllm_neuron.device.interface import Device, GraphCounts, Mode, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import GraphSpec, Part
+from vllm_neuron.device.wrapper import DeviceWrapper
 
 
 def why_not_fused(spec: GraphSpec, is_quantized: bool) -> str | None:
@@ -24,7 +25,7 @@ def why_not_fused(spec: GraphSpec, is_quantized: bool) -> str | None:
     return None
 
 
-class SpeculativeDevice:
+class SpeculativeDevice(DeviceWrapper):
     """Sends each Row to the part that its Mode names.
 
     The fused graph serves the requests that it can sample. For other requests, the draft model
@@ -33,13 +34,14 @@ class SpeculativeDevice:
 
     def __init__(self, spec: GraphSpec, parts: dict[Part, Device]) -> None:
         self._spec, self._parts = spec, parts
-        self._target, self._draft = parts[Part.TARGET], parts[Part.DRAFT]
+        super().__init__(parts[Part.TARGET])
+        self._draft = parts[Part.DRAFT]
         self.graph_counts = GraphCounts()
         self.capabilities = replace(
-            self._target.capabilities.without_feedback(),
+            self.device.capabilities.without_feedback(),
             cache_bytes=sum(each.capabilities.cache_bytes for each in parts.values()),
             has_draft_model=True,
-            clears_blocks=self._target.capabilities.clears_blocks and Part.FUSED not in parts,
+            clears_blocks=self.device.capabilities.clears_blocks and Part.FUSED not in parts,
             has_fused_speculation=Part.FUSED in parts,
             fuses_exact_sampler=any(
                 each.capabilities.fuses_exact_sampler for each in parts.values()
@@ -59,13 +61,10 @@ class SpeculativeDevice:
             self.graph_counts.add({prefix + graph: each for graph, each in counts.items()})
         return lambda: [results[row.slot] for row in rows]
 
-    def set_adapter(self, index: int, path: str | None) -> None:
-        self._target.set_adapter(index, path)
-
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         """Only the target has a paged cache."""
         for part in self._parts.values():
-            part.clear_cache(blocks if part is self._target else None)
+            part.clear_cache(blocks if part is self.device else None)
 
     def close(self) -> None:
         for part in self._parts.values():

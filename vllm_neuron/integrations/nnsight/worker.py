@@ -14,6 +14,7 @@ from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.sequence import Outcome, SampledBy, Sequence, Work
 from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.device.interface import Result
+from vllm_neuron.device.wrapper import unwrapped
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.integrations.nnsight.blocks import Blocks
 from vllm_neuron.model.architecture import meta_model
@@ -103,7 +104,7 @@ class _TracingRunner(NeuronModelRunner):
             raise UnsupportedError("A trace needs logits. Set VLLM_NEURON_SAMPLING=exact.")
         super().load_model()
         if self.spec.cpu:
-            decoder = self.stepper.device.runtime.module  # type: ignore[attr-defined]
+            decoder = unwrapped(self.stepper.device).runtime.module
             self.blocks = Blocks(decoder.model, self.model_config, None)
             decoder.register_forward_pre_hook(self.blocks.note_shape)
         else:

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_neuron.device.interface import (
     FIRST_SEEN,
     Capabilities,
+    Device,
     GraphCounts,
     Outputs,
     Pending,
@@ -53,7 +54,7 @@ class Runtime(Protocol):
     def close(self) -> None: ...
 
 
-class StaticDevice:
+class StaticDevice(Device):
     """The Device for a model that generates text, with either a slot cache or a paged cache."""
 
     def __init__(self, runtime: Runtime, spec: GraphSpec, adapters: AdapterTable | None) -> None:

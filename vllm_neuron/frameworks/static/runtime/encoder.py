@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
+from vllm_neuron.device.interface import Capabilities, Device, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
@@ -18,7 +18,7 @@ from vllm_neuron.frameworks.static.graph.signature import by_name
 from vllm_neuron.frameworks.static.runtime.decoder import Runtime
 
 
-class TowerDevice:
+class TowerDevice(Device):
     def __init__(self, runtime: Runtime, spec: GraphSpec) -> None:
         self.capabilities = Capabilities(cache_bytes=0, returns_logits=False)
         self.graph_counts, self.runtime = GraphCounts(), runtime

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from vllm_neuron.device.interface import Capabilities, GraphCounts, Pending, Result, Row
+from vllm_neuron.device.interface import Capabilities, Device, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
@@ -12,7 +12,7 @@ from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolerShape
 from vllm_neuron.frameworks.static.runtime.decoder import Runtime
 
 
-class PoolingDevice:
+class PoolingDevice(Device):
     def __init__(self, runtime: Runtime, spec: GraphSpec) -> None:
         self.graph_counts = GraphCounts()
         self.runtime = runtime
