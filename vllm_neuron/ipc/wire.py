@@ -36,7 +36,8 @@ def _reduce_scalar(scalar: Any) -> Any:
 
 
 # NumPy's own pickles name its private modules, which the other process's NumPy may not have.
-_REDUCERS = {np.ndarray: _reduce_array, **dict.fromkeys(np.sctypeDict.values(), _reduce_scalar)}
+_REDUCERS: dict[type, Any] = dict.fromkeys(np.sctypeDict.values(), _reduce_scalar)
+_REDUCERS[np.ndarray] = _reduce_array
 
 
 def _dumps(value: Any, **options: Any) -> bytes:
