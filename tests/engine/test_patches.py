@@ -121,7 +121,7 @@ SIGNS = {
     "v0._keep_ids_apart": lambda: "_parallel_sample_" in source("sequence.py"),
     "v0_failures.install": lambda: "InputProcessingError" in source("worker/model_runner_base.py"),
     "v1._admit_requests": on_v1(lambda: lacks("lora_request", PLATFORM, "validate_request")),
-    "v1._hold_adapters": on_v1(lambda: ".lora_name" in source("v1/core/kv_cache_utils.py")),
+    "v1._snapshot_adapters": on_v1(lambda: ".lora_name" in source("v1/core/kv_cache_utils.py")),
     "v1._identify_images": on_v1(lambda: ".identifier" in source("v1/core/kv_cache_utils.py")),
     "v1._stop_inside_drafts": on_v1(
         lambda: lacks("_trim_surplus_tokens", "v1/engine/output_processor.py")

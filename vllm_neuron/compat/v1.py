@@ -8,9 +8,30 @@ from typing import Any
 
 import torch
 from vllm.v1 import kv_cache_interface
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
+_STATS_FIELDS = [field.name for field in dataclasses.fields(SchedulerStats)]
+
+
+@dataclasses.dataclass
+class NeuronSchedulerStats(SchedulerStats):
+    """vLLM's statistics of a step and ours, on their way to the process that serves /metrics."""
+
+    neuron_stats: tuple[str, dict[str, Any]] | None = None  # With the served model's name.
+
+
+class NeuronEngineCoreOutputs(EngineCoreOutputs):
+    """The type to decode, because vLLM's decoder drops any field that its type lacks."""
+
+    scheduler_stats: NeuronSchedulerStats | None = None
+
+
+def with_our_stats(theirs: Any, model: str, stats: dict[str, Any]) -> NeuronSchedulerStats:
+    fields = {name: getattr(theirs, name) for name in _STATS_FIELDS}
+    return NeuronSchedulerStats(**fields, neuron_stats=(model, stats))
 
 
 class StepOutput(ModelRunnerOutput):

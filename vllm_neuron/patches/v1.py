@@ -20,7 +20,7 @@ from vllm_neuron.patches.wrapping import around, needed_by
 
 def install() -> None:
     _admit_requests()
-    _hold_adapters()
+    _snapshot_adapters()
     _identify_images()
     v1_failures.keep_embedding_errors()
     _stop_inside_drafts()
@@ -62,7 +62,7 @@ def _admit_requests() -> None:
 
 
 @needed_by("0.13.0", "0.16.0", "0.24.0", "0.35.0")
-def _hold_adapters() -> None:
+def _snapshot_adapters() -> None:
     """Reads a request's adapter as the request arrives, so that later changes do not reach it.
 
     vLLM knows an adapter only by its name, and the worker first sees it when it is scheduled.
@@ -138,12 +138,19 @@ def _record_our_stats() -> None:
     is installed turns statistics on despite --disable-log-stats, on any platform.
     """
     from vllm.v1.metrics.loggers import StatLoggerManager
+    from vllm.v1.serial_utils import MsgpackDecoder
+
+    from vllm_neuron.compat.v1 import NeuronEngineCoreOutputs
+
+    @around(MsgpackDecoder, "__init__")
+    def _(original: Any, decoder: Any, t: Any = None, *args: Any, **kwargs: Any) -> None:
+        original(decoder, NeuronEngineCoreOutputs if t is EngineCoreOutputs else t, *args, **kwargs)
 
     @around(StatLoggerManager, "record")
     def _(original: Any, manager: Any, scheduler_stats: Any, *args: Any, **kwargs: Any) -> Any:
-        if carried := scheduler_stats and scheduler_stats.kv_connector_stats:
-            scheduler_stats.kv_connector_stats = None
-            metrics.record(carried["model"], kwargs.get("engine_idx") or 0, carried["stats"])
+        if ours := getattr(scheduler_stats, "neuron_stats", None):
+            model, stats = ours
+            metrics.record(model, kwargs.get("engine_idx") or 0, stats)
         return original(manager, scheduler_stats, *args, **kwargs)
 
 

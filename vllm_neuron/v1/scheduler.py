@@ -70,7 +70,10 @@ class _Additions:
             outputs = by_client.setdefault(request.client_index, EngineCoreOutputs())
             outputs.outputs.append(_last_output(request, cause))
         if stats := getattr(output, "stats", None):
-            _attach_stats(by_client, self.vllm_config.model_config.served_model_name, stats)
+            model = self.vllm_config.model_config.served_model_name
+            for each in by_client.values():
+                if each.scheduler_stats:  # vLLM gives them to only one of several API servers.
+                    each.scheduler_stats = compat.with_our_stats(each.scheduler_stats, model, stats)
         return by_client
 
 
@@ -133,10 +136,3 @@ def _last_output(request: Any, cause: str) -> Any:
         finish_reason=FinishReason.ERROR,
         stop_reason=cause,
     )
-
-
-def _attach_stats(by_client: dict[int, Any], model: str, stats: dict[str, Any]) -> None:
-    """Another process serves /metrics. Our statistics get there in the field for KV connectors."""
-    for outputs in by_client.values():
-        if outputs.scheduler_stats:
-            outputs.scheduler_stats.kv_connector_stats = {"model": model, "stats": stats}
