@@ -1,7 +1,6 @@
 """The reader of `plan --lengths`: each row is counted, reported as skipped, or refused."""
 
 import gzip
-import tracemalloc
 from collections import Counter
 
 import pytest
@@ -53,7 +52,7 @@ def test_however_it_was_saved(read, name):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("shift", range(4))
-def test_a_character_across_the_end_of_the_first_block(read, encoding, shift):
+def test_a_long_file_of_wide_characters(read, encoding, shift):
     rows = "x" * shift + ("😀" * 50 + ",1\u202f500\n") * 400
     assert read(f"größe,length\n{rows}".encode(encoding)).counts == {1500: 400}
 
@@ -160,11 +159,14 @@ def test_what_cannot_be_read_says_why(read, content, message):
 
 
 @pytest.mark.parametrize("row", ["{},{}\n", '{{"id": {}, "b": {}}}\n'])
-def test_memory_does_not_grow_with_the_rows(tmp_path, row):
-    rows = "".join(row.format(index, index % 100 + 1) for index in range(100_000))
-    (tmp_path / "sample").write_text("id,b\n" * (row[1] == "}") + rows)
-    tracemalloc.start()
-    counts = lengths.read(tmp_path / "sample", "b").counts
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert counts == Counter(dict.fromkeys(range(1, 101), 1000)) and peak < len(rows) / 2
+def test_many_rows(read, row):
+    rows = "".join(row.format(index, index % 100 + 1) for index in range(10_000))
+    counts = read("id,b\n" * (row[1] == "}") + rows, "b").counts
+    assert counts == Counter(dict.fromkeys(range(1, 101), 100))
+
+
+def test_the_first_character_beyond_ascii_may_come_late(read):
+    assert read(("id;length\n" + "a;12\n" * 20_000 + "é;1\xa0500").encode("cp1252")).counts == {
+        12: 20_000,
+        1500: 1,
+    }

@@ -50,11 +50,14 @@ def pick(names: Sequence[str], column: str | None) -> Picked | None:
             if any(pattern.fullmatch(plain(each)) for each in (name, name.rpartition(".")[2]))
         ]
         if len(matches) > 1:
-            listing = " and ".join(names[index] for index in matches)
-            raise ValueError(f"both {listing} could be the length. Name one with --column.")
+            raise ambiguous(names[index] for index in matches)
         if matches:
             return Picked(matches[0], pattern is _GENERAL_NAME)
     return None
+
+
+def ambiguous(names: Iterable[str]) -> ValueError:
+    return ValueError(f"both {' and '.join(names)} could be the length. Name one with --column.")
 
 
 def unnamed(names: Iterable[str], column: str | None) -> str:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from vllm_neuron.cli.lengths import cells
-from vllm_neuron.cli.lengths.sample import Sample
+from vllm_neuron.cli.lengths.sample import Sample, at_line
 from vllm_neuron.cli.lengths.totals import Totals
 
+_LEADING_LINES = 50  # Any headings must be among these.
 _DELIMITERS = "\t;|,"
 # A comment starts with # or //. A spreadsheet's error, such as #DIV/0!, is not a comment.
 _COMMENT = re.compile(r"\s*(#(?!\S+[!?]$)|//)")
@@ -29,16 +29,16 @@ class _Layout(NamedTuple):
     place: int  # The index of the column of lengths.
 
 
-def read(head: list[str], rest: Iterable[str], column: str | None) -> Sample:
-    """Reads a table whose first lines are ``head``. Any headings must be among those lines."""
+def read(lines: list[str], column: str | None) -> Sample:
+    head = lines[:_LEADING_LINES]
     csv.field_size_limit(1 << 30)  # A column may hold the prompts themselves.
     layout = _layout_from_headings(head, column) or _lone_column(head, column)
     sample = Sample(layout.headings[layout.place].strip() if layout.headings else None)
     for line, text in enumerate(head[: layout.start - bool(layout.headings)], start=1):
         sample.skip("above the table" if text.strip() else "empty", line)
     totals = Totals(layout.place)
-    for line, row in _rows(chain(head[layout.start :], rest), layout):
-        try:
+    for line, row in _rows(lines[layout.start :], layout):
+        with at_line(line):
             if reason := _reason_to_skip(row, layout):
                 sample.skip(reason, line)
             elif totals.is_summary(row, line):
@@ -48,8 +48,6 @@ def read(head: list[str], rest: Iterable[str], column: str | None) -> Sample:
                 sample.add(length, line)
                 if length is not None:
                     totals.add(length, line)
-        except ValueError as error:
-            raise ValueError(f"line {line}: {error}") from None
     totals.finish()
     return sample
 
@@ -73,10 +71,8 @@ def _layout_from_headings(head: list[str], column: str | None) -> _Layout | None
             key=lambda each: (-min(line.count(each), following.count(each)), each not in line),
         ):
             headings = _split(line, delimiter)
-            try:
+            with at_line(number):
                 picked = cells.pick(headings, column)
-            except ValueError as error:
-                raise ValueError(f"line {number}: {error}") from None
             if picked:
                 layout = _Layout(delimiter, number, headings, picked.place)
                 if sum(map(bool, headings)) > 1:
@@ -133,43 +129,29 @@ def _reason_to_skip(row: list[str], layout: _Layout) -> str | None:
     return None
 
 
-def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
-    """Yields each row with the number of its first line. Raises for a stray quotation mark."""
-    taken: list[str] = []
-    number = layout.start + 1
-
-    def stray_quote() -> ValueError:
-        return ValueError(
-            f"line {number}: a cell opens with a quotation mark that takes in the rest of the row "
-            "or the next rows. Quote the cells as a spreadsheet does, or keep the lengths alone."
-        )
-
-    def feed() -> Iterator[str]:
-        for line in lines:
-            # Many programs write tabs without quoting, so there a quotation mark may be just text.
-            if taken and layout.delimiter == "\t" and _are_rows((taken[0], line), layout):
-                raise stray_quote()
-            taken.append(line)
-            yield line
-
-    for row in csv.reader(feed(), delimiter=layout.delimiter, skipinitialspace=True):
-        if len(taken) > 1 or len(row) <= layout.place:
-            try:
-                list(
-                    csv.reader(
-                        taken, delimiter=layout.delimiter, skipinitialspace=True, strict=True
-                    )
-                )
-            except csv.Error:
-                raise stray_quote() from None
+def _rows(lines: list[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row with the number of its first line."""
+    reader, first = csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True), 0
+    for row in reader:
+        number, taken = layout.start + first + 1, lines[first : reader.line_num]
+        if (len(taken) > 1 or len(row) <= layout.place) and _has_stray_quote(taken, layout):
+            raise ValueError(
+                f"line {number}: a cell opens with a quotation mark that takes in the rest of the "
+                "row or the next rows. Quote the cells as a spreadsheet does, or keep the lengths "
+                "alone."
+            )
         yield number, row
-        number += len(taken)
-        taken.clear()
+        first = reader.line_num
 
 
-def _are_rows(lines: Iterable[str], layout: _Layout) -> bool:
-    """Whether each line would be a complete row if quotation marks were ordinary text."""
-    rows = (line.split(layout.delimiter) for line in lines)
-    return all(
-        len(row) == len(layout.headings) and cells.is_length(row[layout.place]) for row in rows
-    )
+def _has_stray_quote(lines: list[str], layout: _Layout) -> bool:
+    try:
+        list(csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
+    # Many programs write tabs without quoting, so two stray marks may look like one quoted cell.
+    is_row = [
+        len(row) == len(layout.headings) and cells.is_length(row[layout.place])
+        for row in (line.split("\t") for line in lines)
+    ]
+    return layout.delimiter == "\t" and is_row[0] and any(is_row[1:])
