@@ -220,7 +220,7 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
                 traffic.steps(1, 7)
     assert traffic.engine.is_idle
     # The core recovers from any exception, so a broken assertion of the fake device shows here.
-    assert traffic.engine.stepper.meter.stats.restarts == traffic.device.losses
+    assert traffic.engine.stepper.timed_device.stats.restarts == traffic.device.losses
     # The test of a prefix takes the first token from 3 up that the request lacks.
     tests_with_poison = any({*range(3, OVERFLOW)} <= {*each.tokens} for each in traffic.requests)
     if capabilities.clears_blocks and not (traffic.device.losses or tests_with_poison):

@@ -111,7 +111,7 @@ def test_images_outlast_a_lost_device_and_go_with_drafts(models):
 
         device.submit = lose_once
         assert session.step(sequence)[0].tokens
-        assert session.stepper.meter.stats.restarts == session.encoded == 1
+        assert session.stepper.timed_device.stats.restarts == session.encoded == 1
         tokens, items = list(sequence.tokens), session._items[sequence]
         for _ in range(3):
             tokens.append(int(model.logits(tokens, items)[-1, :IMAGE].argmax()))

@@ -88,7 +88,7 @@ def _examine(words: list[str], data: dict[str, Any], compares_samplers: bool) ->
         spec, start, device = runner.spec, runner.start, runner.stepper.device
         data |= {"settings": spec.to_dict(), **asdict(start)}
         data["builds"] = [system_info.build(folder) for folder in start.builds]
-        data["build_sources"] = dict(runner.stepper.meter.stats.builds)
+        data["build_sources"] = dict(runner.stepper.timed_device.stats.builds)
         data["memory"] = _memory(spec, memory_before)
         if spec.task.generates:
             with _timed(data, "steps"):

@@ -59,12 +59,12 @@ class BlockContents:
         The scheduler shares a block whenever its own hashes agree. They may agree wrongly, since
         they trust the names of adapters and images, and can outlast a change of the prompt.
         """
-        places = {block: index for index, block in enumerate(sequence.blocks)}
+        indices = {block: index for index, block in enumerate(sequence.blocks)}
         found = []
         for other in others:
-            if other is not sequence and (shared := places.keys() & other.blocks):
-                last = max(shared, key=places.__getitem__)  # Its hash covers the earlier blocks.
-                wanted = self._wanted(sequence, places[last])
+            if other is not sequence and (shared := indices.keys() & other.blocks):
+                last = max(shared, key=indices.__getitem__)  # Its hash covers the earlier blocks.
+                wanted = self._wanted(sequence, indices[last])
                 if wanted is None or wanted != self._wanted(other, other.blocks.index(last)):
                     found.append(other)
         return found

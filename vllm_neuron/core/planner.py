@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vllm_neuron.core.media import Encoder
-from vllm_neuron.core.prompt_logprobs import PIECE, Scoring
+from vllm_neuron.core.prompt_logprobs import SCORING_CHUNK, Scoring
 from vllm_neuron.core.sequence import SampledBy, Sequence, Work
 from vllm_neuron.core.slot_table import SlotTable
 from vllm_neuron.device.buckets import at_or_below
@@ -48,8 +48,8 @@ class Planner:
             if sampled_by:  # The host samples from the logits of the last scored position.
                 sampled_by, outputs = SampledBy.HOST, Outputs.LOGITS
             # Every position needs its logits, whether or not it is in the cache.
-            for first in range(len(sequence.prompt_logprobs), end, PIECE):
-                last = min(first + PIECE, end)
+            for first in range(len(sequence.prompt_logprobs), end, SCORING_CHUNK):
+                last = min(first + SCORING_CHUNK, end)
                 scoring.add(sequence, self._row(sequence, slot, first, last, Outputs.ALL_LOGITS))
             start = end - 1
         elif must_decode and (is_first or start < end - 1):

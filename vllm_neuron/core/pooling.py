@@ -9,11 +9,13 @@ from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.sampling.types import Logits
 
 
-def pooled(rows: list[Row], meter: TimedDevice, recovery: Recovery) -> list[Logits | RequestError]:
+def pooled(
+    rows: list[Row], timed_device: TimedDevice, recovery: Recovery
+) -> list[Logits | RequestError]:
     """Returns each Row's result. After a fault the Rows run alone, so that only the cause fails."""
 
     def run(batch: list[Row]) -> list[Logits | RequestError]:
-        results = meter.submit(batch)()
+        results = timed_device.submit(batch)()
         return [each.pooled.copy() for each in results if each.pooled is not None]
 
     def run_alone(row: Row) -> Logits | RequestError:
@@ -22,7 +24,7 @@ def pooled(rows: list[Row], meter: TimedDevice, recovery: Recovery) -> list[Logi
         except RequestError as error:
             return error
 
-    meter.resume()
+    timed_device.resume()
     embeddings, crashes = None, 0
     while embeddings is None:
         recovery.require_device()
@@ -33,5 +35,5 @@ def pooled(rows: list[Row], meter: TimedDevice, recovery: Recovery) -> list[Logi
             if recovery.recover(fault):
                 embeddings = [run_alone(row) for row in rows]
     recovery.note_step()
-    meter.end_step()
+    timed_device.end_step()
     return embeddings

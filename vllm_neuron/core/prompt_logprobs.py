@@ -1,6 +1,6 @@
 """Computes prompt logprobs, which the code also calls scoring.
 
-A prompt is scored in pieces, and short pieces of several prompts share one call of the device.
+A prompt is scored in chunks, and short chunks of several prompts share one call of the device.
 """
 
 from __future__ import annotations
@@ -10,35 +10,35 @@ from vllm_neuron.core.sequence import Sequence
 from vllm_neuron.device.interface import Device, Pending, Result, Row
 
 # The most prompt positions that one call scores. This limits the memory that the logits take.
-PIECE = 256
+SCORING_CHUNK = 256
 
 
 class Scoring:
     """Scores the prompts of one step.
 
-    The pieces go to the device before the step's own rows, which may read what the pieces write to
+    The chunks go to the device before the step's own rows, which may read what the chunks write to
     the cache.
     """
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._waiting: list[tuple[Sequence, Row]] = []
-        # The result for each piece's last position, by the piece's slot and end.
+        # The result for each chunk's last position, by the chunk's slot and end.
         self._last: dict[tuple[int, int], Result] = {}
 
     def add(self, sequence: Sequence, row: Row) -> None:
-        """Queues a piece, after running the queued ones if it does not fit in their call.
+        """Queues a chunk, after running the queued ones if it does not fit in their call.
 
-        Only a prompt's last piece may be shorter than PIECE, so that no slot is in a call twice.
+        Only a prompt's last chunk may be short, so that no slot is in a call twice.
         """
-        if len(row.tokens) + sum(len(each.tokens) for _, each in self._waiting) > PIECE:
+        if len(row.tokens) + sum(len(each.tokens) for _, each in self._waiting) > SCORING_CHUNK:
             self._flush()
         self._waiting.append((sequence, row))
 
     def submit(self, rows: list[Row]) -> Pending:
-        """Runs the remaining pieces, and then starts the step's own rows.
+        """Runs the remaining chunks, and then starts the step's own rows.
 
-        A row that ends where a piece does reuses that piece's result, and is not sent.
+        A row that ends where a chunk does reuses that chunk's result, and is not sent.
         """
         self._flush()
         if not self._last:
@@ -57,7 +57,7 @@ class Scoring:
         return self._device.submit(rows) if rows else list
 
     def _flush(self) -> None:
-        """Runs the queued pieces, and appends their logprobs to their sequences."""
+        """Runs the queued chunks, and appends their logprobs to their sequences."""
         waiting, self._waiting = self._waiting, []
         results = self._start([row for _, row in waiting])()
         for (sequence, row), result in zip(waiting, results, strict=True):

@@ -62,11 +62,11 @@ class Stepper:
         self._replica = replica
         self._seeds = random.Random(f"{seed} {replica}" if replica and seed is not None else seed)
         self._checked = checked = CheckedDevice(device)
-        self.meter = TimedDevice(checked)
+        self.timed_device = TimedDevice(checked)
         self._slots = SlotTable(checked, spec)
         self._recovery = Recovery(checked, spec, self._forget_device, self._slots.block_contents)
-        self.drafter = Drafter(self.meter, spec, self._recovery)
-        self._planner = Planner(self.meter, self._slots, spec.lookahead)
+        self.drafter = Drafter(self.timed_device, spec, self._recovery)
+        self._planner = Planner(self.timed_device, self._slots, spec.lookahead)
         self._chooser = TokenChooser()
         self._in_flight: deque[Step] = deque()
         self._launched = 0
@@ -104,7 +104,7 @@ class Stepper:
         """
         step = Step(works, [Outcome() for _ in works])
         if self._slots.is_empty:
-            self.meter.resume()
+            self.timed_device.resume()
         while len(self._in_flight) >= max(self.device.capabilities.independent_steps, 2):
             self._finish_oldest()
         while not all(self._can_follow(each, works) for each in self._in_flight):
@@ -113,7 +113,7 @@ class Stepper:
         step.runs_one_by_one = not self._slots.can_run_together([work.sequence for work in works])
         if not step.runs_one_by_one:
             try:
-                with self.meter.phase("neuron: plan and launch"):
+                with self.timed_device.phase("neuron: plan and launch"):
                     self._submit(step)
             except FAULTS as fault:
                 self._recover(step, fault)
@@ -139,7 +139,7 @@ class Stepper:
             Row(slot, 0, prompt, Outputs.POOLED, second_text=second)
             for slot, (prompt, second) in enumerate(pairs)
         ]
-        return pooling.pooled(rows, self.meter, self._recovery)
+        return pooling.pooled(rows, self.timed_device, self._recovery)
 
     @property
     def adapters(self) -> Adapters:
@@ -173,7 +173,7 @@ class Stepper:
     def use(self, device: Device) -> None:
         """Goes on with another Device of the same build, after ``forget_cache``."""
         device.capabilities = self.device.capabilities  # A wrong sampler stays switched off.
-        self.device, self.meter.graph_counts = device, device.graph_counts
+        self.device, self.timed_device.graph_counts = device, device.graph_counts
         self._checked.device = device
 
     def review(self, step: Step, results: list[Result]) -> None:
@@ -194,7 +194,7 @@ class Stepper:
         step.number = self._launched = self._launched + 1
         for work in step.works:
             work.sequence.last_step = self._launched
-        step.rows, step.misfed, scoring = {}, set(), Scoring(self.meter)
+        step.rows, step.misfed, scoring = {}, set(), Scoring(self.timed_device)
         # Work with drafts is planned first. It may recompute lost positions in an immediate call,
         # which must not get a prefix hit on blocks that another Row has yet to write.
         for index, work in sorted(enumerate(step.works), key=lambda pair: not pair[1].drafts):
@@ -224,7 +224,7 @@ class Stepper:
         step.pending, step.done = None, True
         self._in_flight.popleft()
         self._recovery.note_step()
-        self.meter.end_step()
+        self.timed_device.end_step()
 
     def _complete_alone(self, work: Work, outcome: Outcome, crashes: int) -> None:
         """Runs one Work by itself, and fails its request if it keeps causing a fault."""
@@ -258,7 +258,7 @@ class Stepper:
             for (index, row), result in zip(step.rows.items(), results, strict=True)
             if row.outputs != Outputs.NOTHING and not step.works[index].sequence.ended
         ]
-        with self.meter.phase("neuron: choose tokens"):
+        with self.timed_device.phase("neuron: choose tokens"):
             self._chooser.choose(jobs)
         for work, _, result, outcome in jobs:
             sequence = work.sequence
@@ -275,8 +275,8 @@ class Stepper:
                 contents.mark_valid(sequence, accepted)
         step.done = True
         on_host = sum(decided_count(result) < len(outcome.tokens) for _, _, result, outcome in jobs)
-        self.meter.stats.host_rows += on_host
-        self.meter.stats.device_rows += len(jobs) - on_host
+        self.timed_device.stats.host_rows += on_host
+        self.timed_device.stats.device_rows += len(jobs) - on_host
 
     def _with_misfed_run_again(self, step: Step, results: list[Result]) -> list[Result]:
         """Returns the step's results, with those of its misfed Rows computed again."""
@@ -305,7 +305,7 @@ class Stepper:
 
     def _forget_device(self, was_lost: bool) -> None:
         """Forgets what the device's slots held, so that the steps in flight are submitted again."""
-        self.meter.stats.restarts += was_lost
+        self.timed_device.stats.restarts += was_lost
         self._slots.forget_device()
         for step in self._in_flight:
             step.pending = None

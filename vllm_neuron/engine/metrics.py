@@ -45,7 +45,7 @@ def _series(name: str, *labels: object) -> Any:
 
 
 def record(model: str, engine: int, stats: dict[str, Any]) -> None:
-    """Adds to the metrics the statistics that the Stepper's meter has collected."""
+    """Adds to the metrics the statistics that the Stepper's TimedDevice has collected."""
     for device, host in stats["steps"]:
         _series("device_step_seconds", model, engine).observe(device)
         _series("host_step_seconds", model, engine).observe(host)

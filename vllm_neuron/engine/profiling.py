@@ -54,6 +54,8 @@ class Profiler:
     def _follow(self, is_on: bool) -> None:
         if is_on != self._is_on:
             self._is_on = is_on
-            self._stepper.meter.phase = torch.profiler.record_function if is_on else nullcontext
+            self._stepper.timed_device.phase = (
+                torch.profiler.record_function if is_on else nullcontext
+            )
             if self._has_device:
                 self._stepper.device.profile(self._folder if is_on else None)

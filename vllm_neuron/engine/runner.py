@@ -112,7 +112,7 @@ class RunnerBase(Operations):
             follow_fallback(self.vllm_config, spec)
         replica = versions.replica_index(self.vllm_config.parallel_config)
         self.stepper = self.stepper_class(device, spec, self.model_config.seed, replica)
-        self.stepper.meter.stats.builds = dict(self._loader.store.sources)
+        self.stepper.timed_device.stats.builds = dict(self._loader.store.sources)
         for path in spec.preloaded_adapters.values():
             self.stepper.load_adapter(snapshot(path))
 

@@ -32,11 +32,11 @@ class Child:
         self.newer_transformers = newer_transformers
         ours, theirs = socket.socketpair()
         memory = os.memfd_create("vllm-neuron-logits")
-        watched, held = os.pipe()
+        watched, keepalive = os.pipe()
         self._channel = wire.Channel(ours)
         self.arena = wire.Arena(memory)
         weakref.finalize(self.arena, os.close, memory)
-        self._keepalive = open(held, "wb")  # noqa: SIM115  The child exits when this closes.
+        self._keepalive = open(keepalive, "wb")  # noqa: SIM115  The child exits when this closes.
         with theirs, open(watched, "rb"):
             passed = theirs.fileno(), memory, watched
             self._process = subprocess.Popen(

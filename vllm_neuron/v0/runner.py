@@ -91,7 +91,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
                 self._failures[sequence_id] = describe(result)
                 result = torch.empty(0)
             outputs.append(PoolingSequenceGroupOutput(result))
-        metrics.record(self.model_config.served_model_name, 0, self.stepper.meter.take())
+        metrics.record(self.model_config.served_model_name, 0, self.stepper.timed_device.take())
         return PoolerOutput(outputs)
 
     def _step(self, model_input: ModelInput, ids: list[int]) -> list[Outcome]:
@@ -104,7 +104,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
             data = group.seq_data[sequence_id]
             if self.spec.paging and group.is_prompt and not data.get_num_computed_tokens():
                 data.update_num_cached_tokens(work.resumed_at)
-        metrics.record(self.model_config.served_model_name, 0, self.stepper.meter.take())
+        metrics.record(self.model_config.served_model_name, 0, self.stepper.timed_device.take())
         if len(self._sequences) > self.spec.slots:  # V0 does not report every finished request.
             for request_id, each in list(self._sequence_ids.items()):
                 if self._sequences[each].slot is None:

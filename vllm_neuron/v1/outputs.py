@@ -56,7 +56,7 @@ class PendingOutput(AsyncModelRunnerOutput):
             failures={
                 each: describe(outcome.error) for each, outcome in by_request if outcome.error
             },
-            stats=self._stepper.meter.take(),
+            stats=self._stepper.timed_device.take(),
             reused={each: works[each].resumed_at for each in self._new_ids},
             sampled_token_ids=[outcome.tokens for outcome in outcomes],
             logprobs=logprobs,

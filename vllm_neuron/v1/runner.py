@@ -94,7 +94,7 @@ class NeuronModelRunner(RunnerBase):
             },
             pooler_output=[None if isinstance(each, Exception) else each for each in results],
             sampled_token_ids=[[] for _ in requests],
-            stats=self.stepper.meter.take(),
+            stats=self.stepper.timed_device.take(),
         )
 
     def _update_new(self, requests: list[Any]) -> dict[str, int]:

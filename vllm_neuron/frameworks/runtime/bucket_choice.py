@@ -1,8 +1,8 @@
 """Times a model's graphs when it is loaded, and gives each call the fastest one that holds it.
 
-A smaller graph is not always faster. On Trn1, one decode took 21.6 ms at a span of 512 and 17.4 ms
-at 2,048, and batches of 1 and 2 were slower than one of 4 (measured by foxl-ai/kiln at fc21e10). No
-count of bytes or operations predicts that.
+A smaller graph is not always faster. On Trn1, one decode took 21.6 ms at a context length of 512
+and 17.4 ms at 2,048, and batches of 1 and 2 were slower than one of 4 (measured by foxl-ai/kiln at
+fc21e10). No count of bytes or operations predicts that.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Splits Rows into the pieces that fit a graph, and turns the graphs' outputs into Results."""
+"""Splits Rows into the chunks that fit a graph, and turns the graphs' outputs into Results."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def take_last(output: Output, row: Row) -> Result:
 
 
 def join(parts: list[Result]) -> Result:
-    """Joins the Results of a Row that ran in several pieces."""
+    """Joins the Results of a Row that ran in several chunks."""
     if len(parts) == 1:
         return parts[0]
     if hidden := [part.hidden for part in parts if part.hidden is not None]:
@@ -83,7 +83,7 @@ def join(parts: list[Result]) -> Result:
     tapped = [np.concatenate(each) for each in zip(*(part.tapped for part in parts), strict=True)]
     joined = np.concatenate(logits) if logits else None
     is_finite = all(each.is_finite for each in parts)
-    # Only a Row's last piece uses the exact sampler's settings.
+    # Only a Row's last chunk uses the exact sampler's settings.
     return replace(parts[-1], tokens=tokens, logits=joined, tapped=tapped, is_finite=is_finite)
 
 
@@ -103,9 +103,9 @@ class StepCalls:
 
     def results(self, rows: list[Row]) -> list[Result]:
         by_slot: dict[int, list[Result]] = {row.slot: [] for row in rows}
-        for pieces, results in self._calls:
-            for piece, result in zip(pieces, results(), strict=True):
-                by_slot[piece.slot].append(result)
+        for chunks, results in self._calls:
+            for chunk, result in zip(chunks, results(), strict=True):
+                by_slot[chunk.slot].append(result)
         return [join(by_slot[row.slot]) for row in rows]
 
 
