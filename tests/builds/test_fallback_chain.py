@@ -70,3 +70,9 @@ def test_a_users_model_class_is_never_replaced(monkeypatch):
     monkeypatch.setitem(table, "llama", {"causal-lm": house})
     with pytest.raises(NoFallbackError, match="your own model class"):
         last_step(SPECS["nxdi"], {})
+
+
+def test_static_graphs_take_over_a_model_with_taps():
+    sdk.require_model_builder(in_process=False)
+    spec = replace(SPECS["nxdi"], taps=["model.layers.0"])
+    assert framework.choose(spec, [NXDI, TNX, STATIC]).framework == STATIC
