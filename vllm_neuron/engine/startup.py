@@ -35,16 +35,14 @@ _NARROW_CACHE = (
 )
 
 
-class _WrongTowerError(GraphError):
-    pass
+class _CheckError(GraphError):
+    """The check at start found a fault, and knows more of it than a GraphError says."""
 
-
-class _WrongSamplerError(GraphError):
-    pass
-
-
-class _NarrowCacheError(GraphError):
-    """The logits of a device with an 8-bit cache failed the check."""
+    def __init__(self, fault: str, advice: str = "", **blamed: str) -> None:
+        """``blamed`` is the ``part`` or the ``graph`` of the Failure."""
+        super().__init__(fault)
+        cause = f"The check at start failed: {fault}. {advice}".rstrip()
+        self.failure = Failure("check", cause, **blamed)
 
 
 @dataclass
@@ -113,14 +111,7 @@ class Startup:
             return failure
         if not isinstance(error, GraphError):
             return None
-        cause = f"The check at start failed: {error}."
-        if isinstance(error, _WrongTowerError):
-            return Failure("check", cause, part=Part.VISION.name)
-        if isinstance(error, _WrongSamplerError):
-            return Failure("check", cause, graph="sampler")
-        if isinstance(error, _NarrowCacheError):
-            cause = f"{cause} {_NARROW_CACHE}"
-        return Failure("check", cause)
+        return (error if isinstance(error, _CheckError) else _CheckError(str(error))).failure
 
     def _build(self) -> dict[Part, Build]:
         """Returns each part's build, and falls back for as long as compiles fail."""
@@ -208,11 +199,10 @@ class Startup:
             # Closing waits for the failed call, which may raise again.
             with suppress(RuntimeError):
                 device.close()
-            if check.logits_fault and device.capabilities.has_8_bit_cache:
-                raise _NarrowCacheError(check.logits_fault)
             if check.logits_fault:
-                raise GraphError(check.logits_fault)
-            raise _WrongSamplerError(f"its sampler is wrong: {check.sampler_fault}")
+                advice = _NARROW_CACHE * device.capabilities.has_8_bit_cache
+                raise _CheckError(check.logits_fault, advice)
+            raise _CheckError(f"its sampler is wrong: {check.sampler_fault}", graph="sampler")
         if Part.VISION in self.spec.compiled_parts():
             self._check_tower(device, check)
         if check.clearing_fault:
@@ -232,7 +222,7 @@ class Startup:
         if report.tower_fault:
             with suppress(RuntimeError):
                 device.close()
-            raise _WrongTowerError(report.tower_fault)
+            raise _CheckError(report.tower_fault, part=Part.VISION.name)
 
     def _may_replace_sampler(self) -> bool:
         """Whether these builds have our exact sampler, and plain graphs could take their place."""
