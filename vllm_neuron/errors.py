@@ -6,7 +6,7 @@ This module imports nothing else from the package, so that every layer can use i
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -136,6 +136,13 @@ def unusable_build(folder: Path, cause: str) -> UnsupportedError:
         f"NEURON_COMPILED_ARTIFACTS ({folder}) was built by another backend, and {cause}. "
         "Name an empty folder to compile into."
     )
+
+
+def error_chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields the error, then the one that it was raised from, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def first_line(error: BaseException) -> str:

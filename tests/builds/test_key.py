@@ -22,7 +22,7 @@ from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
-from vllm_neuron.model.overriding import overridden
+from vllm_neuron.model.text_config import overridden
 
 
 def key_of(**changes):

@@ -99,7 +99,7 @@ SIGNS = {
         "Dense", "transformers_utils/config.py", "get_pooling_config"
     ),
     "streaming.install": lambda: lacks("anext", "entrypoints/openai/**/api_*.py"),
-    "exit_status.install": lambda: lacks("raise", LAUNCHER, "terminate_if_errored"),
+    "shutdown._fail_if_engine_died": lambda: lacks("raise", LAUNCHER, "terminate_if_errored"),
     "ray_executor.install": lambda: (
         HAS_PIPELINES and "cannot have more than 1" in source("v1/executor/ray_utils.py")
     ),
@@ -112,7 +112,7 @@ SIGNS = {
     ),
     "refusals.install": lambda: lacks("excepthook", "entrypoints/cli/main.py"),
     "routes.install": lambda: '"/scale_elastic_ep"' in source("entrypoints/**/api_*.py"),
-    "shutdown.install": lambda: lacks("shutdown_timeout", LAUNCHER),
+    "shutdown._answer_open_requests": lambda: lacks("shutdown_timeout", LAUNCHER),
     "v0._admit_requests": lambda: lacks("validate_request", V0_ENGINE, "_add_processed_request"),
     "v0._count_every_steps_drafts": lambda: (
         "local_interval_elapsed" in source("engine/metrics.py", "PrometheusStatLogger")

@@ -49,9 +49,8 @@ def address_of(words: list[str]) -> Address:
         return Address()
     if "config" in given:
         given = read_config(given["config"]) | given
-    texts: dict[str, Any] = {
-        each.name: str(given[each.name]) for each in fields(Address) if given.get(each.name)
-    }
+    names = [each.name for each in fields(Address) if given.get(each.name)]
+    texts: dict[str, Any] = {name: str(given[name]) for name in names}
     return replace(Address(**texts), headless=bool(given.get("headless")))
 
 

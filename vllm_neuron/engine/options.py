@@ -88,6 +88,7 @@ def options_of(params: Any, model_config: Any, **others: Any) -> Options:
     logprobs, logprob_tokens = params.logprobs, getattr(params, "logprob_token_ids", None) or ()
     if logprobs is None and (logprob_tokens or getattr(params, "_real_n", None)):
         logprobs = 0  # best_of ranks its candidates by their logprobs.
+    penalty = min(params.repetition_penalty, _STRONGEST_PENALTY)
     return Options(
         temperature=0 if params.temperature < _GREEDY_BELOW else params.temperature,
         top_k=params.top_k if 0 < params.top_k < vocabulary else 0,
@@ -95,9 +96,7 @@ def options_of(params: Any, model_config: Any, **others: Any) -> Options:
         min_p=params.min_p,
         min_p_last=versions.IS_V0,
         seed=params.seed,
-        repetition_penalty=min(
-            max(params.repetition_penalty, 1 / _STRONGEST_PENALTY), _STRONGEST_PENALTY
-        ),
+        repetition_penalty=max(penalty, 1 / _STRONGEST_PENALTY),
         frequency_penalty=params.frequency_penalty,
         presence_penalty=params.presence_penalty,
         logit_bias={int(token): bias for token, bias in (params.logit_bias or {}).items()},

@@ -71,9 +71,7 @@ class Pooler:
         if self._is_activated(params):
             values = self._activation(values)
         # sentence-transformers cuts a vector to its truncate_dim after it has normalised it.
-        return (
-            values[: self._saved_width] if self._saved_width and not params.dimensions else values
-        )
+        return values if params.dimensions else values[: self._saved_width or None]
 
     def _setting(self, name: str) -> float | None:
         return getattr(self._settings, name, None)

@@ -1,10 +1,12 @@
-"""How to start the interpreter that VLLM_NEURON_PYTHON names."""
+"""How to start the interpreter that VLLM_NEURON_PYTHON names, and to set this one's variables."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_neuron.errors import UnsupportedError
@@ -52,3 +54,19 @@ def environment(python: str, newer_transformers: bool = False) -> dict[str, str]
         kept = (each for each in libraries.split(os.pathsep) if not each.startswith(site_packages))
         values["LD_LIBRARY_PATH"] = os.pathsep.join(kept)
     return values
+
+
+@contextmanager
+def temporary_variables(values: Mapping[str, str], *others: str) -> Iterator[None]:
+    """Sets variables until the block ends, and then restores them and the ``others``.
+
+    ``mock.patch.dict`` would also undo what a library sets in the block and reads later.
+    """
+    before = {name: os.environ.get(name) for name in (*values, *others)}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in before:
+            os.environ.pop(name, None)
+        os.environ.update({name: value for name, value in before.items() if value is not None})

@@ -28,10 +28,8 @@ def version() -> tuple[int, ...]:
 
     Raises OSError if the library cannot be loaded or does not report a version.
     """
-    reported = _Version()
-    if status := _loaded().nrt_get_version(
-        ctypes.byref(reported), ctypes.c_size_t(ctypes.sizeof(reported))
-    ):
+    reported, size = _Version(), ctypes.c_size_t(ctypes.sizeof(_Version))
+    if status := _loaded().nrt_get_version(ctypes.byref(reported), size):
         raise OSError(f"nrt_get_version returned {status}")
     return tuple(reported.numbers[:3])
 

@@ -64,9 +64,8 @@ def auto_class(checkpoint: Checkpoint) -> Any:
         return transformers.AutoModelForSequenceClassification
     if checkpoint.classifier == "token":
         return transformers.AutoModelForTokenClassification
-    return (
-        transformers.AutoModelForCausalLM if checkpoint.task.generates else transformers.AutoModel
-    )
+    generates = checkpoint.task.generates
+    return transformers.AutoModelForCausalLM if generates else transformers.AutoModel
 
 
 def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
@@ -98,6 +97,10 @@ def has_attention_registry(model: Any) -> bool:
 def has_recurrent_layers(model: Any) -> bool:
     """Whether a decoder keeps a state for each sequence. Every such layer has a convolution."""
     return any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+
+
+def name_of(module: Any, model: Any) -> str:
+    return next(str(name) for name, each in model.named_modules() if each is module)
 
 
 def experts_per_token(config: Any) -> int:
@@ -146,14 +149,8 @@ class ModelDims:
         # Latent attention's keys and values are cached at their full size, not compressed.
         if hasattr(config, "qk_nope_head_dim"):
             cached_width = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
-        return cls(
-            checkpoint=checkpoint,
-            layers=layers,
-            heads=heads,
-            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_dim=head_dim,
-            cached_width=cached_width,
-        )
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        return cls(checkpoint, layers, heads, kv_heads, head_dim, cached_width)
 
     @functools.cached_property
     def parameters(self) -> int:

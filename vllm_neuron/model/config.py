@@ -84,9 +84,8 @@ def _config_class(checkpoint: Checkpoint) -> Any:
         path, revision = checkpoint.path, checkpoint.revision
         if checkpoint.whole_config:  # AutoConfig would give the class of the whole model.
             return get_class_from_dynamic_module(own_class, path, revision=revision)
-        return type(
-            transformers.AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=True)
-        )
+        options = {"revision": revision, "trust_remote_code": True}
+        return type(transformers.AutoConfig.from_pretrained(path, **options))
     if model_type in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[model_type]
     newer = _USE_5 if _IS_4 else "upgrade transformers"

@@ -8,11 +8,13 @@ from typing import Any
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from vllm_neuron.model.rope import kind_of
+
 
 def base_length(config: dict[str, Any], kind: str) -> int | None:
     """If the model has RoPE of this kind, returns the length at which its frequencies change."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type")) != kind:
+    if kind_of(rope) != kind:
         return None
     key = "original_max_position_embeddings"
     original = (config.get(key) or rope.get(key)) if kind == "longrope" else None
@@ -30,10 +32,9 @@ def fix(model: Any, config: dict[str, Any], max_len: int) -> None:
     for module in model.modules():
         if getattr(module, "rope_type", None) in ("dynamic", "longrope"):
             if base and max_len > base:
-                frequencies = ROPE_INIT_FUNCTIONS["longrope"](
+                module.inv_freq, module.attention_scaling = ROPE_INIT_FUNCTIONS["longrope"](
                     module.config, module.inv_freq.device, seq_len=base + 1
                 )
-                module.inv_freq, module.attention_scaling = frequencies
             module.rope_type = "default"
         elif type(module).__name__ == "DeepseekV2Attention":
             _scale_for_yarn(module)

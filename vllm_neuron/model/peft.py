@@ -190,9 +190,8 @@ def _read_pairs(folder: Path) -> dict[str, dict[str, torch.Tensor]]:
                 "Merge it into the model with PEFT's merge_and_unload."
             )
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise AdapterError(
-                f"{key} is stored as {tensor.dtype}. Save the adapter with float weights."
-            )
+            remedy = "Save the adapter with float weights."
+            raise AdapterError(f"{key} is stored as {tensor.dtype}. {remedy}")
         if match[2] in pairs.setdefault(match[1], {}):
             raise AdapterError(f"it holds {key} under two names. Save it again with PEFT.")
         pairs[match[1]][match[2]] = tensor

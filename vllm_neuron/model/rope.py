@@ -30,13 +30,6 @@ def is_by_layer(rope: Mapping[str, Any] | None) -> bool:
     return any(isinstance(value, dict) for value in (rope or {}).values())
 
 
-def is_rope_scaled(config: Mapping[str, Any]) -> bool:
-    """Whether the config stretches RoPE, in either spelling."""
-    parameters = config.get("rope_parameters") or {}
-    of_layers = parameters.get(_SCALED_LAYERS, parameters)
-    return {kind_of(config.get("rope_scaling")), kind_of(of_layers)} != {"default"}
-
-
 def rescaled(old: Mapping[str, Any] | None, new: Mapping[str, Any] | None) -> dict[str, Any]:
     """Returns the ``rope_parameters`` that result from laying ``new`` over ``old``.
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.model.architecture import name_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class StageLayout:
     @classmethod
     def of(cls, model: Any) -> StageLayout:
         """Follows the model's ``pp_plan``. Without one, the kinds of its modules decide."""
-        prefix = _name_of(model.get_input_embeddings(), model).rpartition(".")[0]
+        prefix = name_of(model.get_input_embeddings(), model).rpartition(".")[0]
         base = model.get_submodule(prefix)
         planned = list(getattr(model.config, "base_model_pp_plan", None) or ())
         weighty = {name: each for name, each in base.named_children() if any(_sizes(each))}
@@ -94,10 +95,6 @@ def _sizes(module: Any) -> list[int]:
 
 def _is_norm(module: Any) -> bool:
     return all(each.dim() == 1 for each in module.parameters())
-
-
-def _name_of(module: Any, model: Any) -> str:
-    return next(str(name) for name, each in model.named_modules() if each is module)
 
 
 def _refusal(model: Any, cause: str) -> UnsupportedError:

@@ -10,7 +10,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import rope
-from vllm_neuron.model.overriding import overridden
 
 # The keys under which config.json may describe the decoder, and the model's other parts.
 SECTIONS = "text_config", "llm_config", "language_config"
@@ -119,3 +118,15 @@ def _refusal(path: str, what: str) -> UnsupportedError:
         f"{path} is {what}, and this backend runs only text decoders: Llama, Mistral, Qwen, Gemma "
         "and the others in docs/models.md."
     )
+
+
+def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns ``config`` with ``changes``. A change to a nested config amends it."""
+    for key in "rope_scaling", "rope_parameters":
+        if not isinstance(changes.get(key) or {}, dict):
+            raise UnsupportedError(f"{key} in hf_overrides must be a dictionary or null.")
+    result = {**config, **changes}
+    for key, value in changes.items():
+        if key.endswith("_config") and all(isinstance(v, dict) for v in (value, config.get(key))):
+            result[key] = overridden(config[key], value)
+    return result | rope.changed(config, changes)

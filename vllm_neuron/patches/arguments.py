@@ -13,8 +13,8 @@ from typing import Any
 
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.patches import defaults, exit_status, refusals, shutdown, streaming
-from vllm_neuron.patches.wrapping import around, needed_by
+from vllm_neuron.patches import defaults, refusals, shutdown, streaming
+from vllm_neuron.patches.wrapping import around, needed_by, set_to
 from vllm_neuron.settings import flags, ignored_flags, overrides, pipeline, resolve
 
 _given: ContextVar[dict[str, Any] | None] = ContextVar("vllm_neuron_given", default=None)
@@ -57,16 +57,11 @@ def install() -> None:
 
         def create(args: Any) -> Any:
             idle = ignored_flags.among(_chosen(args))
-            ignored_flags.log(
-                [name for name in idle if getattr(args, name) != _default(args, name)]
-            )
+            ignored_flags.log([n for n in idle if getattr(args, n) != _default(args, n)])
             args = _without(args, idle)
             given = resolve.prepare(_chosen(args))
-            token = _given.set(given)
-            try:
+            with set_to(_given, given):
                 return original(_for_vllm(args, given), *rest, **options)
-            finally:
-                _given.reset(token)
 
         if not (refused := flags.unsupported(_chosen(args))):
             return create(args)
@@ -86,7 +81,6 @@ def given_so_far() -> dict[str, Any]:
 def _patch_server() -> None:
     streaming.install()
     shutdown.install()
-    exit_status.install()
     if not versions.IS_V0:
         from vllm_neuron.patches import routes, v1_failures
 
@@ -126,11 +120,8 @@ def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
     for name in overrides.AS_FLAGS.values():
         if name in given:
             setattr(args, name, given[name])
-    args.additional_config = {
-        key: value
-        for key, value in (args.additional_config or {}).items()
-        if key != resolve.SPEC_KEY
-    }
+    args.additional_config = dict(args.additional_config or {})
+    args.additional_config.pop(resolve.SPEC_KEY, None)
     args.distributed_executor_backend = pipeline.executor(given)
     if pipeline.hides_tensor_parallelism(given):
         args.tensor_parallel_size = 1

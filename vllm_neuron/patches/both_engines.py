@@ -9,7 +9,7 @@ from collections.abc import Container
 from typing import Any
 
 from vllm_neuron.compat import failures
-from vllm_neuron.patches.wrapping import around, needed_by
+from vllm_neuron.patches.wrapping import around, needed_by, set_to
 from vllm_neuron.settings import environment
 
 
@@ -107,11 +107,8 @@ def _score_failures_as_nan() -> None:
 
     @around(LLM, "score")
     def score(original: Any, *args: Any, **kwargs: Any) -> Any:
-        token = failures.failed_texts.set({})
-        try:
+        with set_to(failures.failed_texts, {}):
             return original(*args, **kwargs)
-        finally:
-            failures.failed_texts.reset(token)
 
     @around(outputs.ScoringRequestOutput, "from_base")
     def _(original: Any, pair: Any) -> Any:

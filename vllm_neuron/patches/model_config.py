@@ -15,7 +15,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model import rope, text_config
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights import formats
-from vllm_neuron.patches.wrapping import around, needed_by
+from vllm_neuron.patches.wrapping import around, needed_by, set_to
 from vllm_neuron.settings import sentence_modules
 from vllm_neuron.settings.checkpoint import describe_target, read_config
 
@@ -63,11 +63,8 @@ def _follow_overrides() -> None:
             return original(args, *rest, **options)
         args, held_back = copy.copy(args), (*rope.KEYS, *text_config.SECTIONS)
         args.hf_overrides = {k: copy.deepcopy(v) for k, v in given.items() if k not in held_back}
-        token = _overrides.set(given)
-        try:
+        with set_to(_overrides, given):
             return original(args, *rest, **options)
-        finally:
-            _overrides.reset(token)
 
     @around(ModelConfig, "get_and_verify_max_len")
     def _(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -90,11 +87,11 @@ def _copy_rope(ours: Any, theirs: Any) -> None:
     if not rope.is_by_layer(settings):
         settings["rope_type"] = rope.kind_of(settings)
     if settings.get("rope_type") == "yarn":
-        length = settings.setdefault(
-            "original_max_position_embeddings", ours.max_position_embeddings
-        )
+        settings.setdefault("original_max_position_embeddings", ours.max_position_embeddings)
         # vLLM 0.35 goes by this alone, and model cards leave it as it is.
-        stretched = round(length * (settings.get("factor") or 1))
+        stretched = round(
+            settings["original_max_position_embeddings"] * (settings.get("factor") or 1)
+        )
         theirs.max_position_embeddings = max(ours.max_position_embeddings, stretched)
     theirs.rope_scaling = theirs.rope_parameters = settings
 

@@ -9,12 +9,11 @@ import contextlib
 import importlib
 import inspect
 import ipaddress
-import os
 import socket
-from collections.abc import Iterator
 from typing import Any
 
 from vllm_neuron.compat import versions
+from vllm_neuron.machine.interpreter import temporary_variables
 from vllm_neuron.patches.wrapping import around, needed_by
 
 _GLOO_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -72,8 +71,9 @@ def _start_workers_on_loopback() -> None:
 
     @around(executor, "__init__")
     def _(original: Any, executor: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        # The program may go on to start an engine on many hosts, so the variables do not stay.
         loopback = _GLOO_ON_LOOPBACK | {"VLLM_HOST_IP": "127.0.0.1"}
-        with _environment(loopback if _is_on_one_host(vllm_config.parallel_config) else {}):
+        with temporary_variables(loopback if _is_on_one_host(vllm_config.parallel_config) else {}):
             original(executor, vllm_config, *args, **kwargs)
 
 
@@ -87,7 +87,8 @@ def _start_replicas_on_loopback() -> None:
     @around(CoreEngineProcManager, "__init__")
     def _(original: Any, *args: Any, **kwargs: Any) -> None:
         config = inspect.signature(original).bind(*args, **kwargs).arguments["vllm_config"]
-        with _environment(_GLOO_ON_LOOPBACK if _is_on_one_host(config.parallel_config) else {}):
+        is_local = _is_on_one_host(config.parallel_config)
+        with temporary_variables(_GLOO_ON_LOOPBACK if is_local else {}):
             original(*args, **kwargs)
 
 
@@ -105,16 +106,3 @@ def _is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    """Sets variables for a while, since the program may go on to start an engine on many hosts."""
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)

@@ -1,4 +1,4 @@
-"""Makes a server answer every open request before it stops.
+"""Makes a server answer every open request before it stops, and exit with a true status.
 
 At SIGTERM, releases up to 0.16 stop the engine, and then wait without limit for answers that can
 no longer come.
@@ -27,8 +27,13 @@ _BODY = json.dumps({"error": _ERROR}).encode()
 
 
 @functools.cache
-@needed_by("0.9.2", "0.13.0", "0.16.0")
 def install() -> None:
+    _answer_open_requests()
+    _fail_if_engine_died()
+
+
+@needed_by("0.9.2", "0.13.0", "0.16.0")
+def _answer_open_requests() -> None:
     import uvicorn
 
     @around(uvicorn.Server, "serve")
@@ -113,10 +118,27 @@ class _Response:
     async def fail(self) -> None:
         if not self._has_started:
             headers = [(b"content-type", b"application/json"), (b"connection", b"close")]
-            await self.send(
-                {"type": "http.response.start", "status": _ERROR["code"], "headers": headers}
-            )
+            start = {"type": "http.response.start", "status": _ERROR["code"], "headers": headers}
+            await self.send(start)
             await self.send({"type": "http.response.body", "body": _BODY})
         elif self._is_event_stream:
             events = b"data: " + _BODY + b"\n\ndata: [DONE]\n\n"
             await self.send({"type": "http.response.body", "body": events})
+
+
+@needed_by("0.9.2", "0.13.0", "0.16.0", "0.24.0", "0.35.0")
+def _fail_if_engine_died() -> None:
+    """When its engine dies, vLLM's server stops with status 0, and supervisors leave it down."""
+    import uvicorn
+
+    @around(uvicorn.Server, "serve")
+    async def _(original: Any, server: Any, *args: Any, **kwargs: Any) -> None:
+        engine = engine_of(server)
+        await original(server, *args, **kwargs)
+        # A signal to the whole process group ends the engine too, and is no failure.
+        # 0.35 takes the signal itself, and then stops its engine before its server.
+        resources = getattr(getattr(engine, "engine_core", None), "resources", None)
+        got_signal = getattr(server, "_captured_signals", None)
+        was_asked_to_stop = got_signal or getattr(resources, "stop_requested", False)
+        if engine and engine.errored and not was_asked_to_stop:
+            raise RuntimeError("The server stops because its engine has died. The cause is above.")

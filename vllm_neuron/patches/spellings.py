@@ -107,9 +107,8 @@ def _patch_engine_args(module: Any) -> None:
 def _mark_llm_defaults(module: Any) -> None:
     """LLM has defaults of its own, and hands them to EngineArgs as if the user had."""
     keywords = inspect.unwrap(module.LLM.__init__).__kwdefaults__
-    keywords |= {
-        name: defaults.marked(keywords[name]) for name in defaults.NAMES if name in keywords
-    }
+    for name in keywords.keys() & defaults.NAMES:
+        keywords[name] = defaults.marked(keywords[name])
 
 
 def _apply(args: Any, old: dict[str, Any]) -> None:

@@ -52,9 +52,8 @@ async def _refuse_before_streaming(original: Any, handler: Any, *args: Any, **kw
     if first.done() and first.result().startswith('data: {"error"'):
         await events.aclose()
         error = json.loads(first.result().removeprefix("data: "))["error"]
-        return handler.create_error_response(
-            error["message"], error["type"], HTTPStatus(error["code"])
-        )
+        status = HTTPStatus(error["code"])
+        return handler.create_error_response(error["message"], error["type"], status)
     return _resume(first, events)
 
 

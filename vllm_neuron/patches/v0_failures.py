@@ -20,7 +20,7 @@ from vllm.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
 from vllm.worker.model_runner_base import InputProcessingError
 
 from vllm_neuron.compat import failures
-from vllm_neuron.patches.wrapping import around, needed_by
+from vllm_neuron.patches.wrapping import around, needed_by, set_to
 
 _is_offline_batch = ContextVar("vllm_neuron_is_offline_batch", default=False)
 
@@ -89,11 +89,8 @@ def _report_to_offline_batches() -> None:
 
     @around(LLM, "_run_engine")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _is_offline_batch.set(True)
-        try:
+        with set_to(_is_offline_batch, True):
             return original(*args, **kwargs)
-        finally:
-            _is_offline_batch.reset(token)
 
 
 def _report_to_streams() -> None:

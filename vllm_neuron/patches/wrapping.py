@@ -1,9 +1,11 @@
-"""The two decorators with which patches are written."""
+"""The decorators and helpers with which patches are written."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -35,6 +37,15 @@ def around(owner: type | ModuleType, name: str) -> Callable[[Callable[..., Any]]
         setattr(owner, name, patched)
 
     return install
+
+
+@contextmanager
+def set_to(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def engine_of(server: Any) -> Any:

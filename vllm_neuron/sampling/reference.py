@@ -20,17 +20,15 @@ def distribution(
     if penalties := sampling.penalties:
         times = np.bincount(np.array(output, np.intp), minlength=len(logits)).astype(np.float32)
         is_used = np.isin(np.arange(len(logits)), [*prompt, *output])
-        repeated = np.where(
-            logits > 0, logits / penalties.repetition, logits * penalties.repetition
-        )
+        strength = penalties.repetition
+        repeated = np.where(logits > 0, logits / strength, logits * strength)
         subtracted = times * penalties.frequency + np.minimum(times, 1) * penalties.presence
         scores = np.where(is_used, repeated - subtracted, logits)
     scores = np.where(np.isin(np.arange(len(scores)), sampling.suppressed), -np.inf, scores)
     if not sampling.temperature:
         return np.asarray(np.arange(len(scores)) == scores.argmax(), np.float64)
-    weights: NDArray[np.float64] = np.exp(
-        (scores.astype(np.float64) - scores.max()) / sampling.temperature
-    )
+    exponents = (scores.astype(np.float64) - scores.max()) / sampling.temperature
+    weights: NDArray[np.float64] = np.exp(exponents)
     order = np.argsort(scores, kind="stable")[::-1]
     if 0 < sampling.top_k < len(scores):
         weights[scores < scores[order[sampling.top_k - 1]]] = 0

@@ -19,7 +19,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError, UnsupportedError
 from vllm_neuron.model import text_config
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.overriding import overridden
+from vllm_neuron.model.text_config import overridden
 from vllm_neuron.model.weights import formats
 
 logger = logging.getLogger(__name__)

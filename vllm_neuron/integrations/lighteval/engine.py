@@ -29,9 +29,8 @@ _replica: Any = None  # In a replica's process, this holds that replica's LLM.
 
 class Engine:
     def __init__(self, config: Any, arguments: dict[str, Any]) -> None:
-        arguments = {
-            k: v for k, v in arguments.items() if k not in _SIZES or k in config.model_fields_set
-        }
+        unset = set(_SIZES) - config.model_fields_set
+        arguments = {name: value for name, value in arguments.items() if name not in unset}
         # Lighteval truncates prompts to exactly the maximum length, and vLLM wants room for one
         # token after them. That token is never fed back, so the model does not run past its own
         # limit.
@@ -52,9 +51,8 @@ class Engine:
         self.max_length: int = built_length - 1
         # Whether the length is our own default, which a run on another backend would not have.
         self._is_shortened = not (length or environment.MAX_MODEL_LEN.get())
-        self.llm_engine = SimpleNamespace(
-            model_config=SimpleNamespace(max_seq_len_to_capture=built_length)
-        )
+        model_config = SimpleNamespace(max_seq_len_to_capture=built_length)
+        self.llm_engine = SimpleNamespace(model_config=model_config)
 
     def generate(
         self, prompt_token_ids: list[list[int]], sampling_params: Any, **options: Any
@@ -87,16 +85,12 @@ class Engine:
                 "max_model_length in the model's arguments."
             )
 
-    def _generate(
-        self, prompts: list[Any], sampling_params: Any, options: dict[str, Any]
-    ) -> list[Any]:
+    def _generate(self, prompts: list[Any], params: Any, options: dict[str, Any]) -> list[Any]:
         if not self._pools:
-            return list(self._llm.generate(prompts, sampling_params, **options))
+            return list(self._llm.generate(prompts, params, **options))
         count, outputs = len(self._pools), [None] * len(prompts)
-        shares = [
-            pool.submit(_generate, prompts[i::count], sampling_params)
-            for i, pool in enumerate(self._pools)
-        ]
+        pools = enumerate(self._pools)
+        shares = [pool.submit(_generate, prompts[i::count], params) for i, pool in pools]
         for index, share in enumerate(shares):
             outputs[index::count] = share.result()
         return outputs
@@ -107,10 +101,8 @@ class Engine:
         shares = [0] * count if environment.CPU_MODE.get() else chip.divide_cores(tp, count)
         context = multiprocessing.get_context("spawn")
         self._pools = [ProcessPoolExecutor(1, context) for _ in shares]
-        starts = [
-            pool.submit(_start, share, count, arguments)
-            for pool, share in zip(self._pools, shares, strict=True)
-        ]
+        pairs = zip(self._pools, shares, strict=True)
+        starts = [pool.submit(_start, share, count, arguments) for pool, share in pairs]
         return min(each.result() for each in starts)
 
 

@@ -74,10 +74,8 @@ def _import_backend() -> Any:
     import vllm.entrypoints.llm  # noqa: F401
 
     # vLLM 0.35 no longer has this module.
-    if not importlib.util.find_spec("vllm.transformers_utils.tokenizer"):
-        sys.modules["vllm.transformers_utils.tokenizer"] = importlib.import_module(
-            "vllm.tokenizers"
-        )
+    if not importlib.util.find_spec(old_name := "vllm.transformers_utils.tokenizer"):
+        sys.modules[old_name] = importlib.import_module("vllm.tokenizers")
     is_hidden = "ray" not in sys.modules  # Ray is never started, so it need not be installed.
     sys.modules.setdefault("ray", SimpleNamespace(shutdown=lambda: None))  # type: ignore[arg-type]
     try:

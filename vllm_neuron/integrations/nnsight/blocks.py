@@ -13,13 +13,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from nnsight.intervention.batching import SkipParts
 from nnsight.intervention.interleaver import Interleaver
 from nnsight.modeling.vllm import VLLM
+from nnsight.modeling.vllm.batching import VLLMBatcher
 from nnsight.tracing import tracer
+from nnsight.util import apply
 from torch import Tensor
 from vllm.tokenizers import cached_tokenizer_from_config
-
-from vllm_neuron.integrations.nnsight.batching import PaddedBatcher
 
 _GPU_RUNNER = "vllm.v1.worker.gpu_model_runner"
 _MODULE_ATTRIBUTES = "input", "output", "skip"
@@ -81,11 +82,11 @@ class Blocks(_nnsight_runner.NNsightGPUModelRunner):  # type: ignore[name-define
         self._batcher.shape = tuple(inputs[0].shape)  # type: ignore[assignment]
 
     @contextmanager
-    def call(self, spans: list[tuple[str, int]]) -> Iterator[None]:
-        """Runs the traces during one call. ``spans`` has each row's request id and token count."""
+    def call(self, rows: list[tuple[str, int]]) -> Iterator[None]:
+        """Runs the traces during one call. ``rows`` has each row's request id and token count."""
         self._interleaver.mediators = []
         with self._interleaver, torch.no_grad():
-            self.nnsight_requests.scope(self.nnsight_model, spans)
+            self.nnsight_requests.scope(self.nnsight_model, rows)
             yield
         self.nnsight_requests.record_saves()
 
@@ -96,9 +97,7 @@ class Blocks(_nnsight_runner.NNsightGPUModelRunner):  # type: ignore[name-define
         # All tapped outputs are already computed, so a block may read them in any order.
         while remaining:
             self._fail_untapped_reads()
-            name = next(
-                (each for each in remaining if self._interleaver._ready(each)), min(remaining)
-            )
+            name = next(filter(self._interleaver._ready, remaining), min(remaining))
             self._offer(name, remaining.pop(name))
         self._fail_untapped_reads()
         self.nnsight_requests.unflatten(self.nnsight_model)
@@ -126,9 +125,8 @@ class Blocks(_nnsight_runner.NNsightGPUModelRunner):  # type: ignore[name-define
         waiting, copy = self._interleaver._ready(name), captured.clone()
         offered = self._interleaver.handle(name, copy)
         for mediator in waiting:
-            now, was = (
-                self._batcher.narrow(each, mediator.batch_group) for each in (offered, captured)
-            )
+            now = self._batcher.narrow(offered, mediator.batch_group)
+            was = self._batcher.narrow(captured, mediator.batch_group)
             if not torch.allclose(now, was, rtol=0, atol=0, equal_nan=True):
                 _fail(mediator, f"{name} was computed inside a compiled graph, and cannot be set")
 
@@ -154,3 +152,48 @@ def _fail(mediator: Any, cause: str) -> None:
         raise error
     except Exception as raised:
         mediator.exception, mediator.pending = raised, None
+
+
+class PaddedBatcher(VLLMBatcher):
+    """Cuts a trace's tokens out of a padded tensor, and writes the trace's edits back.
+
+    NNsight expects tensors of shape [tokens, ...], while the model's are [batch, width, ...]. A
+    call holds either one prompt or one token for each row, so a trace's tokens lie in one row.
+    """
+
+    # The (batch, width) of the current call. It is None outside the model, where nothing is padded.
+    shape: tuple[int, int] | None = None
+
+    def _narrow_tensor(self, tensor: Tensor, group: list[int]) -> Any:
+        if self.shape is None:
+            return super()._narrow_tensor(tensor, group)
+        (batch, width), (start, size) = self.shape, group
+        row = start if width == 1 else 0
+        if tensor.ndim > 2 and tensor.shape[:1] == (batch,):
+            is_by_head = tensor.ndim == 4 and tensor.shape[1] != width == tensor.shape[2]
+            return tensor[row, :, :size].transpose(0, 1) if is_by_head else tensor[row, :size]
+        if tensor.shape == (batch, width) and not tensor.is_floating_point():
+            return tensor[row, :size]
+        return tensor[start : start + size] if tensor.shape[:1] == (batch * width,) else tensor
+
+    def _widen_tensor(self, full: Tensor, group: list[int], edited: Tensor) -> Any:
+        if self.shape is None:
+            return super()._widen_tensor(full, group, edited)
+        merged = full.clone()
+        trace_view = self._narrow_tensor(merged, group)
+        if trace_view is merged and not torch.equal(full, edited):
+            raise ValueError("This tensor is shared by the whole batch, so a trace cannot set it.")
+        trace_view.copy_(edited)
+        return merged
+
+    def assemble_skip(self, running: Any) -> Any:
+        assembled = super().assemble_skip(running)
+        if self.shape is None or not isinstance(running, SkipParts):
+            return assembled
+        return apply(assembled, self._pad, Tensor)
+
+    def _pad(self, tokens: Tensor) -> Tensor:
+        assert self.shape is not None
+        padded = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
+        padded[: len(tokens)] = tokens
+        return padded.view(*self.shape, *tokens.shape[1:])

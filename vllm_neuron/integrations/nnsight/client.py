@@ -13,7 +13,7 @@ from vllm_neuron import integrations
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import meta_model
-from vllm_neuron.patches.wrapping import around
+from vllm_neuron.patches.wrapping import around, set_to
 from vllm_neuron.settings import nnsight, resolve
 
 _CUDA_GRAPHS = "vllm.compilation.breakable_cudagraph"
@@ -41,8 +41,5 @@ def install() -> None:
 def _start_engine(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     for name in "VLLM_USE_V2_MODEL_RUNNER", "VLLM_USE_BREAKABLE_CUDAGRAPH":
         os.environ.pop(name, None)  # NNsight has just set them, and 0.35 refuses the first.
-    token = nnsight.is_starting.set(True)
-    try:
+    with set_to(nnsight.is_starting, True):
         return original(model, *args, **kwargs)
-    finally:
-        nnsight.is_starting.reset(token)

@@ -53,14 +53,12 @@ class _TracingStepper(Stepper):
     def _call(self, works: list[Work]) -> list[Outcome]:
         """Runs one pass of the model with its traces, which may replace the sampled tokens."""
         self._is_pass_shared = len(works) > 1
-        with self.blocks.call(
-            [(self.request_ids[each.sequence], each.end - each.start) for each in works]
-        ):
+        counts = [(self.request_ids[each.sequence], each.end - each.start) for each in works]
+        with self.blocks.call(counts):
             outcomes = super().finish(super().launch(works))
             drawn = [(each.tokens or [0])[-1] for each in outcomes]
-            for work, outcome, token in zip(
-                works, outcomes, self.blocks.after_sampling(drawn, self.vocabulary), strict=True
-            ):
+            edited = self.blocks.after_sampling(drawn, self.vocabulary)
+            for work, outcome, token in zip(works, outcomes, edited, strict=True):
                 if outcome.tokens:
                     outcome.tokens[-1] = work.sequence.tokens[-1] = token
         return outcomes
@@ -73,10 +71,8 @@ class _TracingStepper(Stepper):
         if not self._is_pass_shared:
             super()._complete_alone(work, outcome, crashes)
             return
-        cause = (
-            "A trace in this batch gave NaN or crashed the device. Run the traces one at a time."
-        )
-        self._fail(work, outcome, RequestError(cause))
+        cause = "A trace in this batch gave NaN or crashed the device."
+        self._fail(work, outcome, RequestError(f"{cause} Run the traces one at a time."))
 
     def review(self, step: Step, results: list[Result]) -> None:
         """Shows the tapped outputs and logits to the traces, which may edit the logits."""
@@ -109,10 +105,8 @@ class _TracingRunner(NeuronModelRunner):
             decoder.register_forward_pre_hook(self.blocks.note_shape)
         else:
             self.blocks = Blocks(meta_model(self.spec.model), self.model_config, self.spec.taps)
-        self.stepper.blocks, self.stepper.vocabulary = (
-            self.blocks,
-            self.model_config.get_vocab_size(),
-        )
+        self.stepper.blocks = self.blocks
+        self.stepper.vocabulary = self.model_config.get_vocab_size()
 
     def execute_model(self, scheduled: Any) -> Any:
         self.blocks.update(scheduled)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.model import text_config
-from vllm_neuron.model.architecture import shared_meta_model
+from vllm_neuron.model.architecture import name_of, shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights import stored_experts
 from vllm_neuron.model.weights.files import Tensors, Weights
@@ -81,7 +81,7 @@ def _decoder_names(stored: list[str], model: Any) -> dict[str, str]:
     Families put the decoder under different prefixes, so its embedding shows where it is. Its head
     lies beside it or further out.
     """
-    root, _, embedding = _name_of(model.get_input_embeddings(), model).partition(".")
+    root, _, embedding = name_of(model.get_input_embeddings(), model).partition(".")
     found = re.compile(rf"(.*\.|){re.escape(embedding)}\.\w+")
     stems = {match[1] for match in map(found.fullmatch, stored) if match}
     if not stems:
@@ -99,10 +99,6 @@ def _decoder_names(stored: list[str], model: Any) -> dict[str, str]:
     return names
 
 
-def _name_of(module: Any, model: Any) -> str:
-    return str(next(name for name, each in model.named_modules() if each is module))
-
-
 def _complete_head(tensors: dict[str, Lazy], checkpoint: Checkpoint, model: Any) -> None:
     """Supplies a head that was left out because the decoder's own config ties it.
 
@@ -112,9 +108,9 @@ def _complete_head(tensors: dict[str, Lazy], checkpoint: Checkpoint, model: Any)
     sections = (whole.get(key) or {} for key in text_config.SECTIONS)
     if model.config.tie_word_embeddings or not any(s.get("tie_word_embeddings") for s in sections):
         return
-    embedding = f"{_name_of(model.get_input_embeddings(), model)}.weight"
+    embedding = f"{name_of(model.get_input_embeddings(), model)}.weight"
     if embedding in tensors:
-        head = f"{_name_of(model.get_output_embeddings(), model)}.weight"
+        head = f"{name_of(model.get_output_embeddings(), model)}.weight"
         tensors.setdefault(head, tensors[embedding])
 
 

@@ -73,9 +73,7 @@ class _Tiles:
         first = start // height
         values = self._values[first : -(-stop // height)].float()
         values = values[torch.arange(start, stop) // height - first]
-        if (
-            self._groups is not None and self._groups.min() >= 0
-        ):  # It is all -1 if it is not in use.
+        if self._groups is not None and self._groups.min() >= 0:  # It is all -1 if unused.
             return values[:, self._groups.long()]
         if values.shape[1] == 1:
             return values
@@ -140,9 +138,8 @@ class Nvfp4(Packing):
     """4-bit floats, with an FP8 scale for each 16 and one more scale for the whole matrix."""
 
     def __init__(self, parts: Parts, stored: StoredFormat) -> None:
-        self._codes = _matrix(
-            parts, "weight" if "weight" in parts else "weight_packed", torch.uint8
-        )
+        name = "weight" if "weight" in parts else "weight_packed"
+        self._codes = _matrix(parts, name, torch.uint8)
         self.shape = len(self._codes), 2 * self._codes.shape[1]
         self._scales = _Tiles(_matrix(parts, "weight_scale", torch.float8_e4m3fn), self.shape, [])
         _require(self._scales.tile == [1, 16], "it does not have a scale for each 16 weights")
@@ -225,9 +222,7 @@ class Gptq(_ByInput):
     def rows(self, start: int, stop: int) -> Tensor:
         groups, in_word = self._groups_of(start, stop), 32 // self._bits
         zeros = _fields(self._zeros[groups], self._bits).add_(self._zero_offset)
-        zeros &= (
-            1 << self._bits
-        ) - 1  # Under an offset of 1, a zero point of 0 has wrapped around.
+        zeros &= (1 << self._bits) - 1  # Under an offset of 1, a zero point of 0 has wrapped.
         codes = _fields(self._words[start // in_word : stop // in_word].T, self._bits).T
         return zeros.neg_().add_(codes).float().mul_(self._scales[groups])
 

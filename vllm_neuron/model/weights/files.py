@@ -61,11 +61,8 @@ def is_harmless(name: str) -> bool:
 
 
 def has_weights(folder: str) -> bool:
-    return any(
-        Path(folder, name + ending).exists()
-        for name in _FILE_NAMES
-        for ending in ("", ".index.json")
-    )
+    endings = "", ".index.json"
+    return any(Path(folder, name + ending).exists() for name in _FILE_NAMES for ending in endings)
 
 
 def weight_files(folder: str) -> list[Path]:

@@ -91,10 +91,6 @@ def _fp8(described: Mapping[str, Any]) -> StoredFormat:
     return StoredFormat(described["quant_method"].lower(), "FP8", tiles)
 
 
-def _mxfp4(_: Mapping[str, Any]) -> StoredFormat:
-    return StoredFormat("mxfp4", "MXFP4", [])
-
-
 def _awq(described: Mapping[str, Any]) -> StoredFormat:
     layout = str(described.get("version") or described.get("format") or "gemm").lower()
     bits = described.get("bits", described.get("w_bit", 4))
@@ -159,7 +155,7 @@ def _groups(described: Mapping[str, Any]) -> list[list[int]]:
 _READERS: dict[str, Callable[[Mapping[str, Any]], StoredFormat]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
-    "mxfp4": _mxfp4,
+    "mxfp4": lambda _: StoredFormat("mxfp4", "MXFP4", []),
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,

@@ -51,9 +51,8 @@ class Unpacked(Lazy):
         self.shape = kind(headers, stored).shape
 
     def fill(self, out: Tensor) -> None:
-        packed = self._kind(
-            {role: part.apart() for role, part in self._parts.items()}, self._format
-        )
+        parts = {role: part.apart() for role, part in self._parts.items()}
+        packed = self._kind(parts, self._format)
         height, width = self.shape
         step = 32 * max(1, _WEIGHTS_AT_ONCE // (32 * width))
         for start in range(0, height, step):
@@ -101,14 +100,11 @@ def _take_experts(parts: dict[str, Stored], stored: StoredFormat, layer: str) ->
         if role.endswith("_blocks") and (name := role.removesuffix("_blocks")) + "_scales" in parts:
             codes, scales = parts.pop(role), parts.pop(f"{name}_scales")
             _require_by_expert(codes, scales, dimensions=4)
-            matrices = [
-                Unpacked(
-                    dequantize.Mxfp4,
-                    {"weight_packed": codes.at(each), "weight_scale": scales.at(each)},
-                    stored,
-                )
+            experts = (
+                {"weight_packed": codes.at(each), "weight_scale": scales.at(each)}
                 for each in range(codes.shape[0])
-            ]
+            )
+            matrices = [Unpacked(dequantize.Mxfp4, each, stored) for each in experts]
             # gpt-oss is stored by output, and its model multiplies by [input, output].
             floats[name] = Transposed(Stacked(matrices, layer + name))
         for ending in "_scale_inv", "_weight_scale":
@@ -117,17 +113,11 @@ def _take_experts(parts: dict[str, Stored], stored: StoredFormat, layer: str) ->
                 is_shared = torch.Size(scales.shape).numel() == 1
                 if not is_shared:
                     _require_by_expert(codes, scales, dimensions=3)
-                matrices = [
-                    Unpacked(
-                        dequantize.Bytes,
-                        {
-                            "weight": codes.at(each),
-                            "weight_scale": scales if is_shared else scales.at(each),
-                        },
-                        stored,
-                    )
-                    for each in range(codes.shape[0])
-                ]
+                experts = (
+                    {"weight": codes.at(at), "weight_scale": scales if is_shared else scales.at(at)}
+                    for at in range(codes.shape[0])
+                )
+                matrices = [Unpacked(dequantize.Bytes, each, stored) for each in experts]
                 floats[role] = Stacked(matrices, layer + role)
     return floats
 
@@ -136,6 +126,5 @@ def _require_by_expert(codes: Stored, scales: Stored, dimensions: int) -> None:
     # A row of scales for each expert would not say whether it runs along the inputs or the outputs.
     is_clear = len(scales.shape) == 3 or scales.shape[1:] in ((), (1,))
     if len(codes.shape) != dimensions or scales.shape[:1] != codes.shape[:1] or not is_clear:
-        raise dequantize.MisfitError(
-            f"{list(scales.shape)} scales go with {list(codes.shape)} codes"
-        )
+        cause = f"{list(scales.shape)} scales go with {list(codes.shape)} codes"
+        raise dequantize.MisfitError(cause)

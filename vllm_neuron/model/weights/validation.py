@@ -108,9 +108,8 @@ class Comparison:
         The messages name ``path``, which defaults to the checkpoint's own folder.
         """
         path = path or self._checkpoint.path
-        unused = [
-            name for name in self._stored if name not in self._pairs and not self.is_spare(name)
-        ]
+        unpaired = (name for name in self._stored if name not in self._pairs)
+        unused = [name for name in unpaired if not self.is_spare(name)]
         self._refuse_quantized(path, unused)
         if self.missing:
             instead = f" It holds {unused[0]}, which the model has no place for." if unused else ""
@@ -142,7 +141,7 @@ class Comparison:
         ]
         # A quantized checkpoint may store packed weights under new names, which then count as
         # unused.
-        for name in *floats, *(unused if self.missing else ()):  # Packed weights have new names.
+        for name in *floats, *(unused if self.missing else ()):
             if is_quantized(tensor := self._stored[name]):
                 raise unknown_packing(name, tensor, path)
 
@@ -225,9 +224,7 @@ def compare(checkpoint: Checkpoint, model: Any, stored: Tensors, reads_both: boo
 
     ``reads_both`` says that transformers 5 will load the weights, and so can read either layout.
     """
-    comparisons = [
-        Comparison(checkpoint, model, each, stored) for each in layouts(model, reads_both)
-    ]
+    comparisons = (Comparison(checkpoint, model, t, stored) for t in layouts(model, reads_both))
     return min(comparisons, key=lambda each: len(each.missing))
 
 
