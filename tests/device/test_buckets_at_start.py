@@ -82,7 +82,7 @@ def test_a_graph_that_fails_is_named():
     def fail():
         raise RuntimeError("status=1004")
 
-    with pytest.raises(GraphError, match=r"decode \(8 x 1 tokens, span 512\).*status=1004"):
+    with pytest.raises(GraphError, match=r"decode \(8 x 1 tokens, context 512\).*status=1004"):
         BucketChoice([SHORT]).measure(lambda bucket: fail)
 
 
@@ -126,8 +126,8 @@ def test_static_graphs(llama, faults, log):
     faults(SLOW, r"\d+x128 |\d+x1 \S+ \S+ \d+x8 |1x1 ")
     with opened(spec := spec_for("static", llama)) as device:
         assert graphs_used(device, spec, llama) == {"prefill 256", "decode 256"}
-    assert "decode (1 x 1 tokens, span 256) took 30.0 ms" in log.text
-    assert "decode (4 x 1 tokens, span 256), which took 10.0 ms" in log.text
+    assert "decode (1 x 1 tokens, context 256) took 30.0 ms" in log.text
+    assert "decode (4 x 1 tokens, context 256), which took 10.0 ms" in log.text
 
 
 def test_the_largest_static_graphs_are_checked(llama, faults):

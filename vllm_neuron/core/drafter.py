@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from vllm_neuron.core.ngram import NgramLookup
 from vllm_neuron.core.recovery import FAULTS, Recovery
 from vllm_neuron.core.sequence import SampledBy, Sequence
 from vllm_neuron.device.interface import Device, Mode, Outputs, Row
@@ -50,17 +49,12 @@ class Drafter:
         """Returns how many drafts could be accepted, beside the token that every step gives."""
         options, length = sequence.options, len(sequence.tokens)
         generated = length - sequence.prompt_len
-        if (
-            sequence.ended
-            or sequence.slot is None
-            or sequence.cached_length != length - 1
-            or not generated
-        ):
+        is_decoding = generated and sequence.cached_length == length - 1
+        is_fused = sequence.sampled_by is SampledBy.FUSED_GRAPH
+        if sequence.ended or sequence.slot is None or not is_decoding:
             return 0
-        if sequence in self._undrafted or not (
-            sequence.sampled_by is SampledBy.FUSED_GRAPH
-            or self._device.capabilities.verifies_drafts
-        ):
+        can_verify = is_fused or self._device.capabilities.verifies_drafts
+        if sequence in self._undrafted or not can_verify:
             return 0
         room = min(self._spec.lookahead, self._spec.max_len - length - 1)
         if options.max_tokens is not None:
@@ -83,3 +77,29 @@ class Drafter:
         for sequence, result in zip(rows, results, strict=True):
             sequence.draft_cached_length = len(sequence.tokens) + max(len(result.tokens) - 1, 0)
         return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}
+
+
+class NgramLookup:
+    """An index of one sequence's n-grams, which is extended as the sequence grows."""
+
+    def __init__(self, shortest: int, longest: int) -> None:
+        self._sizes = range(longest, shortest - 1, -1)
+        # For each n-gram, the position that follows its latest occurrence.
+        self._follower: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def propose(self, tokens: list[int], count: int) -> list[int]:
+        """Returns ``count`` drafts from the longest n-gram that matches, or none if none does."""
+        for end in range(self._indexed, len(tokens)):
+            for size in self._sizes:
+                if size <= end:
+                    self._follower[tuple(tokens[end - size : end])] = end
+        self._indexed = len(tokens)
+        for size in self._sizes:
+            start = self._follower.get(tuple(tokens[-size:]))
+            if start is not None:
+                # If the match is near the end, the text is repeating itself, so the drafts repeat
+                # too.
+                period = len(tokens) - start
+                return [tokens[start + offset % period] for offset in range(count)]
+        return []

@@ -54,12 +54,9 @@ class Options:
     @property
     def is_plain_greedy(self) -> bool:
         """Whether the argmax of the raw logits is all that the request needs."""
-        return (
-            self.is_greedy
-            and not (self._edits_logits() or self.min_tokens or self.thinking)
-            and self.logprobs is None
-            and self.prompt_logprobs is None
-        )
+        is_edited = self._edits_logits() or self.min_tokens or self.thinking
+        wants_logprobs = self.logprobs is not None or self.prompt_logprobs is not None
+        return self.is_greedy and not (is_edited or wants_logprobs)
 
     @property
     def suits_exact_sampler(self) -> bool:
@@ -114,10 +111,5 @@ class Options:
         return self.has_penalties or bool(self.suppressed_tokens) or self._restricts_tokens()
 
     def _restricts_tokens(self) -> bool:
-        return bool(
-            self.logit_bias
-            or self.allowed_tokens
-            or self.bad_words
-            or self.has_grammar
-            or self.processors
-        )
+        has_lists = self.logit_bias or self.allowed_tokens or self.bad_words
+        return bool(has_lists or self.has_grammar or self.processors)

@@ -38,11 +38,9 @@ class TokenChooser:
                 threadable.append(job)
                 size += logits.size
         threads = max(min(self._threads, size // _LOGITS_PER_THREAD), 1)
-        futures = [
-            self._pool.submit(_choose_all, threadable[i::threads]) for i in range(1, threads)
-        ]
+        others = [self._pool.submit(_choose_all, threadable[i::threads]) for i in range(1, threads)]
         _choose_all(threadable[::threads])
-        for future in futures:
+        for future in others:
             future.result()
 
     def close(self) -> None:
@@ -82,9 +80,8 @@ def _accept(work: Work, row: Row, result: Result, outcome: Outcome) -> None:
     """
     sequence, options = work.sequence, work.sequence.options
     # These are the tokens that the device took as input for the positions after the first.
-    assumed = (
-        result.tokens[:-1][: len(work.drafts)] if row.mode is Mode.DRAFT_AND_VERIFY else work.drafts
-    )
+    is_fused = row.mode is Mode.DRAFT_AND_VERIFY
+    assumed = result.tokens[:-1][: len(work.drafts)] if is_fused else work.drafts
     for index in range(len(assumed) + 1):
         if index < decided_count(result):
             token, logprobs = result.tokens[index], None
@@ -95,9 +92,8 @@ def _accept(work: Work, row: Row, result: Result, outcome: Outcome) -> None:
         else:
             assert result.logits is not None
             grammar = None if work.grammar is None else work.grammar[index]
-            token, logprobs = sequence.sampler.sample(
-                sequence.tokens, result.logits[index], grammar
-            )
+            logits = result.logits[index]
+            token, logprobs = sequence.sampler.sample(sequence.tokens, logits, grammar)
         sequence.tokens.append(token)
         outcome.tokens.append(token)
         if logprobs:

@@ -51,9 +51,8 @@ class Sampler:
         self.thinking = Thinking(options.thinking) if options.thinking else None
         self._biased = np.array(list(options.logit_bias), np.intp)
         bias = np.array(list(options.logit_bias.values()), np.float64)
-        self._bias = np.where(np.isinf(bias), bias, bias.clip(-_LARGEST, _LARGEST)).astype(
-            np.float32
-        )
+        bias = np.where(np.isinf(bias), bias, bias.clip(-_LARGEST, _LARGEST))
+        self._bias = bias.astype(np.float32)
         self._suppressed = np.array(options.suppressed_tokens, np.intp)
         self._allowed = np.array(options.allowed_tokens, np.intp)
         self._may_try_again = options.top_p < 1 or options.top_k > CANDIDATES

@@ -60,9 +60,8 @@ class TimedDevice(DeviceWrapper):
         self._step_started, self._device_seconds = time.perf_counter(), 0.0
 
     def end_step(self) -> None:
-        self.stats.steps.append(
-            (self._device_seconds, time.perf_counter() - self._step_started - self._device_seconds)
-        )
+        seconds = time.perf_counter() - self._step_started
+        self.stats.steps.append((self._device_seconds, seconds - self._device_seconds))
         self.resume()
 
     def take(self) -> dict[str, Any]:

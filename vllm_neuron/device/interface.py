@@ -65,9 +65,7 @@ class Mode(IntEnum):
     PLAIN = 0  # The target model runs it.
     PROPOSE_DRAFTS = 1  # The draft model runs it, in its own cache, and returns draft tokens.
     DRAFT_AND_VERIFY = 2  # The fused graph runs it, and returns the tokens that it accepts.
-    ENCODE_IMAGE = (
-        3  # The vision tower runs its image, and returns a vector for each of its tokens.
-    )
+    ENCODE_IMAGE = 3  # The vision tower runs its image, and returns a vector for each token.
 
 
 # The columns of ``Embedded.mm_positions``. A token attends to the positions from its first to its
@@ -86,23 +84,16 @@ class Embedded(NamedTuple):
     """What a Row needs if its prompt has images, or embeddings in place of tokens."""
 
     shift: int  # For a token past ``mm_positions``, this is added to its position to give RoPE's.
-    mm_positions: NDArray[np.int32] | None = (
-        None  # A line for each of the Row's tokens in the prompt.
-    )
+    mm_positions: NDArray[np.int32] | None = None  # A line for each of its tokens in the prompt.
     vectors: Logits | None = None  # One for each line that is marked as embedded.
 
     def split(self, count: int) -> tuple[Embedded, Embedded]:
         if self.mm_positions is None:
             return self, self
-        used, vectors = int(self.mm_positions[:count, IS_EMBEDDED].sum()), self.vectors
-        return (
-            Embedded(
-                self.shift, self.mm_positions[:count], None if vectors is None else vectors[:used]
-            ),
-            Embedded(
-                self.shift, self.mm_positions[count:], None if vectors is None else vectors[used:]
-            ),
-        )
+        first, rest = self.mm_positions[:count], self.mm_positions[count:]
+        used = int(first[:, IS_EMBEDDED].sum())
+        vectors = (None, None) if self.vectors is None else np.split(self.vectors, [used])
+        return Embedded(self.shift, first, vectors[0]), Embedded(self.shift, rest, vectors[1])
 
 
 @dataclass(slots=True)

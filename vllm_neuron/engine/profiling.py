@@ -54,8 +54,7 @@ class Profiler:
     def _follow(self, is_on: bool) -> None:
         if is_on != self._is_on:
             self._is_on = is_on
-            self._stepper.timed_device.phase = (
-                torch.profiler.record_function if is_on else nullcontext
-            )
+            phase = torch.profiler.record_function if is_on else nullcontext
+            self._stepper.timed_device.phase = phase
             if self._has_device:
                 self._stepper.device.profile(self._folder if is_on else None)

@@ -17,6 +17,7 @@ from typing import Any
 
 from vllm_neuron.device.interface import Device, Pending, Row
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
+from vllm_neuron.errors import error_chain
 from vllm_neuron.frameworks.local import LocalFactory
 from vllm_neuron.ipc import wire
 from vllm_neuron.machine import exit_with_parent
@@ -105,11 +106,6 @@ def _serve(channel: wire.Channel, commands: _Commands) -> None:
             if name in ("collect", "call"):
                 raise
             logger.exception("The framework failed to %s.", name)
-            reply = "", " ".join(_causes(error))
+            lines = (traceback.format_exception_only(each)[-1] for each in error_chain(error))
+            reply = "", " ".join(map(str.strip, lines))
         channel.send(*reply)
-
-
-def _causes(error: BaseException | None) -> list[str]:
-    if error is None:
-        return []
-    return [traceback.format_exception_only(error)[-1].strip(), *_causes(error.__cause__)]

@@ -8,14 +8,7 @@ import math
 import time
 from typing import Any
 
-from vllm_neuron.device.interface import (
-    Device,
-    GraphCounts,
-    Mode,
-    Pending,
-    Result,
-    Row,
-)
+from vllm_neuron.device.interface import Device, GraphCounts, Mode, Pending, Result, Row
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.device.wrapper import DeviceWrapper
 from vllm_neuron.errors import DeviceLostError
@@ -45,11 +38,8 @@ class RemoteFactory:
         self._started(spec).ask(None, "quantize", _plain(spec), folder)
 
     def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
-        loading = (
-            "load",
-            _plain(spec),
-            {name.name: (_plain(part), folder) for name, (part, folder) in builds.items()},
-        )
+        parts = {name.name: (_plain(part), folder) for name, (part, folder) in builds.items()}
+        loading = "load", _plain(spec), parts
         child = self._started(spec)
         return RemoteDevice(child, self._python, self._step_timeout, loading, spec.host_tower)
 

@@ -87,12 +87,11 @@ def _copy_rope(ours: Any, theirs: Any) -> None:
     if not rope.is_by_layer(settings):
         settings["rope_type"] = rope.kind_of(settings)
     if settings.get("rope_type") == "yarn":
-        settings.setdefault("original_max_position_embeddings", ours.max_position_embeddings)
+        own_length = ours.max_position_embeddings
+        length = settings.setdefault("original_max_position_embeddings", own_length)
         # vLLM 0.35 goes by this alone, and model cards leave it as it is.
-        stretched = round(
-            settings["original_max_position_embeddings"] * (settings.get("factor") or 1)
-        )
-        theirs.max_position_embeddings = max(ours.max_position_embeddings, stretched)
+        stretched = round(length * (settings.get("factor") or 1))
+        theirs.max_position_embeddings = max(own_length, stretched)
     theirs.rope_scaling = theirs.rope_parameters = settings
 
 

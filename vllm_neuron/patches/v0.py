@@ -40,11 +40,8 @@ def _hash_adapter_versions() -> None:
     @around(Sequence, "extra_hash")
     def _(original: Any, sequence: Any) -> Any:
         request = sequence.lora_request
-        return (
-            hash((original(sequence), adapters.snapshot_of(request)))
-            if request
-            else original(sequence)
-        )
+        hashed = original(sequence)
+        return hash((hashed, adapters.snapshot_of(request))) if request else hashed
 
 
 @needed_by("0.9.2")
@@ -69,12 +66,7 @@ def _admit_requests() -> None:
 
     @around(LLMEngine, "_add_processed_request")
     def _(
-        original: Any,
-        engine: Any,
-        request_id: str,
-        processed_inputs: Any,
-        params: Any,
-        **rest: Any,
+        original: Any, engine: Any, request_id: str, processed_inputs: Any, params: Any, **rest: Any
     ) -> Any:
         validator = admission.validator_of(engine.vllm_config)
         if processed_inputs.get("mm_kwargs") or "prompt_embeds" in processed_inputs:
@@ -82,10 +74,8 @@ def _admit_requests() -> None:
         if any(processed_inputs.get("token_type_ids") or ()):
             raise ValueError("token_type_ids are not supported on Neuron. Leave them out.")
         validator.check(processed_inputs.get("prompt_token_ids"), params)
-        if rest["lora_request"]:
-            rest["lora_request"] = adapters.with_snapshot(
-                validator.check_adapter(rest["lora_request"])
-            )
+        if lora := rest["lora_request"]:
+            rest["lora_request"] = adapters.with_snapshot(validator.check_adapter(lora))
         if isinstance(params, SamplingParams) and params.max_tokens is None:
             # With speculation, vLLM subtracts from max_tokens, which fails for None.
             params = params.clone()

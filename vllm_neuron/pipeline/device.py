@@ -56,9 +56,8 @@ class PipelineDevice(DeviceWrapper):
         """``steps`` is how many steps the engine keeps in flight."""
         super().__init__(last_stage)
         # The first stage cannot be fed a token that only the last stage's device has.
-        self.capabilities = replace(
-            last_stage.capabilities.without_feedback(), independent_steps=steps
-        )
+        alone = last_stage.capabilities.without_feedback()
+        self.capabilities = replace(alone, independent_steps=steps)
         self._calls = calls
 
     def submit(self, rows: list[Row]) -> Pending:

@@ -23,16 +23,11 @@ class MultiStepNeuronModelRunner(NeuronModelRunner):
         self._drafted = [len(drafts) for drafts in proposals]
         return works
 
-    def _outputs(
-        self, groups: list[Any], ids: list[int], outcomes: list[Outcome]
-    ) -> list[SamplerOutput]:
+    def _outputs(self, ids: list[int], outcomes: list[Outcome]) -> list[SamplerOutput]:
         """Returns one SamplerOutput for each position of the longest outcome."""
-        outputs = [
-            SamplerOutput(
-                [group_output(*pair, position) for pair in zip(ids, outcomes, strict=True)]
-            )
-            for position in range(max(1, *(len(outcome.tokens) for outcome in outcomes)))
-        ]
+        paired = list(zip(ids, outcomes, strict=True))
+        positions = range(max(1, *(len(outcome.tokens) for outcome in outcomes)))
+        outputs = [SamplerOutput([group_output(*pair, at) for pair in paired]) for at in positions]
         pairs = zip(outcomes, self._drafted, strict=False)
         if emitted := [len(outcome.tokens) for outcome, drafted in pairs if drafted]:
             # These count this step alone, because vLLM adds them to its counters.

@@ -69,7 +69,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
             if outcome.error:
                 self._failures[sequence_id] = describe(outcome.error)
                 self._forget(group.request_id)
-        return self._outputs(groups, ids, outcomes)
+        return self._outputs(ids, outcomes)
 
     def take_failures(self) -> dict[int, str]:
         """Returns the cause for each sequence id that failed in the last step.
@@ -114,9 +114,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
     def _with_drafts(self, works: list[Work]) -> list[Work]:
         return works
 
-    def _outputs(
-        self, groups: list[Any], ids: list[int], outcomes: list[Outcome]
-    ) -> list[SamplerOutput]:
+    def _outputs(self, ids: list[int], outcomes: list[Outcome]) -> list[SamplerOutput]:
         return [SamplerOutput([group_output(*pair) for pair in zip(ids, outcomes, strict=True)])]
 
     def _work(self, group: Any, sequence_id: int) -> Work:

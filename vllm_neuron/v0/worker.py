@@ -51,13 +51,8 @@ class NeuronWorker(SharedWorker, LocalOrDistributedWorkerBase):
 
     def init_distributed_environment(self) -> None:
         """vLLM's base class asks for its process groups, though the framework splits the model."""
-        init_distributed_environment(
-            world_size=1,
-            rank=self.rank,
-            local_rank=self.local_rank,
-            distributed_init_method=self.distributed_init_method,
-            backend="gloo",
-        )
+        where = self.rank, self.distributed_init_method, self.local_rank
+        init_distributed_environment(1, *where, backend="gloo")
         ensure_model_parallel_initialized(1, 1)
 
     def determine_num_available_blocks(self) -> tuple[int, int]:

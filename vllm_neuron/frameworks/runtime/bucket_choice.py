@@ -34,7 +34,7 @@ class Bucket(NamedTuple):
         return batch <= self.batch and width <= self.width and context_len <= self.context_len
 
     def __str__(self) -> str:
-        context_len = f", span {self.context_len}" if self.context_len else ""
+        context_len = f", context {self.context_len}" if self.context_len else ""
         return f"{self.kind} ({self.batch} x {self.width} tokens{context_len})"
 
 
@@ -62,9 +62,8 @@ class BucketChoice:
             candidates = self._by_kind.get(smallest.kind, [])[::-1]
         elif not (candidates := self._faster.get(smallest, [])):
             return smallest
-        return next(
-            (each for each in candidates if each.holds(batch, width, context_len)), smallest
-        )
+        fitting = (each for each in candidates if each.holds(batch, width, context_len))
+        return next(fitting, smallest)
 
     def measure(self, prepare: Callable[[Bucket], Callable[[], object]]) -> None:
         """Warms the graphs up and times them. Raises GraphError if one fails.

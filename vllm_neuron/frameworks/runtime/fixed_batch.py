@@ -118,9 +118,7 @@ class FixedBatchDevice(Device):
                 batch = [row for row in rows if len(row.tokens) > 1 or not _needs_top_k(row)]
             # If a Row samples only its last token, and not greedily, that token is held back. The
             # exact sampler expects it to come first, and a library's is greedy in the verify graph.
-            calls = [
-                split(row, min(width, max(len(row.tokens) - _is_random(row), 1))) for row in batch
-            ]
+            calls = [split(r, min(width, max(len(r.tokens) - _is_random(r), 1))) for r in batch]
             self._decode([head for head, _ in calls], width, parts)
             served = {row.slot for row in batch}
             rows = [row for row in rows if row.slot not in served]
@@ -140,21 +138,16 @@ class FixedBatchDevice(Device):
         ids = np.zeros((graphs.slots, width), np.int32)
         # An idle slot's dummy tokens go after its sequence. If they do not fit there, that sequence
         # has finished, so its last positions are free to overwrite.
-        starts = np.minimum(
-            self._ends, graphs.slot_length - max(width, graphs.positions_per_decode)
-        )
+        written = max(width, graphs.positions_per_decode)
+        starts = np.minimum(self._ends, graphs.slot_length - written)
         for row in rows:
             ids[row.slot, : len(row.tokens)] = row.tokens
             starts[row.slot] = row.start
-            self._ends[row.slot] = row.end + (
-                graphs.positions_per_decode - 1 if row.mode is Mode.DRAFT_AND_VERIFY else 0
-            )
+            drafts = graphs.positions_per_decode - 1 if row.mode is Mode.DRAFT_AND_VERIFY else 0
+            self._ends[row.slot] = row.end + drafts
         is_alone = width > 1 and graphs.verifies_one_row
-        parts.start(
-            rows,
-            partial(graphs.decode, rows, ids, starts),
-            lambda output, row: take(output, 0 if is_alone else row.slot, row),
-        )
+        launch = partial(graphs.decode, rows, ids, starts)
+        parts.start(rows, launch, lambda out, row: take(out, 0 if is_alone else row.slot, row))
 
     def _repair(self, rows: list[Row]) -> None:
         """Prefills a Row's sequence again if its part of a ring cache is not what the Row needs.

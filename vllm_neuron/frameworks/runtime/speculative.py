@@ -43,9 +43,7 @@ class SpeculativeDevice(DeviceWrapper):
             has_draft_model=True,
             clears_blocks=self.device.capabilities.clears_blocks and Part.FUSED not in parts,
             has_fused_speculation=Part.FUSED in parts,
-            fuses_exact_sampler=any(
-                each.capabilities.fuses_exact_sampler for each in parts.values()
-            ),
+            fuses_exact_sampler=any(p.capabilities.fuses_exact_sampler for p in parts.values()),
         )
 
     def submit(self, rows: list[Row]) -> Pending:
@@ -80,9 +78,8 @@ class SpeculativeDevice(DeviceWrapper):
         # catches up on that token first, so that all Rows can then decode together.
         behind = [row for row in rows if row.start and len(row.tokens) == 2]
         if behind:
-            self._draft.submit(
-                [Row(r.slot, r.start, r.tokens[:1], Outputs.NOTHING) for r in behind]
-            )()
+            catching_up = [Row(r.slot, r.start, r.tokens[:1], Outputs.NOTHING) for r in behind]
+            self._draft.submit(catching_up)()
         rows = [
             Row(row.slot, row.start + (row in behind), row.tokens[row in behind :], Outputs.TOKEN)
             for row in rows
