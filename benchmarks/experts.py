@@ -21,7 +21,7 @@ from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
-from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
+from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.prepare import prepare
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
@@ -60,7 +60,7 @@ def measure(name: str) -> list[Any]:
         spec = GraphSpec(STATIC, read_checkpoint(folder, None, False), "float32", 4096, 32)
         model, layout = prepare(meta_model(spec.model), spec), GraphShapes(spec)
         inputs, decoder = InputBuilder(spec), Decoder(model)
-        decoder.cache = KVCache(layer_caches(spec), 1, layout.block, 2).to("meta")
+        decoder.cache = KVCache(cache_layout(spec), 1, 2).to("meta")
     decoder.cache.is_traced = True
     width, active = layout.widths[-1], active_parameters(model)
     pieces = [layout.prefill(width, end, False) for end in range(width, PROMPT + 1, width)]

@@ -65,7 +65,8 @@ def break_every_rule(model):
 
     def inputs(self, graph, rows, inputs=InputBuilder.__call__):
         made = inputs(self, graph, rows)
-        made["slot_mapping"].clamp_(max=self.scratch * self.block_size)
+        blocks, offsets = made["slot_mapping"].unbind(-1)
+        offsets[blocks == self.scratch] = 0
         return made
 
     def summed(module, part):

@@ -13,10 +13,12 @@ from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, tiny
 from tests.support.classifiers import classifier
 from tests.support.devices import NGRAM
 from tests.support.pictures import FAMILIES, seeing
+from vllm_neuron import frameworks
 from vllm_neuron.cli import check
 from vllm_neuron.device.spec import FEW_BUCKETS, PLAIN_GRAPHS, Lora, Paging, Part, Spec
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.checks.lowering.rules import RULES
+from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.skipif(
@@ -99,6 +101,18 @@ def test_the_sampler_adapters_stages_and_fallbacks(models):
     reports = assert_all_pass(specs)
     assert "all-gather" in reports["sampler on 2"]["operators"]
     assert reports["long, plain"]["graphs"][1] == "prefill_1x384_304"
+
+
+@needs_5
+def test_cache_groups_and_divided_caches(models):
+    specs = {}
+    for name, tp in ("gemma4_text", 1), ("gpt_oss", 4), ("deepseek_v3", 2):
+        spec = spec_of(tiny(models, name).checkpoint, tp=tp, divides_cache=tp > 1)
+        groups = frameworks.get(STATIC).cache_groups(spec.target)
+        specs[name] = replace(spec, paging=Paging(8, 60, 64, groups))
+    specs["gpt_oss"] = replace(specs["gpt_oss"], speculation=NGRAM)
+    specs["dense"] = specs["gemma4_text"].after(DENSE_ATTENTION)
+    assert_all_pass(specs)
 
 
 @pytest.mark.slow

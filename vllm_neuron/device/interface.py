@@ -111,6 +111,7 @@ class Row:
     sampling: LibrarySampling | ExactSampling = GREEDY
     adapter: int | None = None  # A row of the device's table of LoRA adapters.
     blocks: Sequence[int] = ()  # The sequence's block table, if the cache is paged.
+    other_blocks: Sequence[Sequence[int]] = ()  # Its tables of any further cache groups.
     # With a paged cache, a chunk of a prompt and a slot's first Row carry the tokens before
     # ``start`` here. The device may compute some of them again.
     prefix: Sequence[int] = ()
@@ -126,6 +127,10 @@ class Row:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def block_tables(self) -> tuple[Sequence[int], ...]:
+        return self.blocks, *self.other_blocks
 
     @property
     def is_prefill(self) -> bool:

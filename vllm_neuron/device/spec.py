@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 from vllm_neuron.model.checkpoint import Checkpoint, Task
+from vllm_neuron.model.locality import Locality
 
 # The steps of the fallback chain. The compile cache stores these names.
 PLAIN_GRAPHS = "plain graphs"
@@ -70,6 +71,9 @@ class Paging:
     block_size: int
     num_blocks: int
     chunk: int  # The scheduler's token budget for a step. No prefill graph needs to be longer.
+    # vLLM keeps a block table for each of these, and frees the blocks that leave its window. All
+    # draw on the same blocks. If there is one without a window, it is the first.
+    groups: tuple[Locality, ...] = (Locality(),)
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,8 @@ class _Settings:
     # it may also approximate. With "host", the host samples every request.
     sampling: str = "exact"
     paging: Paging | None = None  # None means a slot cache, of which each slot owns a fixed part.
+    # Whether cores that would each hold a copy of a cache divide its positions instead.
+    divides_cache: bool = False
     prefill_buckets: list[int] | None = None
     decode_buckets: list[int] | None = None
     scoring_width: int = 0  # The tokens in a row of the graph for prompt logprobs, or 0 if not set.
@@ -389,6 +395,7 @@ def _read(data: dict[str, Any]) -> dict[str, Any]:
 _TYPES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("model", "draft", "fused_draft"), Checkpoint),
     "paging": Paging,
+    "groups": lambda groups: tuple(Locality(*each) for each in groups),
     "lora": Lora,
     "adopted": Adopted,
     "speculation": Speculation,

@@ -12,6 +12,7 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.locality import Locality
 
 NOTHING_TO_FUSE = "that needs a draft model on NxDI or transformers-neuronx"
 # Why a build by one of AWS's backends is refused if it has an 8-bit cache.
@@ -88,6 +89,17 @@ class Framework(Protocol):
         return spec
 
     def describe(self, spec: GraphSpec) -> Description: ...
+
+    def cache_groups(self, part: GraphSpec) -> tuple[Locality, ...]:
+        """Returns the groups in which a paged cache of this part can keep only each window."""
+        return (Locality(),)
+
+    def cache_sharers(self, part: GraphSpec) -> int:
+        """Returns among how many cores ``divides_cache`` would divide a block, or 1.
+
+        With a block size that is no multiple of this, fewer cores divide it.
+        """
+        return 1
 
     def memory_estimate(self, checkpoint: Checkpoint, part: GraphSpec) -> MemoryEstimate:
         """Returns an estimate of the memory that a model takes on each core in this part."""

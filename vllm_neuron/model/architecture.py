@@ -103,6 +103,11 @@ def name_of(module: Any, model: Any) -> str:
     return next(str(name) for name, each in model.named_modules() if each is module)
 
 
+def attends_itself(model: Any) -> bool:
+    """Whether a decoder has attention layers that we cannot give a function of ours."""
+    return not (has_attention_registry(model) or has_recurrent_layers(model))
+
+
 def experts_per_token(config: Any) -> int:
     """Returns how many experts a model's router picks, or 0 if its config does not say."""
     names = "num_experts_per_tok", "top_k_experts"

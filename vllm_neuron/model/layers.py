@@ -25,6 +25,7 @@ class LayerCache(NamedTuple):
     dtype: torch.dtype
     locality: Locality = Locality()
     shares_with: int | None = None  # The index of an earlier one whose keys and values it reads.
+    copies: int = 1  # How many neighbouring cores compute the same keys and values.
 
     @property
     def bytes_per_token(self) -> int:

@@ -1,10 +1,11 @@
-"""Which earlier positions a layer attends to."""
+"""Which earlier positions a layer attends to. Importing this module needs no torch."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Locality(NamedTuple):
@@ -17,6 +18,12 @@ class Locality(NamedTuple):
     def size(self) -> int:
         """The most positions that a token attends to, or 0 if there is no such limit."""
         return self.window or self.chunk
+
+    def first_seen(self, position: int) -> int:
+        """Returns the first position that the token at ``position`` attends to."""
+        if self.chunk:
+            return position // self.chunk * self.chunk
+        return max(position + 1 - self.window, 0) if self.window else 0
 
     def visible(self, queries: Tensor, keys: Tensor, last: Tensor) -> Tensor:
         """Takes positions that broadcast together. ``last`` is the last key that a query sees."""

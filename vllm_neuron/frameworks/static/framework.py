@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,17 +12,22 @@ from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
 from vllm_neuron.frameworks.static import support, transformers_version
+from vllm_neuron.frameworks.static.graph import layer_caches
+from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.memory import StaticEstimate
 from vllm_neuron.frameworks.static.runtime.encoder import TowerEstimate
 from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.locality import Locality
 from vllm_neuron.model.weights.decoder_weights import headers
 from vllm_neuron.model.weights.files import has_weights
 from vllm_neuron.model.weights.validation import compare, converts_on_load
 
 
 class StaticGraphs(Framework):
+    own_fallbacks = choice.FALLBACKS
+
     def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
 
@@ -36,6 +42,17 @@ class StaticGraphs(Framework):
             # These graphs always return logits, and their buckets do not follow the scheduler.
             key_fields={"VLLM_NEURON_SAMPLING": None, "max_num_batched_tokens": None},
             own_code=spec.model.own_code(),
+        )
+
+    def cache_groups(self, part: GraphSpec) -> tuple[Locality, ...]:
+        return layer_caches.groups_of(part)
+
+    def cache_sharers(self, part: GraphSpec) -> int:
+        divided = replace(part, divides_cache=True)
+        if not choice.divides_cache(divided):
+            return 1
+        return math.lcm(
+            *(each.cache.copies for each in layer_caches.cache_layout(divided).attending)
         )
 
     def memory_estimate(self, checkpoint: Checkpoint, part: GraphSpec) -> MemoryEstimate:

@@ -6,21 +6,18 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate, sampler_state_bytes
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static import support
-from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
+from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.layers import int8
 from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
-from vllm_neuron.frameworks.static.graph.shapes import SLOT_BLOCK, GraphShapes
-from vllm_neuron.machine import interpreter
+from vllm_neuron.frameworks.static.graph.shapes import GraphShapes, scratch_block
 from vllm_neuron.model.architecture import ModelDims, itemsize
 from vllm_neuron.model.peft import adaptable
 
@@ -28,20 +25,14 @@ from vllm_neuron.model.peft import adaptable
 class StaticEstimate(MemoryEstimate):
     def __init__(self, part: GraphSpec) -> None:
         self._model, self._shape = prepared_meta_model(part), ModelDims.of(part.model)
-        plan, size = sharding.plan(self._model, part), itemsize(part.dtype)
+        plan, size = sharding.plan_of(part), itemsize(part.dtype)
         is_owned = stage.owns(part)
         self.weights = sum(
             size for name, size in _weights(self._model, plan, part) if is_owned(name)
         )
-        # The child's transformers may have older code for this model than the one here.
-        older_types = installed.current().own_attention_types if interpreter.chosen() else ()
-        is_older = part.model.config["model_type"] in older_types
-        heads = Plan(1) if is_older and not part.newer_transformers else plan
-        self._per_slot = 0
         if part.task.generates:
-            caches = layer_caches(part, heads)
-            self.per_token = sum(each.bytes_per_token for each in caches)
-            self._per_slot = sum(each.bytes_per_sequence for each in caches)
+            layers = cache_layout(part).attending
+            self.per_token = sum(each.cache.bytes_per_token // each.sharers for each in layers)
         else:  # On a core its activations are in the scratchpad. On the host they count as a layer.
             self.per_token = self._shape.kv_heads * self._shape.cached_width * size * part.cpu
         self._adapters = _adapters(plan, part, is_owned)
@@ -50,7 +41,10 @@ class StaticEstimate(MemoryEstimate):
         self.layers = Layers.of(held, hidden, self._shape.heads, part.tp)
 
     def cache(self, part: GraphSpec) -> int:
-        return super().cache(part) + (part.slots + 1) * self._per_slot
+        if not part.task.generates:
+            return super().cache(part)
+        layout, blocks = cache_layout(part), scratch_block(part) + 1
+        return blocks * layout.bytes_per_block + (part.slots + 1) * layout.bytes_per_slot
 
     def adapters(self, part: GraphSpec) -> int:
         return self._adapters
@@ -67,9 +61,8 @@ class StaticEstimate(MemoryEstimate):
         return list(map(Bucket._make, GraphShapes(part).graphs()))
 
     def slot_cache_positions(self, part: GraphSpec) -> int:
-        if not part.task.generates:
-            return max(each.rows * each.width for each in PoolerShapes(part).batches)
-        return part.slots * round_up(part.max_len, SLOT_BLOCK) + SLOT_BLOCK
+        """Only a pooling model asks, whose activations count as its cache in CPU mode."""
+        return max(each.rows * each.width for each in PoolerShapes(part).batches)
 
 
 def _weights(model: Any, plan: Plan, part: GraphSpec) -> Iterator[tuple[str, int]]:

@@ -10,6 +10,7 @@ import torch
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.static import transformers_version
+from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import sharding
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
@@ -74,8 +75,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         if tokens > max(spec.prefill_buckets):
             yield f"an image's {tokens} tokens must be in one call; add a prefill bucket that long"
     if spec.taps:
-        summed = sharding.plan(model, spec).summed
-        blocks = {name.rpartition(".")[0] for name in summed if not name.endswith(".experts")}
+        blocks = sharding.plan_of(spec).summed_blocks
         for name in spec.taps:
             if name.rpartition(".")[0] in blocks:
                 yield f"each core has only a part of {name}; tap the module around it"
@@ -121,4 +121,4 @@ def joins_by_sums(spec: GraphSpec) -> bool:
 
 def reads_rank(spec: GraphSpec) -> bool:
     """Whether the graphs have a weight that tells each core which one it is."""
-    return has_exact_sampler(spec) or joins_by_sums(spec)
+    return has_exact_sampler(spec) or joins_by_sums(spec) or choice.divides_cache(spec)

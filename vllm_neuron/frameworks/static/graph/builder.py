@@ -17,17 +17,19 @@ from vllm_neuron.frameworks.static.graph import weights
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import (
     KVCache,
 )
+from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
 from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
-from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
+from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout, layer_caches
 from vllm_neuron.frameworks.static.graph.layers import input_embeds, int8
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler, treats_logits_alike
 from vllm_neuron.frameworks.static.graph.ops import WithoutValues
 from vllm_neuron.frameworks.static.graph.parallel import sharding
-from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives, split_layers
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.graph.parallel.splitting import split_layers
 from vllm_neuron.frameworks.static.graph.pooler import wrapped
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepare
@@ -53,7 +55,7 @@ def for_cpu(model: Any, spec: GraphSpec) -> Any:
     if spec.quantization:
         int8.convert(model, keeps_values=True)
     if spec.task.generates:
-        _add_cache_and_vectors(module, spec, Plan(1))
+        _add_cache_and_vectors(module, spec, None)
     if spec.lora:
         AdapterTable(spec, Plan(1)).attach(module)
     return module
@@ -85,13 +87,13 @@ def for_tracing(model: Any, spec: GraphSpec, cores: Collectives | None = None) -
     if not spec.task.generates:
         _require_static(module, next(iter(examples(spec).values())))
         return module
-    _add_cache_and_vectors(module, spec, plan)
+    _add_cache_and_vectors(module, spec, cores)
     module.cache.is_traced = True
     _require_static_decoder(module, spec)
     if support.reads_rank(spec):
         module.rank = torch.nn.Parameter(torch.zeros(1, dtype=torch.int32), requires_grad=False)
-    if cores and support.joins_by_sums(spec):
-        cores.rank_for_sums = lambda: module.rank
+        if cores:
+            cores.rank, cores.joins_by_sums = lambda: module.rank, support.joins_by_sums(spec)
     if sizes := InputBuilder(spec).sizes:
         module.exact_sampler = Sampler(sizes, cores if splits_logits else None)
     module.tap(spec.taps)
@@ -109,10 +111,10 @@ def without_buffers(model: Any) -> Any:
     return model
 
 
-def _add_cache_and_vectors(decoder: Decoder, spec: GraphSpec, plan: Plan) -> None:
+def _add_cache_and_vectors(decoder: Decoder, spec: GraphSpec, cores: Collectives | None) -> None:
     inputs = InputBuilder(spec)
-    sizes = inputs.scratch + 1, inputs.block_size, spec.slots + 1
-    decoder.cache = KVCache(layer_caches(spec, plan), *sizes)
+    layout = cache_layout(spec, is_split=bool(cores))
+    decoder.cache = KVCache(layout, inputs.scratch + 1, spec.slots + 1, cores)
     if spec.takes_vectors:
         input_embeds.attach(decoder, inputs.vision)
 
@@ -123,7 +125,7 @@ def _wrapped(model: Any, spec: GraphSpec, is_traced: bool) -> Any:
     if not spec.task.generates:
         return wrapped(prepare(model, spec), spec.model)
     decoder = Decoder(prepare(model, spec), spec.is_last_stage)
-    decoder.cache = KVCache(layer_caches(spec), 1, PIECE, 1)
+    decoder.cache = KVCache(CacheLayout.of(layer_caches(spec), PIECE), 1, 1)
     decoder.cache.is_traced = is_traced
     with torch.no_grad(), _refusing(model, "it cannot be checked at every position"):
         position = first_wrong_position(decoder, spec.max_len)
@@ -139,9 +141,9 @@ def _wrapped(model: Any, spec: GraphSpec, is_traced: bool) -> Any:
 def _require_static_decoder(decoder: Decoder, spec: GraphSpec) -> None:
     """A traced write copies its buffer, so this call gets a cache of one block and two slots."""
     whole, inputs = decoder.cache, InputBuilder(spec)(GraphShapes(spec).graphs()[0], [])
-    for name in {"slot_mapping", "block_table", "state_indices"} & inputs.keys():
+    for name in {"slot_mapping", "block_table", "window_tables", "state_indices"} & inputs.keys():
         inputs[name].zero_()
-    decoder.cache = KVCache(whole.layers, 1, whole.block_size, 2)
+    decoder.cache = KVCache(whole.layout, 1, 2, whole.cores)
     decoder.cache.is_traced = True
     _require_static(decoder, inputs)
     decoder.cache = whole

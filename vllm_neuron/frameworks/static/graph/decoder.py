@@ -12,14 +12,16 @@ from torch import Tensor
 from vllm_neuron.device.interface import LAST_SEEN
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph.attention import interface, llama4
+from vllm_neuron.frameworks.static.graph.attention.backend import AttentionBackend
 from vllm_neuron.frameworks.static.graph.attention.dense import DenseAttention
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
+from vllm_neuron.frameworks.static.graph.attention.paged import PagedAttention
 from vllm_neuron.frameworks.static.graph.context import ForwardContext, current
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.frameworks.static.graph.parallel import stage
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
-from vllm_neuron.model.architecture import has_attention_registry, has_recurrent_layers
+from vllm_neuron.model.architecture import attends_itself
 from vllm_neuron.sampling.graph_ops import take_rows
 
 
@@ -34,7 +36,7 @@ class Decoder(torch.nn.Module):
         self.has_bidirectional_tokens = False
         self.exact_sampler: Sampler | None = None
         self.rank: Tensor  # The weight that tells each core which one it is, if the graphs ask.
-        self.attends_itself = not (has_attention_registry(model) or has_recurrent_layers(model))
+        self.attends_itself = attends_itself(model)
         if not self.attends_itself:
             interface.adopt(model)
             llama4.mend(model)
@@ -65,7 +67,11 @@ class Decoder(torch.nn.Module):
         adapters: Tensor,
         logits_indices: Tensor,
         slot_mapping: Tensor,
-        block_table: Tensor,
+        block_table: Tensor | None = None,
+        window_tables: Tensor | None = None,
+        window_starts: Tensor | None = None,
+        pages: Tensor | None = None,
+        window_pages: Tensor | None = None,
         sampling_params: Tensor | None = None,
         state_indices: Tensor | None = None,
         query_lens: Tensor | None = None,
@@ -78,10 +84,7 @@ class Decoder(torch.nn.Module):
         inputs = DecoderInputs(*(given[name] for name in DecoderInputs._fields))
         if self.exact_sampler and sampling_params is not None:
             input_ids = self.exact_sampler.fed_back(input_ids, sampling_params)
-        last_seen = positions
-        if self.has_bidirectional_tokens and mm_positions is not None:
-            last_seen = mm_positions[..., LAST_SEEN]
-        context = ForwardContext(inputs, self.cache, DenseAttention(self.cache, inputs, last_seen))
+        context = ForwardContext(inputs, self.cache, self._backend(inputs))
         token = current.set(context)
         try:
             named = {"input_ids": input_ids.long(), "position_ids": positions.long()}
@@ -96,6 +99,13 @@ class Decoder(torch.nn.Module):
         if self.exact_sampler:
             return logits, self.exact_sampler(logits, input_ids, sampling_params, self.rank)
         return logits, *(context.tapped[name] for name in self._taps)
+
+    def _backend(self, inputs: DecoderInputs) -> AttentionBackend:
+        if inputs.pages is not None or inputs.window_pages is not None:
+            return PagedAttention(self.cache, inputs)
+        if self.has_bidirectional_tokens and inputs.mm_positions is not None:
+            return DenseAttention(self.cache, inputs, inputs.mm_positions[..., LAST_SEEN])
+        return DenseAttention(self.cache, inputs, inputs.positions)
 
 
 def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:

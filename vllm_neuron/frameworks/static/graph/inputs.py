@@ -13,9 +13,9 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import shapes
-from vllm_neuron.frameworks.static.graph.attention.backend import CachedRow
-from vllm_neuron.frameworks.static.graph.attention.dense import DenseAttention
-from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
+from vllm_neuron.frameworks.static.graph.attention import choice
+from vllm_neuron.frameworks.static.graph.attention.metadata import CachedRow, MetadataBuilder
+from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.shapes import Graph
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
@@ -26,7 +26,10 @@ class InputBuilder:
     def __init__(self, spec: GraphSpec) -> None:
         self._spec = spec
         self.block_size, self.scratch = shapes.block_size(spec), shapes.scratch_block(spec)
-        self.is_recurrent = any(layer.kind == "recurrent" for layer in layer_caches(spec))
+        layout = cache_layout(spec)
+        self.is_recurrent = bool(layout.states)
+        self._metadata = MetadataBuilder(layout, self.scratch)
+        self._decodes_over_pages = choice.decodes_over_pages(spec)
         self.vision = Vision.of(spec.model) if spec.takes_images else Vision()
         self._embeddings = prepared_meta_model(spec).get_input_embeddings().weight
         # The exact sampler's sizes. They are None if the graphs have no such sampler.
@@ -46,10 +49,12 @@ class InputBuilder:
             positions[index, :count] = np.arange(row.start, row.end)
             adapters[index] = 0 if row.adapter is None else row.adapter + 1
             logits_indices[index] = count - 1
-        cached = [CachedRow(row.start, row.end, self._blocks(row)) for row in rows]
+        cached = [CachedRow(row.start, row.end, self._tables(row)) for row in rows]
+        has_pages = self._decodes_over_pages and graph.is_decode
+        metadata = self._metadata.paged if has_pages else self._metadata.dense
         inputs = DecoderInputs(
             *map(torch.from_numpy, (input_ids, positions, adapters, logits_indices)),
-            **DenseAttention.metadata(cached, graph[1:], self.block_size, self.scratch),
+            **metadata(cached, *graph[1:]),
         )
         if not self._spec.is_first_stage:
             inputs = inputs._replace(hidden_states=self._hidden_states(graph, rows))
@@ -66,11 +71,11 @@ class InputBuilder:
             inputs = inputs._replace(sampling_params=settings)
         return inputs.by_name()
 
-    def _blocks(self, row: Row) -> Sequence[int]:
+    def _tables(self, row: Row) -> Sequence[Sequence[int]]:
         if self._spec.paging:
-            return row.blocks
+            return row.block_tables
         count = shapes.blocks_per_slot(self._spec)
-        return range(row.slot * count, (row.slot + 1) * count)
+        return [range(row.slot * count, (row.slot + 1) * count)]
 
     def _hidden_states(self, graph: Graph, rows: Sequence[Row]) -> Tensor:
         hidden = np.zeros((graph.batch, graph.width, self._embeddings.shape[1]), np.float32)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,15 +16,46 @@ from torch import Tensor
 
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, first_line
+from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
+from vllm_neuron.frameworks.static.graph.attention.layout import (
+    CacheLayout,
+    PlacedLayer,
+    cache_groups,
+)
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
-from vllm_neuron.frameworks.static.graph.parallel import stage
+from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
+from vllm_neuron.frameworks.static.graph.parallel.shards import Shard, evenly
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model import miniature
 from vllm_neuron.model.layers import LayerCache
+from vllm_neuron.model.locality import Locality
 from vllm_neuron.model.without_weights import WithoutWeights
+
+SLOT_BLOCK = 16  # A slot cache is stored in blocks too, of this many positions.
+
+
+def cache_layout(spec: GraphSpec, is_split: bool = True) -> CacheLayout:
+    """Returns the layout of one core's cache, or of the whole model's if it is not split."""
+    is_split = is_split and not choice.has_older_attention(spec)
+    caches = tuple(layer_caches(spec, sharding.plan_of(spec) if is_split else None))
+    block_size, groups = (
+        (spec.paging.block_size, spec.paging.groups) if spec.paging else (SLOT_BLOCK, (Locality(),))
+    )
+    reads_windows = not choice.has_own_attention(spec)
+    return _layout(caches, block_size, groups, reads_windows, choice.divides_cache(spec))
+
+
+_layout = functools.lru_cache(maxsize=32)(CacheLayout.of)
+
+
+def groups_of(spec: GraphSpec) -> tuple[Locality, ...]:
+    """Returns the cache groups of the whole model, which every stage of a pipeline shares."""
+    if not spec.task.generates or choice.has_own_attention(spec):
+        return (Locality(),)
+    return cache_groups(layer_caches(replace(spec, stage=None)))
 
 
 def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
@@ -35,8 +67,7 @@ def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
     whole, is_owned = _recorded(prepared_meta_model(spec)), stage.owns(spec)
     own = [index for index, layer in enumerate(whole) if is_owned(layer.module)]
     return [
-        layer._replace(
-            shapes=_on_one_core(layer, plan) if plan else layer.shapes,
+        (_on_one_core(layer, plan) if plan else layer)._replace(
             locality=localities[(miniature.layer_of(layer.module) or 0) % len(localities)],
             shares_with=None if layer.shares_with is None else layer.shares_with - own[0],
         )
@@ -44,25 +75,29 @@ def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
     ]
 
 
-def _on_one_core(layer: LayerCache, plan: Plan) -> tuple[tuple[int, ...], ...]:
+def _on_one_core(layer: LayerCache, plan: Plan) -> LayerCache:
     """A cache is divided as the weight is that makes its contents."""
 
-    def share(whole: int, *weights: str) -> int:
-        names = (f"{layer.module}.{each}" for each in weights)
-        cut = next((plan.cuts[name] for name in names if name in plan.cuts), None)
-        return whole * cut.share.width // cut.share.whole if cut else whole
+    def shard(*weights: str) -> Shard | None:
+        cuts = (plan.cuts.get(f"{layer.module}.{each}") for each in weights)
+        return next((cut.share for cut in cuts if cut), None)
+
+    def part(whole: int, of: Shard | None) -> int:
+        return whole * of.width // of.whole if of else whole
 
     first, *rest = layer.shapes[0]
     if layer.kind == "recurrent" and len(rest) == 1:  # A convolution's last inputs.
-        return ((first, share(rest[0], "conv1d.weight", "conv.weight")),)
+        return layer._replace(
+            shapes=((first, part(rest[0], shard("conv1d.weight", "conv.weight"))),)
+        )
     if layer.kind == "recurrent":
-        return ((share(first, "A_log"), *rest),)
-    is_split = any(name.startswith(f"{layer.module}.") for name in plan.summed)
-    if layer.kind == "latent" or not is_split or f"{layer.module}.k_proj" in plan.joined:
-        return layer.shapes
-    if f"{layer.module}.k_proj.weight" in plan.cuts:
-        return tuple((share(heads, "k_proj.weight"), size) for heads, size in layer.shapes)
-    return tuple((heads // plan.tp, size) for heads, size in layer.shapes)  # A fused projection.
+        return layer._replace(shapes=((part(first, shard("A_log")), *rest),))
+    is_split = layer.module in plan.summed_blocks and f"{layer.module}.k_proj" not in plan.joined
+    if layer.kind == "latent" or not is_split:
+        return layer._replace(copies=plan.tp)
+    keys = shard("k_proj.weight") or evenly(first, plan.tp)  # A fused projection divides evenly.
+    shapes = tuple((part(heads, keys), size) for heads, size in layer.shapes)
+    return layer._replace(shapes=shapes, copies=keys.copies(plan.tp))
 
 
 @functools.lru_cache(maxsize=4)
@@ -77,16 +112,15 @@ def _recorded(model: Any) -> list[LayerCache]:
             f"{type(model).__name__} cannot run as static graphs: it fails on our attention and "
             f"cache ({first_line(error)}). Serve it with another backend."
         ) from error
-    return recorder.layers
+    return recorder.seen
 
 
 class _Recorder(KVCache):
     """A cache that stores nothing, and notes what it is asked to store."""
 
-    layers: list[LayerCache]
-
     def __init__(self, model: Any) -> None:
-        super().__init__([], blocks=1, block_size=1, slots=1)
+        super().__init__(CacheLayout.of([], block_size=1), blocks=1, slots=1)
+        self.seen: list[LayerCache] = []
         self._modules_by_name = dict(model.named_modules())
         self._running: list[str] = []
         self._stored: dict[int, tuple[Tensor, Tensor]] = {}
@@ -109,17 +143,21 @@ class _Recorder(KVCache):
         name, shapes = self._running[-1], tuple((e.shape[1], e.shape[3]) for e in (key, value))
         layer = LayerCache("attention", name, shapes, key.dtype, shares_with=next(same, None))
         is_latent = hasattr(self._modules_by_name[name], "caches_latent")
-        self.layers.append(layer._replace(kind="latent") if is_latent else layer)
+        self._note(layer._replace(kind="latent") if is_latent else layer)
         self._stored[index] = key, value
 
-    def gather(self, index: int, block_table: Tensor) -> tuple[Tensor, Tensor]:
+    def gather(self, index: int, table: Tensor, is_whole: bool = True) -> tuple[Tensor, Tensor]:
         return self._stored[index]
 
     def read_state(
         self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype
     ) -> Tensor:
-        self.layers.append(LayerCache("recurrent", self._running[-1], (shape,), dtype))
+        self._note(LayerCache("recurrent", self._running[-1], (shape,), dtype))
         return torch.zeros(1, *shape, dtype=dtype)
 
     def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
         pass
+
+    def _note(self, cache: LayerCache) -> None:
+        self.seen.append(cache)
+        self.layout.layers.append(PlacedLayer(cache, 0, False, (), 1))

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.frameworks.static.graph.attention import choice
+from vllm_neuron.frameworks.static.graph.attention.metadata import MetadataBuilder
+from vllm_neuron.frameworks.static.graph.layer_caches import SLOT_BLOCK, cache_layout
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.machine.hardware import CORE_BYTES
 from vllm_neuron.model.architecture import experts_per_token
 
-# A slot cache is stored in blocks too, of this many positions.
-SLOT_BLOCK = 16
 # Longer prompts run in pieces, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
 _TILE, _CPU_STEP = 128, 4
@@ -21,6 +24,9 @@ _TILE, _CPU_STEP = 128, 4
 _CALL_COST = 24
 _SHORTEST_DECODE = 512  # A shorter span would save too little time to be worth another graph.
 _FEW_ROWS = 4  # On Trn1, fewer rows than this gathered their experts no faster.
+# The most positions in a list of pages, unless one row has more. A graph's scratchpad holds a
+# layer's share of them, and a call that reads this many gains little from more.
+_LONGEST_LIST = 2**20
 _PACKED_PROMPTS = 4  # A compiled graph takes up to this many short prompts in one call.
 
 
@@ -31,7 +37,13 @@ class Graph(NamedTuple):
     batch: int
     # The number of tokens in each row.
     width: int
-    context_len: int  # The number of cache positions that each row attends to.
+    # The number of cache positions that each row attends to. With the paged attention backend it is
+    # their average, since the rows share one list of pages.
+    context_len: int
+
+    @property
+    def is_decode(self) -> bool:
+        return self.kind in ("decode", "verify")
 
     @property
     def logits_per_row(self) -> int:
@@ -56,7 +68,9 @@ class GraphShapes:
         self.verify_width = spec.lookahead + 1
         self._is_cpu = spec.cpu
         model = prepared_meta_model(spec)
-        self._has_head = spec.is_last_stage
+        self._has_head, self.is_paged = spec.is_last_stage, choice.decodes_over_pages(spec)
+        self._layout = cache_layout(spec)
+        self._metadata = MetadataBuilder(self._layout, scratch_block(spec))
 
         def context_lens(sizes: Sequence[int]) -> list[int]:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
@@ -65,6 +79,7 @@ class GraphShapes:
         # The spans of the decode graphs, by their batch size.
         self._decode_context_lens: dict[int, list[int]]
         self._packed: Graph | None = None
+        self._gathering: set[int] = set()  # The batch sizes that gather their experts.
         if spec.cpu:
             widths = covering(range(_CPU_STEP, longest, _CPU_STEP), longest)
             self.widths = self.scoring_widths = sorted(spec.prefill_buckets or widths)
@@ -92,13 +107,40 @@ class GraphShapes:
                 batch = min(batch, self.widths[-1] // width)
             if batch > 1 and width <= _TILE:
                 self._packed = Graph("prefill", batch, width, round_up(width, self.block))
+        if self.is_paged:
+            self._decode_context_lens = self._list_lengths(spec, model)
 
-    def decode(self, rows: Sequence[Row]) -> Graph:
-        """Returns the smallest graph that decodes or verifies all of ``rows`` in one call."""
+    def decodes(self, rows: Sequence[Row]) -> list[tuple[Graph, Sequence[Row]]]:
+        """Returns the calls that decode or verify these Rows, each with its cheapest graph.
+
+        It is one call, unless their pages outgrow the longest list.
+        """
         width = self.verify_width if any(len(row.tokens) > 1 for row in rows) else 1
-        batch = fit(list(self._decode_context_lens), len(rows))
-        context_len = fit(self._decode_context_lens[batch], max(row.end for row in rows))
-        return Graph("verify" if width > 1 else "decode", batch, width, context_len)
+        kind, by_batch = "verify" if width > 1 else "decode", self._decode_context_lens
+        if not self.is_paged:
+            batch = fit(list(by_batch), len(rows))
+            return [
+                (
+                    Graph(kind, batch, width, fit(by_batch[batch], self.context_len(rows, batch))),
+                    rows,
+                )
+            ]
+        holding = [
+            Graph(kind, batch, width, fit(lens, needed))
+            for batch, lens in by_batch.items()
+            if batch >= len(rows) and (needed := self.context_len(rows, batch)) <= lens[-1]
+        ]
+        if holding:
+            return [(min(holding, key=self._read_bytes), rows)]
+        by_length = sorted(rows, key=lambda row: row.end)
+        return self.decodes(by_length[::2]) + self.decodes(by_length[1::2])
+
+    def context_len(self, rows: Sequence[Row], batch: int) -> int:
+        """Returns the shortest context_len with which a decode of that batch holds these Rows."""
+        if not self.is_paged:
+            return max(row.end for row in rows)
+        pages = sum(self._metadata.pages_of(row.start, row.end) for row in rows)
+        return -(-pages // batch) * self._layout.page_size
 
     def prefill(self, count: int, end: int, scores: bool) -> Graph:
         """Returns the smallest graph for ``count`` tokens that end at position ``end``.
@@ -150,8 +192,50 @@ class GraphShapes:
         all_graphs += [self._packed] if self._packed else []
         by_shapes: dict[tuple[int, ...], Graph] = {}
         for graph in all_graphs:
-            by_shapes.setdefault((*graph[1:], graph.logits_per_row), graph)
+            read = min(
+                graph.context_len, self._metadata.longest_read(graph.width) or graph.context_len
+            )
+            if has_pages := self.is_paged and graph.is_decode:
+                read = round_up(read, self._layout.page_size)
+            shape = graph.batch, graph.width, read, graph.logits_per_row, has_pages
+            by_shapes.setdefault(shape, graph)
         return list(by_shapes.values())
+
+    def _list_lengths(self, spec: GraphSpec, model: Any) -> dict[int, list[int]]:
+        """Returns the context_lens of each batch size of the paged backend, both ascending."""
+        page = self._layout.page_size
+        row = min(spec.max_len, self._metadata.longest_read(self.verify_width) or spec.max_len)
+        row = round_up(row, page)
+        # Only rows that share a prefix can list more than a core has room for.
+        most = max(min(_LONGEST_LIST, CORE_BYTES // max(self._layout.bytes_per_token, 1)), row)
+
+        def lens(batch: int, sizes: Sequence[int]) -> list[int]:
+            longest = min(row, round_up(-(-most // batch), page))
+            return covering([round_up(size, page) for size in sizes], longest)
+
+        def from_(smallest: int, factor: int) -> list[int]:
+            return [] if spec.few_buckets else geometric_buckets(min(smallest, row), row, factor)
+
+        *smaller, whole = self._decode_context_lens
+        by_batch = {whole: lens(whole, spec.decode_buckets or from_(_SHORTEST_DECODE, 2))}
+        self._gathering = {each for each in smaller if _gathers_experts(model, each)}
+        for batch in smaller:
+            if (
+                spec.stages and batch == smaller[-1]
+            ):  # This is the batch that a pipeline mostly runs.
+                by_batch = {whole: by_batch[whole][-1:]}
+                by_batch[batch] = lens(batch, spec.decode_buckets or from_(_SHORTEST_DECODE, 2))
+            elif batch in self._gathering or self._layout.bytes_per_slot:
+                by_batch[batch] = lens(batch, from_(_SHORTEST_DECODE * (4 if batch == 1 else 1), 4))
+            else:  # Further rows cost little, so it needs only lists shorter than a full batch's.
+                by_batch[batch] = lens(batch, from_(_SHORTEST_DECODE // 2, 4))[:2]
+        return dict(sorted(by_batch.items()))
+
+    def _read_bytes(self, graph: Graph) -> tuple[int, ...]:
+        """Orders graphs by what they read. Gathering fewer experts outweighs any cache."""
+        row = graph.context_len * self._layout.bytes_per_token + 2 * self._layout.bytes_per_slot
+        experts = graph.batch if graph.batch in self._gathering else sys.maxsize
+        return experts, graph.batch * row, graph.batch
 
 
 def block_size(spec: GraphSpec) -> int:
@@ -179,11 +263,15 @@ def _decode_context_lens(spec: GraphSpec, model: Any, full: list[int]) -> dict[i
     context_lens = {max(spec.slots // 4, 1): fewer, spec.slots: full}
     if spec.stages:  # Each stage works on a share of the sequences at a time.
         context_lens = {spec.slots: full[-1:], -(-spec.slots // spec.steps_in_flight): full}
-    block = next(filter(moe.is_stacked, model.modules()), None)
-    if block and block.method is moe.Method.FASTEST:
-        # A lone row gets graphs of its own if it then reads far fewer experts.
-        picks, count, small = experts_per_token(model.config), block.num_experts, min(context_lens)
-        is_quick = small <= _FEW_ROWS and moe.gathering_wins(small * picks, count)
-        if moe.gathering_wins(picks, count) and not is_quick:
-            context_lens[1] = fewer
+    # A lone row gets graphs of its own if it then reads far fewer experts.
+    small = min(context_lens)
+    if _gathers_experts(model, 1) and not (small <= _FEW_ROWS and _gathers_experts(model, small)):
+        context_lens[1] = fewer
     return dict(sorted(context_lens.items()))
+
+
+def _gathers_experts(model: Any, rows: int) -> bool:
+    block = next(filter(moe.is_stacked, model.modules()), None)
+    if not (block and block.method is moe.Method.FASTEST):
+        return False
+    return moe.gathering_wins(rows * experts_per_token(model.config), block.num_experts)

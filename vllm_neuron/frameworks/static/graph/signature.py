@@ -25,10 +25,16 @@ class DecoderInputs(NamedTuple):
     positions: Tensor  # [B, T]
     adapters: Tensor  # [B]: each row's index in the table of LoRA adapters, or 0 for none.
     logits_indices: Tensor  # [B, 1 or T]: the positions whose logits are wanted.
-    # The attention backend makes and reads these.
-    slot_mapping: Tensor  # [B, T]: each token's place in the cache, as block * size + offset.
-    block_table: Tensor  # [B, blocks]: the blocks that each row attends to.
+    # attention/metadata.py makes the next six. The dense backend has a row of each table for each
+    # row of the batch. The paged one has a row for each of P pages.
+    slot_mapping: Tensor  # [groups, B, T, 2]: each token's block in the cache, and its offset.
     # A graph has the others only if it needs them.
+    block_table: Tensor | None = None  # [B or P, blocks], for layers that read a whole sequence.
+    window_tables: Tensor | None = None  # [groups, B or P, blocks], for layers with a window.
+    window_starts: Tensor | None = None  # [B]: the first position in each row of those tables.
+    # [P, 3]: each page's row of the batch or -1, its first position, and that of the row's queries.
+    pages: Tensor | None = None
+    window_pages: Tensor | None = None
     sampling_params: Tensor | None = None  # The exact sampler's, as in sampling/graph_format.py.
     state_indices: Tensor | None = None  # [B]: the slot that has each row's recurrent states.
     query_lens: Tensor | None = None  # [B]: each row's real tokens, for recurrent layers.
@@ -40,7 +46,9 @@ class DecoderInputs(NamedTuple):
     def of_prompt(cls, length: int) -> DecoderInputs:
         """Returns inputs for some prompt of that length, in a cache of one block and one slot."""
         at, zero = torch.arange(length)[None], torch.zeros(1, dtype=torch.long)
-        return cls(at + 1, at, zero, at, at, zero[None], None, zero, zero + length)
+        slot_mapping = torch.stack([0 * at, at], 2)[None]
+        made = cls(at + 1, at, zero, at, slot_mapping, zero[None])
+        return made._replace(state_indices=zero, query_lens=zero + length)
 
     def by_name(self) -> dict[str, Tensor]:
         return {name: each for name, each in self._asdict().items() if each is not None}

@@ -32,6 +32,7 @@ from vllm_neuron.frameworks.static.runtime.nxd import (
     NxDParallelState,
     mappings,
     mock_distributed,
+    xla_model,
 )
 
 _FILE = "graphs.pt"
@@ -49,6 +50,12 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     module = builder.to_trace(spec, cores)
     cores.gather = mappings.gather_from_tensor_model_parallel_region
     cores.sum = mappings.reduce_from_tensor_model_parallel_region
+    cores.gather_among = lambda share, dim, size: xla_model.all_gather(
+        share, dim, groups=cores.groups(size), pin_layout=False
+    )
+    cores.sum_among = lambda part, size: xla_model.all_reduce(
+        "sum", part, groups=cores.groups(size), pin_layout=False
+    )
     # NxD reads this variable at a tensor-parallel degree of 4.
     os.environ["LOCAL_WORLD_SIZE"] = str(spec.tp)
     # Without mock_distributed, NxD would use any process group that already exists, such as the one

@@ -99,7 +99,8 @@ class StaticDevice(Device):
         if inputs.sizes:
             exact_sampler.restart_counts(rows, self.runtime.states, inputs.sizes, self._queue.wait)
         if decodes := list(filter(self._is_decode, rows)):
-            self._run(shapes.decode(decodes), decodes, calls)
+            for graph, together in shapes.decodes(decodes):
+                self._run(graph, together, calls)
         for group in self._groups([row for row in rows if not self._is_decode(row)]):
             self._prefill(group, calls)
         return partial(calls.results, rows)
@@ -158,8 +159,13 @@ class StaticDevice(Device):
             head, rest = split(rest, count)
             self._run(shapes.prefill(len(head.tokens), head.end, scores), [head], calls)
 
-    def _run(self, smallest: Graph, rows: list[Row], calls: StepCalls) -> None:
-        sizes = len(rows), max(len(row.tokens) for row in rows), max(row.end for row in rows)
+    def _run(self, smallest: Graph, rows: Sequence[Row], calls: StepCalls) -> None:
+        context_len = max(row.end for row in rows)
+        if smallest.is_decode:
+            context_len = self._shapes.context_len(rows, smallest.batch)
+        # A list's length is an average over its batch, so a smaller batch may not hold it.
+        batch = smallest.batch if smallest.is_decode and self._shapes.is_paged else len(rows)
+        sizes = batch, max(len(row.tokens) for row in rows), context_len
         graph = Graph(*self._choice.choose(Bucket(*smallest), *sizes, rows[0].in_largest_graph))
         bucket = graph.width if graph.kind in ("prefill", "score") else graph.context_len
         real = sum(len(row.tokens) for row in rows)

@@ -17,5 +17,13 @@ if _TRACERS not in sys.modules and not importlib.util.find_spec(_TRACERS):
 from neuronx_distributed import ModelBuilder, NxDModel, NxDParallelState
 from neuronx_distributed.parallel_layers import mappings
 from neuronx_distributed.trace.mock_torchdist import mock_distributed
+from torch_xla.core import xla_model
 
-__all__ = ["ModelBuilder", "NxDModel", "NxDParallelState", "mappings", "mock_distributed"]
+__all__ = [
+    "ModelBuilder",
+    "NxDModel",
+    "NxDParallelState",
+    "mappings",
+    "mock_distributed",
+    "xla_model",
+]

@@ -90,7 +90,11 @@ def _completed(
 ) -> Row:
     """Gives the Row the features that the Spec has. Consecutive numbers get different ones."""
     blocks = -(-spec.max_len // inputs.block_size)
-    row.blocks = [(row.slot * blocks + index) % inputs.scratch for index in range(blocks)]
+    groups = len(spec.paging.groups) if spec.paging else 1
+    firsts = ((row.slot * groups + group) * blocks for group in range(groups))
+    row.blocks, *row.other_blocks = (
+        [(first + at) % inputs.scratch for at in range(blocks)] for first in firsts
+    )
     row.adapter = [None, *range(ADAPTERS)][number % (ADAPTERS + 1)] if spec.lora else None
     width = prepared_meta_model(spec).get_input_embeddings().weight.shape[1]
     vectors = chance.standard_normal((len(row.tokens), width), np.float32)

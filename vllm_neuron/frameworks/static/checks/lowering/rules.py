@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from vllm_neuron.frameworks.static.checks.lowering.hlo import Instruction, Lowered
 from vllm_neuron.frameworks.static.graph.layers import moe
-from vllm_neuron.frameworks.static.graph.shapes import block_size
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model.config import load_config
 
@@ -152,10 +151,8 @@ def _passes_over_state(graph: Lowered) -> str | None:
 def _padding_reads_writes(graph: Lowered) -> str | None:
     if graph.kind not in _DECODERS:
         return None
-    padding, block = DecoderInputs(**graph.inputs), block_size(graph.spec)
-    is_written = (
-        padding.slot_mapping == padding.block_table[:, :1] * block + padding.positions
-    ).any()
+    padding = DecoderInputs(**graph.inputs)
+    is_written = (padding.slot_mapping[..., 1] == padding.positions).any()
     return "padding that reads the position which it writes" if is_written else None
 
 

@@ -24,6 +24,12 @@ def lower(spec: GraphSpec) -> list[Lowered]:
     if spec.tp > 1:  # xla_model.all_reduce would do nothing, as this process has one device.
         cores.sum = lambda part: _XLA._xla_all_reduce("sum", part, 1.0, group, False)
         cores.gather = lambda share: xla_model.all_gather(share, -1, group, pin_layout=False)
+        cores.sum_among = lambda part, size: _XLA._xla_all_reduce(
+            "sum", part, 1.0, cores.groups(size), False
+        )
+        cores.gather_among = lambda share, dim, size: xla_model.all_gather(
+            share, dim, cores.groups(size), pin_layout=False
+        )
     graphs = [_lower(module, spec, *each) for each in builder.examples(spec).items()]
     _XLA._clear_pending_irs(str(torch_xla.device()))
     return graphs

@@ -29,6 +29,8 @@ class XlaCores:
         self._module = module = builder.to_trace(spec, cores).to("meta")
         cores.sum = lambda part: torch.stack(self._exchange(part)).sum(0)
         cores.gather = lambda share: torch.cat(self._exchange(share), -1)
+        cores.sum_among = lambda part, size: torch.stack(self._exchange(part, size)).sum(0)
+        cores.gather_among = lambda share, dim, size: torch.cat(self._exchange(share, size), dim)
         self.plan, self.weights = core_weights.read(spec)
         self._places = [
             (table, leaf, f"{owner}.{leaf}".lstrip("."))
@@ -75,14 +77,16 @@ class XlaCores:
         finally:
             self._end_turn()
 
-    def _exchange(self, tensor: Tensor) -> list[Tensor]:
+    def _exchange(self, tensor: Tensor, size: int = 0) -> list[Tensor]:
+        """Returns what every core gave, or every one in this core's group of that size."""
         rank, index = self._rank, len(self._posted[self._rank])
         self._posted[rank].append(tensor)
         self._end_turn()
         self._begin_turn(rank)
         if self._errors:
             raise RuntimeError("Another core has failed.")
-        return [each[index] for each in self._posted]
+        first = rank - rank % size if size else 0
+        return [each[index] for each in self._posted[first : first + size or None]]
 
     def _begin_turn(self, rank: int) -> None:
         self._turns[rank].acquire()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout, PlacedLayer
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 
 
 class Scoring(NamedTuple):
@@ -21,16 +23,8 @@ class Scoring(NamedTuple):
         return scores if self.softcap is None else torch.tanh(scores / self.softcap) * self.softcap
 
 
-class CachedRow(NamedTuple):
-    """The positions that a row of the batch computes, and the blocks that hold its sequence."""
-
-    start: int
-    end: int
-    blocks: Sequence[int]
-
-
 class AttentionBackend(Protocol):
-    """One is made for each call, from the inputs that its ``metadata`` made on the host."""
+    """One is made for each call, from the inputs that metadata.py made on the host."""
 
     def attend(
         self, index: int, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
@@ -39,3 +33,10 @@ class AttentionBackend(Protocol):
 
         The tensors and the result are [B, heads, T, size].
         """
+
+
+def table_of(layer: PlacedLayer, layout: CacheLayout, inputs: DecoderInputs) -> Tensor:
+    """Returns the blocks that a layer reads, with a row for each row of the batch or each page."""
+    table = inputs.window_tables if layer.is_local else inputs.block_table
+    assert table is not None
+    return table[layout.local_groups.index(layer.group)] if layer.is_local else table

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_neuron.frameworks.static.graph.attention import mla
-from vllm_neuron.frameworks.static.graph.attention.backend import CachedRow, Scoring
+from vllm_neuron.frameworks.static.graph.attention.backend import Scoring, table_of
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model.locality import Locality
@@ -28,47 +26,41 @@ class DenseAttention:
         self._cache, self._inputs, self._last_seen = cache, inputs, last_seen
         self._masks: dict[Locality, Tensor] = {}
 
-    @staticmethod
-    def metadata(
-        rows: Sequence[CachedRow], shape: tuple[int, int, int], block_size: int, scratch: int
-    ) -> dict[str, Tensor]:
-        """Returns its inputs for a graph of that batch, width and context length.
-
-        Padding has position 0, and writes to the last position of the ``scratch`` block. If it read
-        a position that several rows write, the real rows' results could vary from run to run.
-        """
-        batch, width, context_len = shape
-        slots = np.full((batch, width), (scratch + 1) * block_size - 1, np.int32)
-        table = np.full((batch, context_len // block_size), scratch, np.int32)
-        for index, row in enumerate(rows):
-            used = -(-row.end // block_size)
-            table[index, :used] = row.blocks[:used]
-            blocks, offsets = np.divmod(np.arange(row.start, row.end), block_size)
-            slots[index, : len(blocks)] = table[index, blocks] * block_size + offsets
-        return {"slot_mapping": torch.from_numpy(slots), "block_table": torch.from_numpy(table)}
-
     def attend(
         self, index: int, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         key, value = self.exchange(index, key, value)
-        layer = self._cache.layers[index]
-        mix = partial(self._mix, self.mask(layer.locality, query.dtype), scoring)
-        if layer.kind == "latent":
+        layer = self._cache.layout.layers[index]
+        mix = partial(
+            self._mix, self.mask(layer.cache.locality, layer.is_local, query.dtype), scoring
+        )
+        if layer.cache.kind == "latent":
             return mla.attend(module, query, key, value, mix)
         return mix(query, key, value)
 
     def exchange(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Caches a layer's new keys and values, and returns all that it attends to."""
         self._cache.store(index, key, value, self._inputs.slot_mapping)
-        return self._cache.gather(index, self._inputs.block_table)
+        layout = self._cache.layout
+        return self._cache.gather(index, table_of(layout.layers[index], layout, self._inputs))
 
-    def mask(self, locality: Locality, dtype: torch.dtype) -> Tensor:
-        """Returns the mask [B, 1, T, cached positions] that is added to the scores."""
+    def mask(self, locality: Locality, is_local: bool, dtype: torch.dtype) -> Tensor:
+        """Returns the mask [B, 1, T, positions in the table] that is added to the scores."""
         if locality not in self._masks:
-            queries = self._inputs.positions[:, None, :, None]
-            length = self._inputs.block_table.shape[1] * self._cache.block_size
+            queries, last = (
+                self._inputs.positions[:, None, :, None],
+                self._last_seen[:, None, :, None],
+            )
+            starts = self._inputs.window_starts
+            table = self._inputs.window_tables if is_local else self._inputs.block_table
+            assert table is not None
+            length = table.shape[-1] * self._cache.layout.block_size
             keys = torch.arange(length, device=queries.device, dtype=queries.dtype)
-            visible = locality.visible(queries, keys, self._last_seen[:, None, :, None])
+            if is_local and starts is not None:
+                first = starts[:, None, None, None]
+                # Padding has position 0, and would give NaN if it saw no key at all.
+                keys, queries, last = keys + first, queries.maximum(first), last.maximum(first)
+            visible = locality.visible(queries, keys, last)
             # In float16, another request's large key could outweigh any finite mask.
             self._masks[locality] = torch.where(visible, 0.0, -torch.inf).to(dtype)
         return self._masks[locality]

@@ -52,8 +52,8 @@ class OwnAttention(transformers.DynamicCache):
 
 def own_attention_inputs(model: Any) -> dict[str, Any]:
     """Returns the extra arguments for such a model. It takes one mask for all of its layers."""
-    layers = current.get().cache.layers
-    mask = _dense().mask(layers[0].locality if layers else Locality(), model.dtype)
+    layers = current.get().cache.layout.layers
+    mask = _dense().mask(layers[0].cache.locality if layers else Locality(), False, model.dtype)
     return {"attention_mask": mask, **cache_inputs(model, OwnAttention())}
 
 

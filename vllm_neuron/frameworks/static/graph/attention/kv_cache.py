@@ -1,18 +1,17 @@
-"""The buffers that hold what a model's layers cache.
+"""The buffers that hold what a model's layers cache, as layout.py lays them out.
 
-An attention layer has one for keys and one for values, of [blocks, block size, heads, head size].
-A recurrent state's buffer has a row for each slot, and a spare one for padding rows.
+Keys and values lie in buffers of [blocks, positions, heads, head size]. A recurrent state's buffer
+has a row for each slot. The last block and the last slot are spare ones, for padding.
 """
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_neuron.model.layers import LayerCache
+from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout, Placement
+from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.sampling.graph_ops import with_slots_written
 
 
@@ -23,48 +22,65 @@ class KVCache(torch.nn.Module):
     """
 
     def __init__(
-        self, layers: Sequence[LayerCache], blocks: int, block_size: int, slots: int
+        self, layout: CacheLayout, blocks: int, slots: int, cores: Collectives | None = None
     ) -> None:
         super().__init__()
-        self.layers, self.block_size, self.is_traced = layers, block_size, False
-        for index, layer in enumerate(layers):
-            rows = (slots,) if layer.kind == "recurrent" else (blocks, block_size)
-            for part, shape in enumerate(layer.shapes if layer.shares_with is None else ()):
-                self.register_buffer(f"kv{index}_{part}", zeros((*rows, *shape), layer.dtype))
+        self.layout, self.cores, self.is_traced = layout, cores or Collectives(1), False
+        self._scratch = blocks - 1
+        for count, buffers in (blocks, layout.blocks), (slots, layout.states):
+            for name, (shape, dtype) in buffers.items():
+                self.register_buffer(name, zeros((count, *shape), dtype))
 
     def store(self, index: int, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
         """Stores a layer's new keys and values, each of [B, heads, T, size]."""
-        if self.layers[index].shares_with is not None:
+        layer = self.layout.layers[index]
+        if layer.cache.shares_with is not None:
             return
-        slots = slot_mapping.flatten().long()
-        for part, new in enumerate((key, value)):
-            name, rows = f"kv{index}_{part}", new.transpose(1, 2).flatten(0, 1)
-            buffer = self.get_buffer(name)
+        blocks, offsets = slot_mapping[layer.group].flatten(0, 1).unbind(1)
+        own = layer.placements[0].shape[0]
+        if layer.sharers > 1:  # A core writes the others' tokens where padding goes.
+            offsets = offsets - self.cores.place_among(layer.sharers) * own
+            is_own = (offsets >= 0) & (offsets < own)
+            blocks = torch.where(is_own, blocks, self._scratch)
+            offsets = torch.where(is_own, offsets, own - 1)
+        for placement, new in zip(layer.placements, (key, value), strict=True):
+            buffer, rows = self.get_buffer(placement.buffer), new.transpose(1, 2).flatten(0, 1)
+            slots = (_in_buffer(blocks, placement) * own + offsets).long()
+            by_slot = buffer.view(-1, *placement.shape[1:])
             if self.is_traced:
-                written = buffer.flatten(0, 1).index_copy(0, slots, rows)
-                setattr(self, name, written.view(buffer.shape))
+                written = by_slot.index_copy(0, slots, rows)
+                setattr(self, placement.buffer, written.view(buffer.shape))
             else:
-                buffer.flatten(0, 1).index_copy_(0, slots, rows)
+                by_slot.index_copy_(0, slots, rows)
 
-    def gather(self, index: int, block_table: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the keys and the values in those blocks, each as [B, heads, positions, size]."""
-        owner = self.layers[index].shares_with
+    def gather(self, index: int, table: Tensor, is_whole: bool = True) -> tuple[Tensor, Tensor]:
+        """Returns the keys and the values in a table's blocks, as [rows, heads, positions, size].
 
-        def read(part: int) -> Tensor:
-            buffer = self.get_buffer(f"kv{index if owner is None else owner}_{part}")
-            held = buffer.index_select(0, block_table.flatten())
-            return held.view(len(block_table), -1, *buffer.shape[2:]).transpose(1, 2)
-
-        return read(0), read(1)
+        Unless ``is_whole`` is set, it has only the positions of each block that this core holds.
+        """
+        layer, held = self.layout.layers[index], []
+        for placement in layer.placements:
+            blocks = self.get_buffer(placement.buffer).view(-1, *placement.shape)
+            held.append(blocks.index_select(0, _in_buffer(table.flatten(), placement)))
+        if is_whole and layer.sharers > 1:
+            both, size = (
+                self.cores.gather_among(torch.cat(held, 3), 1, layer.sharers),
+                held[0].shape[3],
+            )
+            held = [both[..., :size], both[..., size:]]
+        key, value = (
+            each.reshape(len(table), -1, *each.shape[2:]).transpose(1, 2) for each in held
+        )
+        return key, value
 
     def read_state(
         self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype
     ) -> Tensor:
         """``shape`` and ``dtype`` are the state's, which layer_caches.py learns from this call."""
-        return self.get_buffer(f"kv{index}_0").index_select(0, slots)
+        return self.get_buffer(self._state(index)).index_select(0, slots)
 
     def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
-        buffer = self.get_buffer(name := f"kv{index}_0")
+        buffer = self.get_buffer(name := self._state(index))
         if self.is_traced:
             setattr(self, name, with_slots_written(buffer, slots, states))
         else:
@@ -74,8 +90,15 @@ class KVCache(torch.nn.Module):
         for name, buffer in list(self.named_buffers()):
             setattr(self, name, zeros(tuple(buffer.shape), buffer.dtype))
 
+    def _state(self, index: int) -> str:
+        return self.layout.layers[index].placements[0].buffer
+
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Allocates zeros through NumPy, whose zeros take no memory until they are written."""
     as_bytes = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
     return torch.from_numpy(as_bytes).view(dtype)
+
+
+def _in_buffer(blocks: Tensor, placement: Placement) -> Tensor:
+    return blocks if placement.parts == 1 else blocks * placement.parts + placement.part

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Mix = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 _PARTS = {"kv_a_proj_with_mqa", "kv_a_layernorm", "kv_b_proj", "o_proj"}
 _QUERY_PARTS = {"q_proj", "q_a_proj", "q_a_layernorm", "q_b_proj"}
 # From this many new tokens on, expanding the cache takes less work than widening every query.
@@ -29,13 +31,7 @@ def adopt(model: Any) -> None:
         layer.caches_latent = True
 
 
-def attend(
-    layer: Any,
-    query: Tensor,
-    latent: Tensor,
-    rotated: Tensor,
-    mix: Callable[[Tensor, Tensor, Tensor], Tensor],
-) -> Tensor:
+def attend(layer: Any, query: Tensor, latent: Tensor, rotated: Tensor, mix: Mix) -> Tensor:
     """Attends to the cached ``latent`` and ``rotated`` keys, both [B, 1, L, size].
 
     ``mix`` is plain attention. It takes and returns tensors of [B, heads, positions, size].
@@ -46,6 +42,12 @@ def attend(
         expanded = layer.kv_b_proj(latent[:, 0]).unflatten(2, (heads, -1)).transpose(1, 2)
         keys = torch.cat([expanded[..., :plain], rotated.expand(-1, heads, -1, -1)], 3)
         return mix(query, keys, expanded[..., plain:])
+    return attend_folded(layer, query, latent, rotated, mix)
+
+
+def attend_folded(layer: Any, query: Tensor, latent: Tensor, rotated: Tensor, mix: Mix) -> Tensor:
+    """Folds the expansion into the queries and the results, so that the latent serves as it is."""
+    heads, plain = query.shape[1], layer.qk_nope_head_dim
     expansion = layer.kv_b_proj.weight.unflatten(0, (heads, -1))
     folded = torch.einsum("bhtd,hdc->bhtc", query[..., :plain], expansion[:, :plain])
     query = torch.cat([folded, query[..., plain:]], 3)

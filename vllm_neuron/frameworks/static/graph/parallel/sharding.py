@@ -6,6 +6,8 @@ The model's own ``tp_plan`` decides about the rest, in parallel/tp_plan.py.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.static.graph.attention import mla
+from vllm_neuron.frameworks.static.graph.attention import choice, mla
 from vllm_neuron.frameworks.static.graph.layers import moe, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import stage, tp_plan
 from vllm_neuron.frameworks.static.graph.parallel.shards import Heads, Shard, evenly
@@ -66,22 +68,38 @@ class Plan:
             return [tensor] * self.tp
         return [cut.share.take(tensor, cut.dim, rank) for rank in range(self.tp)]
 
+    @functools.cached_property
+    def summed_blocks(self) -> set[str]:
+        """The modules that each core runs its own share of, from end to end."""
+        return {name.rpartition(".")[0] for name in self.summed if not name.endswith(".experts")}
+
     def splits_head(self, model: Any) -> bool:
         return any(
             model.get_submodule(each) is model.get_output_embeddings() for each in self.joined
         )
 
 
-_last_whole_plan: dict[tuple[Any, int], Plan] = {}
+def plan_of(spec: GraphSpec) -> Plan:
+    """Returns the Plan of the spec's model. Sizing asks for it often, so callers only read it."""
+    model = prepared_meta_model(spec)
+    key = model, spec.tp, choice.divides_cache(spec)
+    if key not in _whole_plans:
+        for old in [each for each in _whole_plans if each[0] is not model]:
+            del _whole_plans[old]
+        _whole_plans[key] = plan(model, replace(spec, stage=None))
+    return _whole_plans[key] if spec.stage is None else _whole_plans[key].only(stage.owns(spec))
+
+
+_whole_plans: dict[tuple[Any, int, bool], Plan] = {}
 
 
 def plan(model: Any, spec: GraphSpec) -> Plan:
-    """Returns the Plan for a model that ``preparing.prepare`` has changed."""
+    """Returns the Plan for a model that prepare.py has changed."""
     made, shape = Plan(spec.tp), ModelDims.of(spec.model)
     if spec.tp == 1:
         return made
     if spec.stage is not None:
-        return _of_all_stages(spec).only(stage.owns(spec))
+        return plan_of(spec)
     known = _known_blocks(made, model, spec)
     declared = tp_plan.plan(model, shape, spec.tp, skipped=known)
     splits = _other_large_layers(model, known, spec.tp) | declared
@@ -99,16 +117,6 @@ def plan(model: Any, spec: GraphSpec) -> Plan:
     return made
 
 
-def _of_all_stages(spec: GraphSpec) -> Plan:
-    """Returns the whole model's Plan. The last one is kept, since every stage asks for it."""
-    model = prepared_meta_model(spec)
-    key = model, spec.tp
-    if key not in _last_whole_plan:
-        _last_whole_plan.clear()
-        _last_whole_plan[key] = plan(model, replace(spec, stage=None))
-    return _last_whole_plan[key]
-
-
 def can_split(model: Any, spec: GraphSpec) -> bool:
     return tp_plan.has_plan(model) or bool(_known_blocks(Plan(spec.tp), model, spec))
 
@@ -117,6 +125,7 @@ def _known_blocks(made: Plan, model: Any, spec: GraphSpec) -> set[str]:
     """Adds the blocks of known kinds to the Plan, and returns their names."""
     # Only our own attention function allows for any number of heads.
     attends = spec.task.generates and has_attention_registry(model)
+    divides = attends and choice.divides_cache(spec)
     styles, known = tp_plan.styles(model), set()
     for name, block in model.named_modules():
         declared = set(styles.get(name, {}).values())
@@ -131,7 +140,7 @@ def _known_blocks(made: Plan, model: Any, spec: GraphSpec) -> set[str]:
         # Any other style says that the block's code needs its layers' whole outputs.
         elif declared - {"colwise", "rowwise"} or not (
             _split_mlp(made, name, block)
-            or (attends and _split_attention(made, name, block, bool(declared)))
+            or (attends and _split_attention(made, name, block, bool(declared), divides))
         ):
             continue
         known.add(name)
@@ -176,7 +185,7 @@ def _split_mlp(made: Plan, name: str, block: Any) -> bool:
     return True
 
 
-def _split_attention(made: Plan, name: str, block: Any, is_declared: bool) -> bool:
+def _split_attention(made: Plan, name: str, block: Any, is_declared: bool, divides: bool) -> bool:
     layers = _linear_layers(block)
     output = "o_proj" if "o_proj" in layers else "out_proj"
     size, group = getattr(block, "head_dim", 0), getattr(block, "num_key_value_groups", 0)
@@ -190,6 +199,11 @@ def _split_attention(made: Plan, name: str, block: Any, is_declared: bool) -> bo
         return False
     count = layers[output].in_features // size
     heads = Heads(count // group, group, made.tp)
+    # If 24 cores took one each of 16 key heads, 8 would cache nothing. So three cores divide the
+    # positions of two heads. More heads than that would copy too many weights.
+    teams = math.gcd(made.tp, heads.groups)
+    if divides and made.tp > heads.groups == 2 * teams:
+        heads = replace(heads, sharers=made.tp // teams)
     if layers["q_proj"].out_features % (count * size) or any(
         layers[leaf].out_features != heads.groups * size
         for leaf in {"k_proj", "v_proj"} & {*layers}

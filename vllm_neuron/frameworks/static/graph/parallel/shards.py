@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,6 +29,16 @@ class Shard:
                 shard.narrow(dim, filled, length).copy_(tensor.narrow(dim, start, length))
             filled += length
         return shard
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019 (a Shard holds no tensor)
+    def copies(self, tp: int) -> int:
+        """Returns the size of the largest even groups of neighbouring cores that get the same."""
+        sizes = (size for size in range(tp, 0, -1) if tp % size == 0)
+        return next(
+            size
+            for size in sizes
+            if all(self.runs(rank) == self.runs(rank - rank % size) for rank in range(tp))
+        )
 
     def __add__(self, other: Shard) -> Shard:
         """Returns the Shard of a dimension that holds this section and then the other."""
@@ -61,6 +72,7 @@ class Heads:
     groups: int
     group_size: int
     tp: int
+    sharers: int = 0  # How many cores hold each group, if that is not as few as can be.
 
     def by_group(self, unit: int) -> Shard:
         return self.interleaved(unit)
@@ -70,7 +82,7 @@ class Heads:
 
     def interleaved(self, shared: int, *units: int) -> Shard:
         """Each group has ``shared`` indices, and then for each unit that many for every head."""
-        sharers = max(self.tp // self.groups, 1)
+        sharers = self.sharers or max(self.tp // self.groups, 1)
         own_groups = -(-self.groups // (self.tp // sharers))
         own_heads = -(-self.group_size // sharers)
         stride, width = (shared + heads * sum(units) for heads in (self.group_size, own_heads))
