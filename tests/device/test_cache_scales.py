@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from tests.device.test_any_model import compiled
 from tests.support import sdk
 from tests.support.devices import make_spec, opened
 from tests.support.models import Model, prompt
@@ -17,7 +18,8 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import PLAIN_GRAPHS
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.registry import NXDI, TNX
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.model.weights import cache_scales
 from vllm_neuron.settings.checkpoint import read_checkpoint
@@ -45,6 +47,18 @@ def decoded(spec):
     rows += [Row(0, at, [TOKENS[at]], Outputs.LOGITS, blocks=blocks) for at in range(PROMPT, 24)]
     with opened(spec) as device:
         return np.stack([device.submit([row])()[0].logits[0].copy() for row in rows][1:])
+
+
+@torch.no_grad()
+def rounding_every_key(model, dtype=torch.float8_e4m3fn, largest=240):
+    """Hugging Face's logits if a token's own key and value are rounded too."""
+
+    class Rounding(transformers.DynamicCache):
+        def update(self, key, value, *more, **named):
+            key, value = (each.clamp(-largest, largest).to(dtype).float() for each in (key, value))
+            return super().update(key, value, *more, **named)
+
+    return model.hf(torch.tensor([TOKENS]), past_key_values=Rounding()).logits[0, PROMPT:].numpy()
 
 
 @torch.no_grad()
@@ -90,6 +104,30 @@ def test_stored_scales_are_applied(llama, scaled, changes):
     spec = make_spec(NXDI, scaled, cache_dtype="fp8", **SMALL, **changes)
     audit(spec)
     assert decoded(spec) == pytest.approx(with_a_saturating_cache(llama), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "largest"),
+    [("fp8", torch.float8_e4m3fn, 240), ("fp8_e5m2", torch.float8_e5m2, 57344)],
+)
+def test_static_graphs_saturate(llama, tmp_path, name, dtype, largest):
+    factor = 2 ** int(np.log2(largest))
+    model = resized(llama, tmp_path / "large", keys=[factor] * 2, values=[factor] * 2)
+    spec = make_spec(STATIC, model, cache_dtype=name, **SMALL)
+    assert decoded(spec) == pytest.approx(rounding_every_key(model, dtype, largest), abs=0.02)
+    assert np.abs(decoded(spec) - rounding_every_key(llama, dtype, largest)).max() > 0.2
+    wide = Footprint.of(replace(spec, cache_dtype=None)).cache
+    assert Footprint.of(spec).cache == pytest.approx(wide / 4, rel=0.01)
+
+
+@pytest.mark.parametrize("tp", [0, 4], ids=["cpu", "divided"])
+def test_static_graphs_apply_stored_scales(llama, scaled, tp):
+    settings = {"cache_dtype": "fp8", "paged": True, **SMALL}
+    spec = make_spec(STATIC, scaled, **settings)
+    if tp:
+        spec = compiled(scaled, tp=tp, divides_cache=True, **settings)
+    audit(spec)
+    assert decoded(spec) == pytest.approx(rounding_every_key(llama), abs=0.02)
 
 
 @pytest.mark.skipif(HAS_SCALES, reason="NxDI has scales from release 0.8")

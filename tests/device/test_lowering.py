@@ -18,7 +18,6 @@ from vllm_neuron.cli import check
 from vllm_neuron.device.spec import FEW_BUCKETS, PLAIN_GRAPHS, Lora, Paging, Part, Spec
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.checks.lowering.rules import RULES
-from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 pytestmark = pytest.mark.skipif(
@@ -111,7 +110,7 @@ def test_cache_groups_and_divided_caches(models):
         groups = frameworks.get(STATIC).cache_groups(spec.target)
         specs[name] = replace(spec, paging=Paging(8, 60, 64, groups))
     specs["gpt_oss"] = replace(specs["gpt_oss"], speculation=NGRAM)
-    specs["dense"] = specs["gemma4_text"].after(DENSE_ATTENTION)
+    specs["8 bits"] = spec_of(tiny(models, "llama").checkpoint, cache_dtype="fp8")
     assert_all_pass(specs)
 
 

@@ -15,7 +15,7 @@ from tests.support.models import prompt
 from vllm_neuron.builds.failures import Failure
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.frameworks.memory.footprint import Footprint
-from vllm_neuron.frameworks.registry import NXDI, TNX
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.settings.fallbacks import FallbackChain, NoFallbackError
 from vllm_neuron.settings.resolve import spec_of, user_args_of
 
@@ -136,17 +136,16 @@ def test_the_models_own_dtype_changes_nothing(llama, where):
         resolved(llama, where, kv_cache_dtype="bfloat16")
 
 
-def test_static_graphs_refuse_it(llama):
-    with pytest.raises(ValueError, match="no 8-bit cache; remove --kv-cache-dtype"):
-        resolved(llama, "cpu", **FP8)
+def test_static_graphs_have_it_too(llama):
+    assert resolved(llama, "cpu", **FP8).cache_dtype == "fp8"
 
 
 @SLOW
 def test_it_is_not_dropped_for_a_model_that_only_static_graphs_run(models):
     sdk.require_model_builder(in_process=False)
     model, any_framework = models.get("qwen3", attention_bias=True), {"VLLM_NEURON_FRAMEWORK": ""}
-    with pytest.raises(ValueError, match=r"attention_bias.*remove --kv-cache-dtype"):
-        resolved(model, env=any_framework, **FP8)
+    spec = resolved(model, env=any_framework, **FP8)
+    assert (spec.framework, spec.cache_dtype) == (STATIC, "fp8")
 
 
 def test_every_fallback_keeps_it(llama, monkeypatch):
@@ -156,12 +155,12 @@ def test_every_fallback_keeps_it(llama, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     specs = [spec_of(config)]
     chain = FallbackChain(specs[0], user_args_of(config))
-    with pytest.raises(NoFallbackError) as end:
+    with pytest.raises(NoFallbackError):
         for _ in range(20):
             specs.append(chain.step_down(specs[-1], Failure("compile", "It failed."))[0])
     assert {spec.cache_dtype for spec in specs} == {"fp8"}
     if IS_RECENT_NXDI:
-        assert len(specs) > 2 and "remove --kv-cache-dtype" in str(end.value)
+        assert len(specs) > 2 and specs[-1].framework == STATIC
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from vllm_neuron.device.spec import HIGH_INSTRUCTION_LIMIT, GraphSpec
@@ -16,3 +17,8 @@ def with_instruction_limit(flags: str, spec: GraphSpec) -> str:
     """Returns ``flags`` with the higher limit and its optimisation level, if the Spec asks."""
     is_high = HIGH_INSTRUCTION_LIMIT in spec.fallbacks
     return f"{LEVEL.sub('', flags)} {_HIGH_LIMIT}" if is_high else flags
+
+
+def allow_fp8_casts() -> None:
+    """Sets the variables with which NxDI's own examples trace graphs that hold 8-bit floats."""
+    os.environ["XLA_HANDLE_SPECIAL_SCALAR"] = os.environ["UNSAFE_FP8FNCAST"] = "1"

@@ -11,16 +11,11 @@ from typing import Any
 
 import torch
 
-from vllm_neuron.device.spec import E4M3, E5M2, GraphSpec
+from vllm_neuron.device.spec import E4M3, GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.machine.hardware import LARGEST_E4M3
 from vllm_neuron.model.weights import cache_scales
-
-_DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
-# A stored scale takes a layer's largest value to 448. Twice that scale keeps it below this chip's
-# limit, and rounds to the same digits.
-_HEADROOM = 2
 
 
 def settings(spec: GraphSpec) -> dict[str, Any]:
@@ -36,10 +31,10 @@ def settings(spec: GraphSpec) -> dict[str, Any]:
 
 def _dtype(spec: GraphSpec) -> torch.dtype:
     if name := spec.cache_dtype:
-        return _DTYPES[name]
+        return cache_scales.DTYPES[name]
     chosen = spec.overrides["kv_quant_config"]
     if chosen in ({}, {"direct_cast": False}):
-        return _DTYPES[E4M3]
+        return cache_scales.DTYPES[E4M3]
     raise UnsupportedError(
         f"The kv_quant_config override {chosen} is not supported: an 8-bit cache must hold floats, "
         "scaled by layer and limited to their range. Replace it with --kv-cache-dtype fp8."
@@ -58,7 +53,7 @@ def scale_weights(spec: GraphSpec, layers: int) -> dict[str, torch.Tensor]:
     """Returns the scales as the weights of NxDI's cache. One that is not stored is 1."""
     if not is_on(spec) or support.release() < (0, 8):
         return {}
-    scales = {place: _HEADROOM * each for place, each in cache_scales.read(spec.model).items()}
+    scales = cache_scales.for_the_chip(spec.model)
     return {
         f"kv_mgr.{side}_scales.{layer}": torch.tensor([scales.get((layer, side), 1.0)])
         for layer in range(layers)

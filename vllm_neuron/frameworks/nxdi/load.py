@@ -19,6 +19,7 @@ from neuronx_distributed.quantization.quantization_layers import (
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import GraphError
+from vllm_neuron.frameworks.compiler import cc_flags
 from vllm_neuron.frameworks.nxdi import (
     checkpoint_reader,
     compiling,
@@ -39,7 +40,7 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     os.environ["BASE_COMPILE_WORK_DIR"] = str(work)
     has_fp8_cache = fp8_cache.is_on(spec) or spec.overrides.get("kv_cache_quant")
     if has_fp8_cache or "f8" in spec.overrides.get("quantization_dtype", ""):
-        os.environ["XLA_HANDLE_SPECIAL_SCALAR"] = os.environ["UNSAFE_FP8FNCAST"] = "1"
+        cc_flags.allow_fp8_casts()
     with compiling.undone_on_failure(), checkpoint_reader.as_floats(spec):
         compiling.compile_model(_create(spec), spec, folder, work)
 

@@ -20,6 +20,7 @@ from vllm_neuron.frameworks.static.runtime.encoder import TowerEstimate
 from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.locality import Locality
+from vllm_neuron.model.weights import cache_scales
 from vllm_neuron.model.weights.decoder_weights import headers
 from vllm_neuron.model.weights.files import has_weights
 from vllm_neuron.model.weights.validation import compare, converts_on_load
@@ -61,6 +62,8 @@ class StaticGraphs(Framework):
     def check_weights(self, part: GraphSpec, must_exist: bool, eagle_method: str | None) -> None:
         if not (must_exist or has_weights(part.model.path)):
             return
+        if part.cache_dtype:
+            cache_scales.read(part.model)
         if part.takes_images:
             loading.sources(loading.empty_model(part), part)
         # The framework's interpreter may have another transformers than this process.

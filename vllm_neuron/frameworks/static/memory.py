@@ -44,7 +44,8 @@ class StaticEstimate(MemoryEstimate):
         if not part.task.generates:
             return super().cache(part)
         layout, blocks = cache_layout(part), scratch_block(part) + 1
-        return blocks * layout.bytes_per_block + (part.slots + 1) * layout.bytes_per_slot
+        scales = 8 * len(layout.layers) if part.cache_dtype else 0
+        return blocks * layout.bytes_per_block + (part.slots + 1) * layout.bytes_per_slot + scales
 
     def adapters(self, part: GraphSpec) -> int:
         return self._adapters

@@ -34,8 +34,8 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         yield "CPU mode has no NeuronCores to split a model over; set tensor_parallel_size to 1"
     if spec.quantization not in (None, "s8"):
         yield "it holds 8-bit weights only as int8; unset NEURON_QUANT_DTYPE"
-    if spec.cache_dtype:
-        yield "it has no 8-bit cache; remove --kv-cache-dtype"
+    if spec.cache_dtype and not spec.task.generates:
+        yield "a pooling model keeps no cache; remove --kv-cache-dtype"
     if spec.is_eagle:
         yield "EAGLE needs NxDI; use a draft model or ngram"
     if not spec.task.generates and (spec.lora or spec.lookahead):

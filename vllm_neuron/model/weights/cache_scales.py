@@ -10,11 +10,15 @@ import math
 import re
 from pathlib import Path
 
+import torch
+
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights.decoder_weights import stored_tensors
 from vllm_neuron.model.weights.files import has_weights
 
+# The two formats, by vLLM's names for them.
+DTYPES = {"fp8": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 # Each scale by the number of its layer, and by "k" for the keys or "v" for the values.
 CacheScales = dict[tuple[int, str], float]
 
@@ -50,12 +54,21 @@ def read(checkpoint: Checkpoint) -> CacheScales:
     return scales
 
 
+def for_the_chip(checkpoint: Checkpoint) -> CacheScales:
+    """Returns the stored scales, doubled.
+
+    A stored scale takes a layer's largest value to 448. Twice that scale keeps it below the chip's
+    limit, and rounds to the same digits.
+    """
+    return {place: 2 * each for place, each in read(checkpoint).items()}
+
+
 def require_none(checkpoint: Checkpoint, library: str) -> None:
     """Refuses an 8-bit cache on a library that has no scales, if the checkpoint needs them."""
     if any(scale != 1 for scale in read(checkpoint).values()):
         raise UnsupportedError(
             f"{checkpoint.path} stores scales for its 8-bit cache, which {library} cannot apply. "
-            f"{_REMEDY} NxDI applies them from release 0.8 on."
+            f"{_REMEDY} Static graphs apply them, and NxDI does from release 0.8 on."
         )
 
 

@@ -14,6 +14,7 @@ from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.checks.positions import PIECE, first_wrong_position
 from vllm_neuron.frameworks.static.graph import weights
+from vllm_neuron.frameworks.static.graph.attention import fp8
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import (
     KVCache,
 )
@@ -115,6 +116,8 @@ def _add_cache_and_vectors(decoder: Decoder, spec: GraphSpec, cores: Collectives
     inputs = InputBuilder(spec)
     layout = cache_layout(spec, is_split=bool(cores))
     decoder.cache = KVCache(layout, inputs.scratch + 1, spec.slots + 1, cores)
+    if decoder.cache.scales is not None:
+        decoder.cache.scales.data = fp8.scales(spec.model, layer_caches(spec))
     if spec.takes_vectors:
         input_embeds.attach(decoder, inputs.vision)
 

@@ -32,6 +32,7 @@ from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 from vllm_neuron.model import miniature
 from vllm_neuron.model.layers import LayerCache
 from vllm_neuron.model.locality import Locality
+from vllm_neuron.model.weights import cache_scales
 from vllm_neuron.model.without_weights import WithoutWeights
 
 SLOT_BLOCK = 16  # A slot cache is stored in blocks too, of this many positions.
@@ -65,9 +66,11 @@ def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
     """
     localities = miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities
     whole, is_owned = _recorded(prepared_meta_model(spec)), stage.owns(spec)
+    narrow = cache_scales.DTYPES.get(spec.cache_dtype or "")
     own = [index for index, layer in enumerate(whole) if is_owned(layer.module)]
     return [
         (_on_one_core(layer, plan) if plan else layer)._replace(
+            dtype=layer.dtype if layer.kind == "recurrent" else narrow or layer.dtype,
             locality=localities[(miniature.layer_of(layer.module) or 0) % len(localities)],
             shares_with=None if layer.shares_with is None else layer.shares_with - own[0],
         )
@@ -146,7 +149,7 @@ class _Recorder(KVCache):
         self._note(layer._replace(kind="latent") if is_latent else layer)
         self._stored[index] = key, value
 
-    def gather(self, index: int, table: Tensor, is_whole: bool = True) -> tuple[Tensor, Tensor]:
+    def gather(self, index: int, table: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self._stored[index]
 
     def read_state(

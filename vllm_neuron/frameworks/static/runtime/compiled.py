@@ -43,9 +43,16 @@ _DECODE_FLAGS = (
 )
 # NxDI compiles its mixtures of experts with this flag, which concerns the offsets of gathers.
 _EXPERT_FLAGS = "--internal-enable-dge-levels vector_dynamic_offsets"
+# As NxDI does, this has the compiler take PyTorch's E4M3 for the chip's, which ends at 240.
+_FP8_FLAGS = (
+    "--internal-hlo2tensorizer-options="
+    "'--experimental-unsafe-fp8e4m3fn-as-fp8e4m3 --verify-hlo=true'"
+)
 
 
 def build(spec: GraphSpec, folder: Path, work: Path) -> None:
+    if spec.cache_dtype:
+        cc_flags.allow_fp8_casts()
     cores, is_tuned = Collectives(spec.tp), support.is_tuned(spec)
     module = builder.to_trace(spec, cores)
     cores.gather = mappings.gather_from_tensor_model_parallel_region
@@ -97,6 +104,8 @@ def _flags(spec: GraphSpec, tag: str, has_experts: bool) -> str:
     is_left_to_us = not (cc_flags.LEVEL.search(chosen) or "--tensorizer-options" in chosen)
     if is_left_to_us and support.is_tuned(spec) and tag.startswith(("decode", "verify")):
         flags.append(_DECODE_FLAGS)
+    if spec.cache_dtype:
+        flags.append(_FP8_FLAGS)
     if has_experts and support.is_tuned(spec):
         flags.append(_EXPERT_FLAGS)
     return cc_flags.with_instruction_limit(" ".join(filter(None, (*flags, chosen))), spec)

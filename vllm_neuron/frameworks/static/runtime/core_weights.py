@@ -12,7 +12,9 @@ from torch import Tensor
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph.attention import fp8
 from vllm_neuron.frameworks.static.graph.encoders import loading
+from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
 from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
@@ -61,5 +63,7 @@ def _shards(model: Any, spec: GraphSpec, plan: Plan) -> Iterator[tuple[str, list
                 yield f"model.{name}", plan.shards(name, tensor)
     if spec.lora:
         yield from AdapterTable(spec, plan).empty()
+    if spec.cache_dtype and any(each.bytes_per_token for each in layer_caches(spec)):
+        yield "cache.scales", [fp8.scales(spec.model, layer_caches(spec))] * spec.tp
     if support.reads_rank(spec):
         yield "rank", [torch.tensor([rank], dtype=torch.int32) for rank in range(spec.tp)]

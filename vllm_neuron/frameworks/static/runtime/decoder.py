@@ -77,6 +77,7 @@ class StaticDevice(Device):
             # A recurrent model computes a prompt from its start, so it has no prefix cache to keep.
             clears_blocks=bool(spec.paging) and not inputs.is_recurrent,
             has_8_bit_weights=bool(spec.quantization),
+            has_8_bit_cache=bool(spec.cache_dtype),
             max_top_k=1,
             feeds_back_tokens=is_async,
             keeps_last_tokens=is_async,

@@ -316,7 +316,7 @@ RULES = (
     Rule(
         "No conversion to FP8 without a clamp",
         "Values above 240 come back as infinity or NaN.",
-        "The static graphs have no FP8.",
+        "An 8-bit cache saturates at the format's largest value.",
         "Prefill MoE as a grouped GEMM",
         lambda graph: _first(
             each

@@ -42,7 +42,9 @@ class DenseAttention:
         """Caches a layer's new keys and values, and returns all that it attends to."""
         self._cache.store(index, key, value, self._inputs.slot_mapping)
         layout = self._cache.layout
-        return self._cache.gather(index, table_of(layout.layers[index], layout, self._inputs))
+        return self._cache.gather(
+            index, table_of(layout.layers[index], layout, self._inputs), key.dtype
+        )
 
     def mask(self, locality: Locality, is_local: bool, dtype: torch.dtype) -> Tensor:
         """Returns the mask [B, 1, T, positions in the table] that is added to the scores."""

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_neuron.frameworks.static.graph.attention import fp8
 from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout, Placement
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
-from vllm_neuron.sampling.graph_ops import with_slots_written
+from vllm_neuron.sampling.graph_ops import split, with_slots_written
 
 
 class KVCache(torch.nn.Module):
@@ -30,6 +31,11 @@ class KVCache(torch.nn.Module):
         for count, buffers in (blocks, layout.blocks), (slots, layout.states):
             for name, (shape, dtype) in buffers.items():
                 self.register_buffer(name, zeros((count, *shape), dtype))
+        self.scales: Tensor | None
+        self.register_parameter("scales", None)
+        if any(dtype.itemsize == 1 for _, dtype in layout.blocks.values()):
+            # They are a weight, so that a build serves any checkpoint's.
+            self.scales = torch.nn.Parameter(torch.ones(len(layout.layers), 2), requires_grad=False)
 
     def store(self, index: int, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
         """Stores a layer's new keys and values, each of [B, heads, T, size]."""
@@ -43,35 +49,38 @@ class KVCache(torch.nn.Module):
             is_own = (offsets >= 0) & (offsets < own)
             blocks = torch.where(is_own, blocks, self._scratch)
             offsets = torch.where(is_own, offsets, own - 1)
-        for placement, new in zip(layer.placements, (key, value), strict=True):
+        for side, (placement, new) in enumerate(zip(layer.placements, (key, value), strict=True)):
             buffer, rows = self.get_buffer(placement.buffer), new.transpose(1, 2).flatten(0, 1)
             slots = (_in_buffer(blocks, placement) * own + offsets).long()
             by_slot = buffer.view(-1, *placement.shape[1:])
+            if self.scales is None:
+                copy = by_slot.index_copy if self.is_traced else by_slot.index_copy_
+                written = copy(0, slots, rows)
+            else:  # PyTorch has no index_copy for 8-bit floats.
+                put = by_slot.index_put if self.is_traced else by_slot.index_put_
+                written = put((slots,), fp8.narrowed(rows, self.scales[index, side], buffer.dtype))
             if self.is_traced:
-                written = by_slot.index_copy(0, slots, rows)
                 setattr(self, placement.buffer, written.view(buffer.shape))
-            else:
-                by_slot.index_copy_(0, slots, rows)
 
-    def gather(self, index: int, table: Tensor, is_whole: bool = True) -> tuple[Tensor, Tensor]:
+    def gather(
+        self, index: int, table: Tensor, dtype: torch.dtype, is_whole: bool = True
+    ) -> tuple[Tensor, Tensor]:
         """Returns the keys and the values in a table's blocks, as [rows, heads, positions, size].
 
         Unless ``is_whole`` is set, it has only the positions of each block that this core holds.
         """
         layer, held = self.layout.layers[index], []
-        for placement in layer.placements:
+        for side, placement in enumerate(layer.placements):
             blocks = self.get_buffer(placement.buffer).view(-1, *placement.shape)
-            held.append(blocks.index_select(0, _in_buffer(table.flatten(), placement)))
-        if is_whole and layer.sharers > 1:
-            both, size = (
-                self.cores.gather_among(torch.cat(held, 3), 1, layer.sharers),
-                held[0].shape[3],
+            read = blocks.index_select(0, _in_buffer(table.flatten(), placement))
+            held.append(
+                read if self.scales is None else fp8.widened(read, self.scales[index, side], dtype)
             )
-            held = [both[..., :size], both[..., size:]]
-        key, value = (
-            each.reshape(len(table), -1, *each.shape[2:]).transpose(1, 2) for each in held
-        )
-        return key, value
+        if is_whole and layer.sharers > 1:
+            both = self.cores.gather_among(torch.cat(held, 3), 1, layer.sharers)
+            held = list(split(both, [each.shape[3] for each in held]))
+        key, value = (each.reshape(len(table), -1, *each.shape[2:]) for each in held)
+        return key.transpose(1, 2), value.transpose(1, 2)
 
     def read_state(
         self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype

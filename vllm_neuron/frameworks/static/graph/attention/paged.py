@@ -38,7 +38,7 @@ class PagedAttention:
         layer = self._cache.layout.layers[index]
         self._cache.store(index, key, value, self._inputs.slot_mapping)
         table = table_of(layer, self._cache.layout, self._inputs)
-        key, value = self._cache.gather(index, table, is_whole=False)
+        key, value = self._cache.gather(index, table, key.dtype, is_whole=False)
         mix = partial(self._mix, layer, scoring)
         if layer.cache.kind == "latent":
             return mla.attend_folded(module, query, key, value, mix)
