@@ -58,6 +58,7 @@ def test_only_prose_is_dropped():
         ("frameworks/static/graph/ops.py", "X = 1", {STATIC}),
         ("frameworks/static/graph/ops.py", "# A comment.", set()),
         ("frameworks/static/graph/new.py", "X = 1", {STATIC}),
+        ("towers/pixtral.py", "X = 1", {STATIC}),
         ("frameworks/static/runtime/compiled.py", "X = 1", {STATIC}),
         ("frameworks/nxdi/models/gemma3.py", "X = 1", {NXDI}),
         ("frameworks/tnx/graph_patches.py", "X = 1", {TNX}),

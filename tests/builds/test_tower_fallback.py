@@ -13,7 +13,7 @@ from tests.ipc.test_child import child
 from tests.support import sdk
 from tests.support.devices import opened
 from tests.support.pictures import seeing
-from vllm_neuron.device.interface import Mode, Outputs, Row
+from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import HOST_TOWER
 from vllm_neuron.errors import StartError
 from vllm_neuron.frameworks.memory.footprint import Footprint
@@ -106,5 +106,5 @@ def test_the_hosts_tower_has_no_time_limit_in_a_child(machine, models):
         (frozen := child()).suspend()
         threading.Timer(3, frozen.resume).start()
         image, tokens = model.image(1, 1, 1)
-        row = Row(0, 0, [], Outputs.POOLED, mode=Mode.ENCODE_IMAGE, image=image)
-        assert len(device.submit([row])()[0].pooled) == tokens
+        row = Row.to_encode(image)
+        assert len(device.submit([row])()[0].encoded) == tokens

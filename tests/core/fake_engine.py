@@ -14,7 +14,7 @@ from vllm_neuron.core.media import Item, Media
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sequence import Work
 from vllm_neuron.core.stepper import Stepper
-from vllm_neuron.model.vision import Vision
+from vllm_neuron.towers.base import Tower
 
 
 @dataclass(eq=False)
@@ -146,7 +146,7 @@ class FakeEngine:
                 request.sequence = self.stepper.admit(*arguments)
                 if request.picture:
                     item = Item(np.array([PICTURE_AT]), np.full((1, 1), request.picture, "float32"))
-                    request.sequence.media = Media([item], len(request.prompt), Vision())
+                    request.sequence.media = Media([item], len(request.prompt), Tower())
             request.sequence.blocks += request.blocks[len(request.sequence.blocks) :]
             request.computed, request.awaited = end, request.awaited + (end == length)
             budget -= end - start + len(drafts)

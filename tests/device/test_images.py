@@ -15,7 +15,7 @@ from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Mode
 from vllm_neuron.errors import MediaError
 from vllm_neuron.frameworks.registry import STATIC
-from vllm_neuron.model.vision import Vision
+from vllm_neuron.towers.registry import tower_of
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="images need vLLM 0.13 or later")
 SIZES = {"takes_images": True, "max_len": 160, "slots": 3, "prefill_buckets": [6, 16]}
@@ -26,7 +26,7 @@ class Session:
     """Plays the scheduler for a few sequences, and holds each token to Hugging Face's logits."""
 
     def __init__(self, device, spec, model):
-        self.rows, self._model, self._vision = [], model, Vision.of(spec.model)
+        self.rows, self._model, self._tower = [], model, tower_of(spec.model)
         submit = device.submit
         device.submit = lambda rows: (self.rows.extend(rows), submit(rows))[1]
         self.stepper, self._items, self._done = Stepper(device, spec), {}, {}
@@ -36,7 +36,7 @@ class Session:
         tokens, items = self._model.prompt(*images)
         options = Options(logprobs=2, logit_bias={IMAGE: -1e4})
         sequence = self.stepper.admit(tokens, len(tokens), options)
-        sequence.media = Media(items, len(tokens), self._vision) if items else None
+        sequence.media = Media(items, len(tokens), self._tower) if items else None
         sequence.blocks = list(range(first_block, first_block + 10))
         other, shared = hit or (sequence, 0)
         sequence.blocks[:shared] = other.blocks[:shared]
@@ -63,7 +63,7 @@ class Session:
 
     @property
     def encoded(self):
-        return sum(row.mode is Mode.ENCODE_IMAGE for row in self.rows)
+        return sum(row.mode is Mode.ENCODE for row in self.rows)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_an_image_that_does_not_fill_its_places_fails_alone(models):
     with opened(spec := make_spec(STATIC, model, **SIZES)) as device:
         session = Session(device, spec, model)
         sound, faulty = session.add(0, (1, 2, 2)), session.add(10, (2, 2, 2))
-        session._items[faulty][0].image = model.image(2, 1, 3)[0]
+        session._items[faulty][0].inputs = model.image(2, 1, 3)[0]
         outcomes = session.step(faulty, sound)
     assert isinstance(outcomes[0].error, MediaError) and outcomes[1].tokens
 
@@ -133,9 +133,9 @@ def test_an_image_that_does_not_fill_its_places_fails_alone(models):
 @pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "qwen2_5_vl"])
 def test_pixels_that_the_tower_cannot_take_are_told_beforehand(models, model_type):
     model = seeing(models, model_type)
-    vision, (image, places) = Vision.of(model.checkpoint), model.image(1, 2, 3)
-    assert vision.fits(image, places) and not vision.fits(image, places + 1)
-    assert not vision.fits(image | {"pixel_values": image["pixel_values"][..., 1:]}, places)
+    tower, (image, places) = tower_of(model.checkpoint), model.image(1, 2, 3)
+    assert tower.fits(image, places) and not tower.fits(image, places + 1)
+    assert not tower.fits(image | {"pixel_values": image["pixel_values"][..., 1:]}, places)
 
 
 def test_a_tower_whose_weights_are_missing_is_refused(models, tmp_path):

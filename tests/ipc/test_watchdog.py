@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from vllm_neuron.device.interface import Capabilities, GraphCounts, Mode, Outputs, Row
+from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
 from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.ipc.process import Child
 from vllm_neuron.ipc.watchdog import WatchedDevice
@@ -88,7 +88,7 @@ def test_a_tower_on_the_host_may_take_its_time():
     slow = SlowDevice()
     slow.submit = lambda rows: time.sleep(3) or (lambda: ["vectors"])
     device = WatchedDevice(slow, 1, host_tower=True)
-    assert device.submit([Row(0, 0, [], Outputs.POOLED, mode=Mode.ENCODE_IMAGE)])() == ["vectors"]
+    assert device.submit([Row.to_encode({})])() == ["vectors"]
     device.close()
 
 

@@ -81,7 +81,7 @@ def test_a_row(sampling):
     vectors = np.arange(6, dtype=np.float32).reshape(2, 3)
     row.embedded = Embedded(-3, text_positions(2, 4), vectors.T)
     row.hidden = vectors + 1
-    row.image = {"pixel_values": vectors, "mask": vectors > 2}
+    row.encoder_inputs = {"pixel_values": vectors, "mask": vectors > 2}
     for each in row, outputs:
         assert_no_default(each)
     arrived = sent(row)
@@ -93,6 +93,7 @@ def test_a_result():
     logits, tapped, pooled = (np.full((1, 2 + index), index, np.float32) for index in range(3))
     result = Result([1], logits, [Logprobs([1, 2], [-0.5, -1.5], 1)], [tapped], False, pooled, 0)
     result.hidden = np.full((2, 3), 7, np.float32)
+    result.encoded = result.hidden + 1
     assert_no_default(result)
     with open(os.memfd_create("test"), "r+b") as memory:
         written = sent(wire.Arena(memory.fileno()).write([result]))

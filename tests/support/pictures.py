@@ -74,7 +74,7 @@ class Seeing:
         for seed, *size in images:
             image, count = self.image(seed, *size)
             tokens += [*(min(each, START - 1) for each in prompt(13, len(items))), START]
-            items.append(Item(len(tokens) + np.arange(count), key=str((seed, size)), image=image))
+            items.append(Item(len(tokens) + np.arange(count), key=str((seed, size)), inputs=image))
             tokens += [IMAGE] * count
         return [*tokens, 7, 8], items
 
@@ -82,8 +82,8 @@ class Seeing:
     def logits(self, tokens, items):
         kind, ids = self.hf.config.model_type, torch.tensor([tokens])
         given = {
-            name: [torch.tensor(item.image[name]) for item in items]
-            for name in (items[0].image if items else ())
+            name: [torch.tensor(item.inputs[name]) for item in items]
+            for name in (items[0].inputs if items else ())
         }
         if kind == "mistral3" and items:
             sizes = torch.tensor([each.shape[1:] for each in given["pixel_values"]])

@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support import sdk
 from tests.support.pictures import seeing, with_processor
-from vllm_neuron.model.image_sizes import costs
+from vllm_neuron.towers.registry import tower_for
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="images need vLLM 0.13 or later")
 SIZES = [(5, 5), (16, 16), (17, 33), (100, 37), (5, 190), (211, 300), (65, 64), (47, 96)]
@@ -36,7 +36,7 @@ def picture(height, width):
 def test_tokens(models, model_type, options):
     model, placeholder = with_processor(models, model_type)
     processor, config = transformers.AutoProcessor.from_pretrained(model.path), model.hf.config
-    counted = costs(config, processor.image_processor.to_dict(), options, SIZES)
+    counted = tower_for(config).costs(processor.image_processor.to_dict(), options, SIZES)
     for size, cost in zip(SIZES, counted, strict=True):
         made = processor(text=placeholder, images=[picture(*size)], **copy.deepcopy(options))
         assert list(made["input_ids"][0]).count(config.image_token_id) == cost.tokens, size
@@ -51,7 +51,8 @@ def test_tokens(models, model_type, options):
 def test_tiles(models, name, options):
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 16}}
     processor = getattr(transformers, f"{name}ImageProcessor")(**sizes)
-    counted = costs(seeing(models, name.lower()).hf.config, processor.to_dict(), options, SIZES)
+    tower = tower_for(seeing(models, name.lower()).hf.config)
+    counted = tower.costs(processor.to_dict(), options, SIZES)
     for size, cost in zip(SIZES, counted, strict=True):
         tiles = len(processor([[picture(*size)]], **options)["pixel_values"][0])
         assert 4 * tiles == cost.tokens, size
@@ -61,7 +62,7 @@ def test_pixels_that_are_made_on_the_way(models):
     def pixels(model_type, sizes):
         model, _ = with_processor(models, model_type)
         own = transformers.AutoProcessor.from_pretrained(model.path).image_processor.to_dict()
-        return [each.pixels for each in costs(model.hf.config, own, {}, sizes)]
+        return [each.pixels for each in tower_for(model.hf.config).costs(own, {}, sizes)]
 
     assert pixels("llava", [(1, 1000)]) == [16 * 16000]  # Its shorter side is scaled to 16.
     assert pixels("mistral3", [(64, 8), (8, 64), (1, 1)]) == [64 * 64] * 3  # They are padded.

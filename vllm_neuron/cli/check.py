@@ -17,9 +17,9 @@ from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static import transformers_version
 from vllm_neuron.machine import interpreter
-from vllm_neuron.model import vision
 from vllm_neuron.settings import pooling
 from vllm_neuron.settings.checkpoint import read_checkpoint
+from vllm_neuron.towers.registry import why_no_images
 
 
 def check(
@@ -29,7 +29,7 @@ def check(
     checkpoint = replace(checkpoint, pooling="mean") if embeds else pooling.expected(checkpoint)
     max_len = pooling.longest(checkpoint, max_len)
     max_len = min(max_len, checkpoint.config.get("max_position_embeddings") or max_len)
-    takes_images = checkpoint.task.generates and not vision.why_no_images(checkpoint)
+    takes_images = checkpoint.task.generates and not why_no_images(checkpoint)
     spec = Spec(
         STATIC, checkpoint, "bfloat16", max_len, slots=3, tp=degree, takes_images=takes_images
     )

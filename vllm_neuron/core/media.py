@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,14 +19,12 @@ from vllm_neuron.device.interface import (
     ROTARY,
     Device,
     Embedded,
-    Mode,
-    Outputs,
     Row,
     text_positions,
 )
 from vllm_neuron.errors import MediaError
-from vllm_neuron.model.vision import Vision
 from vllm_neuron.sampling.types import Logits
+from vllm_neuron.towers.base import Inputs, Tower
 
 _KEPT_BYTES = 512 << 20  # The vectors of the latest images are kept up to this size.
 
@@ -39,7 +36,7 @@ class Item:
     positions: NDArray[np.intp]  # The positions whose tokens its vectors replace, in order.
     vectors: Logits | None = None  # An image has none until it is encoded.
     key: str | None = None  # It identifies an image.
-    image: dict[str, Any] | None = None  # The arrays that the model's processor made of it.
+    inputs: Inputs | None = None  # The arrays that the model's processor made of it.
 
     def between(self, start: int, end: int) -> slice:
         """Returns which of its vectors lie at positions ``start`` to ``end``."""
@@ -49,21 +46,18 @@ class Item:
 class Media:
     """A sequence's Items, and where each of its prompt's tokens lies for attention and RoPE."""
 
-    def __init__(self, items: list[Item], prompt_len: int, vision: Vision) -> None:
+    def __init__(self, items: list[Item], prompt_len: int, tower: Tower) -> None:
         self._items, self._mm_positions = items, text_positions(0, prompt_len)
         self._shift = 0  # How far RoPE's positions lag behind after the prompt's images.
         for item in sorted(items, key=lambda each: each.positions[0]):
             self._mm_positions[item.positions, IS_EMBEDDED] = 1
-            if item.image and vision.bidirectional_tokens:
-                for run in item.positions.reshape(-1, vision.bidirectional_tokens):
-                    self._mm_positions[run, FIRST_SEEN], self._mm_positions[run, LAST_SEEN] = (
-                        run[0],
-                        run[-1],
-                    )
-            if item.image and vision.rotary_axes:
-                self._lay_out(
-                    item.positions, item.image["image_grid_thw"].ravel()[1:] // vision.merge
-                )
+            if item.inputs and tower.bidirectional_tokens:
+                for run in item.positions.reshape(-1, tower.bidirectional_tokens):
+                    self._mm_positions[run, FIRST_SEEN] = run[0]
+                    self._mm_positions[run, LAST_SEEN] = run[-1]
+            if item.inputs and tower.rotary_axes:
+                rotary = tower.rotary_positions(item.inputs, len(item.positions))
+                self._lay_out(item.positions, rotary)
 
     def boundary(self, position: int) -> int:
         """Returns the last position up to this one at which a Row may start or end."""
@@ -99,11 +93,10 @@ class Media:
             if (part := item.between(start, end)).start < part.stop:
                 yield item, part
 
-    def _lay_out(self, positions: NDArray[np.intp], grid: NDArray[np.intp]) -> None:
-        """Gives an image's tokens their rows and columns. It counts as long as its longer side."""
-        first, saved = positions[0] + self._shift, len(positions) - int(grid.max())
-        rows, columns = np.divmod(np.arange(len(positions)), grid[1])
-        self._mm_positions[positions, ROTARY] = first + np.stack([0 * rows, rows, columns], 1)
+    def _lay_out(self, positions: NDArray[np.intp], rotary: NDArray[np.intp]) -> None:
+        """Gives an image's tokens their places for RoPE. It counts as long as its longest axis."""
+        first, saved = positions[0] + self._shift, len(positions) - int(rotary.max()) - 1
+        self._mm_positions[positions, ROTARY] = first + rotary
         self._mm_positions[positions[-1] + 1 :, ROTARY] -= saved
         self._shift -= saved
 
@@ -119,8 +112,8 @@ class Encoder:
         if item.vectors is not None:
             return item.vectors
         if (vectors := self._latest.pop(item.key, None)) is None:
-            row = Row(0, 0, [], Outputs.POOLED, mode=Mode.ENCODE_IMAGE, image=item.image)
-            vectors = np.array(self._device.submit([row])()[0].pooled)
+            assert item.inputs is not None
+            vectors = np.array(self._device.submit([Row.to_encode(item.inputs)])()[0].encoded)
         self._latest[item.key] = vectors
         while sum(each.nbytes for each in self._latest.values()) > _KEPT_BYTES:
             self._latest.popitem(last=False)

@@ -11,7 +11,7 @@ back, so there a Row starts at 0 or where its slot's last Row ended.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -65,7 +65,7 @@ class Mode(IntEnum):
     PLAIN = 0  # The target model runs it.
     PROPOSE_DRAFTS = 1  # The draft model runs it, in its own cache, and returns draft tokens.
     DRAFT_AND_VERIFY = 2  # The fused graph runs it, and returns the tokens that it accepts.
-    ENCODE_IMAGE = 3  # The vision tower runs its image, and returns a vector for each token.
+    ENCODE = 3  # The tower runs its ``encoder_inputs``, and returns ``Result.encoded``.
 
 
 # The columns of ``Embedded.mm_positions``. A token attends to the positions from its first to its
@@ -117,12 +117,16 @@ class Row:
     prefix: Sequence[int] = ()
     mode: Mode = Mode.PLAIN
     embedded: Embedded | None = None
-    image: dict[str, Any] | None = None  # The processor's arrays, for Mode.ENCODE_IMAGE.
+    encoder_inputs: Mapping[str, Any] | None = None  # The processor's arrays, for Mode.ENCODE.
     # If a pooled prompt is a pair of texts, the start and the end of the tokens of type 1.
     second_text: Sequence[int] = ()
     hidden: Logits | None = None  # In a pipeline, what the stage before made of these tokens.
     # The check at start sets this, to run a few tokens in the largest graph of their kind.
     in_largest_graph: bool = False
+
+    @classmethod
+    def to_encode(cls, inputs: Mapping[str, Any]) -> Row:
+        return cls(0, 0, [], Outputs.NOTHING, mode=Mode.ENCODE, encoder_inputs=inputs)
 
     @property
     def end(self) -> int:
@@ -160,6 +164,7 @@ class Result:
     undecided_from: int | None = None
     # [tokens, hidden size]. A pipeline's stages before the last return this and nothing else.
     hidden: Logits | None = None
+    encoded: Logits | None = None  # [tokens, width]: the vectors that a tower made.
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.engine.options import refuse_unknown_fields
 from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.peft import Layers, adaptable, read_adapter, stamp
-from vllm_neuron.model.vision import Vision
 from vllm_neuron.settings import nnsight
 from vllm_neuron.settings.checkpoint import adapter_folder
 from vllm_neuron.settings.resolve import spec_of
+from vllm_neuron.towers.registry import served_tower
 
 _MUST_BE_FINITE = (
     "temperature",
@@ -68,6 +68,7 @@ class RequestValidator:
         self._takes_traces = takes_traces
         self._spec = spec
         self._vocabulary = vocabulary
+        self._tower = served_tower(spec)
         self._has_logits = frameworks.returns_logits(spec)
         self._good_adapters: dict[str, tuple[str | int, ...]] = {}
 
@@ -101,32 +102,31 @@ class RequestValidator:
 
     def check_vectors(self, request: Any) -> None:
         """Raises ValueError if a V1 request's images or prompt embeddings cannot be served."""
+        params = request.sampling_params
         if (embeddings := request.prompt_embeds) is not None:
             if not self._spec.takes_prompt_embeds:
                 raise ValueError("Prompt embeddings need --enable-prompt-embeds.")
             width = shared_meta_model(self._spec.model).get_input_embeddings().weight.shape[1]
             if embeddings.shape[1:] != (width,) or not embeddings.isfinite().all():
                 raise ValueError(f"prompt_embeds must be finite, and of shape [tokens, {width}].")
-            if request.sampling_params.prompt_logprobs is not None:
+            if params.prompt_logprobs is not None:
                 raise ValueError("Prompt embeddings have no tokens to give prompt_logprobs for.")
         for feature in request.mm_features or ():
-            if (
-                self._vision.bidirectional_tokens
-                and request.sampling_params.prompt_logprobs is not None
-            ):
+            if self._tower.bidirectional_tokens and params.prompt_logprobs is not None:
                 raise ValueError(
                     "This model's image tokens attend to later ones, so a prompt with an image has "
                     "no prompt_logprobs."
                 )
-            image = feature.data.get_data() if feature.data else {}
-            if feature.modality != "image" or "pixel_values" not in image:
+            inputs = feature.data.get_data() if feature.data else {}
+            fields = self._tower.fields.get(feature.modality)
+            if not fields or fields[0] not in inputs:
                 raise ValueError("Beside its text, a prompt may have only images as pictures.")
             place = feature.mm_position
             places = place.length if place.is_embed is None else int(place.is_embed.sum())
-            if not self._vision.fits(image, places):
+            if not self._tower.fits(inputs, places):
                 raise ValueError(
                     f"The vision tower cannot make {places} tokens of pixels of the shape "
-                    f"{list(image['pixel_values'].shape)}. Leave the sizes of tiles and patches "
+                    f"{list(inputs[fields[0]].shape)}. Leave the sizes of tiles and patches "
                     "to the model's processor."
                 )
         # vLLM lets this length pass for a multimodal model, and then never finishes the prompt.
@@ -135,10 +135,6 @@ class RequestValidator:
                 f"The prompt leaves no room for an answer within max_model_len "
                 f"({self._spec.max_len}). Shorten it, or send smaller images."
             )
-
-    @functools.cached_property
-    def _vision(self) -> Vision:
-        return Vision.of(self._spec.model)
 
     def _require_device_sampler(self, params: Any) -> None:
         """Refuses what a library's sampler cannot do. This is for graphs that return no logits."""

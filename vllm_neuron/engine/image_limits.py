@@ -13,8 +13,8 @@ from PIL import Image
 
 from vllm_neuron.compat import media
 from vllm_neuron.compat.failures import BadRequest
-from vllm_neuron.model import image_sizes
-from vllm_neuron.model.image_sizes import Size
+from vllm_neuron.towers.base import Size
+from vllm_neuron.towers.registry import tower_for
 
 _PIXELS_VARIABLE = "VLLM_MAX_IMAGE_PIXELS"  # vLLM 0.35 has it too, but only for decoding.
 _DEFAULT_PIXELS = 89_478_485  # Above this, Pillow suspects a decompression bomb.
@@ -40,7 +40,7 @@ class Undecoded:
 
 def require_count(model_config: Any, count: int) -> None:
     """Refuses more images than could fit at any size. This needs none of them to be fetched."""
-    each, length = image_sizes.fewest_tokens(model_config.hf_config), model_config.max_model_len
+    each, length = tower_for(model_config.hf_config).fewest_tokens, model_config.max_model_len
     if count > (most := (length - 1) // each):
         raise BadRequest(
             f"At most {most} image(s) fit in one prompt, because each takes at least {each} "
@@ -85,7 +85,7 @@ def _require_room(info: Any, sizes: Sequence[Size], options: Mapping[str, Any]) 
     own = info.get_hf_processor().image_processor.to_dict()
     try:
         given = config.multimodal_config.merge_mm_processor_kwargs(options)
-        costs = image_sizes.costs(config.hf_config, own, given, sizes)
+        costs = tower_for(config.hf_config).costs(own, given, sizes)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise BadRequest(
             f"The processor cannot scale these images: {error!r}. Check their sizes, and any "

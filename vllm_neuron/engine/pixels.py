@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-_FIELDS = "pixel_values", "pixel_attention_mask", "image_grid_thw"
+from vllm_neuron.towers.registry import fields_of
 
 
 def arrays_of(feature: Any) -> dict[str, Any]:
     data = feature.data.get_data()
-    tensors = {name: data[name] for name in _FIELDS if name in data}
+    tensors = {name: data[name] for name in fields_of(feature.modality) if name in data}
     return {
         name: (each.float() if each.is_floating_point() else each).numpy()
         for name, each in tensors.items()

@@ -82,7 +82,7 @@ class RemoteDevice(DeviceWrapper):
     def submit(self, rows: list[Row]) -> Pending:
         child = self._running()
         self._use(child.tell, "submit", rows)
-        seconds = math.inf if self._host_tower and rows[0].mode is Mode.ENCODE_IMAGE else None
+        seconds = math.inf if self._host_tower and rows[0].mode is Mode.ENCODE else None
 
         def collect() -> list[Result]:
             written, counts = self._use(child.ask, "collect", seconds=seconds)

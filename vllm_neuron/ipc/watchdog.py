@@ -29,7 +29,7 @@ class WatchedDevice(DeviceWrapper):
         self._seconds, self._host_tower = min(seconds, _LONGEST_TIMEOUT), host_tower
 
     def submit(self, rows: list[Row]) -> Pending:
-        if self._host_tower and rows[0].mode is Mode.ENCODE_IMAGE:
+        if self._host_tower and rows[0].mode is Mode.ENCODE:
             return self.device.submit(rows)
         return functools.partial(self._within_step_timeout, super().submit(rows))
 

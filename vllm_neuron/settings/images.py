@@ -9,10 +9,10 @@ from vllm_neuron.compat import versions
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
 from vllm_neuron.frameworks.registry import STATIC
-from vllm_neuron.model import vision
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.settings import framework, pipeline
 from vllm_neuron.settings.checkpoint import has_file
+from vllm_neuron.towers.registry import why_no_images
 
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 
@@ -22,7 +22,7 @@ def why_off(checkpoint: Checkpoint, args: Any, user_args: Mapping[str, Any]) -> 
 
     ``args`` are the EngineArgs that vLLM gets, and ``user_args`` holds those that the user chose.
     """
-    if reason := vision.why_no_images(checkpoint):
+    if reason := why_no_images(checkpoint):
         return reason
     if versions.IS_V0:
         return "images need vLLM 0.13 or later"

@@ -13,7 +13,7 @@ from vllm_neuron.core.media import Media
 from vllm_neuron.core.sequence import Sequence, Work
 from vllm_neuron.engine.options import options_of, thinking_of
 from vllm_neuron.engine.runner import RunnerBase
-from vllm_neuron.model.vision import Vision
+from vllm_neuron.towers.registry import served_tower
 from vllm_neuron.v1.media import media_of, prompt_of
 from vllm_neuron.v1.outputs import PendingOutput
 from vllm_neuron.v1.processors import CustomProcessors
@@ -32,7 +32,7 @@ class NeuronModelRunner(RunnerBase):
         # A preempted request loses its Sequence, and gets a new one from these when it resumes.
         # A streamed prompt comes as a new request after each part, and then replaces its entry.
         self._requests: dict[str, tuple[Any, Media | None]] = {}
-        self._vision = Vision.of(self.spec.model) if self.spec.takes_images else Vision()
+        self._tower = served_tower(self.spec)
         self._sequences: dict[str, Sequence] = {}
         self._works: dict[str, Work] = {}
         self._pending: PendingOutput | None = None
@@ -100,7 +100,7 @@ class NeuronModelRunner(RunnerBase):
     def _update_new(self, requests: list[Any]) -> dict[str, int]:
         """Makes a Sequence for each new request, and returns the positions where they start."""
         for request in requests:
-            media = media_of(request, self._vision) if self.spec.takes_vectors else None
+            media = media_of(request, self._tower) if self.spec.takes_vectors else None
             self._requests[request.req_id] = request, media
             # 0.35 sends a preempted request as a new one, with its output so far.
             tokens = getattr(request, "prefill_token_ids", None) or prompt_of(request)

@@ -12,12 +12,13 @@ from typing import Any
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.registry import STATIC
-from vllm_neuron.model import rope, vision
+from vllm_neuron.model import rope
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights import formats
 from vllm_neuron.settings import cache, environment, features, pooling
 from vllm_neuron.settings.checkpoint import has_file, read_checkpoint
+from vllm_neuron.towers.registry import why_no_images
 
 _DTYPES = "bfloat16", "float16", "float32"
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
@@ -63,7 +64,7 @@ def read(model: str, user_args: dict[str, Any]) -> Wanted:
         checkpoint.task.generates
         and not versions.IS_V0
         and environment.FRAMEWORK.get() in (None, STATIC)
-        and not vision.why_no_images(checkpoint)
+        and not why_no_images(checkpoint)
     )
     sees = could_see and any(has_file(checkpoint, name, None) for name in _PROCESSOR_FILES)
     spec = Spec(

@@ -13,7 +13,7 @@ class DeviceWithTower(DeviceWrapper):
 
     def submit(self, rows: list[Row]) -> Pending:
         """Images come in calls of their own, while no step is running."""
-        if rows[0].mode is not Mode.ENCODE_IMAGE:
+        if rows[0].mode is not Mode.ENCODE:
             return self.device.submit(rows)
         pending = self._tower.submit(rows)
         self.graph_counts.add(self._tower.graph_counts.take())

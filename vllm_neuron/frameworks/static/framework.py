@@ -12,9 +12,8 @@ from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
 from vllm_neuron.frameworks.static import support, transformers_version
-from vllm_neuron.frameworks.static.graph import layer_caches
+from vllm_neuron.frameworks.static.graph import encoder, layer_caches
 from vllm_neuron.frameworks.static.graph.attention import choice
-from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.memory import StaticEstimate
 from vllm_neuron.frameworks.static.runtime.encoder import TowerEstimate
 from vllm_neuron.model.architecture import meta_model
@@ -65,7 +64,7 @@ class StaticGraphs(Framework):
         if part.cache_dtype:
             cache_scales.read(part.model)
         if part.takes_images:
-            loading.sources(loading.empty_model(part), part)
+            encoder.sources(encoder.empty_model(part), part)
         # The framework's interpreter may have another transformers than this process.
         release = installed.current().release("transformers") or (4, 0)
         reads_both = part.newer_transformers or release >= (5, 0)

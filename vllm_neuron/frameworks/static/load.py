@@ -9,8 +9,7 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import require_known
 from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
 from vllm_neuron.frameworks.static.checks import equivalence
-from vllm_neuron.frameworks.static.graph import builder, weights
-from vllm_neuron.frameworks.static.graph.encoders import loading
+from vllm_neuron.frameworks.static.graph import builder, encoder, weights
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.runtime.devices import device_for
 from vllm_neuron.frameworks.static.runtime.eager import Eager
@@ -29,7 +28,7 @@ def load(spec: GraphSpec, folder: str | None) -> Device:
     if folder is None:
         equivalence.require(spec)
         if spec.is_tower:
-            module = loading.filled(spec)
+            module = encoder.filled(spec)
         else:
             module = builder.for_cpu(weights.fill(weights.empty_model(spec), spec), spec)
         return device_for(Eager(module), spec, Plan(1))

@@ -16,7 +16,7 @@ from vllm_neuron.frameworks.static.graph.parallel import sharding
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.model import fixed_rope
 from vllm_neuron.model.architecture import has_recurrent_layers
-from vllm_neuron.model.vision import Vision
+from vllm_neuron.towers.registry import served_tower
 
 # The values of ``layer_types`` that we know.
 _STATELESS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "moe", "mlp"}
@@ -71,7 +71,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
     if spec.tp > 1 and not sharding.can_split(model, spec):
         yield f"{type(model).__name__} has no tp_plan to split it by; set tensor_parallel_size to 1"
     if spec.takes_images and spec.prefill_buckets:
-        tokens = Vision.of(spec.model).bidirectional_tokens
+        tokens = served_tower(spec).bidirectional_tokens
         if tokens > max(spec.prefill_buckets):
             yield f"an image's {tokens} tokens must be in one call; add a prefill bucket that long"
     if spec.taps:

@@ -13,14 +13,13 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.checks.positions import PIECE, first_wrong_position
-from vllm_neuron.frameworks.static.graph import weights
+from vllm_neuron.frameworks.static.graph import encoder, weights
 from vllm_neuron.frameworks.static.graph.attention import fp8
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import (
     KVCache,
 )
 from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
-from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout, layer_caches
 from vllm_neuron.frameworks.static.graph.layers import input_embeds, int8
@@ -35,15 +34,15 @@ from vllm_neuron.frameworks.static.graph.pooler import wrapped
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepare
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
-from vllm_neuron.frameworks.static.graph.signature import by_name
 from vllm_neuron.model import fixed_rope
+from vllm_neuron.towers.registry import tower_of
 
 
 def examples(spec: GraphSpec) -> dict[str, dict[str, Tensor]]:
     """Returns example inputs for each graph, by the graph's tag."""
     if spec.is_tower:
-        tower = loading.empty_model(spec)
-        return {tag: by_name(tower, each) for tag, each in tower.examples().items()}
+        tower = tower_of(spec.model)
+        return {tag: tower.blank(bucket) for tag, bucket in encoder.graphs(spec).items()}
     if not spec.task.generates:
         return PoolerShapes(spec).examples()
     inputs = InputBuilder(spec)
@@ -65,7 +64,7 @@ def for_cpu(model: Any, spec: GraphSpec) -> Any:
 def to_trace(spec: GraphSpec, cores: Collectives) -> Any:
     """Reads the checkpoint, and returns the module from which one core's graphs are traced."""
     if spec.is_tower:
-        return without_buffers(loading.filled(spec))
+        return without_buffers(encoder.filled(spec))
     return for_tracing(weights.fill(weights.empty_model(spec), spec), spec, cores)
 
 
@@ -119,7 +118,7 @@ def _add_cache_and_vectors(decoder: Decoder, spec: GraphSpec, cores: Collectives
     if decoder.cache.scales is not None:
         decoder.cache.scales.data = fp8.scales(spec.model, layer_caches(spec))
     if spec.takes_vectors:
-        input_embeds.attach(decoder, inputs.vision)
+        input_embeds.attach(decoder, inputs.tower)
 
 
 def _wrapped(model: Any, spec: GraphSpec, is_traced: bool) -> Any:

@@ -19,7 +19,7 @@ from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.shapes import Graph
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
-from vllm_neuron.model.vision import Vision
+from vllm_neuron.towers.registry import served_tower
 
 
 class InputBuilder:
@@ -30,7 +30,7 @@ class InputBuilder:
         self.is_recurrent = bool(layout.states)
         self._metadata = MetadataBuilder(layout, self.scratch)
         self._decodes_over_pages = choice.decodes_over_pages(spec)
-        self.vision = Vision.of(spec.model) if spec.takes_images else Vision()
+        self.tower = served_tower(spec)
         self._embeddings = prepared_meta_model(spec).get_input_embeddings().weight
         # The exact sampler's sizes. They are None if the graphs have no such sampler.
         self.sizes = None
@@ -85,7 +85,7 @@ class InputBuilder:
 
     def _with_vectors(self, inputs: DecoderInputs, rows: Sequence[Row]) -> DecoderInputs:
         shape, dtype = inputs.input_ids.shape, self._embeddings.dtype
-        width = self._embeddings.shape[1] * (1 + self.vision.deep_layers)
+        width = self._embeddings.shape[1] * (1 + self.tower.deep_layers)
         embeds = torch.zeros(*shape, width, dtype=dtype)
         positions = np.zeros((*shape, ROTARY.stop), np.int32)
         for index, row in enumerate(rows):

@@ -5,17 +5,11 @@ In the shapes below, B is the batch size and T the number of new tokens in each 
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-
-def by_name(module: torch.nn.Module, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Names a module's inputs as its ``forward`` does. Every graph is called by those names."""
-    return dict(inspect.signature(module.forward).bind(*inputs).arguments)
 
 
 class DecoderInputs(NamedTuple):

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static import support
-from vllm_neuron.frameworks.static.graph import builder, weights
+from vllm_neuron.frameworks.static.graph import builder, encoder, weights
 from vllm_neuron.frameworks.static.graph.attention import fp8
-from vllm_neuron.frameworks.static.graph.encoders import loading
 from vllm_neuron.frameworks.static.graph.layer_caches import layer_caches
 from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
@@ -27,7 +26,7 @@ def read(spec: GraphSpec) -> tuple[Plan, list[dict[str, Tensor]]]:
     """Returns how the model is split, and each core's tensors by their names in the graphs."""
     by_name: Iterable[tuple[str, list[Tensor]]]
     if spec.is_tower:
-        plan, tower = Plan(spec.tp), builder.without_buffers(loading.filled(spec))
+        plan, tower = Plan(spec.tp), builder.without_buffers(encoder.filled(spec))
         parameters = tower.named_parameters(remove_duplicate=False)
         by_name = ((name, [each.data] * spec.tp) for name, each in parameters)
     else:

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_positions
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.static.graph import builder
+from vllm_neuron.frameworks.static.graph import encoder
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.sampling.types import TRIES, ExactSampling, PenaltyUpdate
+from vllm_neuron.towers.registry import tower_of
 
 ADAPTERS = 2  # With LoRA, the rows take turns with this many adapters and the base model.
 # The exact sampler decides every position with these. The penalties favour the settled tokens.
@@ -43,14 +43,9 @@ def calls(spec: GraphSpec) -> list[Call]:
 
 
 def _of_tower(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
-    for tag, example in [*builder.examples(spec).items()] * 2:
-        pixels, places, *size = example.values()
-        # A place is a patch's position, or its row and column. The last quarter is padding.
-        places = torch.tensor(chance.integers(0, 4, places.shape), dtype=places.dtype)
-        places.view(-1)[-places.numel() // 4 :] = -1 if size else 0
-        pixels = torch.tensor(chance.normal(size=pixels.shape), dtype=pixels.dtype)
-        inputs = pixels, places, *(each * 4 for each in size)
-        yield Call(tag, dict(zip(example, inputs, strict=True)), [])
+    tower = tower_of(spec.model)
+    for tag, bucket in [*encoder.graphs(spec).items()] * 2:
+        yield Call(tag, tower.random_call(bucket, chance), [])
 
 
 def _of_pooler(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
@@ -103,7 +98,7 @@ def _completed(
     elif spec.takes_vectors:
         places = text_positions(row.start, row.end, shift=number % 3)
         places[::2, IS_EMBEDDED] = 1
-        row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + inputs.vision.deep_layers))
+        row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + inputs.tower.deep_layers))
     if inputs.sizes and graph.kind != "score":
         sampling = _SAMPLINGS[number % len(_SAMPLINGS)]
         if penalties := sampling.penalties:

@@ -16,8 +16,7 @@ from vllm_neuron.device.interface import Result
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.checks.lowering.calls import ADAPTERS, Call, calls
 from vllm_neuron.frameworks.static.checks.lowering.xla_cores import XlaCores
-from vllm_neuron.frameworks.static.graph import builder, weights
-from vllm_neuron.frameworks.static.graph.encoders import loading
+from vllm_neuron.frameworks.static.graph import builder, encoder, weights
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random_adapter
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
@@ -63,7 +62,7 @@ def _on_host(spec: GraphSpec, planned: list[Call]) -> list[Tensor]:
     """Returns each call's first output. CPU mode splits nothing, and runs the model's own code."""
     spec = replace(spec, cpu=True, tp=1)
     if spec.is_tower:
-        module = loading.filled(spec)
+        module = encoder.filled(spec)
     else:
         module = builder.for_cpu(weights.fill(weights.empty_model(spec), spec), spec)
     runtime = Eager(module)

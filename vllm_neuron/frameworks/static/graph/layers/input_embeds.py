@@ -10,19 +10,19 @@ from torch import Tensor
 
 from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY
 from vllm_neuron.frameworks.static.graph.context import current
-from vllm_neuron.model.vision import Vision
+from vllm_neuron.towers.base import Tower
 
 
-def attach(decoder: Any, vision: Vision) -> None:
+def attach(decoder: Any, tower: Tower) -> None:
     """Hooks the decoder. If its layers are split over cores, that must have been done first."""
     base = decoder.model.base_model
     decoder.model.get_input_embeddings().register_forward_hook(partial(_merged, 0))
-    for index in range(vision.deep_layers):
+    for index in range(tower.deep_layers):
         base.layers[index].register_forward_hook(partial(_merged, index + 1))
-    if vision.rotary_axes:
+    if tower.rotary_axes:
         rotary = base.rotary_emb
-        rotary.forward = partial(_on_three_axes, rotary.forward, vision.rotary_axes)
-    decoder.has_bidirectional_tokens = bool(vision.bidirectional_tokens)
+        rotary.forward = partial(_on_three_axes, rotary.forward, tower.rotary_axes)
+    decoder.has_bidirectional_tokens = bool(tower.bidirectional_tokens)
 
 
 def _merged(index: int, _: Any, inputs: Any, states: Tensor) -> Tensor:

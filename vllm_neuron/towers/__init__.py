@@ -1,0 +1,1 @@
+"""One adapter for each family of towers, which turn media into vectors that stand for tokens."""
