@@ -8,7 +8,7 @@ import pytest
 from tests.support import sdk
 from tests.support.devices import NGRAM, make_spec, opened
 from vllm_neuron.builds import failures
-from vllm_neuron.builds.compiler_errors import identify
+from vllm_neuron.builds.known_errors import identify
 from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.checks import startup
 from vllm_neuron.checks.conformance import exact, generation

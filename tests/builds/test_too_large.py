@@ -15,9 +15,14 @@ from tests.support import sdk
 from tests.support.devices import conforms, make_spec
 from tests.support.engines import Request, engine
 from tests.support.models import prompt
-from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS, identify
 from vllm_neuron.builds.failures import Failure
-from vllm_neuron.builds.runtime_errors import DEVICE_MEMORY, LOAD_ERRORS, NO_RUNTIME
+from vllm_neuron.builds.known_errors import (
+    DEVICE_MEMORY,
+    KNOWN_ERRORS,
+    LOAD_ERRORS,
+    NO_RUNTIME,
+    identify,
+)
 from vllm_neuron.checks.conformance import generation
 from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.spec import (

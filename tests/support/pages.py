@@ -11,8 +11,7 @@ from pathlib import Path
 
 from tests.support import published, sdk
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES
-from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS
-from vllm_neuron.builds.runtime_errors import LOAD_ERRORS
+from vllm_neuron.builds.known_errors import KNOWN_ERRORS, LOAD_ERRORS
 from vllm_neuron.engine import metrics
 from vllm_neuron.frameworks.nxdi.overrides import FIXED
 from vllm_neuron.frameworks.static.checks.lowering.rules import RULES

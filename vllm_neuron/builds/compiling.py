@@ -9,17 +9,17 @@ import threading
 import time
 from pathlib import Path
 
-from vllm_neuron.builds.compiler_errors import HOST_MEMORY, KNOWN_ERRORS, identify
+from vllm_neuron.builds.known_errors import HOST_MEMORY, KNOWN_ERRORS, identify
 from vllm_neuron.device.interface import DeviceFactory
 from vllm_neuron.device.spec import GraphSpec, Spec
-from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.errors import UnsupportedError, error_chain
+from vllm_neuron.frameworks.compiler.jobs import LOG as _LOG
 from vllm_neuron.frameworks.memory.footprint import Footprint, gib
 from vllm_neuron.machine import hardware
 
 logger = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 30.0
-_LOG = "log-neuron-cc.txt"
 # Only the end of a log is read. It holds the fatal error, while earlier lines may name harmless
 # ones.
 _LOG_END_BYTES = 8000
@@ -107,16 +107,9 @@ def _graph(log: Path, work: Path) -> str:
 
 def _as_compile_error(error: BaseException, work: Path) -> CompileError:
     """Returns an error that names the failed graphs, quotes their logs and explains the cause."""
-    causes, cause = [], error
-    while True:
-        causes.append(f"{type(cause).__name__}: {cause}")
-        if cause.__cause__ is None:
-            break
-        cause = cause.__cause__
-    endings = {
-        log: log.read_bytes()[-_LOG_END_BYTES:].decode(errors="replace")
-        for log in _unfinished(work)
-    }
+    causes = [f"{type(cause).__name__}: {cause}" for cause in error_chain(error)]
+    tails = {log: log.read_bytes()[-_LOG_END_BYTES:] for log in _unfinished(work)}
+    endings = {log: tail.decode(errors="replace") for log, tail in tails.items()}
     failed = [log for log, text in endings.items() if _ERROR_LINE.search(text)] or list(endings)
     errors = [line for log in failed for line in _ERROR_LINE.findall(endings[log])]
     message = f"Compiling failed ({causes[-1].strip()[-600:]})."

@@ -10,10 +10,9 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from vllm_neuron.builds.compiler_errors import KNOWN_ERRORS, KnownError
 from vllm_neuron.builds.key import Key
+from vllm_neuron.builds.known_errors import KNOWN_ERRORS, LOAD_ERRORS, KnownError
 from vllm_neuron.builds.manifest import Manifest
-from vllm_neuron.builds.runtime_errors import LOAD_ERRORS
 from vllm_neuron.builds.store import Store
 
 KIND = "failure"

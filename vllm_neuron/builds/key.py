@@ -103,11 +103,7 @@ def _weights(model: Checkpoint, digest: WeightsDigest) -> str:
 
 
 def _key(kind: str, spec: GraphSpec, fields: Fields) -> Key:
-    kept = {
-        name: value
-        for name, value in fields.items()
-        if value is not None or name.startswith(_VERBATIM)
-    }
+    kept = {k: v for k, v in fields.items() if v is not None or k.startswith(_VERBATIM)}
     folders = Path(spec.model.path).parts
     # In Hugging Face's cache, the files of org/name lie under a folder called models--org--name.
     hub_ids = [folder[8:].replace("--", "/") for folder in folders if folder.startswith("models--")]
@@ -120,6 +116,8 @@ def _spelled(part: GraphSpec) -> dict[str, Fields]:
     layers = part.stage is not None and part.stage_layers
     paging, lora = (asdict(each) if each else {} for each in (part.paging, part.lora))
     overrides = {k: v for k, v in part.overrides.items() if k not in _IGNORED_OVERRIDES}
+    role = None if part.role is Role.MODEL else part.role
+    newer = part.newer_transformers and installed.current().newer_transformers
     return {
         "model": _model(part.model, "config", "", sees),
         "fused_draft": _model(part.draft, "draft", "draft.") if part.fused_draft else {},
@@ -136,16 +134,12 @@ def _spelled(part: GraphSpec) -> dict[str, Fields]:
         "lora": _renamed(lora, max_rank="max_lora_rank", target_modules="lora_target_modules"),
         "cache_dtype": {"override.kv_cache_dtype": part.cache_dtype} if part.cache_dtype else {},
         "overrides": _prefixed("override", overrides),
-        "role": {"fused_speculation" if part.is_fused else "images": part.role}
-        if part.role is not Role.MODEL
-        else {},
+        "role": {"fused_speculation" if part.is_fused else "images": role} if role else {},
         "takes_images": {"images": "decoder"} if part.takes_images else {},
         "takes_prompt_embeds": {"enable_prompt_embeds": part.takes_prompt_embeds or None},
         "suppressed_count": {"suppressed_tokens": part.suppressed_count or None},
         "fallbacks": {field_of(step): True for step in part.fallbacks},
-        "newer_transformers": {"version.transformers": installed.current().newer_transformers}
-        if part.newer_transformers
-        else {},
+        "newer_transformers": {"version.transformers": newer} if part.newer_transformers else {},
         "stages": {"pipeline_parallel_size": len(part.stages) or None},
         "stage": {"layers": f"{layers[0]} to {layers[-1]}" if layers else None},
     }
@@ -175,9 +169,8 @@ def _tools(spec: GraphSpec) -> Fields:
     """Returns the fields for the target chip, the SDK's versions and the compiler's settings."""
     versions = installed.current().versions
     fields: Fields = {"target": hardware.target()}
-    fields |= {
-        f"version.{name}": versions.get(name) for name in FRAMEWORKS[spec.framework].keyed_versions
-    }
+    keyed = FRAMEWORKS[spec.framework].keyed_versions
+    fields |= {f"version.{name}": versions.get(name) for name in keyed}
     fields |= {name: os.environ.get(name) or None for name in hardware.COMPILER_VARIABLES}
     flags, is_ignored = [], False
     for word in shlex.split(fields["NEURON_CC_FLAGS"] or ""):

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from vllm_neuron.builds.compiler_errors import identify
 from vllm_neuron.builds.failures import Failure
-from vllm_neuron.builds.runtime_errors import DEVICE_MEMORY, LOAD_ERRORS, NO_RUNTIME
+from vllm_neuron.builds.known_errors import DEVICE_MEMORY, LOAD_ERRORS, NO_RUNTIME, identify
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.errors import UnsupportedError, error_chain
 from vllm_neuron.frameworks.memory.footprint import Footprint, gib
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.weights.files import weight_files
@@ -17,12 +16,8 @@ from vllm_neuron.model.weights.files import weight_files
 
 def failure_of(error: BaseException, spec: Spec) -> Failure | None:
     """Returns the failure, if the error is one of the runtime's known ones, and otherwise None."""
-    texts = [str(error)]
-    while error.__cause__:
-        error = error.__cause__
-        texts.append(str(error))
     # TorchScript puts a traceback before the runtime's own line.
-    lines = "\n".join(texts).splitlines()
+    lines = "\n".join(map(str, error_chain(error))).splitlines()
     if spec.cpu or not (code := identify("\n".join(lines), LOAD_ERRORS)):
         return None
     known = LOAD_ERRORS[code]

@@ -125,8 +125,7 @@ class BuildLoader:
             return False
         if self.artifacts_build(spec):
             return True
-        parts = spec.compiled_parts().values()
-        return all(self.store.has(key.of_graphs(part, self._weights)) for part in parts)
+        return all(map(self.store.has, self._keys(spec)))
 
     def can_provide(self, spec: Spec) -> bool:
         """Whether this Spec's builds could be found or compiled, in place of the current ones."""
@@ -139,9 +138,7 @@ class BuildLoader:
 
     def failure_key(self, spec: Spec) -> key.Key:
         """Returns the key under which a failure of this Spec's builds is remembered."""
-        return failures.key_of(
-            [key.of_graphs(part, self._weights) for part in spec.compiled_parts().values()]
-        )
+        return failures.key_of(self._keys(spec))
 
     def one_at_a_time(self, spec: Spec) -> AbstractContextManager[None]:
         """Returns a lock that makes processes which start with this Spec take turns.
@@ -160,6 +157,9 @@ class BuildLoader:
     def close(self) -> None:
         self._factory.close()
         self.store.close()
+
+    def _keys(self, spec: Spec) -> list[key.Key]:
+        return [key.of_graphs(part, self._weights) for part in spec.compiled_parts().values()]
 
     def _new_factory(self) -> DeviceFactory:
         python = self._load_options.python
@@ -210,9 +210,7 @@ class BuildLoader:
         if named and _has_content(Path(named)):
             return spec
         weights_key = key.of_quantized_weights(spec, self._weights)
-        folder = self.store.obtain(
-            weights_key, lambda empty: self._factory.quantize(spec, str(empty))
-        )
+        folder = self.store.obtain(weights_key, lambda to: self._factory.quantize(spec, str(to)))
         if named and not spec.model.is_random:  # A later start would take them for the real ones.
             self._export(folder, Path(named))
         return replace(spec, overrides=spec.overrides | {quantized.override: str(folder)})

@@ -23,8 +23,7 @@ class DamagedError(ValueError):
 
 
 class NewerFormatError(DamagedError):
-    # A later release of this package wrote the build, in a format that this one cannot read.
-    pass
+    """A later release of this package wrote the build, in a format that this one cannot read."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +60,8 @@ class Manifest:
         try:
             values = json.loads(data)
             if values["format"] > FORMAT:
-                raise NewerFormatError(
-                    f"its manifest has format {values['format']}, from a later vllm-neuron"
-                )
+                later = f"format {values['format']}, from a later vllm-neuron"
+                raise NewerFormatError(f"its manifest has {later}")
             manifest = cls(**{name: values[name] for name in cls.__dataclass_fields__})
             for name, entry in manifest.files.items():
                 path = PurePosixPath(name)

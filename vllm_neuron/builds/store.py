@@ -185,11 +185,8 @@ class Store:
     def _explain_miss(self, key: Key) -> None:
         """Logs how the key differs from that of the most similar cached build."""
         known = [*self.entries().values(), *(self.shared.manifests() if self.shared else ())]
-        gaps = [
-            differences(entry.fields, key.fields)
-            for entry in known
-            if isinstance(entry, Manifest) and entry.kind == key.kind
-        ]
+        alike = [each for each in known if isinstance(each, Manifest) and each.kind == key.kind]
+        gaps = [differences(each.fields, key.fields) for each in alike]
         nearest = list(min(gaps, key=len, default={}).values())
         cause = f"In the nearest, {'; '.join(nearest[:6])}" if nearest else "The cache has none"
         more = f"; and {len(nearest) - 6} more differ" if len(nearest) > 6 else ""

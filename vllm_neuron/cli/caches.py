@@ -37,9 +37,8 @@ def listing() -> Report:
     ]
     header = "Id", "Model", "Framework, cores, sequences, length", "MiB", "Last used"
     parts = [table(header, rows)] if rows else []
-    return Report(
-        {"root": str(store.root), "builds": builds}, [*parts, f"{len(rows)} in {store.root}"]
-    )
+    data = {"root": str(store.root), "builds": builds}
+    return Report(data, [*parts, f"{len(rows)} in {store.root}"])
 
 
 def describe(id_prefix: str) -> Report:
@@ -87,9 +86,7 @@ def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Re
     for folder in store.leftovers():
         remove(folder, "left by a compile")
     sizes, spared = {}, []
-    for folder, manifest in sorted(
-        store.entries().items(), key=lambda entry: entry[0].stat().st_mtime
-    ):
+    for folder, manifest in sorted(store.entries().items(), key=lambda at: at[0].stat().st_mtime):
         idle_days = (time.time() - folder.stat().st_mtime) / 86400
         reason = None if isinstance(manifest, NewerFormatError) else _problem(folder, manifest)
         if _may_be_from_later_release(manifest) and idle_days < _DAYS_FOR_OTHER_RELEASES:
@@ -111,10 +108,8 @@ def prune(unused_days: float | None, max_gib: float | None, dry_run: bool) -> Re
         for name in spared
         if name not in removed and name not in in_use
     ]
-    data = {"removed": removed, "in_use": in_use, "dry_run": dry_run}
-    return Report(
-        data, lines or ["Nothing to remove. --unused-days and --max-gib remove good builds."]
-    )
+    lines = lines or ["Nothing to remove. --unused-days and --max-gib remove good builds."]
+    return Report({"removed": removed, "in_use": in_use, "dry_run": dry_run}, lines)
 
 
 def _may_be_from_later_release(manifest: Manifest | DamagedError) -> bool:
@@ -141,12 +136,8 @@ def _size(folder: Path) -> int:
 
 
 def _listing_entry(folder: Path, manifest: Manifest | DamagedError) -> dict[str, Any]:
-    used = datetime.fromtimestamp(folder.stat().st_mtime, timezone.utc)
-    summary = {
-        "id": folder.name,
-        "bytes": _size(folder),
-        "last_used": used.isoformat("T", "seconds"),
-    }
+    used = datetime.fromtimestamp(folder.stat().st_mtime, timezone.utc).isoformat("T", "seconds")
+    summary = {"id": folder.name, "bytes": _size(folder), "last_used": used}
     if isinstance(manifest, DamagedError):
         return summary | {"problem": str(manifest)}
     shown = () if manifest.kind == failures.KIND else _LISTED_FIELDS

@@ -29,10 +29,8 @@ def check(
     checkpoint = replace(checkpoint, pooling="mean") if embeds else pooling.expected(checkpoint)
     max_len = pooling.longest(checkpoint, max_len)
     max_len = min(max_len, checkpoint.config.get("max_position_embeddings") or max_len)
-    takes_images = checkpoint.task.generates and not why_no_images(checkpoint)
-    spec = Spec(
-        STATIC, checkpoint, "bfloat16", max_len, slots=3, tp=degree, takes_images=takes_images
-    )
+    images = checkpoint.task.generates and not why_no_images(checkpoint)
+    spec = Spec(STATIC, checkpoint, "bfloat16", max_len, slots=3, tp=degree, takes_images=images)
     report, *others = lower(list(spec.parts().values()))
     for tower in others:
         for name in "graphs", "problems":

@@ -16,8 +16,7 @@ from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.machine import hardware
 from vllm_neuron.model import fixed_rope
-from vllm_neuron.model.architecture import ModelDims, auto_class
-from vllm_neuron.model.config import load_config
+from vllm_neuron.model.architecture import ModelDims, from_pretrained
 from vllm_neuron.model.weights import loader
 
 _GENERATION_CASES = [*generation.CASES, *sampler_cases.CASES, *adapter_cases.CASES]
@@ -60,11 +59,4 @@ def _loaded(spec: Spec) -> Any:
     dtype = torch.float32 if fits else getattr(torch, spec.dtype)
     if not spec.model.is_plain:  # transformers would leave a decoder's weights random or packed.
         return loader.fill(loader.empty_model(spec.model, dtype), spec.model)
-    model = auto_class(spec.model).from_pretrained(
-        spec.model.path,
-        config=load_config(spec.model),
-        torch_dtype=dtype,
-        trust_remote_code=spec.model.trust_remote_code,
-        attn_implementation="eager",
-    )
-    return model.eval()
+    return from_pretrained(spec.model, dtype).eval()

@@ -10,6 +10,7 @@ from typing import Any
 
 import vllm_neuron
 from vllm_neuron.cli.output import Report
+from vllm_neuron.machine.interpreter import temporary_variables
 
 
 def engine_arguments(words: list[str]) -> Any:
@@ -32,13 +33,8 @@ def engine_arguments(words: list[str]) -> Any:
 def resolved(words: list[str]) -> Any:
     """Returns the VllmConfig for these flags, as if this machine had all the cores they need."""
     arguments = engine_arguments(words)
-    visible = os.environ.get("NEURON_RT_VISIBLE_CORES")
-    os.environ["NEURON_RT_VISIBLE_CORES"] = "0-1023"
-    try:
+    with temporary_variables({"NEURON_RT_VISIBLE_CORES": "0-1023"}):
         return arguments.create_engine_config()
-    finally:
-        del os.environ["NEURON_RT_VISIBLE_CORES"]
-        os.environ.update({"NEURON_RT_VISIBLE_CORES": visible} if visible else {})
 
 
 def compile_only(words: list[str], wants_newest: bool = False) -> Report:

@@ -47,13 +47,10 @@ def examine() -> Report:
         except (RuntimeError, ValueError) as error:
             cause, _, remedy = str(error).rpartition(". ")
             findings.append(Finding(subject, "problem", cause, remedy))
-    rows = [
-        (each.subject, each.status, f"{each.detail}\n{each.remedy}".strip()) for each in findings
-    ]
+    rows = [(subject, status, "\n".join(texts).strip()) for subject, status, *texts in findings]
     data = {"findings": [each._asdict() for each in findings]}
-    return Report(
-        data, [table(("", "", ""), rows)], all(each.status != "problem" for each in findings)
-    )
+    ok = all(each.status != "problem" for each in findings)
+    return Report(data, [table(("", "", ""), rows)], ok)
 
 
 def _devices() -> Iterator[Finding]:
@@ -63,23 +60,17 @@ def _devices() -> Iterator[Finding]:
         return
     if not chips:
         remedy = "Install aws-neuronx-dkms, or give the container --device /dev/neuron0. "
-        yield Finding(
-            "devices",
-            "problem",
-            "no /dev/neuron*",
-            remedy + "Elsewhere, set VLLM_NEURON_CPU_MODE=1.",
-        )
+        remedy += "Elsewhere, set VLLM_NEURON_CPU_MODE=1."
+        yield Finding("devices", "problem", "no /dev/neuron*", remedy)
         return
     name = hardware.chip_name() or "Neuron"
     yield Finding("devices", "ok", f"{len(chips)} x {name}, {hardware.installed_cores()} cores")
     if hardware.target() != "trn1":
         remedy = "For Trn2 and later, use AWS's own plugin."
         yield Finding("devices", "warning", f"the target is {hardware.target()}", remedy)
-    if inaccessible := [
-        each for each in chips if not os.access(hardware.DEV / each, os.R_OK | os.W_OK)
-    ]:
+    if closed := [each for each in chips if not os.access(hardware.DEV / each, os.R_OK | os.W_OK)]:
         remedy = "Add this user to the group that owns the device files."
-        yield Finding("devices", "problem", f"no access to {', '.join(inaccessible)}", remedy)
+        yield Finding("devices", "problem", f"no access to {', '.join(closed)}", remedy)
     if not (driver := hardware.driver_version()):
         remedy = "Run `modinfo neuron` on the host. From 2.29 on, it needs runtime 2.33 or later."
         yield Finding("driver", "warning", "its version cannot be read", remedy)
@@ -106,16 +97,10 @@ def _sdk() -> Iterator[Finding]:
         return
     install = remedies.install_sdk()
     libraries = {entry.distribution: name for name, entry in FRAMEWORKS.items()}
-    placeholders = [
-        name
-        for name, framework in libraries.items()
-        if name in survey.versions and framework not in survey.frameworks
-    ]
-    placeholders += [
-        name
-        for name in ("torch-neuronx", "neuronx-cc", "libneuronxla")
-        if (survey.release(name) or (2, 0)) < (1, 13)
-    ]
+    unusable = [name for name, framework in libraries.items() if framework not in survey.frameworks]
+    placeholders = [name for name in unusable if name in survey.versions]
+    tools = "torch-neuronx", "neuronx-cc", "libneuronxla"
+    placeholders += [name for name in tools if (survey.release(name) or (2, 0)) < (1, 13)]
     for name in placeholders:
         remedy = f"Run `pip uninstall {name}`. {install}"
         yield Finding(name, "problem", "it is PyPI's placeholder", remedy)
@@ -228,12 +213,8 @@ def _vllm() -> Iterator[Finding]:
     elif warning := releases.verdict(version):
         yield Finding("vLLM", "warning", warning, remedy)
     elif version == "0.9.2" and (installed.here().release("transformers") or (0, 0)) > (4, 53):
-        yield Finding(
-            "vLLM",
-            "problem",
-            "0.9.2 fails beside this transformers",
-            "pip install transformers==4.53.3",
-        )
+        remedy = "pip install transformers==4.53.3"
+        yield Finding("vLLM", "problem", "0.9.2 fails beside this transformers", remedy)
     else:
         yield Finding("vLLM", "ok", version)
 
@@ -252,9 +233,8 @@ def _plugins() -> Iterator[Finding]:
     for each in importlib.metadata.entry_points(group="vllm.platform_plugins"):
         if each.value != "vllm_neuron:register":
             remedy = "vLLM takes one platform. Uninstall the other, or set VLLM_PLUGINS=neuron."
-            yield Finding(
-                "plugin", "warning", f"another platform is installed: {each.value}", remedy
-            )
+            detail = f"another platform is installed: {each.value}"
+            yield Finding("plugin", "warning", detail, remedy)
     if "neuron" not in os.environ.get("VLLM_PLUGINS", "neuron").split(","):
         yield Finding("plugin", "problem", "VLLM_PLUGINS leaves it out", "Add neuron to that list.")
 
@@ -268,6 +248,5 @@ def _settings() -> Iterator[Finding]:
     if Store(root).is_writable():
         yield Finding("cache", "ok", str(root))
     else:
-        yield Finding(
-            "cache", "warning", f"{root} is read-only", "To keep new builds, set VLLM_CACHE_ROOT."
-        )
+        remedy = "To keep new builds, set VLLM_CACHE_ROOT."
+        yield Finding("cache", "warning", f"{root} is read-only", remedy)

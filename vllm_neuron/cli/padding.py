@@ -40,14 +40,9 @@ def choose(counts: Mapping[int, int], max_len: int, how_many: int | None, multip
     default = geometric_buckets(_SMALLEST_DEFAULT, max_len)
     chosen = optimal(served, max_len, how_many or len(default), multiple)
     total = sum(counts.values())
-    return Choice(
-        total,
-        total - sum(served.values()),
-        chosen,
-        padding(served, chosen),
-        default,
-        padding(served, default),
-    )
+    too_long = total - sum(served.values())
+    ours, usual = padding(served, chosen), padding(served, default)
+    return Choice(total, too_long, chosen, ours, default, usual)
 
 
 def padding(counts: Mapping[int, int], buckets: Sequence[int]) -> int:
@@ -68,8 +63,7 @@ def optimal(counts: Mapping[int, int], max_len: int, how_many: int, multiple: in
     edges = np.array(sorted(weights))
     # below[i] is the number of prompts that fit in edge i.
     below = np.cumsum([weights[edge] for edge in edges.tolist()])
-    # cost[i] is the number of positions computed for those prompts, if their largest bucket is edge
-    # i.
+    # cost[i] is the number of positions computed for them, if their largest bucket is edge i.
     cost, previous = edges * below, []
     for _ in range(min(how_many, len(edges)) - 1):
         cost, before = _add_bucket(cost, edges, below)
@@ -83,8 +77,8 @@ def optimal(counts: Mapping[int, int], max_len: int, how_many: int, multiple: in
 def _add_bucket(cost: Ints, edges: Ints, below: Ints) -> tuple[Ints, Ints]:
     """Returns the costs with one more bucket allowed, and the best bucket before each edge.
 
-    The best bucket before edge i never moves down as i grows. So solving the middle edge of a span
-    splits the range that the edges on either side have to search.
+    The best bucket before edge i never moves down as i grows. So solving the middle edge of a range
+    narrows what the edges on either side have to search.
     """
     new_cost, before = np.empty_like(cost), np.empty_like(cost)
     spans = [(0, len(edges), 0, len(edges) - 1)]

@@ -26,9 +26,7 @@ def decode_ms(device: Device, spec: Spec) -> float:
 
     def run(start: int) -> float:
         blocks = [[slot % spec.num_blocks] * (_CALLS + 1) for slot in range(spec.slots)]
-        rows = [
-            Row(slot, start, [2], Outputs.TOKEN, blocks=each) for slot, each in enumerate(blocks)
-        ]
+        rows = [Row(slot, start, [2], Outputs.TOKEN, blocks=own) for slot, own in enumerate(blocks)]
         started = time.perf_counter()
         device.submit(rows)()
         return (time.perf_counter() - started) * 1e3
@@ -42,9 +40,8 @@ def of_plain_graphs(spec: Spec) -> dict[str, float | str]:
     plain = spec.after(PLAIN_GRAPHS)
     variants = {"plain graphs'": plain}
     if spec.framework == NXDI:
-        without_logits = replace(
-            plain, sampling="device", overrides=spec.overrides | {"output_logits": False}
-        )
+        overrides = spec.overrides | {"output_logits": False}
+        without_logits = replace(plain, sampling="device", overrides=overrides)
         variants = {"NxDI's": plain, "NxDI's, without logits": without_logits}
     return {name: _time_build(each) for name, each in variants.items()}
 

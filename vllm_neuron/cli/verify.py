@@ -146,22 +146,14 @@ def _memory(spec: Spec, before: dict[str, dict[str, int]]) -> dict[str, Any]:
         for core, counts in ({} if spec.cpu else hardware.memory_in_use()).items()
     }
     measured = {core: counts for core, counts in added.items() if counts["total"] > 0}
-    return {
-        "estimated_per_core": {"total": footprint.with_graphs, **asdict(footprint)},
-        "measured": measured or None,
-    }
+    estimated = {"total": footprint.with_graphs, **asdict(footprint)}
+    return {"estimated_per_core": estimated, "measured": measured or None}
 
 
 def _for_people(data: dict[str, Any]) -> list[Any]:
     """Returns the report as tables and lines of text."""
-    cases = [
-        (
-            each["name"],
-            each["status"],
-            each["error"] or f"{each['worst']:.2g} of {each['tolerance']:g}",
-        )
-        for each in data["cases"]
-    ]
+    worst = "{worst:.2g} of {tolerance:g}".format_map
+    cases = [(each["name"], each["status"], each["error"] or worst(each)) for each in data["cases"]]
     parts: list[Any] = [table(("Case", "Result", "Worst error, in standard deviations"), cases)]
     timings = [
         (kind, f"{each['step_ms']:.2f}", f"{each['host_share']:.0%}")
@@ -177,16 +169,11 @@ def _for_people(data: dict[str, Any]) -> list[Any]:
     ]
     if samplers:
         parts.append(table(("Sampler in the graph", "Decode call, ms"), samplers))
-    estimate, measured = (
-        gib(data["memory"]["estimated_per_core"]["total"]),
-        data["memory"]["measured"],
-    )
-    cores = [(core, estimate, gib(counts["total"])) for core, counts in (measured or {}).items()]
-    parts.append(
-        table(
-            ("Memory", "Estimated", "Measured"), cores or [("each core", estimate, "not measured")]
-        )
-    )
+    estimate = gib(data["memory"]["estimated_per_core"]["total"])
+    measured = data["memory"]["measured"] or {}
+    cores = [(core, estimate, gib(counts["total"])) for core, counts in measured.items()]
+    cores = cores or [("each core", estimate, "not measured")]
+    parts.append(table(("Memory", "Estimated", "Measured"), cores))
     steps = [f"Fallback: {each['cause']} {each['gave_up']}" for each in data["fallbacks"]]
     return [*parts, *(steps or ["The start needed no fallback."])]
 
@@ -215,8 +202,5 @@ def _time(engine: Any, spec: Spec, kind: str) -> dict[str, float] | None:
     while engine.has_unfinished_requests():
         engine.step()
     device, host, steps = (after - first for after, first in zip(totals(), before, strict=True))
-    return (
-        {"step_ms": (device + host) / steps * 1e3, "host_share": host / (device + host)}
-        if steps
-        else None
-    )
+    seconds = device + host
+    return {"step_ms": seconds / steps * 1e3, "host_share": host / seconds} if steps else None

@@ -49,11 +49,8 @@ def _other_fields(params_class: Any) -> dict[str, Any]:
     A field that a later vLLM adds ends up here, so it is refused and never silently ignored.
     """
     defaults = params_class()
-    return {
-        name: getattr(defaults, name)
-        for name in params_class.__struct_fields__
-        if name not in SAMPLED and name not in ENGINE and not name.startswith("_")
-    }
+    unknown = (name for name in params_class.__struct_fields__ if name not in SAMPLED | ENGINE)
+    return {name: getattr(defaults, name) for name in unknown if not name.startswith("_")}
 
 
 def refuse_unknown_fields(params: Any) -> None:

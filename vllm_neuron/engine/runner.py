@@ -1,11 +1,9 @@
-"""What the runners of both engines do alike: open the device, and manage adapters."""
+"""What the runners of both engines do alike: load, sleep, profile and manage adapters."""
 
 from __future__ import annotations
 
 import logging
 import math
-import multiprocessing
-import os
 import time
 from dataclasses import replace
 from typing import Any
@@ -13,15 +11,15 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.compat import versions
-from vllm_neuron.core import sleep
+from vllm_neuron.core import health, sleep
 from vllm_neuron.core.adapter_files import Adapter, snapshot
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Build, Part, Spec
 from vllm_neuron.engine import summary
 from vllm_neuron.engine.adapters import snapshot_of
-from vllm_neuron.engine.operations import Operations
 from vllm_neuron.engine.pooling import Pooler
+from vllm_neuron.engine.profiling import Profiler
 from vllm_neuron.engine.startup import Startup
 from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.ipc.watchdog import WatchedDevice
@@ -56,15 +54,14 @@ class TimedLoader(BuildLoader):
 
     def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
         device, seconds = super().load(spec, builds), self._load_options.step_timeout
-        if (
-            self._load_options.python or seconds == math.inf
-        ):  # The link to a child has its own limit.
+        if self._load_options.python or seconds == math.inf:  # A child has a limit of its own.
             return device
         return WatchedDevice(device, seconds, spec.host_tower)
 
 
-class RunnerBase(Operations):
+class RunnerBase:
     stepper: Stepper
+    profiler: Profiler | None = None
     stepper_class = Stepper
 
     def __init__(self, vllm_config: Any) -> None:
@@ -76,20 +73,14 @@ class RunnerBase(Operations):
 
     def load_model(self) -> None:
         started, name = time.monotonic(), self.spec.model.path
-        # vLLM's engine process would outlive a server that is killed, and keep the cores.
-        if (server := multiprocessing.parent_process()) and server.sentinel is not None:
-            exit_with_parent.die_when_closed(server.sentinel, os.getpid())
+        exit_with_parent.die_with_server()
         chip.take_cores(self.vllm_config, self.spec, self.local_rank)
         self._load(replace(downloaded(self.vllm_config), stage=self.spec.stage))
         self.load_seconds = time.monotonic() - started
-        stepper = getattr(self, "stepper", None)  # A pipeline's earlier stages have none.
-        choices = summary.describe(
-            self.vllm_config,
-            self.spec,
-            stepper.device.capabilities if stepper else None,
-            self.start.fallbacks,
-            self._loader.store.sources,
-        )
+        # A pipeline's earlier stages have no stepper.
+        can = self.stepper.device.capabilities if hasattr(self, "stepper") else None
+        steps, sources = self.start.fallbacks, self._loader.store.sources
+        choices = summary.describe(self.vllm_config, self.spec, can, steps, sources)
         logger.info(
             "Loaded %s on %s%s in %.0f s, with a %s cache.\n%s",
             name, self.spec.framework, " in CPU mode" * self.spec.cpu, self.load_seconds,
@@ -115,6 +106,32 @@ class RunnerBase(Operations):
         self.stepper.timed_device.stats.builds = dict(self._loader.store.sources)
         for path in spec.preloaded_adapters.values():
             self.stepper.load_adapter(snapshot(path))
+
+    def probe_forward(self) -> str | None:
+        return health.probe(self.stepper, self.spec.task.generates)
+
+    def sleep(self) -> None:
+        sleep.sleep(self.stepper, self._reopen)
+
+    def wake_up(self) -> None:
+        sleep.wake(self.stepper)
+
+    def _reopen(self) -> Device:
+        """Loads the builds that passed the check at start, even if the cache has newer ones."""
+        self._loader.restart()
+        return self._loader.load(self.spec, self._parts)
+
+    def profile(self, is_start: bool, prefix: str | None = None, **settings: Any) -> None:
+        """A second start, and a stop without a start, do nothing."""
+        if is_start and not self.profiler:
+            replica = versions.replica_index(self.vllm_config.parallel_config)
+            name = "_".join(filter(None, (prefix, f"replica{replica}")))
+            profiler = Profiler(self.vllm_config, self.stepper, not self.spec.cpu, name)
+            profiler.start(**settings)
+            self.profiler = profiler
+        elif self.profiler and not is_start:
+            profiler, self.profiler = self.profiler, None
+            profiler.stop()
 
     def get_model(self) -> Any:
         raise NotImplementedError("On Neuron the model is a set of compiled graphs, not a module.")

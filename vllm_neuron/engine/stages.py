@@ -47,9 +47,8 @@ class Connection:
         group, count = distributed.get_pp_group(), len(spec.stages)
         self.calls = Calls(self.send)
         self._on_message, self._is_released = on_message, False
-        self.stage = Stage(
-            f"Stage {spec.stage}", self.calls.answer if spec.is_last_stage else self.send
-        )
+        hand_on = self.calls.answer if spec.is_last_stage else self.send
+        self.stage = Stage(f"Stage {spec.stage}", hand_on)
         self.ring = Ring(
             Neighbours(group.cpu_group, (spec.stage - 1) % count, (spec.stage + 1) % count),
             self._deliver,

@@ -29,7 +29,7 @@ _LAST_RESORT = (
     "An older SDK may compile it: 2.25 is the oldest that this backend is tested with. "
     "`vllm-neuron verify` writes all that a bug report needs."
 )
-_NARROW_CACHE = (
+_FP8_CACHE = (
     "The 8-bit cache is the likeliest cause, since a model's keys and values may not fit its "
     "range. Remove --kv-cache-dtype, or the override that asks for that cache."
 )
@@ -128,9 +128,8 @@ class Startup:
                     builds = self._loader.prepare(self.spec)
                 except CompileError as error:
                     self._loader.restart()
-                    self._fall_back(
-                        Failure("compile", str(error), error.code, error.part, error.graph)
-                    )
+                    blame = error.code, error.part, error.graph
+                    self._fall_back(Failure("compile", str(error), *blame))
                     continue
                 except UnsupportedError as error:
                     if not self.report.fallbacks:
@@ -179,7 +178,7 @@ class Startup:
         try:
             plainer, step = self._chain.step_down(self.spec, failure)
         except NoFallbackError as obstacles:
-            has_remedy = failure.stage == "load" or _NARROW_CACHE in failure.cause
+            has_remedy = failure.stage == "load" or _FP8_CACHE in failure.cause
             advice = "" if self.spec.cpu or has_remedy else _LAST_RESORT
             raise self._giving_up(failure.cause, str(obstacles), advice) from None
         self._unconfirmed.append((self._loader.failure_key(self.spec), failure))
@@ -200,16 +199,14 @@ class Startup:
             with suppress(RuntimeError):
                 device.close()
             if check.logits_fault:
-                advice = _NARROW_CACHE * device.capabilities.has_8_bit_cache
+                advice = _FP8_CACHE * device.capabilities.has_8_bit_cache
                 raise _CheckError(check.logits_fault, advice)
             raise _CheckError(f"its sampler is wrong: {check.sampler_fault}", graph="sampler")
         if Part.VISION in self.spec.compiled_parts():
             self._check_tower(device, check)
-        if check.clearing_fault:
+        if fault := check.clearing_fault:
             device.capabilities = replace(device.capabilities, clears_blocks=False)
-            logger.warning(
-                "A NaN will empty the whole prefix cache, because %s.", check.clearing_fault
-            )
+            logger.warning("A NaN will empty the whole prefix cache, because %s.", fault)
         if check.sampler_fault:
             self._sample_on_host(device, f"The device's sampler is wrong: {check.sampler_fault}.")
         logger.info("The device passed the check at start in %.1f s.", check.seconds)

@@ -8,9 +8,7 @@ from typing import Any
 
 from vllm_neuron.builds.failures import Fallback
 from vllm_neuron.device.interface import Capabilities
-from vllm_neuron.device.spec import (
-    Spec,
-)
+from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.memory.footprint import gib
 from vllm_neuron.settings import precision, reasons
 from vllm_neuron.settings.fallbacks import choice_changed_by

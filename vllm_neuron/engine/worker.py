@@ -24,9 +24,8 @@ class SharedWorker:
 
     def get_cache_block_size_bytes(self) -> int:
         """Returns the size of one block's keys and values, over all layers and cores."""
-        return ModelDims.of(self._spec.model).cache_bytes(
-            self._spec.dtype, self._spec.tp, self._spec.block_size
-        )
+        spec = self._spec
+        return ModelDims.of(spec.model).cache_bytes(spec.dtype, spec.tp, spec.block_size)
 
     def sleep(self, level: int = 1) -> None:
         """Both levels free everything, since the weights can be read from their files again."""

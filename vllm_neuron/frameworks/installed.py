@@ -43,9 +43,7 @@ class InstalledPackages:
     @property
     def usable_frameworks(self) -> list[str]:
         has_4 = self.versions.get("transformers", "4.").startswith("4.")
-        return [
-            name for name in self.frameworks if has_4 or not FRAMEWORKS[name].needs_transformers_4
-        ]
+        return [n for n in self.frameworks if has_4 or not FRAMEWORKS[n].needs_transformers_4]
 
     def release(self, distribution: str) -> tuple[int, int] | None:
         """Returns a distribution's major and minor version, or None if it is not installed."""
@@ -70,14 +68,10 @@ class InstalledPackages:
         """Says why the installed packages cannot work together, or returns None if they can."""
         # torch-neuronx is built for one release of torch, and its version starts with that release.
         built_for, torch = self.versions.get("torch-neuronx", ""), self.versions.get("torch")
-        if (
-            torch
-            and built_for.count(".") > 2
-            and self.release("torch") != self.release("torch-neuronx")
-        ):
-            return (
-                f"torch-neuronx {built_for} was built for another torch than the installed {torch}"
-            )
+        differs = self.release("torch") != self.release("torch-neuronx")
+        if torch and built_for.count(".") > 2 and differs:
+            other = f"another torch than the installed {torch}"
+            return f"torch-neuronx {built_for} was built for {other}"
         if self.frameworks and not self.usable_frameworks:
             found = self.versions["transformers"]
             return f"AWS's libraries need transformers 4, and {found} is installed"
@@ -184,9 +178,6 @@ def _own_attention_types() -> list[str]:
 def main() -> None:
     folder = Path(sys.prefix, interpreter.NEWER_TRANSFORMERS)
     newer = importlib.metadata.distributions(name="transformers", path=[str(folder)])
-    extras = {
-        "newer_transformers": next((each.version for each in newer), None),
-        "model_types": _model_types(),
-        "own_attention_types": _own_attention_types(),
-    }
-    print(json.dumps(asdict(here()) | extras))
+    extra = next((each.version for each in newer), None)
+    types = {"model_types": _model_types(), "own_attention_types": _own_attention_types()}
+    print(json.dumps(asdict(here()) | types | {"newer_transformers": extra}))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from vllm_neuron import frameworks
@@ -15,6 +14,7 @@ from vllm_neuron.frameworks.compiler import jobs
 from vllm_neuron.frameworks.runtime.multimodal import DeviceWithTower
 from vllm_neuron.frameworks.runtime.speculative import SpeculativeDevice
 from vllm_neuron.machine import hardware
+from vllm_neuron.machine.interpreter import temporary_variables
 
 
 class LocalFactory:
@@ -22,10 +22,9 @@ class LocalFactory:
 
     def build(self, spec: GraphSpec, folder: str, work: str) -> None:
         jobs.chosen_limit(spec)  # A bad value is refused before the minutes of tracing.
+        paths = Path(folder).absolute(), Path(work).absolute()
         with _build_environment():
-            frameworks.get(spec.framework).build(
-                spec, Path(folder).absolute(), Path(work).absolute()
-            )
+            frameworks.get(spec.framework).build(spec, *paths)
 
     def quantize(self, spec: GraphSpec, folder: str) -> None:
         with _build_environment():
@@ -45,8 +44,7 @@ class LocalFactory:
         """There is nothing to close, because the framework runs in this process."""
 
 
-@contextmanager
-def _sdk_environment() -> Iterator[None]:
+def _sdk_environment(*restored: str) -> AbstractContextManager[None]:
     """Sets the environment variables that the SDK needs from its first import on."""
     # The SDK finds its programs on PATH. They are installed beside the interpreter, whose virtual
     # environment may not be activated.
@@ -55,30 +53,13 @@ def _sdk_environment() -> Iterator[None]:
         os.environ["PATH"] = os.pathsep.join([programs, path])
     # Without a device the libraries cannot detect which chip to compile for, and they do not accept
     # "inf2" as its name.
-    with _restored(hardware.TARGET_VARIABLE):
-        os.environ[hardware.TARGET_VARIABLE] = hardware.target()
-        yield
+    return temporary_variables({hardware.TARGET_VARIABLE: hardware.target()}, *restored)
 
 
-@contextmanager
-def _build_environment() -> Iterator[None]:
+def _build_environment() -> AbstractContextManager[None]:
     """Sets up the SDK's environment for a build, and restores the compiler's variables afterwards.
 
     The libraries set these variables as they build, which would change the next build's key. The
     runtime's variables are not restored, since the libraries set them only once, on import.
     """
-    with _sdk_environment(), _restored(*hardware.COMPILER_VARIABLES, "BASE_COMPILE_WORK_DIR"):
-        yield
-
-
-@contextmanager
-def _restored(*names: str) -> Iterator[None]:
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        for name in names:
-            if name in before:
-                os.environ[name] = before[name]
-            else:
-                os.environ.pop(name, None)
+    return _sdk_environment(*hardware.COMPILER_VARIABLES, "BASE_COMPILE_WORK_DIR")

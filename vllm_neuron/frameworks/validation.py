@@ -28,9 +28,7 @@ def audit(spec: Spec, will_load: bool = True) -> None:
     if spec.speculation and spec.speculation.draft:
         method = spec.speculation.method if spec.is_eagle else None
         framework.check_weights(spec.for_draft(), must_exist, method)
-    if spec.lora:
-        for path in spec.preloaded_adapters.values():
-            if Path(path).is_dir():
-                peft.read_adapter(
-                    path, peft.adaptable(spec.model, spec.lora_modules), spec.lora.max_rank
-                )
+    for path in spec.preloaded_adapters.values():
+        if spec.lora and Path(path).is_dir():
+            layers = peft.adaptable(spec.model, spec.lora_modules)
+            peft.read_adapter(path, layers, spec.lora.max_rank)

@@ -29,7 +29,7 @@ class Child:
     """A child process. If it dies or hangs, the call ends it and raises DeviceLostError."""
 
     def __init__(self, python: str, newer_transformers: bool = False) -> None:
-        self.newer_transformers = newer_transformers
+        self.python, self.newer_transformers = python, newer_transformers
         ours, theirs = socket.socketpair()
         memory = os.memfd_create("vllm-neuron-logits")
         watched, keepalive = os.pipe()

@@ -40,8 +40,7 @@ class RemoteFactory:
     def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
         parts = {name.name: (_plain(part), folder) for name, (part, folder) in builds.items()}
         loading = "load", _plain(spec), parts
-        child = self._started(spec)
-        return RemoteDevice(child, self._python, self._step_timeout, loading, spec.host_tower)
+        return RemoteDevice(self._started(spec), self._step_timeout, loading, spec.host_tower)
 
     def close(self) -> None:
         if self._child:
@@ -59,21 +58,13 @@ class RemoteDevice(DeviceWrapper):
 
     is_remote = True
 
-    def __init__(
-        self,
-        child: Child,
-        python: str,
-        step_timeout: float,
-        loading: tuple[Any, ...],
-        host_tower: bool = False,
-    ) -> None:
+    def __init__(self, child: Child, step_timeout: float, loading: Any, host_tower: bool) -> None:
         """With ``host_tower`` an image has no time limit, because a CPU may well need minutes."""
         self.graph_counts = GraphCounts()
         self._host_tower = host_tower
-        self._python = python
         self._step_timeout = step_timeout
         self._loading = loading
-        self._newer_transformers = child.newer_transformers
+        self._interpreter = child.python, child.newer_transformers
         started = time.monotonic()
         self.capabilities = child.ask(None, *loading)
         self._reload_seconds = max(step_timeout, 60) + _SLOWER_RELOAD * (time.monotonic() - started)
@@ -125,7 +116,7 @@ class RemoteDevice(DeviceWrapper):
 
     def _running(self) -> Child:
         if self._child is None:
-            child = Child(self._python, self._newer_transformers)
+            child = Child(*self._interpreter)
             try:
                 child.ask(self._reload_seconds, *self._loading)
             except (RuntimeError, ValueError) as error:

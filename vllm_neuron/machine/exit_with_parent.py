@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import fcntl
+import multiprocessing
 import os
 import select
 import signal
+
+
+def die_with_server() -> None:
+    """vLLM's engine process would outlive a server that is killed, and keep the cores."""
+    if (server := multiprocessing.parent_process()) and server.sentinel is not None:
+        die_when_closed(server.sentinel, os.getpid())
 
 
 def die_when_closed(pipe: int, target: int) -> None:

@@ -44,8 +44,5 @@ def like_this_machine() -> dict[str, Instance]:
     """Returns the instance types, if any, with this machine's kind of chip and number of cores."""
     family = _FAMILIES.get((hardware.chip_name() or "").lower())
     cores = hardware.instance_cores()
-    return {
-        name: each
-        for name, each in INSTANCES.items()
-        if family and name.startswith(family) and each.cores == cores
-    }
+    related = [name for name in INSTANCES if family and name.startswith(family)]
+    return {name: INSTANCES[name] for name in related if INSTANCES[name].cores == cores}

@@ -84,6 +84,13 @@ def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> A
     return model
 
 
+def from_pretrained(checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
+    """Has transformers itself load the model with all of its weights."""
+    options |= {"trust_remote_code": checkpoint.trust_remote_code, "attn_implementation": "eager"}
+    load = auto_class(checkpoint).from_pretrained
+    return load(checkpoint.path, config=load_config(checkpoint), torch_dtype=dtype, **options)
+
+
 def has_attention_registry(model: Any) -> bool:
     """Whether the model looks its attention function up in transformers' registry.
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import multiprocessing
 import os
 import sys
 import threading
@@ -51,9 +50,7 @@ def install() -> None:
     @around(Executor, "__init__")
     def _(original: Any, executor: Any, vllm_config: Any) -> None:
         if executor.uses_ray:
-            # The engine would outlive a server that is killed, and its actors would keep the cores.
-            if (server := multiprocessing.parent_process()) and server.sentinel is not None:
-                exit_with_parent.die_when_closed(server.sentinel, os.getpid())
+            exit_with_parent.die_with_server()
             cores = spec_of(vllm_config).tp
             _fix("VLLM_RAY_PER_WORKER_GPUS", cores, "a stage holds tensor_parallel_size cores")
             module: Any = sys.modules[executor._init_executor.__module__]

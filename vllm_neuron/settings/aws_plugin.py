@@ -90,9 +90,8 @@ def _prefer_eagle_to_paging(overrides: dict[str, Any], user_args: dict[str, Any]
     A draft model or ngram keeps its refusal, since the static graphs run those over a paged cache.
     """
     speculation = user_args.get("speculative_config") or {}
-    is_eagle = speculation.get("method") in ("eagle", "eagle3") or overrides.get(
-        "enable_eagle_speculation"
-    )
+    is_eagle = overrides.get("enable_eagle_speculation")
+    is_eagle = is_eagle or speculation.get("method") in ("eagle", "eagle3")
     if not (speculation and is_eagle and user_args.get("enable_prefix_caching")):
         return
     logger.warning(
@@ -112,14 +111,9 @@ def _add_reserved_blocks(user_args: dict[str, Any]) -> None:
     are compared with a stored build, which has the raised count.
     """
     flags = "num_gpu_blocks_override", "block_size", "max_model_len"
-    is_paged = user_args.get("enable_prefix_caching", True) or user_args.get(
-        "enable_chunked_prefill"
-    )
-    if (
-        not is_paged
-        or user_args.get("max_num_seqs") != 1
-        or any(flag not in user_args for flag in flags)
-    ):
+    is_chunked = user_args.get("enable_chunked_prefill")
+    is_paged = user_args.get("enable_prefix_caching", True) or is_chunked
+    if not is_paged or user_args.get("max_num_seqs") != 1 or flags - user_args.keys():
         return
     blocks, block, length = (user_args[flag] for flag in flags)
     usable = -(-length // block)

@@ -112,12 +112,6 @@ def tokenizer_of(model_config: Any) -> Any:
     )
 
 
-def log_reading(checkpoint: Checkpoint, dtype: str) -> None:
-    """Says how the checkpoint is read, if that is not simply as it is stored."""
-    if stored := checkpoint.stored_format:
-        logger.info("The weights are stored as %s, and are unpacked to %s.", stored["name"], dtype)
-
-
 def _modelopt_file(path: str, revision: str | None, token: Any) -> dict[str, Any] | None:
     """Returns ModelOpt's description of the weights, or None if the checkpoint has none.
 

@@ -38,9 +38,7 @@ def refuse_later_chips(overrides: Mapping[str, Any]) -> None:
         return
     refused = [key for key in LATER_CHIPS_ONLY if overrides.get(key)]
     refused += [key for key in _LOGICAL_CORES if overrides.get(key, 1) != 1]
-    refused += [
-        name for name in _LOGICAL_CORE_VARIABLES if os.environ.get(name, "") not in ("", "1")
-    ]
+    refused += [n for n in _LOGICAL_CORE_VARIABLES if os.environ.get(n, "") not in ("", "1")]
     if refused:
         raise UnsupportedError(
             f"{', '.join(refused)} needs Trn2 or later, and the target is Inf2 or Trn1. Remove it."
@@ -77,9 +75,8 @@ def cores_by_replica(spec: Spec, parallel: Any) -> list[cores.Share]:
     A worker is a replica, or a stage of one. The list is empty if there is only one worker, if Ray
     hands out the cores, and in CPU mode.
     """
-    replicas = max(
-        parallel.data_parallel_size_local or 1, (parallel.data_parallel_rank_local or 0) + 1
-    )
+    local_rank = parallel.data_parallel_rank_local or 0
+    replicas = max(parallel.data_parallel_size_local or 1, local_rank + 1)
     if parallel.data_parallel_size > 1 and versions.IS_V0:
         raise UnsupportedError("--data-parallel-size needs vLLM 0.13 or later. Upgrade vLLM.")
     if spec.cpu:

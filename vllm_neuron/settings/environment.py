@@ -62,6 +62,8 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return lambda text: choices[choices.index(text)]
 
 
+_SWITCH = _switch, "`0` or `1`"
+_LENGTHS = _lengths, "lengths with commas between them"
 FRAMEWORK = Variable(
     "VLLM_NEURON_FRAMEWORK",
     str,
@@ -70,8 +72,7 @@ FRAMEWORK = Variable(
 )
 CPU_MODE = Variable(
     "VLLM_NEURON_CPU_MODE",
-    _switch,
-    "`0` or `1`",
+    *_SWITCH,
     "Run the `torch-neuronx` framework's static graphs on the CPU. Needs no Neuron package.",
 )
 PYTHON = Variable(
@@ -101,20 +102,17 @@ SHARED_CACHE = Variable(
 )
 NO_COMPILE = Variable(
     "VLLM_NEURON_DISABLE_WARMUP_COMPILE",
-    _switch,
-    "`0` or `1`",
+    *_SWITCH,
     "Fail if no cache has the build, and do not compile.",
 )
 FALLBACKS = Variable(
     "VLLM_NEURON_FALLBACKS",
-    _switch,
-    "`0` or `1`",
+    *_SWITCH,
     "With `0`, try the first build alone, even if it is known to fail, and never a plainer one.",
 )
 START_CHECK = Variable(
     "VLLM_NEURON_START_CHECK",
-    _switch,
-    "`0` or `1`",
+    *_SWITCH,
     "With `0`, serve without checking the device's answers first.",
 )
 SAMPLING = Variable(
@@ -125,8 +123,7 @@ SAMPLING = Variable(
 )
 DEVICE_SAMPLING_DISABLED = Variable(
     "NEURON_ON_DEVICE_SAMPLING_DISABLED",
-    _switch,
-    "`0` or `1`",
+    *_SWITCH,
     "The same as `VLLM_NEURON_SAMPLING=host`.",
 )
 SCORING_WIDTH = Variable(
@@ -137,14 +134,12 @@ SCORING_WIDTH = Variable(
 )
 PREFILL_BUCKETS = Variable(
     "NEURON_CONTEXT_LENGTH_BUCKETS",
-    _lengths,
-    "lengths with commas between them",
+    *_LENGTHS,
     "Prompt lengths to build graphs for.",
 )
 DECODE_BUCKETS = Variable(
     "NEURON_TOKEN_GEN_BUCKETS",
-    _lengths,
-    "lengths with commas between them",
+    *_LENGTHS,
     "Context lengths to build decode graphs for.",
 )
 QUANT_DTYPE = Variable(

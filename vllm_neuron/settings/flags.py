@@ -36,29 +36,14 @@ REFUSED = {
     "kv_cache_dtype_skip_layers": "--kv-cache-dtype applies to all layers; remove one of the two.",
     "attention_config": "A decoder's attention is causal here; remove use_non_causal from it.",
     **dict.fromkeys(
-        (
-            "aux_output_config",
-            "calculate_kv_scales",
-            "checkpoint_prepare_on_startup",
-            "diffusion_config",
-            "ec_transfer_config",
-            "enable_elastic_ep",
-            "enable_eplb",
-            "enable_lora_bias",
-            "enable_lora_embedding_modules",
-            "enable_prompt_adapter",
-            "enable_return_routed_experts",
-            "enable_trace_replay",
-            "long_lora_scaling_factors",
-            "masked_token_ids",
-            "model_class_overrides",
-            "override_attention_dtype",
-            "prefix_match_unit",
-            "quantization_config",
-            "return_sampling_mask",
-            "watermark_config",
-            "weight_transfer_config",
-        ),
+        """
+        aux_output_config calculate_kv_scales checkpoint_prepare_on_startup diffusion_config
+        ec_transfer_config enable_elastic_ep enable_eplb enable_lora_bias
+        enable_lora_embedding_modules enable_prompt_adapter enable_return_routed_experts
+        enable_trace_replay long_lora_scaling_factors masked_token_ids model_class_overrides
+        override_attention_dtype prefix_match_unit quantization_config return_sampling_mask
+        watermark_config weight_transfer_config
+        """.split(),
         _NO_SUCH,
     ),
 }

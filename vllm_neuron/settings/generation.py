@@ -53,9 +53,8 @@ def _read(model_config: Any) -> list[int]:
         settings.pop("bad_words_ids", None)
         ends = settings.get("eos_token_id")
         # transformers never takes the end of a sequence for a bad word.
-        tokens |= _token_ids("bad_words_ids", [word[0] for word in words]) - set(
-            ends if isinstance(ends, list) else [ends]
-        )
+        ends = set(ends if isinstance(ends, list) else [ends])
+        tokens |= _token_ids("bad_words_ids", [word[0] for word in words]) - ends
     _refuse_others(settings)
     return sorted(token for token in tokens if 0 <= token < model_config.get_vocab_size())
 
@@ -72,11 +71,8 @@ def _token_ids(name: str, value: Any) -> set[int]:
 def _refuse_others(settings: dict[str, Any]) -> None:
     # transformers ignores a key that it does not define, so such a key changes no answer there.
     defined = {*vars(transformers.GenerationConfig()), *_ONLY_IN_TRANSFORMERS_5}
-    dropped = [
-        key
-        for key, value in settings.items()
-        if key in defined - _ACCEPTED and not key.startswith("_") and _is_on(key, value)
-    ]
+    unapplied = [key for key in settings if key in defined - _ACCEPTED]
+    dropped = [key for key in unapplied if not key.startswith("_") and _is_on(key, settings[key])]
     if dropped:
         raise UnsupportedError(
             f"The model's generation config sets {', '.join(dropped)}, which neither vLLM nor this "

@@ -76,18 +76,14 @@ def fold_into_flags(overrides: dict[str, Any], user_args: dict[str, Any]) -> Non
     if "is_block_kv_layout" in overrides:
         overrides.setdefault("is_prefix_caching", overrides.pop("is_block_kv_layout"))
     sources = {flag: (key, overrides.pop(key, None)) for key, flag in AS_FLAGS.items()}
-    for flag, variable in (
-        ("max_model_len", environment.MAX_MODEL_LEN),
-        ("max_num_seqs", environment.MAX_NUM_SEQS),
-    ):
+    sizes = {"max_model_len": environment.MAX_MODEL_LEN, "max_num_seqs": environment.MAX_NUM_SEQS}
+    for flag, variable in sizes.items():
         if (value := variable.get()) is not None:
             sources[flag] = variable.name, value
     for flag, (source, value) in sources.items():
         if value is not None:
-            if user_args.get(flag, value) != value:
-                logger.warning(
-                    "%s=%s takes the place of %s=%s.", source, value, flag, user_args[flag]
-                )
+            if (given := user_args.get(flag, value)) != value:
+                logger.warning("%s=%s takes the place of %s=%s.", source, value, flag, given)
             user_args[flag] = value
     for key, flag in _DERIVED.items():
         if key in overrides and overrides.pop(key) != user_args.get(flag):
@@ -97,9 +93,8 @@ def fold_into_flags(overrides: dict[str, Any], user_args: dict[str, Any]) -> Non
 def take_adapters(overrides: dict[str, Any]) -> dict[str, str]:
     """Removes the keys that list LoRA adapters, and returns the adapters' paths by name."""
     try:
-        adapters = {
-            each["name"]: each["path"] for each in overrides.pop("lora_modules", None) or ()
-        }
+        modules = overrides.pop("lora_modules", None) or ()
+        adapters = {each["name"]: each["path"] for each in modules}
         if file := overrides.pop("lora_ckpt_json", None):
             listing = json.loads(Path(file).expanduser().read_bytes())
             folder = Path(listing.get("lora-ckpt-dir", ".")).expanduser()

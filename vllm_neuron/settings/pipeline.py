@@ -36,9 +36,8 @@ def count(user_args: Mapping[str, Any]) -> int:
 
 def executor(user_args: Mapping[str, Any]) -> str:
     """Returns the name of vLLM's executor. One process drives all the cores of a stage."""
-    return (
-        str(user_args.get("distributed_executor_backend", "mp")) if count(user_args) > 1 else "uni"
-    )
+    chosen = str(user_args.get("distributed_executor_backend", "mp"))
+    return chosen if count(user_args) > 1 else "uni"
 
 
 def hides_tensor_parallelism(user_args: Mapping[str, Any]) -> bool:
@@ -68,8 +67,7 @@ def refuse_flags(user_args: Mapping[str, Any]) -> None:
             refusals.add(
                 f"{as_typed('distributed_executor_backend', backend)} cannot run "
                 f"{count(user_args)} stage(s): a pipeline needs mp or ray, and a single stage "
-                "needs neither. "
-                "Remove the flag."
+                "needs neither. Remove the flag."
             )
         for name, reason in _NOT_IN_A_PIPELINE.items() if count(user_args) > 1 else ():
             if user_args.get(name):
@@ -102,8 +100,8 @@ def with_stages(spec: Spec, number: int) -> Spec:
     if chosen := os.environ.get(_PARTITION):
         counts = _chosen_counts(chosen, number, sum(counts))
     ends = list(itertools.accumulate(counts))
-    spans = (f"{end - size} to {end - 1}" for size, end in zip(counts, ends, strict=True))
-    logger.info("The pipeline's %d stages hold layers %s.", number, ", ".join(spans))
+    ranges = (f"{end - size} to {end - 1}" for size, end in zip(counts, ends, strict=True))
+    logger.info("The pipeline's %d stages hold layers %s.", number, ", ".join(ranges))
     return replace(spec, stages=counts)
 
 

@@ -149,9 +149,8 @@ def _method(model_config: Any) -> str:
     if not chosen:  # vLLM 0.9.2 leaves the default to each of its model classes.
         chosen = "cls" if "bert" in model_config.hf_config.model_type else "last"
     if chosen.lower() not in _METHODS:
-        raise UnsupportedError(
-            f"The pooling type {chosen} is not supported. Use CLS, MEAN or LAST."
-        )
+        remedy = "Use CLS, MEAN or LAST."
+        raise UnsupportedError(f"The pooling type {chosen} is not supported. {remedy}")
     return str(chosen).lower()
 
 

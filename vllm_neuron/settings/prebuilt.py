@@ -9,12 +9,7 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.builds import artifacts
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.errors import (
-    UnsupportedError,
-    build_mismatch,
-    differences,
-    unusable_build,
-)
+from vllm_neuron.errors import UnsupportedError, build_mismatch, differences, unusable_build
 from vllm_neuron.frameworks.registry import FRAMEWORKS
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.overrides import AS_FLAGS
@@ -68,16 +63,13 @@ def fill_flags(user_args: dict[str, Any]) -> None:
     elif user_args.get("enable_chunked_prefill"):
         del built["enable_prefix_caching"]
     is_outdated = artifacts.holds_outdated(folder)
-    if is_outdated and any(
-        user_args.get(name, built.get(name)) != built.get(name) for name in _SIZES
-    ):
+    is_resized = any(user_args.get(name, built.get(name)) != built.get(name) for name in _SIZES)
+    if is_outdated and is_resized:
         built.pop("num_gpu_blocks_override", None)  # It was chosen for the other sizes.
         built |= {name: user_args[name] for name in _SIZES if name in user_args}
     if "dtype" in user_args:
         user_args["dtype"] = _dtype(user_args["dtype"])
-    if gaps := differences(
-        built, built | {flag: user_args[flag] for flag in built if flag in user_args}
-    ):
+    if gaps := differences(built, {flag: user_args.get(flag, built[flag]) for flag in built}):
         raise build_mismatch(folder, list(gaps.values()))
     user_args |= built
     if is_outdated:
@@ -86,9 +78,8 @@ def fill_flags(user_args: dict[str, Any]) -> None:
 
 def as_chosen(user_args: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments without those that an outdated build has filled in."""
-    return {
-        name: value for name, value in user_args.items() if name not in user_args.get(INHERITED, ())
-    }
+    inherited = user_args.get(INHERITED, ())
+    return {name: value for name, value in user_args.items() if name not in inherited}
 
 
 def _dtype(value: Any) -> str:

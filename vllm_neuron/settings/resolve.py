@@ -35,7 +35,7 @@ from vllm_neuron.settings import (
     sizing,
     speculation,
 )
-from vllm_neuron.settings.checkpoint import describe_target, log_reading
+from vllm_neuron.settings.checkpoint import describe_target
 from vllm_neuron.settings.overrides import gather
 
 logger = logging.getLogger(__name__)
@@ -123,21 +123,20 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
         def share_cores(spec: Spec) -> list[str | int]:
             return chip.cores_by_replica(spec, config.parallel_config)
 
-        spec = precision.fitted(
-            wanted,
-            lambda each: sizing.sized(each, user_args, names, not versions.IS_V0, share_cores),
-        )
+        def size(spec: Spec) -> Spec:
+            return sizing.sized(spec, user_args, names, not versions.IS_V0, share_cores)
+
+        spec = precision.fitted(wanted, size)
         if spec.suppressed_tokens and not frameworks.returns_logits(spec):
             refusals.add(
                 "The model's generation config suppresses some tokens, which graphs that return no "
                 "logits cannot do. Compile with VLLM_NEURON_SAMPLING=exact, or pass "
                 "--generation-config vllm to allow those tokens."
             )
+        chosen = prebuilt.as_chosen(user_args)
         ours = {
             SPEC_KEY: spec.to_dict(),
-            _USER_ARGS_KEY: {
-                k: v for k, v in prebuilt.as_chosen(user_args).items() if k in _SENT_TO_WORKER
-            },
+            _USER_ARGS_KEY: {k: v for k, v in chosen.items() if k in _SENT_TO_WORKER},
             chip.CORES_KEY: share_cores(spec),
             nnsight.KEY: nnsight.is_starting.get(),
             reasons.KEY: reasons.explain(wanted, spec, user_args, names, longest),
@@ -166,17 +165,16 @@ def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> 
         dtype = "float32"
     checkpoint = pooling.served(describe_target(model), model)
     checkpoint = replace(checkpoint, is_random=user_args.get("load_format") == "dummy")
-    max_len = pooling.longest(checkpoint, model.max_model_len)
+    max_len = longest = pooling.longest(checkpoint, model.max_model_len)
+    if "max_model_len" not in user_args:
+        max_len = min(longest, _default_len(checkpoint, model))
+    default_slots = max(cache.DEFAULT_SLOTS, user_args.get("max_num_active_seqs", 0))
     spec = Spec(
         framework="",
         model=checkpoint,
         dtype=dtype,
-        max_len=max_len
-        if "max_model_len" in user_args
-        else min(max_len, _default_len(checkpoint, model)),
-        slots=user_args.get(
-            "max_num_seqs", max(cache.DEFAULT_SLOTS, user_args.get("max_num_active_seqs", 0))
-        ),
+        max_len=max_len,
+        slots=user_args.get("max_num_seqs", default_slots),
         tp=user_args.get("tensor_parallel_size", config.parallel_config.tensor_parallel_size),
         cpu=cpu,
         sampling=refusals.attempt(features.sampling_mode, overrides) or "exact",
@@ -200,8 +198,9 @@ def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> 
     spec = refusals.attempt(features.with_cache_format, spec, user_args, model_dtype) or spec
     refusals.add(*flags.unsupported_for(spec, user_args))
     refusals.attempt(formats.require_named, spec.model, user_args.get("stored_format"))
-    log_reading(spec.model, dtype)
-    return spec, max_len
+    if stored := spec.model.stored_format:
+        logger.info("The weights are stored as %s, and are unpacked to %s.", stored["name"], dtype)
+    return spec, longest
 
 
 def _default_len(checkpoint: Checkpoint, model_config: Any) -> int:
@@ -253,9 +252,8 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
             raise UnsupportedError(
                 "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
             )
-        min_budget = (
-            spec.max_len + decode_tokens if spec.task.generates else spec.max_len * spec.slots
-        )
+        min_budget = spec.max_len + decode_tokens
+        min_budget = min_budget if spec.task.generates else spec.max_len * spec.slots
         budget = max(user_args.get("max_num_batched_tokens", wanted), min_budget)
     if budget != user_args.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)

@@ -101,23 +101,14 @@ def in_old_layout(name: str, content: Any) -> Any:
 
 def fetch(model_config: Any, name: str) -> Path | None:
     """Returns one of the model's files, downloaded if need be, or None if it has no such file."""
-    if Path(model_config.model).exists():
-        file = Path(model_config.model, name)
-        return file if file.is_file() else None
-    cached = huggingface_hub.try_to_load_from_cache(
-        model_config.model, name, revision=model_config.revision
-    )
+    model, revision, token = model_config.model, model_config.revision, model_config.hf_token
+    if Path(model).exists():
+        return file if (file := Path(model, name)).is_file() else None
+    cached = huggingface_hub.try_to_load_from_cache(model, name, revision=revision)
     if name == "modules.json":  # vLLM has downloaded it if there is one, so the hub is not asked.
         return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(
-            huggingface_hub.hf_hub_download(
-                model_config.model,
-                name,
-                revision=model_config.revision,
-                token=model_config.hf_token,
-            )
-        )
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision, token=token))
     except (EntryNotFoundError, OSError) as error:
         # The cache also remembers that a file does not exist, and a mirror may say so with a bare
         # status, which the library reports as a failed connection.

@@ -18,16 +18,10 @@ from vllm_neuron.settings.checkpoint import describe, download, read_config
 
 logger = logging.getLogger(__name__)
 
-_SPECULATIVE_KEYS = (
-    "method",
-    "model",
-    "num_speculative_tokens",
-    "prompt_lookup_max",
-    "prompt_lookup_min",
-    "revision",
-    "max_model_len",
-    "draft_tensor_parallel_size",
-)
+_SPECULATIVE_KEYS = """
+    method model num_speculative_tokens prompt_lookup_max prompt_lookup_min revision max_model_len
+    draft_tensor_parallel_size
+""".split()
 # An EAGLE head has one layer, or a few. A deeper draft is not downloaded just to be looked at.
 _DEEPEST_EAGLE = 4
 

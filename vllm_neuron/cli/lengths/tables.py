@@ -66,10 +66,8 @@ def _layout_from_headings(head: list[str], column: str | None) -> _Layout | None
         if line.lower().startswith("sep="):
             continue
         following = filled[at + 1][1] if at + 1 < len(filled) else ""
-        for delimiter in sorted(
-            _DELIMITERS,
-            key=lambda each: (-min(line.count(each), following.count(each)), each not in line),
-        ):
+        ranks = {d: (-min(line.count(d), following.count(d)), d not in line) for d in _DELIMITERS}
+        for delimiter in sorted(ranks, key=ranks.__getitem__):
             headings = _split(line, delimiter)
             with at_line(number):
                 picked = cells.pick(headings, column)

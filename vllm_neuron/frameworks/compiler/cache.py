@@ -17,6 +17,8 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from vllm_neuron.machine.interpreter import temporary_variables
+
 VARIABLE = "NEURON_COMPILE_CACHE_URL"
 _COMPILE_FUNCTIONS = "neuron_xla_compile", "neuron_xla_wlo_compile"
 
@@ -40,18 +42,10 @@ def prepared(library: ModuleType, work: Path) -> Iterator[None]:
         for name in _COMPILE_FUNCTIONS:
             if function := getattr(library, name, None):
                 stack.enter_context(mock.patch.object(library, name, _retrying(function)))
-        before = os.environ.get(VARIABLE)
-        if not before:
-            os.environ[VARIABLE] = str(stack.enter_context(_own_cache(beside(work))))
-        elif "://" not in before:  # Others may be using the user's cache, so we delete nothing.
-            os.environ[VARIABLE] = os.path.abspath(before)
-        try:
+        # Others may be using a cache that the user names, so we delete nothing there.
+        cache = os.environ.get(VARIABLE) or str(stack.enter_context(_own_cache(beside(work))))
+        with temporary_variables({VARIABLE: cache if "://" in cache else os.path.abspath(cache)}):
             yield
-        finally:
-            if before is None:
-                del os.environ[VARIABLE]
-            else:
-                os.environ[VARIABLE] = before
 
 
 def _retrying(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ LEVEL = re.compile(r"(?<!\S)(?:-O ?|--optlevel[= ])\d(?!\S)")
 
 
 def with_instruction_limit(flags: str, spec: GraphSpec) -> str:
-    """Returns ``flags`` with the higher limit and its optimisation level, if the Spec asks."""
+    """Returns ``flags`` with the higher limit and its optimisation level, if the part asks."""
     is_high = HIGH_INSTRUCTION_LIMIT in spec.fallbacks
     return f"{LEVEL.sub('', flags)} {_HIGH_LIMIT}" if is_high else flags
 

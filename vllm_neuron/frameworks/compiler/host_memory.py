@@ -32,7 +32,7 @@ def for_weights(weights: float, tokens: int) -> int:
 
 
 def for_text(spec: GraphSpec, tokens: int, context_len: int) -> int:
-    """Returns the bytes for a graph whose ``tokens``, over all rows, each attend to ``span``."""
+    """Returns the bytes for a graph whose ``tokens``, over all rows, attend to ``context_len``."""
     shape = ModelDims.of(spec.model)
     attention = shape.layers * shape.heads * shape.cached_width * context_len
     share = 1 if spec.stage is None else len(spec.stage_layers) / shape.layers

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.errors import UnsupportedError, error_chain
 from vllm_neuron.machine import hardware
 
 logger = logging.getLogger(__name__)
@@ -134,7 +134,4 @@ def _run_together(waiting: list[Job], limit: Limit, results: dict[Job, Any]) -> 
 
 def _was_killed(job: Job, error: BaseException | None) -> bool:
     texts = [log.read_text(errors="replace")[-4000:] for log in job.folder.rglob(LOG)]
-    while error:
-        texts.append(str(error))
-        error = error.__cause__
-    return any(map(_KILLED.search, texts))
+    return any(map(_KILLED.search, [*texts, *map(str, error_chain(error))]))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -20,7 +20,7 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.compiler import jobs
 
 # A function that takes the arguments which a builder submits for one graph, and returns that
-# graph's kind, size, folder and memory, as compilers.Job defines them.
+# graph's kind, size, folder and memory, as jobs.Job defines them.
 Describe = Callable[..., tuple[str, int, Path, int]]
 
 
@@ -54,7 +54,7 @@ def _once_for_each_graph(rewrite: Callable[..., None]) -> Callable[..., None]:
     return rewrite_once
 
 
-class _Pool:
+class _Pool(Executor):
     """Replaces ThreadPoolExecutor. It collects the jobs, and runs them when the builder waits."""
 
     def __init__(self, spec: GraphSpec, describe: Describe) -> None:
@@ -62,13 +62,7 @@ class _Pool:
         self._describe = describe
         self._jobs: dict[Future[Any], jobs.Job] = {}
 
-    def __enter__(self) -> _Pool:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """No compiler outlives ``as_completed``, so there is nothing to wait for."""
-
-    def submit(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
         run = functools.partial(function, *args, **kwargs)
         kind, size, folder, memory = self._describe(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from abc import abstractmethod
 from typing import Any
@@ -17,9 +18,7 @@ from vllm_neuron.model.config import load_config
 
 TILE = 128  # Both libraries round a slot's length up to a multiple of this.
 FLOAT32 = 4
-_EVERY_EXPERT_TOKENS = (
-    512  # From this many tokens on, NxDI computes only the experts that they pick.
-)
+_EVERY_EXPERT_TOKENS = 512  # From this many tokens on, NxDI computes only the picked experts.
 _ATTENTION_OUTPUTS = "o_proj", "out_proj"
 SPLIT_BY_INPUT = (*_ATTENTION_OUTPUTS, "down_proj", "w2")
 _ROUTER = re.compile(r"\.(gate|router|router\.layer)$")
@@ -36,9 +35,8 @@ def slot_length(part: GraphSpec) -> int:
 
 def slot_buckets(part: GraphSpec, chosen: list[int] | None, longest: int) -> list[int]:
     """Returns the lengths of one kind of graph over a slot cache. ``chosen`` are the user's."""
-    return covering(
-        chosen or ([] if part.few_buckets else geometric_buckets(TILE, longest)), longest
-    )
+    default = [] if part.few_buckets else geometric_buckets(TILE, longest)
+    return covering(chosen or default, longest)
 
 
 def layer_widths(name: str, widths: tuple[int, int], shape: ModelDims, tp: int) -> tuple[int, int]:
@@ -79,11 +77,8 @@ class LibraryEstimate(MemoryEstimate):
         widths = [1, part.verify_width] if part.verify_width else [1]
         if part.is_fused:  # One graph holds the target's verify, and each of the draft's decodes.
             widths = [part.verify_width] if self._is_target else [1] * part.verify_width
-        return prefills + [
-            Bucket("decode", part.slots, width, context_len)
-            for width in widths
-            for context_len in context_lens
-        ]
+        sizes = itertools.product(widths, context_lens)
+        return prefills + [Bucket("decode", part.slots, *each) for each in sizes]
 
     def scratchpad(self, graph: Bucket, part: GraphSpec) -> int:
         gathered = self.per_token if part.paging else 0
@@ -91,7 +86,7 @@ class LibraryEstimate(MemoryEstimate):
         return self.layers.scratchpad_bytes(graph, itemsize(part.dtype), gathered, tokens)
 
     def buckets(self, part: GraphSpec) -> tuple[list[Bucket], list[int]]:
-        """Returns the prefill graphs, and the spans of the decode graphs."""
+        """Returns the prefill graphs, and the context lengths of the decode graphs."""
         length = slot_length(part)
         widths = slot_buckets(part, part.prefill_buckets, length)
         context_lens = slot_buckets(part, part.decode_buckets, length)

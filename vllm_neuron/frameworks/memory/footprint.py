@@ -71,10 +71,10 @@ class Estimator:
             # One of AWS's builds has buckets of its own, and costs no compile to try.
             self._graphs[key] = 0 if spec.cpu or spec.adopted else _graph_bytes(estimated)
         return Footprint(
-            weights=sum(memory_estimate.weights for memory_estimate, _ in estimated),
-            adapters=sum(memory_estimate.adapters(part) for memory_estimate, part in estimated),
-            cache=sum(memory_estimate.cache(part) for memory_estimate, part in estimated),
-            buffers=sum(memory_estimate.buffers(part) for memory_estimate, part in estimated),
+            weights=sum(estimate.weights for estimate, _ in estimated),
+            adapters=sum(estimate.adapters(part) for estimate, part in estimated),
+            cache=sum(estimate.cache(part) for estimate, part in estimated),
+            buffers=sum(estimate.buffers(part) for estimate, part in estimated),
             graphs=self._graphs[key],
         )
 

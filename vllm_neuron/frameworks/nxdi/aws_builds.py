@@ -51,16 +51,15 @@ def saved_config(folder: Path) -> dict[str, Any] | None:
 
 
 def adopt(spec: GraphSpec, folder: Path) -> GraphSpec:
-    """Checks the build in ``folder`` against the Spec, and returns the Spec that serves it."""
+    """Checks the build in ``folder`` against the part, and returns the part that serves it."""
     saved = saved_config(folder)
     assert saved is not None
     built = saved["neuron_config"]
     _require_usable(folder, built)
     built["kv_cache_dtype"] = "auto"
     config = with_classic_rope(spec.model.config)
-    asked = {
-        f"config.{key}": config[key] for key in _MODEL_SETTINGS if key in config and key in saved
-    }
+    compared = [key for key in _MODEL_SETTINGS if key in config and key in saved]
+    asked = {f"config.{key}": config[key] for key in compared}
     found = {name: saved[name.removeprefix("config.")] for name in asked}
     # A null window, a missing one and one that is switched off are told apart only once loaded.
     windows = {key: saved[key] for key in ("sliding_window", "use_sliding_window") if key in saved}
@@ -95,9 +94,8 @@ def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
         raise unusable_build(folder, NOT_SATURATED)
     sampler = built.get("on_device_sampling_config")
     if sampler and sampler.get("do_sample") and not sampler.get("dynamic"):
-        raise unusable_build(
-            folder, "its sampler has fixed settings, and would ignore each request's"
-        )
+        cause = "its sampler has fixed settings, and would ignore each request's"
+        raise unusable_build(folder, cause)
     if not sampler and built.get("output_logits"):
         raise unusable_build(folder, "NxDI mishandles output_logits without a sampler")
     try:
@@ -109,7 +107,7 @@ def _require_usable(folder: Path, built: Mapping[str, Any]) -> None:
 
 
 def _with_saved_sampler(spec: GraphSpec, folder: Path, built: Mapping[str, Any]) -> GraphSpec:
-    """Returns the Spec with its sampling adjusted to what the build's graphs can do."""
+    """Returns the part with its sampling adjusted to what the build's graphs can do."""
     sampler = built.get("on_device_sampling_config")
     if not sampler:
         return replace(spec, adopted=Adopted(has_logits=True, is_greedy=False), sampling="host")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +47,6 @@ class Output:
         # The exact sampler's summary comes after the logits.
         self._logits_at = -1 - layout.has_exact_sampler
         self._tokens: list[list[int]] | None = None
-        self._summaries: list[list[list[float]]] | None = None
-        self._first_logits: list[list[float]] | None = None
 
     def wait(self) -> list[list[int]]:
         """Waits for the tokens that the graph sampled, and returns them for each batch row."""
@@ -61,10 +60,12 @@ class Output:
             return self.logits(index).argmax(-1).tolist()  # type: ignore[no-any-return]
         return self.wait()[index]
 
+    @cached_property
+    def _summaries(self) -> Any:
+        return self._tensors[-1].cpu().tolist()
+
     def summaries(self, index: int) -> list[list[float]] | None:
-        if self._layout.has_exact_sampler and self._summaries is None:
-            self._summaries = self._tensors[-1].cpu().tolist()
-        return self._summaries[index] if self._summaries else None
+        return self._summaries[index] if self._layout.has_exact_sampler else None
 
     def logits(self, index: int) -> Logits:
         by_rank = [tensors[self._logits_at] for tensors in self._by_rank]
@@ -74,12 +75,12 @@ class Output:
         """Checks one of the logits, since NxDI's sampler picks a token even from NaN logits."""
         if not 0 <= token < self._layout.vocabulary:
             return False
-        if not self._layout.has_first_logits:
-            return True
-        if self._first_logits is None:
-            # A NaN in the cache reaches every logit, so one small copy serves the whole batch.
-            self._first_logits = self._tensors[self._logits_at][:, :, 0].cpu().tolist()
-        return math.isfinite(self._first_logits[index][position])
+        return not self._layout.has_first_logits or math.isfinite(self._firsts[index][position])
+
+    @cached_property
+    def _firsts(self) -> Any:
+        """A NaN in the cache reaches every logit, so one small copy serves the whole batch."""
+        return self._tensors[self._logits_at][:, :, 0].cpu().tolist()
 
 
 class Calls:
@@ -94,13 +95,8 @@ class Calls:
         self.sizes = sampler_sizes(spec)
         has_sampler = config.on_device_sampling_config is not None
         has_logits = bool(self.sizes) or config.output_logits or not has_sampler
-        self.layout = OutputLayout(
-            load_config(spec.model).vocab_size,
-            has_sampler,
-            has_exact_sampler=bool(self.sizes),
-            has_logits=has_logits,
-            has_first_logits=has_logits or not spec.adopted,
-        )
+        returned = has_sampler, bool(self.sizes), has_logits, has_logits or not spec.adopted
+        self.layout = OutputLayout(load_config(spec.model).vocab_size, *returned)
         self._slots = torch.arange(config.batch_size, dtype=torch.int32)
         self._last: Output | None = None
 
@@ -128,8 +124,8 @@ class Calls:
     ) -> Output:
         """Runs a decode graph. Batch row i is slot i, unless the graph takes a single row.
 
-        ``span`` is the number of cached positions that the attention mask covers. NxDI chooses the
-        bucket from it.
+        ``context_len`` is the number of cached positions that the attention mask covers. NxDI
+        chooses the bucket from it.
         """
         adapters, slots = [0] * len(ids), self._slots
         placed = [(row.slot, row) for row in rows]

@@ -1,4 +1,4 @@
-"""Turns a Spec into NxDI's model class and its configuration."""
+"""Turns a GraphSpec into NxDI's model class and its configuration."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, require_known
 from vllm_neuron.frameworks.compiler import jobs
 from vllm_neuron.frameworks.memory.aws_libraries import slot_buckets
-from vllm_neuron.frameworks.nxdi import features, fp8_cache, kernels, kv_heads, overrides, support
+from vllm_neuron.frameworks.nxdi import fp8_cache, kernels, kv_heads, overrides, support
 from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets
 from vllm_neuron.model.config import load_config
@@ -64,9 +64,8 @@ def inference_config(spec: GraphSpec, cls: Any, **extra: Any) -> Any:
         # the end of a bucket that is shorter than the window.
         least = min(round_up(ring, TILE), settings["max_context_length"])
         sizes = [size if size >= ring else least for size in settings["context_encoding_buckets"]]
-        settings["context_encoding_buckets"] = sorted(
-            set(map(kernels.tiled, sizes) if is_tiled else sizes)
-        )
+        sizes = list(map(kernels.tiled, sizes)) if is_tiled else sizes
+        settings["context_encoding_buckets"] = sorted(set(sizes))
     if getattr(hf_config, "sliding_window", None) and not support.window(spec):
         # No sequence is longer than the window, so full attention gives the same results.
         hf_config.sliding_window = None
@@ -92,9 +91,8 @@ def _shapes(spec: GraphSpec) -> dict[str, Any]:
     width = spec.verify_width
     # A slot needs spare positions. Near the end of a sequence, the verify graph writes past
     # max_len. And in a scoring call, NxDI writes zeros to the last position of every other slot.
-    slot_length = round_up(
-        spec.max_len + width, max(TILE, spec.paging.block_size if spec.paging else 0)
-    )
+    block = spec.paging.block_size if spec.paging else 0
+    slot_length = round_up(spec.max_len + width, max(TILE, block))
     settings: dict[str, Any] = {
         "tp_degree": spec.tp,
         "torch_dtype": getattr(torch, spec.dtype),
@@ -149,27 +147,26 @@ def _sampling(spec: GraphSpec, vocabulary: int) -> dict[str, Any]:
     By default one graph returns both tokens and logits, so that each request can use either.
     """
     chosen = dict(spec.overrides.get("on_device_sampling_config") or {})
-    require_known(
-        chosen, overrides.keys_read_by(OnDeviceSamplingConfig), "on_device_sampling_config"
-    )
+    known = overrides.keys_read_by(OnDeviceSamplingConfig)
+    require_known(chosen, known, "on_device_sampling_config")
     if spec.sampling == "host":
         if vocabulary % spec.tp == 0:
             return {"on_device_sampling_config": None, "output_logits": False, "async_mode": False}
         # The vocabulary is padded. With no sampler in the graph, NxDI would mask the last real
         # token in place of the padding, so the graph gets a greedy sampler anyway.
         chosen = {"dynamic": False}
-    if not spec.overrides.get("output_logits", True) and features.returns_logits(spec):
+    if not spec.overrides.get("output_logits", True) and support.returns_logits(spec):
         raise UnsupportedError(
             "override_neuron_config cannot turn output_logits off: grammars and some others need "
             "them. Remove that key, or give up such requests with VLLM_NEURON_SAMPLING=device."
         )
-    if not features.returns_logits(spec) and not support.architecture_of(spec):
+    if not support.returns_logits(spec) and not support.architecture_of(spec):
         raise UnsupportedError(
             "override_neuron_config cannot turn output_logits off with a model class of your own, "
             "because a NaN would then go unnoticed. Remove that key."
         )
     is_async = spec.overrides.get("async_mode", True)
-    if features.has_exact_sampler(spec):
+    if support.has_exact_sampler(spec):
         # NxDI's sampler is replaced, but its config keeps the logits split among the cores. Only an
         # asynchronous call returns every core's outputs, so any other has to gather them. The
         # scoring graph takes a single row, which cannot be called asynchronously.
@@ -181,11 +178,10 @@ def _sampling(spec: GraphSpec, vocabulary: int) -> dict[str, Any]:
     # Each rank offers global_topk candidates, so it must hold that many tokens. do_sample stays
     # off: it adds nothing to dynamic, and would make the verify graph return only one position.
     defaults = {"dynamic": True, "global_topk": min(_GLOBAL_TOP_K, vocabulary // spec.tp)}
+    sampler = OnDeviceSamplingConfig(**(defaults | chosen | {"do_sample": False}))
     return {
-        "on_device_sampling_config": OnDeviceSamplingConfig(
-            **(defaults | chosen | {"do_sample": False})
-        ),
-        "output_logits": features.returns_logits(spec),
+        "on_device_sampling_config": sampler,
+        "output_logits": support.returns_logits(spec),
         "async_mode": is_async,
     }
 
@@ -199,12 +195,11 @@ def _lora(spec: GraphSpec) -> dict[str, Any]:
         return {}
     if spec.overrides.get("fused_qkv"):
         raise UnsupportedError("NxDI applies no q, k or v adapter under fused_qkv. Turn it off.")
+    kinds = {name.rpartition(".")[2] for name in adaptable(spec.model, spec.lora_modules)}
     config = LoraServingConfig(
         max_loras=spec.lora.table_size + 1,
         max_lora_rank=spec.lora.max_rank,
-        target_modules=sorted(
-            {name.rpartition(".")[2] for name in adaptable(spec.model, spec.lora_modules)}
-        ),
+        target_modules=sorted(kinds),
         lora_shard_linear_layer=spec.lora.max_rank % spec.tp == 0,
     )
     config.batch_size = spec.slots

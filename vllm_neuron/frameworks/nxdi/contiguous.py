@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,13 +23,10 @@ class ContiguousGraphs(Loaded):
     def __init__(self, model: Any, spec: GraphSpec) -> None:
         config = model.neuron_config
         self.slot_length: int = config.max_length
-        self.verify_width: int = (
-            config.speculation_length if hasattr(model, "speculation_model") else 1
-        )
-        super().__init__(
-            model, spec, config.batch_size * self.slot_length, verifies=self.verify_width > 1
-        )
-        self.verifies_one_row = self.verify_width > 1 and config.spec_batch_size < config.batch_size
+        verifies = hasattr(model, "speculation_model") and config.speculation_length > 1
+        self.verify_width: int = config.speculation_length if verifies else 1
+        super().__init__(model, spec, config.batch_size * self.slot_length, verifies)
+        self.verifies_one_row = verifies and config.spec_batch_size < config.batch_size
         if self.verifies_one_row:  # NxDI's asynchronous call assumes a whole batch.
             model.speculation_model.async_mode = False
         self.is_ring = support.ring(spec) is not None
@@ -39,10 +35,6 @@ class ContiguousGraphs(Loaded):
         self._buckets = {graph.tag: warm_up.buckets_of(graph) for graph in model.models}
         self._prefills = self._buckets[model.context_encoding_model.tag]
         self.longest_prefill = self._prefills[-1].width
-        self._choice = warm_up.bucket_choice(model)
-        self.capabilities = replace(
-            self.capabilities, can_choose_graphs=self._choice.has_several_sizes
-        )
 
     def prefill(self, row: Row) -> Output:
         count = len(row.tokens)
@@ -62,11 +54,8 @@ class ContiguousGraphs(Loaded):
             # NxDI writes zeros to the other slots at the bucket's last position. We choose the
             # largest bucket, whose last position is a spare one.
             only_row = slice(rows[0].slot, rows[0].slot + 1)
-            ids, starts, context_len = (
-                ids[only_row],
-                starts[only_row],
-                self.slot_length - self.verify_width,
-            )
+            ids, starts = ids[only_row], starts[only_row]
+            context_len = self.slot_length - self.verify_width
         return self._decode(self._model.speculation_model, rows, ids, starts, context_len)
 
     def _decode(
@@ -76,9 +65,8 @@ class ContiguousGraphs(Loaded):
         buckets = self._buckets[graph.tag]
         is_plain = buckets[0].kind == "decode"
         spare = 1 if is_plain else 1 + graph.neuron_config.speculation_length
-        smallest = next(
-            (each for each in buckets if each.context_len >= context_len + spare), buckets[-1]
-        )
+        fitting = (each for each in buckets if each.context_len >= context_len + spare)
+        smallest = next(fitting, buckets[-1])
         chosen = self._choice.choose(smallest, 1, 1, context_len + spare, rows[0].in_largest_graph)
         if chosen != smallest:
             context_len = chosen.context_len - spare

@@ -43,9 +43,7 @@ def check(draft: Checkpoint, stored: Tensors, is_eagle3: bool) -> None:
         wanted = _of_eagle3(wanted, width, size)
         optional += ["t2d", *["d2t"] * (size == model.config.vocab_size)]
     else:
-        wanted = {
-            name: each for name, each in wanted.items() if not _NOT_IN_EAGLE_1.fullmatch(name)
-        }
+        wanted = {name: t for name, t in wanted.items() if not _NOT_IN_EAGLE_1.fullmatch(name)}
         wanted |= {"fc.weight": _shaped(width, 2 * width), "fc.bias": _shaped(width)}
         optional += [HEAD, "fc.bias"]
     try:

@@ -19,7 +19,7 @@ from vllm_neuron.model.weights import cache_scales
 
 
 def settings(spec: GraphSpec) -> dict[str, Any]:
-    """Returns the NeuronConfig settings for the 8-bit cache, if the Spec has one."""
+    """Returns the NeuronConfig settings for the 8-bit cache, if the part has one."""
     if not is_on(spec):
         return {}
     if support.release() < (0, 8):
@@ -67,7 +67,7 @@ def saturating_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_on(spec: GraphSpec) -> bool:
-    """Whether the flag or NxDI's own keys give this Spec an 8-bit cache."""
+    """Whether the flag or NxDI's own keys give this part an 8-bit cache."""
     return bool(spec.cache_dtype) or is_set_by(spec.overrides)
 
 

@@ -24,18 +24,21 @@ from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.nxdi import (
     aws_builds,
-    features,
+    eagle,
     fp8_cache,
     paged_buckets,
     quantized_checkpoint,
     support,
-    validation,
 )
 from vllm_neuron.frameworks.nxdi.memory import NxdiEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework, QuantizedCheckpoint
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.frameworks.runtime import speculative
+from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.weights.decoder_weights import headers
+from vllm_neuron.model.weights.files import has_weights
+from vllm_neuron.model.weights.validation import compare
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +77,7 @@ class Nxdi(Framework):
         model_type = spec.model.config["model_type"]
         own_class = support.registered_class(model_type)
         return Description(
-            returns_logits=features.returns_logits(spec),
+            returns_logits=support.returns_logits(spec),
             why_no_paging=support.why_no_paging(spec),
             fewest_slots=_FEWEST_SLOTS.get(model_type, 1),
             longest_prefill=paged_buckets.longest_default(spec) if spec.paging else 0,
@@ -94,7 +97,22 @@ class Nxdi(Framework):
         return NxdiEstimate(checkpoint, part)
 
     def check_weights(self, part: GraphSpec, must_exist: bool, eagle_method: str | None) -> None:
-        validation.check_weights(part, must_exist, eagle_method)
+        fp8_cache.check_scales(part)
+        # We cannot know which tensors a user's own class needs, so unused.py checks them later,
+        # once NxDI has converted them.
+        model = part.model
+        has_own_class = support.registered_class(model.config["model_type"])
+        if quantized_checkpoint.is_given(part):  # NxDI then reads none from the model's folder.
+            if not has_own_class:
+                quantized_checkpoint.check(part)
+        elif must_exist or has_weights(model.path):
+            stored = headers(model)
+            if has_own_class:
+                return
+            if eagle_method:
+                eagle.check(model, stored, eagle_method == "eagle3")
+            else:
+                compare(model, meta_model(model), stored, reads_both=False).require_match()
 
     def foreign_settings(self, folder: Path) -> Mapping[str, Any] | None:
         saved = aws_builds.saved_config(folder)
@@ -124,7 +142,7 @@ def _quantized_checkpoint(spec: GraphSpec) -> QuantizedCheckpoint | None:
         return None
     fields = {f"override.{name}": spec.overrides.get(name) for name in _QUANTIZING}
     fields[f"version.{NXDI}"] = installed.current().versions.get(NXDI)
-    if not spec.model.is_plain:  # Its files are then read as the Spec describes them.
+    if not spec.model.is_plain:  # Its files are then read as the part describes them.
         fields |= {"config": spec.model.config, "stored_format": spec.model.stored_format}
     return QuantizedCheckpoint(quantized_checkpoint.PATH_KEY, fields)
 
@@ -132,7 +150,7 @@ def _quantized_checkpoint(spec: GraphSpec) -> QuantizedCheckpoint | None:
 def _fallbacks(spec: GraphSpec) -> list[str]:
     """Returns the steps of the fallback chain that would change these graphs."""
     applies = {
-        PLAIN_GRAPHS: features.has_additions(spec),
+        PLAIN_GRAPHS: support.has_additions(spec),
         SLOT_CACHE: spec.paging is not None,
         NO_ATTENTION_KERNEL: _may_use_attention_kernel(spec),
         SEPARATE_DRAFT: spec.is_fused,

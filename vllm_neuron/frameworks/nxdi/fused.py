@@ -40,19 +40,10 @@ def fused_config(spec: GraphSpec, cls: Any) -> Any:
     config = inference_config(spec, cls, **shared(), **fusing, **eagle3)
     eagle3 = eagle3 and eagle3 | {"enable_eagle_draft_input_norm": True}
     # The draft gets the target's speculation settings, so that its slots have the same length.
-    draft = replace(
-        spec.for_draft(), role=spec.role, lookahead=spec.lookahead, fused_draft=spec.draft
-    )
-    draft_config = inference_config(
-        draft,
-        cls,
-        **shared(),
-        **(
-            {"is_eagle_draft": True, "enable_eagle_speculation": True, **eagle3}
-            if spec.is_eagle
-            else {"speculation_length": 0}
-        ),
-    )
+    draft = replace(spec.for_draft(), role=spec.role, lookahead=spec.lookahead)
+    as_eagle = {"is_eagle_draft": True, "enable_eagle_speculation": True, **eagle3}
+    own = as_eagle if spec.is_eagle else {"speculation_length": 0}
+    draft_config = inference_config(replace(draft, fused_draft=spec.draft), cls, **shared(), **own)
     if spec.is_eagle:
         # Only some EAGLE checkpoints have this bias. The others get zeros.
         draft_config.fc_bias = not eagle3

@@ -18,7 +18,7 @@ from neuronx_distributed_inference.models.model_wrapper import DecoderModelInsta
 from torch import Tensor
 
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.nxdi import features
+from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.frameworks.nxdi.paged_buckets import prefill_pairs
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.sampling import in_graph
@@ -29,20 +29,16 @@ _IDS, _SETTINGS = 0, 4  # Indices of a graph's inputs. NxDI calls the second sam
 
 def sampler_sizes(spec: GraphSpec) -> Sizes | None:
     """Returns the sizes of this part's exact sampler, or None if it has none."""
-    if not features.has_exact_sampler(spec):
+    if not support.has_exact_sampler(spec):
         return None
     return exact_sampler.sizes(spec, max(spec.verify_width, 1))
 
 
-def wrapper_class(spec: GraphSpec) -> Any:
-    return partial(_Wrapper, spec)
-
-
-class _Wrapper(ModelWrapper):
+class Wrapper(ModelWrapper):
     def __init__(self, spec: GraphSpec, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._sizes = sampler_sizes(spec)
-        self.masks_prefix = bool(spec.paging and features.has_additions(spec))
+        self.masks_prefix = bool(spec.paging and support.has_additions(spec))
         self._is_paged_prefill = self.masks_prefix and self.neuron_config.is_prefill_stage
         if self._is_paged_prefill:
             self.neuron_config.buckets = prefill_pairs(spec, self.neuron_config.buckets)
@@ -172,11 +168,10 @@ class _Sampler(torch.nn.Module):
         self._call = _Call(logits, sampled)
         return sampled.tokens if is_wide else sampled.tokens[:, 0]
 
-    def _gather(self, values: Tensor) -> Tensor:
+    def _gather(self, values: Tensor) -> Any:
         if self._cores == 1:
             return values
-        joined: Tensor = _gather_along_dim(values, 1, process_group=self._group)
-        return joined
+        return _gather_along_dim(values, 1, process_group=self._group)
 
     def _add_outputs(self, _: Any, inputs: Any, outputs: list[Tensor]) -> list[Tensor]:
         logits, (_, summary, state) = self._call
@@ -195,9 +190,8 @@ def _attend_after_prefix(layer: Any, shipped: Any, *arguments: Any) -> tuple[Ten
     if strategy.name != "NONE":
         attended: tuple[Tensor, Any] = shipped(*arguments)
         return attended
-    keys, values = (
-        torch.cat(pair, 2).unsqueeze(2) for pair in ((old_key, key), (old_value, value))
-    )
+    keys = torch.cat([old_key, key], 2).unsqueeze(2)
+    values = torch.cat([old_value, value], 2).unsqueeze(2)
     batch, heads, _, size = query.shape
     grouped = query.reshape(batch, key.shape[1], -1, length, size)
     scores = grouped @ keys.transpose(-1, -2) / getattr(layer, "softmax_scale", math.sqrt(size))

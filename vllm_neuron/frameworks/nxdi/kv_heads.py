@@ -26,9 +26,8 @@ def needs_copies(spec: GraphSpec) -> bool:
 
 def copy_heads(weights: dict[str, Any], spec: GraphSpec) -> None:
     """Changes ``weights`` in place, so that each query head has its own key and value head."""
-    heads, kv_heads = (
-        spec.model.config[f"num_{kind}_heads"] for kind in ("attention", "key_value")
-    )
+    config = spec.model.config
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     names = [name for name in weights if _KEY_OR_VALUE.search(name)]
     if not names:
         raise UnsupportedError(

@@ -20,13 +20,7 @@ from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import GraphError
 from vllm_neuron.frameworks.compiler import cc_flags
-from vllm_neuron.frameworks.nxdi import (
-    checkpoint_reader,
-    compiling,
-    fp8_cache,
-    support,
-    warm_up,
-)
+from vllm_neuron.frameworks.nxdi import compiling, fp8_cache, support, warm_up, weights
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
 from vllm_neuron.frameworks.nxdi.fused import FusedGraphs, fused_config
@@ -41,18 +35,18 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     has_fp8_cache = fp8_cache.is_on(spec) or spec.overrides.get("kv_cache_quant")
     if has_fp8_cache or "f8" in spec.overrides.get("quantization_dtype", ""):
         cc_flags.allow_fp8_casts()
-    with compiling.undone_on_failure(), checkpoint_reader.as_floats(spec):
+    with compiling.undone_on_failure(), weights.as_floats(spec):
         compiling.compile_model(_create(spec), spec, folder, work)
 
 
 def quantize(spec: GraphSpec, folder: Path) -> None:
     spec = replace(spec, overrides=spec.overrides | {"quantized_checkpoints_path": str(folder)})
-    cls = checkpoint_reader.for_quantizing(model_class(spec.model.config["model_type"]), spec.model)
+    cls = weights.for_quantizing(model_class(spec.model.config["model_type"]), spec.model)
     cls.save_quantized_state_dict(spec.model.path, inference_config(spec, cls))
 
 
 def load(spec: GraphSpec, folder: str) -> Device:
-    with compiling.undone_on_failure(), checkpoint_reader.as_floats(spec):
+    with compiling.undone_on_failure(), weights.as_floats(spec):
         model = _adopt(spec, folder) if spec.adopted else _create(spec)
         model.load(folder, skip_warmup=True)
     if not model.neuron_config.skip_warmup and (failure := warm_up.first_failure(model)):

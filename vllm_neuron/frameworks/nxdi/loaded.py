@@ -8,7 +8,7 @@ from typing import Any
 from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.nxdi import fp8_cache
+from vllm_neuron.frameworks.nxdi import fp8_cache, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Calls
 from vllm_neuron.frameworks.nxdi.lora import AdapterTable
 from vllm_neuron.frameworks.runtime import clearing, exact_sampler
@@ -33,6 +33,7 @@ class Loaded:
         self.graph_counts = GraphCounts()
         self._calls = self.calls_class(model, spec, self.graph_counts)
         self.queue = CallQueue(ASYNC_CALLS if config.async_mode else 1)
+        self._choice = warm_up.bucket_choice(model)
         has_exact_sampler = self._calls.layout.has_exact_sampler
         has_8_bit_cache = fp8_cache.is_set_by(vars(config))
         cache_dtype = "int8" if has_8_bit_cache else spec.dtype
@@ -44,6 +45,7 @@ class Loaded:
             keeps_last_tokens=config.async_mode and has_exact_sampler,
             has_exact_sampler=has_exact_sampler,
             verifies_drafts=verifies,
+            can_choose_graphs=self._choice.has_several_sizes,
             has_8_bit_weights=bool(config.quantized),
             has_8_bit_cache=has_8_bit_cache,
         )

@@ -13,7 +13,7 @@ from vllm_neuron.frameworks.memory.aws_libraries import (
     slot_length,
 )
 from vllm_neuron.frameworks.memory.estimate import sampler_state_bytes
-from vllm_neuron.frameworks.nxdi import features, fp8_cache, support
+from vllm_neuron.frameworks.nxdi import fp8_cache, support
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets, prefill_pairs
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.model.architecture import ModelDims, itemsize
@@ -44,7 +44,7 @@ class NxdiEstimate(LibraryEstimate):
     def buffers(self, part: GraphSpec) -> int:
         """EAGLE keeps the target's last hidden states, and the exact sampler its counts."""
         states = (part.slots + 1) * part.verify_width * self._states
-        has_sampler = self._is_target and features.has_exact_sampler(part)
+        has_sampler = self._is_target and support.has_exact_sampler(part)
         counts = sampler_state_bytes(part, share(self.vocabulary, part.tp)) if has_sampler else 0
         return states * self.hidden * itemsize(part.dtype) + counts
 
@@ -68,7 +68,7 @@ class NxdiEstimate(LibraryEstimate):
         chosen = paged_buckets(part, settings, widths, context_lens)
         widths, prefixes = chosen["context_encoding_buckets"], [0, *chosen["prefix_buckets"]]
         pairs = [[width, prefix] for width in widths for prefix in prefixes]
-        if features.has_additions(part):
+        if support.has_additions(part):
             pairs = prefill_pairs(part, pairs)
         return [Bucket("prefill", 1, *pair) for pair in pairs], chosen["token_generation_buckets"]
 

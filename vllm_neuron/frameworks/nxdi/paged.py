@@ -20,7 +20,7 @@ import torch
 from vllm_neuron.device.buckets import at_or_below, fit
 from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.nxdi import features, warm_up
+from vllm_neuron.frameworks.nxdi import support, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
 from vllm_neuron.frameworks.nxdi.loaded import KEYS_AND_VALUES, Loaded
 from vllm_neuron.frameworks.runtime.rows import Ints, StepCalls, take, take_last
@@ -34,20 +34,15 @@ class PagedDevice(Loaded, Device):
         self._block: int = config.pa_block_size
         super().__init__(model, spec, (config.pa_num_blocks + 1) * self._block, verifies=False)
         self._pairs = model.context_encoding_model.neuron_config.buckets
-        self._lengths, self._prefixes = (
-            sorted(set(side)) for side in zip(*self._pairs, strict=True)
-        )
-        self._masks_prefix = features.has_additions(spec)
+        self._lengths = sorted({length for length, _ in self._pairs})
+        self._prefixes = sorted({prefix for _, prefix in self._pairs})
+        self._masks_prefix = support.has_additions(spec)
         self._decodes = warm_up.buckets_of(model.token_generation_model)
-        self._choice = warm_up.bucket_choice(model)
         state = model.traced_model.nxd_model.state[0]
         sizes = {len(tensor) for name, tensor in state.items() if KEYS_AND_VALUES in name}
-        self.capabilities = replace(
-            self.capabilities,
-            can_choose_graphs=self._choice.has_several_sizes,
-            # Without logits a NaN may go unnoticed. An override may give the cache another layout.
-            clears_blocks=self.capabilities.returns_logits and sizes == {config.pa_num_blocks + 1},
-        )
+        # Without logits a NaN may go unnoticed. An override may give the cache another layout.
+        clears_blocks = self.capabilities.returns_logits and sizes == {config.pa_num_blocks + 1}
+        self.capabilities = replace(self.capabilities, clears_blocks=clears_blocks)
         if self._masks_prefix:
             assert spec.paging
             chunk = fit(self._lengths, min(spec.paging.chunk, self._lengths[-1]))
@@ -89,9 +84,8 @@ class PagedDevice(Loaded, Device):
         prefix = fit(self._prefixes, start)
         length = fit([each for each, its in sorted(self._pairs) if its == prefix], end - start)
         smallest = warm_up.paged_prefill(length, prefix, self._masks_prefix)
-        _, _, length, prefix = self._choice.choose(
-            smallest, 1, end - start, start, row.in_largest_graph
-        )
+        chosen = self._choice.choose(smallest, 1, end - start, start, row.in_largest_graph)
+        length, prefix = chosen.width, chosen.context_len
         self.graph_counts.count("prefill", length, max(end - max(start, row.start), 0), length)
         table = np.array(row.blocks[: -(-end // self._block)], np.int32)
         blocks, offsets = np.divmod(np.arange(start, end), self._block)
@@ -164,12 +158,9 @@ class PagedDevice(Loaded, Device):
         self._prefill(replace(row, outputs=Outputs.NOTHING), step)
         lanes = [row.slot] if self._adapters else range(self.slots)
         for first in range(row.start, row.end, len(lanes)):
-            probes = [
-                Row(lane, at, [row.tokens[at - row.start]], Outputs.LOGITS, blocks=row.blocks)
-                for lane, at in zip(lanes, range(first, row.end), strict=False)
-            ]
-            for probe in probes:
-                probe.adapter = row.adapter
+            probe = partial(Row, outputs=Outputs.LOGITS, adapter=row.adapter, blocks=row.blocks)
+            positions = zip(lanes, range(first, row.end), strict=False)
+            probes = [probe(lane, at, [row.tokens[at - row.start]]) for lane, at in positions]
             launch = partial(self._decode, probes, writes=False)
             step.start([row], launch, partial(_join_lanes, probes))
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
 from vllm_neuron.device.spec import GraphSpec, Paging
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.nxdi.features import has_additions
+from vllm_neuron.frameworks.nxdi.support import has_additions
 
 _TILE = 128
 _MOST_PREFIXES = 8
@@ -123,9 +123,8 @@ def _padded_defaults(paging: Paging, slot_length: int) -> _Defaults:
 def _plain_defaults(paging: Paging, slot_length: int) -> _Defaults:
     """Returns the default buckets of the plain graphs."""
     unit = max(_TILE, paging.block_size)
-    step = round_up(
-        max(slot_length // _MOST_PREFIXES, min(slot_length // 4, _USUAL_PREFIX_STEP)), unit
-    )
+    usual = min(slot_length // 4, _USUAL_PREFIX_STEP)
+    step = round_up(max(slot_length // _MOST_PREFIXES, usual), unit)
     lengths = [max(round_up(paging.chunk, _TILE), step)]
     while lengths[0] > 2 * _TILE or (len(lengths) == 1 and lengths[0] > _TILE):
         lengths.insert(0, round_up(lengths[0] // 4, _TILE))

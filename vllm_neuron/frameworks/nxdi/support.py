@@ -8,18 +8,15 @@ from typing import Any
 
 from vllm_neuron.device.spec import E5M2, GraphSpec, Role
 from vllm_neuron.frameworks import installed
-from vllm_neuron.frameworks.nxdi.architectures import (
-    ARCHITECTURES,
-    UNUSABLE,
-    Architecture,
-    Release,
-)
+from vllm_neuron.frameworks.nxdi.architectures import ARCHITECTURES, UNUSABLE, Architecture, Release
 from vllm_neuron.frameworks.registry import NXDI
+from vllm_neuron.model import rope
 from vllm_neuron.model.config import load_config, with_classic_rope
 from vllm_neuron.model.layers import configured_locality
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
 _MAIN_RELEASE = (0, 8)
+_Config = dict[str, Any]  # config.json, as ``_settings`` returns it.
 
 
 def release() -> Release:
@@ -59,9 +56,8 @@ def why_unsupported(spec: GraphSpec) -> str | None:
     if spec.taps:
         return "it captures no module's output"
     if spec.cache_dtype == E5M2 and release() < (0, 8):
-        return (
-            "its 8-bit cache has only the E4M3 format before release 0.8; use --kv-cache-dtype fp8"
-        )
+        remedy = "use --kv-cache-dtype fp8"
+        return f"its 8-bit cache has only the E4M3 format before release 0.8; {remedy}"
     model_type = spec.model.config["model_type"]
     if registered_class(model_type):
         return None
@@ -73,7 +69,7 @@ def why_unsupported(spec: GraphSpec) -> str | None:
     if release() < architecture.since:
         return f"it has no {model_type} model before release {_name(architecture.since)}"
     config = _settings(spec)
-    for check in _ignored_settings, _local_attention, _sharding, _features:
+    for check in _ignored_keys, _local_attention, _sharding, _features:
         for fault in check(spec, config, architecture):
             return f"its {model_type} class {fault}"
     return None
@@ -104,24 +100,19 @@ def _look_up(config: Any, path: str, default: Any = None) -> Any:
     return config
 
 
-def _ignored_settings(
-    spec: GraphSpec, config: dict[str, Any], architecture: Architecture
-) -> Iterator[str]:
+def _ignored_keys(spec: GraphSpec, config: _Config, architecture: Architecture) -> Iterator[str]:
     for key, assumed in architecture.assumes.items():
         value = _look_up(config, key, assumed)
         if value != assumed and (value or assumed):
             yield f"ignores this model's {key} ({value})"
-    rope = config.get("rope_scaling") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope.kind_of(config.get("rope_scaling"))
     if kind not in ("default", *architecture.rope_types):
         yield f"does not apply this model's rope_scaling ({kind})"
     if config.get("attn_temperature_tuning") and spec.max_len >= (floor := config["floor_scale"]):
         yield f"ignores attn_temperature_tuning, so max_model_len must be below {floor}"
 
 
-def _local_attention(
-    spec: GraphSpec, config: dict[str, Any], architecture: Architecture
-) -> Iterator[str]:
+def _local_attention(spec: GraphSpec, config: _Config, architecture: Architecture) -> Iterator[str]:
     if not (size := window(spec)):
         return
     key = "sliding_window" if config.get("sliding_window") else "attention_chunk_size"
@@ -146,14 +137,14 @@ def _local_attention(
         yield f"needs a max_context_length of max_model_len to run past the {key}"
 
 
-def _sharding(spec: GraphSpec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+def _sharding(spec: GraphSpec, config: _Config, architecture: Architecture) -> Iterator[str]:
     heads = () if architecture.pads_heads else ("num_attention_heads",)
     for key in *heads, *architecture.unpadded:
         if (size := _look_up(config, key)) % spec.tp:
             yield f"does not pad {key} ({size}) for a tensor_parallel_size of {spec.tp}"
 
 
-def _features(spec: GraphSpec, config: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+def _features(spec: GraphSpec, config: _Config, architecture: Architecture) -> Iterator[str]:
     if spec.verify_width and not architecture.wide:
         yield "has no graph for speculation or scoring"
     if spec.is_eagle:
@@ -210,3 +201,28 @@ def why_no_paging(spec: GraphSpec) -> str | None:
     if spec.overrides.get("attention_dp_degree", 1) > 1:
         return "NxDI has no paged cache with attention_dp_degree"
     return None
+
+
+def has_additions(spec: GraphSpec) -> bool:
+    """Whether this part's graphs have what graph_patches.py adds to NxDI's plain graphs.
+
+    That is the exact sampler, and prefills that resume at any position of a paged cache. We do not
+    add those to a user's own class.
+    """
+    may_add = architecture_of(spec) and not (spec.plain_graphs or spec.adopted)
+    return bool(may_add and (spec.paging or _wants_exact_sampler(spec)))
+
+
+def has_exact_sampler(spec: GraphSpec) -> bool:
+    return has_additions(spec) and _wants_exact_sampler(spec)
+
+
+def _wants_exact_sampler(spec: GraphSpec) -> bool:
+    """Either of these overrides asks for NxDI's own sampler."""
+    configures_library = spec.overrides.get("on_device_sampling_config")
+    return spec.sampling != "host" and not configures_library and returns_logits(spec)
+
+
+def returns_logits(spec: GraphSpec) -> bool:
+    """Whether the graphs return all logits. Otherwise they return only the first."""
+    return spec.sampling != "device" or bool(spec.overrides.get("output_logits", True))

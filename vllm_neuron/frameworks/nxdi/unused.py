@@ -37,9 +37,7 @@ class Lineage(TorchFunctionMode):
         for name, tensor in tensors.items():
             self._inherit(tensor, origins.get(name, set()))
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         sources = set().union(*map(self._of, tree_leaves((args, kwargs))))
         name = getattr(func, "__name__", "")
@@ -78,7 +76,7 @@ class Watched(dict[str, Any]):
 
 
 def _run_hooks(module: Any, checkpoint: dict[str, Any], prefix: str) -> None:
-    """Reparameters NxD's ``invoke_preshard_hook``, and reports unused tensors after the hooks.
+    """Replaces NxD's ``invoke_preshard_hook``, and reports unused tensors after the hooks.
 
     NxD calls that function for each module, starting with the whole model, whose prefix is empty.
     Afterwards it drops every name that the model lacks.

@@ -31,7 +31,7 @@ def buckets_of(graph: Any) -> list[Bucket]:
     """Returns the buckets of one of NxDI's wrappers of graphs, in NxDI's order."""
     config = graph.neuron_config
     if graph.tag != _PREFILL:
-        # A paged graph's buckets are pairs, of which the span is the second.
+        # A paged graph's buckets are pairs, of which the context length is the second.
         context_lens = (each if isinstance(each, int) else each[1] for each in config.buckets)
         kind, width = _DECODES.get(graph.tag, "fused"), config.n_active_tokens
         return [Bucket(kind, config.batch_size, width, context_len) for context_len in context_lens]

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
+from neuronx_distributed_inference.models import application_base
 
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.nxdi import eagle, fp8_cache, graph_patches, kv_heads
+from vllm_neuron.frameworks.nxdi import eagle, fp8_cache, graph_patches, kv_heads, support
 from vllm_neuron.frameworks.nxdi.config import model_class
 from vllm_neuron.frameworks.nxdi.eagle import EMBEDDING, HEAD
-from vllm_neuron.frameworks.nxdi.features import has_additions, has_exact_sampler, returns_logits
-from vllm_neuron.frameworks.nxdi.support import is_eagle3
 from vllm_neuron.frameworks.nxdi.unused import Lineage, Origins, Watched
 from vllm_neuron.model.architecture import meta_model
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights import loader
+from vllm_neuron.model.weights.decoder_weights import lazy_tensors, read
+from vllm_neuron.model.weights.heap import Trimmer
 from vllm_neuron.model.weights.validation import Comparison
 
 # What NxDI puts before the names of the two models in a fused graph.
@@ -35,7 +42,7 @@ def private_class(spec: GraphSpec) -> Any:
         is_draft = spec.is_fused and not config.fused_spec_config
         model_spec = spec.for_draft() if is_draft else spec
         if config.neuron_config.is_eagle_draft:
-            eagle.complete(weights, spec, is_eagle3(spec), config.vocab_size)
+            eagle.complete(weights, spec, support.is_eagle3(spec), config.vocab_size)
         elif load_config(model_spec.model).tie_word_embeddings:
             _complete_tie(weights, config)
         if kv_heads.needs_copies(model_spec):
@@ -44,7 +51,7 @@ def private_class(spec: GraphSpec) -> Any:
         with Lineage(weights, {name: {prefix + name} for name in weights}) as lineage:
             converted = base.convert_hf_to_neuron_state_dict(weights, config)
         origins.update({prefix + name: each for name, each in lineage.origins(converted).items()})
-        if has_exact_sampler(spec) and not is_draft:  # Not every class of NxDI supplies this.
+        if support.has_exact_sampler(spec) and not is_draft:  # Not every class supplies this.
             converted.setdefault("rank_util.rank", torch.arange(spec.tp, dtype=torch.int32))
         return converted | fp8_cache.scale_weights(model_spec, config.num_hidden_layers)
 
@@ -75,8 +82,8 @@ def private_class(spec: GraphSpec) -> Any:
         "convert_hf_to_neuron_state_dict": staticmethod(convert),
         "checkpoint_loader_fn": load_checkpoint,
     }
-    if has_additions(spec) or not returns_logits(spec):
-        members["get_model_wrapper_cls"] = lambda _: graph_patches.wrapper_class(spec)
+    if support.has_additions(spec) or not support.returns_logits(spec):
+        members["get_model_wrapper_cls"] = lambda _: functools.partial(graph_patches.Wrapper, spec)
     return type(base.__name__, (base,), members)
 
 
@@ -88,3 +95,32 @@ def _complete_tie(weights: dict[str, Any], config: Any) -> None:
     # stored only as the embedding.
     if config.neuron_config.quantized and HEAD not in weights and EMBEDDING in weights:
         weights[HEAD] = weights[EMBEDDING].clone()
+
+
+@contextmanager
+def as_floats(spec: GraphSpec) -> Iterator[None]:
+    """Within this block, NxDI gets the decoder's float tensors when it reads the part's folders."""
+    checkpoints = spec.model, spec.fused_draft
+    ours = {os.path.realpath(each.path): each for each in checkpoints if each and not each.is_plain}
+    read_folder, dtype = application_base.load_state_dict, getattr(torch, spec.dtype)
+
+    def load_state_dict(folder: str) -> Any:
+        if not (checkpoint := ours.get(os.path.realpath(folder))):
+            return read_folder(folder)
+        tensors, trimmer = lazy_tensors(checkpoint), Trimmer()
+        return {name: trimmer.after(read(tensor, dtype)) for name, tensor in tensors.items()}
+
+    with mock.patch.object(application_base, "load_state_dict", load_state_dict):
+        yield
+
+
+def for_quantizing(base: Any, checkpoint: Checkpoint) -> Any:
+    """Returns the NxDI class whose ``save_quantized_state_dict`` can read the checkpoint."""
+    if checkpoint.is_plain:
+        return base
+
+    def load_hf_model(*_: Any, **__: Any) -> Any:
+        # NxDI loads a float checkpoint in float32 too, so both give the same 8-bit weights.
+        return loader.fill(loader.empty_model(checkpoint, torch.float32), checkpoint)
+
+    return type(base.__name__, (base,), {"load_hf_model": staticmethod(load_hf_model)})

@@ -9,12 +9,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vllm_neuron.device.interface import (
-    Mode,
-    Outputs,
-    Result,
-    Row,
-)
+from vllm_neuron.device.interface import Mode, Outputs, Result, Row
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.runtime.call_queue import CallQueue
 from vllm_neuron.sampling.types import Logits

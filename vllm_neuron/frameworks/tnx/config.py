@@ -1,11 +1,13 @@
-"""Turns a Spec into a TNX model that is not yet compiled."""
+"""Turns a GraphSpec into a TNX model that is not yet compiled."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 import transformers_neuronx
 from transformers_neuronx.config import (
     ContinuousBatchingConfig,
@@ -19,9 +21,10 @@ from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, require_fixed, require_known
 from vllm_neuron.frameworks.memory.aws_libraries import slot_buckets
-from vllm_neuron.frameworks.tnx import weights
 from vllm_neuron.frameworks.tnx.support import CLASSES, cache_quantization, returns_logits
 from vllm_neuron.model.config import load_config
+from vllm_neuron.model.weights.decoder_weights import lazy_tensors
+from vllm_neuron.model.weights.lazy import Lazy
 from vllm_neuron.sampling.types import GREEDY, LibrarySampling
 
 _TILE = 128
@@ -38,6 +41,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "is_eagle_draft": (False, "EAGLE needs NxDI"),
     "has_pre_attention_norm": (True, "only EAGLE drafts lack that norm"),
 }
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def create(spec: GraphSpec) -> Any:
@@ -63,7 +67,7 @@ def create(spec: GraphSpec) -> Any:
         )
     except (AssertionError, NotImplementedError, ValueError) as error:
         raise UnsupportedError(f"transformers-neuronx refuses these settings: {error}") from error
-    weights.attach(model, spec)
+    attach(model, spec)
     if spec.verify_width and not spec.is_fused:
         model.enable_speculative_decoder(spec.verify_width)
     return model
@@ -74,16 +78,8 @@ def generation_config(samplings: Sequence[LibrarySampling], **others: Any) -> An
 
     The object is always a new one, because TNX replaces the lists in it when it loads them.
     """
-    top_k, top_p, temperature = map(list, zip(*samplings, strict=True))
-    return GenerationConfig(
-        do_sample=True,
-        dynamic=True,
-        per_batch_line=True,
-        top_k=top_k,
-        top_p=top_p,
-        temperature=temperature,
-        **others,
-    )
+    lists = dict(zip(LibrarySampling._fields, map(list, zip(*samplings, strict=True)), strict=True))
+    return GenerationConfig(do_sample=True, dynamic=True, per_batch_line=True, **lists, **others)
 
 
 def _settings(spec: GraphSpec, config: Any) -> dict[str, Any]:
@@ -111,12 +107,10 @@ def _settings(spec: GraphSpec, config: Any) -> dict[str, Any]:
 
 
 def _batching(spec: GraphSpec, chosen: dict[str, Any]) -> Any:
-    sizes = "max_num_seqs", "batch_size_for_shared_caches"
+    fixed = dict.fromkeys(("max_num_seqs", "batch_size_for_shared_caches"), spec.slots)
+    fixed["max_model_len"] = spec.max_len
     for key, value in chosen.items():
-        if value and value != {
-            **dict.fromkeys(sizes, spec.slots),
-            "max_model_len": spec.max_len,
-        }.get(key):
+        if value and value != fixed.get(key):
             raise UnsupportedError(
                 f"The continuous_batching override cannot set {key} to {value}. "
                 "Remove it: --max-num-seqs and --max-model-len size the cache."
@@ -143,3 +137,25 @@ def _sampler(spec: GraphSpec, vocabulary: int) -> Any:
 
 def _parameters(config_class: type) -> set[str]:
     return set(inspect.signature(config_class).parameters) - {"kwargs"}
+
+
+def attach(model: Any, spec: GraphSpec) -> None:
+    if spec.model.is_plain:
+        model.load_state_dict_dir(spec.model.path)
+        return
+    # TNX reads only floats under its own names, so each module gets a reader of ours.
+    tensors = {name.removeprefix("model."): t for name, t in lazy_tensors(spec.model).items()}
+    for name, other in (_HEAD, _EMBEDDING), (_EMBEDDING, _HEAD):  # Only one of a tie is stored.
+        if other in tensors:
+            tensors.setdefault(name, tensors[other])
+    for name, module in model.chkpt_model.named_modules():
+        module.materialize = partial(_materialize, module, name, tensors)
+
+
+@torch.no_grad()
+def _materialize(module: Any, prefix: str, tensors: Mapping[str, Lazy]) -> None:
+    for name, parameter in module.named_parameters(prefix):
+        if tensor := tensors.get(name.removeprefix("model.")):
+            if torch.nn.parameter.is_lazy(parameter):
+                parameter.materialize(tensor.shape)
+            tensor.fill(parameter.data)

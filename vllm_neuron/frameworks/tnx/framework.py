@@ -9,12 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_neuron.device.interface import Device
-from vllm_neuron.device.spec import (
-    HOST_SAMPLING,
-    SEPARATE_DRAFT,
-    Adopted,
-    GraphSpec,
-)
+from vllm_neuron.device.spec import HOST_SAMPLING, SEPARATE_DRAFT, Adopted, GraphSpec
 from vllm_neuron.errors import unusable_build
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import NOT_SATURATED, Description, Framework

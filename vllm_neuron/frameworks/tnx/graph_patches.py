@@ -52,9 +52,8 @@ class _MarkingSampler:
         if options.get("return_probs"):
             # These are the draft's, in the fused graph. If its probabilities were NaN, TNX would
             # accept its tokens whatever the target says.
-            return self._generate(
-                hlo.masked_select(_is_finite(logits), logits, 0), *arguments, **options
-            )
+            finite = hlo.masked_select(_is_finite(logits), logits, 0)
+            return self._generate(finite, *arguments, **options)
         sampled = self._generate(logits, *arguments, **options)
         if options.get("early_return"):  # The fused graph's target, whose tokens ``accept`` picks.
             self._target_logits = logits

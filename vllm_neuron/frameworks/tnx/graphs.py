@@ -77,15 +77,10 @@ class Graphs:
         self.longest_prefill: int = model.context_buckets[-1]
         self.verify_width = 1 if spec.is_fused else spec.verify_width or 1
         sampler = model.neuron_config.on_device_generation
+        positions = self.slots * self.slot_length
         self.capabilities = Capabilities(
-            cache_bytes=ModelDims.of(spec.model).cache_bytes(
-                cache_dtype(spec), spec.tp, self.slots * self.slot_length
-            ),
-            max_top_k=0
-            if sampler is None
-            else 1
-            if sampler.deterministic
-            else sampler.global_top_k,
+            cache_bytes=ModelDims.of(spec.model).cache_bytes(cache_dtype(spec), spec.tp, positions),
+            max_top_k=(1 if sampler.deterministic else sampler.global_top_k) if sampler else 0,
             returns_logits=sampler is None,
             verifies_drafts=self.verify_width > 1,
             has_8_bit_weights=bool(model.neuron_config.quant),
@@ -118,10 +113,8 @@ class Graphs:
         positions = torch.from_numpy(starts)[:, None] + torch.arange(ids.shape[1])
         if ids.shape[1] == 1:
             return self._call(rows, tokens, positions, self._every_slot)
-        logits = self._model.speculative_forward(
-            tokens, positions, self._every_slot, self.verify_width
-        )
-        return _Logits(logits.permute(2, 0, 1))
+        inputs = tokens, positions, self._every_slot, self.verify_width
+        return _Logits(self._model.speculative_forward(*inputs).permute(2, 0, 1))
 
     def set_adapter(self, index: int, path: str | None) -> None:
         raise NotImplementedError("transformers-neuronx has no LoRA.")

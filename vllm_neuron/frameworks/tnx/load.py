@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from transformers_neuronx import compiler
 from transformers_neuronx.base import hash_hlo
@@ -43,9 +43,7 @@ def _tracing(spec: GraphSpec) -> AbstractContextManager[None]:
 
 def _graphs(spec: GraphSpec) -> list[Graph]:
     models = _models(spec)
-    graphs: list[Graph] = []
-    for model in models:
-        graphs += traced(model)
+    graphs = [graph for model in models for graph in traced(model)]
     if spec.is_fused:
         decoder = _fuse(spec, *models)
         graphs += [
@@ -70,7 +68,11 @@ def _load(spec: GraphSpec, folder: str) -> Device:
     if not spec.is_fused:
         return FixedBatchDevice(Graphs(models[0], spec))
     decoder = _fuse(spec, *models)
-    with _compiler(lambda graph, *_: Path(folder, hash_hlo(graph)).read_bytes()):
+
+    def stored(graph: Any, *_: Any) -> bytes:
+        return Path(folder, hash_hlo(graph)).read_bytes()
+
+    with mock.patch.object(compiler, "compile_hlo_module", stored):
         decoder.to_neuron(workers=1)
     return FixedBatchDevice(FusedGraphs(decoder, spec))
 
@@ -84,13 +86,3 @@ def _models(spec: GraphSpec) -> list[Any]:
 def _fuse(spec: GraphSpec, target: Any, draft: Any) -> Any:
     # With the default pad_token_id of 0, TNX would take a real token 0 for padding and replace it.
     return FusedSpeculativeDecoder(draft, target, spec.lookahead, pad_token_id=-1)
-
-
-@contextmanager
-def _compiler(function: Callable[..., bytes]) -> Iterator[None]:
-    """Makes TNX call ``function`` in place of its compiler."""
-    original, compiler.compile_hlo_module = compiler.compile_hlo_module, function
-    try:
-        yield
-    finally:
-        compiler.compile_hlo_module = original

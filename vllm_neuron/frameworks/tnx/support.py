@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vllm_neuron.device.spec import E5M2, GraphSpec
+from vllm_neuron.model import rope
 from vllm_neuron.model.config import load_config, with_classic_rope
 from vllm_neuron.model.layers import configured_locality
 from vllm_neuron.model.weights import cache_scales
@@ -47,8 +48,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
     for key, assumed in (_ASSUMED | {"head_dim": head_dim}).items():
         if (config.get(key) or assumed) != assumed:
             yield f"it ignores this model's {key} ({config[key]})"
-    rope = config.get("rope_scaling") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope.kind_of(config.get("rope_scaling"))
     if kind != "default" and (is_mixtral or kind != "llama3"):
         yield f"it does not apply this model's rope_scaling ({kind})"
     if window := configured_locality(spec.model, spec.max_len).window:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model.architecture import auto_class, instantiate
+from vllm_neuron.model.architecture import from_pretrained, instantiate
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights.conversion import converted
 from vllm_neuron.model.weights.decoder_weights import lazy_tensors
 from vllm_neuron.model.weights.files import is_harmless
@@ -122,14 +121,7 @@ def _values(source: Lazy | Tensor, dtype: torch.dtype, is_copied: bool) -> Tenso
 
 def _through_transformers(model: Any, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Loads all the weights at once, for a model whose own code decides what their names are."""
-    model, report = auto_class(checkpoint).from_pretrained(
-        checkpoint.path,
-        config=load_config(checkpoint),
-        torch_dtype=model.dtype,
-        trust_remote_code=checkpoint.trust_remote_code,
-        attn_implementation="eager",
-        output_loading_info=True,
-    )
+    model, report = from_pretrained(checkpoint, model.dtype, output_loading_info=True)
     if missing := sorted(set(model.state_dict()) & set(report["missing_keys"])):
         raise _lacking(checkpoint, missing)
     unused = sorted(name for name in report["unexpected_keys"] if not is_harmless(name))

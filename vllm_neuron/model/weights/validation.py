@@ -96,11 +96,8 @@ class Comparison:
             if (expected := by_name.get(name, by_name.get(self._normalized(name)))) is not None:
                 self._pairs[name] = expected
         matched = set(map(id, self._pairs.values()))
-        self.missing = [
-            name
-            for name, tensor in wanted.items()
-            if id(tensor) not in matched and name not in optional and not self._is_computed(name)
-        ]
+        absent = (name for name, tensor in wanted.items() if id(tensor) not in matched)
+        self.missing = [n for n in absent if n not in optional and not self._is_computed(n)]
 
     def require_match(self, path: str | None = None) -> None:
         """Raises UnsupportedError unless the stored tensors are those that the model needs.
@@ -134,11 +131,8 @@ class Comparison:
         self._refuse_unequal_copies(path)
 
     def _refuse_quantized(self, path: str, unused: list[str]) -> None:
-        floats = [
-            name
-            for name, expected in self._pairs.items()
-            if not is_quantized(expected) and not self._is_computed(name)
-        ]
+        floats = [name for name, expected in self._pairs.items() if not is_quantized(expected)]
+        floats = [name for name in floats if not self._is_computed(name)]
         # A quantized checkpoint may store packed weights under new names, which then count as
         # unused.
         for name in *floats, *(unused if self.missing else ()):
