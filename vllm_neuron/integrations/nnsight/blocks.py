@@ -77,9 +77,9 @@ class Blocks(_nnsight_runner.NNsightGPUModelRunner):  # type: ignore[name-define
         self.nnsight_requests.harvest(set(scheduled.finished_req_ids))
         self.nnsight_requests.add(scheduled.scheduled_new_reqs, self.nnsight_persistent_objects)
 
-    def note_shape(self, _: Any, inputs: tuple[Tensor, ...]) -> None:
+    def note_shape(self, _: Any, __: Any, inputs: dict[str, Tensor]) -> None:
         """A forward pre-hook that tells the batcher the padded shape of this call."""
-        self._batcher.shape = tuple(inputs[0].shape)  # type: ignore[assignment]
+        self._batcher.shape = tuple(inputs["input_ids"].shape)  # type: ignore[assignment]
 
     @contextmanager
     def call(self, rows: list[tuple[str, int]]) -> Iterator[None]:

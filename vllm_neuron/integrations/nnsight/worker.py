@@ -102,7 +102,7 @@ class _TracingRunner(NeuronModelRunner):
         if self.spec.cpu:
             decoder = unwrapped(self.stepper.device).runtime.module
             self.blocks = Blocks(decoder.model, self.model_config, None)
-            decoder.register_forward_pre_hook(self.blocks.note_shape)
+            decoder.register_forward_pre_hook(self.blocks.note_shape, with_kwargs=True)
         else:
             self.blocks = Blocks(meta_model(self.spec.model), self.model_config, self.spec.taps)
         self.stepper.blocks = self.blocks
