@@ -61,11 +61,8 @@ class Media:
 
     def boundary(self, position: int) -> int:
         """Returns the last position up to this one at which a Row may start or end."""
-        return (
-            int(self._mm_positions[position, FIRST_SEEN])
-            if position < len(self._mm_positions)
-            else position
-        )
+        is_in_prompt = position < len(self._mm_positions)
+        return int(self._mm_positions[position, FIRST_SEEN]) if is_in_prompt else position
 
     def contents(self, start: int, end: int) -> list[Hashable]:
         """Returns what tells these positions apart from the same tokens in another prompt."""
@@ -84,9 +81,8 @@ class Media:
         if start >= len(self._mm_positions):
             return Embedded(self._shift)
         parts = [encoder.vectors(item)[part] for item, part in self._within(start, end)]
-        return Embedded(
-            self._shift, self._mm_positions[start:end], np.concatenate(parts) if parts else None
-        )
+        vectors = np.concatenate(parts) if parts else None
+        return Embedded(self._shift, self._mm_positions[start:end], vectors)
 
     def _within(self, start: int, end: int) -> Iterator[tuple[Item, slice]]:
         for item in self._items:

@@ -19,14 +19,7 @@ from vllm_neuron.settings.checkpoint import adapter_folder
 from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.towers.registry import served_tower
 
-_MUST_BE_FINITE = (
-    "temperature",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-)
+_MUST_BE_FINITE = "temperature top_p min_p repetition_penalty frequency_penalty presence_penalty"
 # These options need logits. Each maps to the value at which it is off.
 _NEEDS_LOGITS: dict[str, Any] = {
     **dict.fromkeys(("min_p", "frequency_penalty", "presence_penalty", "min_tokens"), 0),
@@ -53,10 +46,8 @@ def validator_of(vllm_config: Any) -> RequestValidator:
     """Returns the configuration's validator. It is made once, and keeps what it has read."""
     holder = vllm_config.model_config
     if not hasattr(holder, "_neuron_validator"):
-        takes_traces = vllm_config.additional_config[nnsight.KEY]
-        holder._neuron_validator = RequestValidator(
-            spec_of(vllm_config), holder.get_vocab_size(), takes_traces
-        )
+        spec, takes_traces = spec_of(vllm_config), vllm_config.additional_config[nnsight.KEY]
+        holder._neuron_validator = RequestValidator(spec, holder.get_vocab_size(), takes_traces)
     validator: RequestValidator = holder._neuron_validator
     return validator
 
@@ -87,7 +78,7 @@ class RequestValidator:
             if params.prompt_logprobs is not None:
                 raise ValueError("A trace cannot go with prompt_logprobs. Ask for them apart.")
         biases = params.logit_bias or {}
-        numbers = [(name, getattr(params, name)) for name in _MUST_BE_FINITE]
+        numbers = [(name, getattr(params, name)) for name in _MUST_BE_FINITE.split()]
         for name, value in (*numbers, *(("logit_bias", bias) for bias in biases.values())):
             # Minus infinity is a common way to ban a token.
             if not math.isfinite(value) and not (name == "logit_bias" and value < 0):
@@ -122,10 +113,10 @@ class RequestValidator:
             if not fields or fields[0] not in inputs:
                 raise ValueError("Beside its text, a prompt may have only images as pictures.")
             place = feature.mm_position
-            places = place.length if place.is_embed is None else int(place.is_embed.sum())
-            if not self._tower.fits(inputs, places):
+            count = place.length if place.is_embed is None else int(place.is_embed.sum())
+            if not self._tower.fits(inputs, count):
                 raise ValueError(
-                    f"The vision tower cannot make {places} tokens of pixels of the shape "
+                    f"The vision tower cannot make {count} tokens of pixels of the shape "
                     f"{list(inputs[fields[0]].shape)}. Leave the sizes of tiles and patches "
                     "to the model's processor."
                 )
@@ -138,21 +129,14 @@ class RequestValidator:
 
     def _require_device_sampler(self, params: Any) -> None:
         """Refuses what a library's sampler cannot do. This is for graphs that return no logits."""
-        needs = [
-            name
-            for name, off in _NEEDS_LOGITS.items()
-            if getattr(params, name, off) not in (off, {}, [])
-        ]
+        options = _NEEDS_LOGITS.items()
+        needs = [n for n, off in options if getattr(params, n, off) not in (off, {}, [])]
         if params.temperature == 0:
             needs = [name for name in needs if name not in ("seed", "min_p")]
         if params.temperature > HIGHEST_LIBRARY_TEMPERATURE:
             needs.append(f"a temperature over {HIGHEST_LIBRARY_TEMPERATURE:g}")
-        if (
-            self._spec.adopted
-            and self._spec.adopted.is_greedy
-            and params.temperature
-            and params.top_k != 1
-        ):
+        is_greedy_only = self._spec.adopted and self._spec.adopted.is_greedy
+        if is_greedy_only and params.temperature and params.top_k != 1:
             needs.append("a temperature over 0")
         if needs:
             listing = ", ".join(needs).replace("_real_n", "best_of")
@@ -172,14 +156,11 @@ class RequestValidator:
             raise ValueError("LoRA is not enabled. Start with --enable-lora.")
         request = copy.copy(request)
         request.lora_path = path = adapter_folder(request.lora_name, request.lora_path, self._spec)
-        current_stamp = stamp(path)
+        now, checked = stamp(path), self._good_adapters.get(path)
         # The worker may still hold an adapter whose files were deleted.
-        files_gone = current_stamp == (path,)
-        if path not in self._good_adapters or not (
-            files_gone or self._good_adapters[path] == current_stamp
-        ):
+        if checked is None or now not in (checked, (path,)):
             read_adapter(path, self._layers, lora.max_rank)
-            self._good_adapters[path] = current_stamp
+            self._good_adapters[path] = now
         return request
 
     @functools.cached_property

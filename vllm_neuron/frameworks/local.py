@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.interface import Device
+from vllm_neuron.device.interface import Device, Mode, Pending, Row
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
+from vllm_neuron.device.wrapper import DeviceWrapper
 from vllm_neuron.frameworks.compiler import jobs
-from vllm_neuron.frameworks.runtime.multimodal import DeviceWithTower
 from vllm_neuron.frameworks.runtime.speculative import SpeculativeDevice
 from vllm_neuron.machine import hardware
 from vllm_neuron.machine.interpreter import temporary_variables
@@ -63,3 +63,21 @@ def _build_environment() -> AbstractContextManager[None]:
     runtime's variables are not restored, since the libraries set them only once, on import.
     """
     return _sdk_environment(*hardware.COMPILER_VARIABLES, "BASE_COMPILE_WORK_DIR")
+
+
+class DeviceWithTower(DeviceWrapper):
+    def __init__(self, decoder: Device, tower: Device) -> None:
+        super().__init__(decoder)
+        self._tower = tower
+
+    def submit(self, rows: list[Row]) -> Pending:
+        """Images come in calls of their own, while no step is running."""
+        if rows[0].mode is not Mode.ENCODE:
+            return self.device.submit(rows)
+        pending = self._tower.submit(rows)
+        self.graph_counts.add(self._tower.graph_counts.take())
+        return pending
+
+    def close(self) -> None:
+        self.device.close()
+        self._tower.close()

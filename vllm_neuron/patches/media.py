@@ -19,7 +19,7 @@ from vllm_neuron.engine.admission import why_no_media
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.text_config import OTHER_PARTS, SECTIONS
 from vllm_neuron.patches import arguments
-from vllm_neuron.patches.wrapping import around, needed_by
+from vllm_neuron.patches.wrapping import around, needed_by, set_to
 from vllm_neuron.settings import images
 from vllm_neuron.settings.checkpoint import describe_target
 
@@ -48,11 +48,8 @@ def _load_no_processor() -> None:
 
     @around(EngineArgs, "create_model_config")
     def decide(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        token = _takes_images.set(_serves_images(args))
-        try:
+        with set_to(_takes_images, _serves_images(args)):
             return original(_for_images(args) if _takes_images.get() else args, *rest, **options)
-        finally:
-            _takes_images.reset(token)
 
     @around(importlib.import_module(ModelConfig.__module__), "get_config")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,16 +65,15 @@ def _serves_images(args: Any) -> bool:
         checkpoint = describe_target(args)
     except UnsupportedError:
         return False  # It is refused later, where vLLM may have the better message.
-    if checkpoint.whole_config and (
-        reason := images.why_off(checkpoint, args, arguments.given_so_far())
-    ):
+    if not checkpoint.whole_config:
+        return False
+    if reason := images.why_off(checkpoint, args, arguments.given_so_far()):
         logger.info(
             "Serving the text decoder (%s) of the multimodal model %s. A request with an image is "
             "refused, because %s.",
             checkpoint.config["model_type"], checkpoint.whole_config["model_type"], reason,
         )  # fmt: skip
-        return False
-    return bool(checkpoint.whole_config)
+    return not reason
 
 
 def _for_images(args: Any) -> Any:

@@ -19,9 +19,8 @@ from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights import stored_experts
 from vllm_neuron.model.weights.files import Tensors, Weights
 from vllm_neuron.model.weights.formats import StoredFormat
-from vllm_neuron.model.weights.lazy import Lazy, Stored
+from vllm_neuron.model.weights.lazy import Lazy, Random, Stored
 from vllm_neuron.model.weights.quantized_layers import unpacked
-from vllm_neuron.model.weights.random_weights import Random
 from vllm_neuron.model.weights.validation import is_quantized, layouts
 
 _SOUNDS_LIKE_TEXT = re.compile(r"language|text|llm")

@@ -6,6 +6,8 @@ transposing them, needs no memory beside the result.
 
 from __future__ import annotations
 
+import functools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -14,6 +16,9 @@ from torch import Tensor
 
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.weights.files import Weights
+
+# Repeating one run of numbers is as fast as a copy. Its length is prime, so that rows differ.
+_RUN = 1_000_003
 
 
 class Lazy(ABC):
@@ -141,3 +146,26 @@ def _require_alike(shapes: set[tuple[int, ...]], name: str) -> None:
         raise UnsupportedError(
             f"The stored parts of {name} differ in shape, so use the files of one revision."
         )
+
+
+class Random(Lazy):
+    """Its values follow from its name, so every stage, replica and restart has the same ones."""
+
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+        self._name, self.shape = name, tuple(shape)
+
+    def fill(self, out: Tensor) -> None:
+        start = -zlib.crc32(self._name.encode()) % _RUN
+        run = _normal_numbers()[start : start + min(out.numel(), _RUN)]
+        if len(self.shape) > 1:  # At this scale a layer keeps its input's size, in float16 too.
+            run = run * max(self.shape[-2:]) ** -0.5
+        else:
+            run = 0.02 * run + self._name.endswith("weight")
+        repeats = -(-out.numel() // _RUN)
+        out.copy_(run.to(out.dtype).repeat(repeats)[: out.numel()].view(self.shape))
+
+
+@functools.cache
+def _normal_numbers() -> Tensor:
+    """Returns the run twice over, so that a slice can begin anywhere in it."""
+    return torch.randn(_RUN, generator=torch.Generator().manual_seed(0)).repeat(2)

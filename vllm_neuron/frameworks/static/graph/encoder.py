@@ -16,10 +16,9 @@ from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.model.weights.decoder_weights import read
 from vllm_neuron.model.weights.files import Weights
 from vllm_neuron.model.weights.formats import StoredFormat
-from vllm_neuron.model.weights.lazy import Lazy, Stored
+from vllm_neuron.model.weights.lazy import Lazy, Random, Stored
 from vllm_neuron.model.weights.loader import parameters_on_meta
 from vllm_neuron.model.weights.quantized_layers import unpacked
-from vllm_neuron.model.weights.random_weights import Random
 from vllm_neuron.model.weights.validation import is_quantized
 from vllm_neuron.towers.registry import tower_of
 
