@@ -121,9 +121,10 @@ def assert_only_the_largest_is_caught(device, spec, faults, cases):
         assert fault and f"largest graph for {step} and" in fault
 
 
-# A static graph's fourth input lists blocks of 16 positions, and NxDI's second is its mask.
+# A static decode has an input of 3 columns with a row for each page of 128 positions, and a static
+# prefill one that lists blocks of 16. NxDI's second input is its mask.
 def test_static_graphs(llama, faults, log):
-    faults(SLOW, r"\d+x128 |\d+x1 \S+ \S+ \d+x8 |1x1 ")
+    faults(SLOW, r"\d+x128 |4x1 .* 4x3 |1x1 ")
     with opened(spec := spec_for("static", llama)) as device:
         assert graphs_used(device, spec, llama) == {"prefill 256", "decode 256"}
     assert "decode (1 x 1 tokens, context 256) took 30.0 ms" in log.text
@@ -135,9 +136,9 @@ def test_the_largest_static_graphs_are_checked(llama, faults):
         assert graphs_used(device, spec, llama) == {"prefill 128", "decode 256"}
         cases = {
             "1x256 ": "a prefill",
-            r"4x1 \S+ \S+ 4x16 ": "a decode",
-            r"4x4 \S+ \S+ 4x16 ": "2 tokens",
-            r"1x128 \S+ \S+ 1x16 1 1x128 ": "5 tokens",
+            r"4x1 .* 8x3 ": "a decode",
+            r"4x4 .* 8x3 ": "2 tokens",
+            r"1x128 1x128 1 1x128 \S+ 1x16 ": "5 tokens",
         }
         assert_only_the_largest_is_caught(device, spec, faults, cases)
 
@@ -148,7 +149,7 @@ def test_a_pipelines_stages(llama, faults):
     with pipeline(spec) as device:
         assert "prefill 256" in graphs_used(device, spec, llama)
         # Both stages have these shapes, so the fault also passes through the hidden states.
-        assert_only_the_largest_is_caught(device, spec, faults, {r"4x1 \S+ \S+ 4x16 ": "a decode"})
+        assert_only_the_largest_is_caught(device, spec, faults, {r"4x1 .* 8x3 ": "a decode"})
 
 
 def test_pooling(tmp_path, faults):

@@ -53,7 +53,7 @@ def test_llama_4_scales_each_row_by_its_own_position(models, cpu):
 @both_forms
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_probe_would_have_caught_llama_4(models, monkeypatch, cpu, dtype):
-    monkeypatch.setattr(llama4, "mend", lambda model: None)
+    monkeypatch.setattr(llama4, "patch", lambda model: None)
     model = models.get("llama4_text", **LLAMA_4 | {"floor_scale": 200, "attn_scale": 0.1})
     spec = make_spec(STATIC, model, cpu=cpu, dtype=dtype, max_len=200)
     with pytest.raises(UnsupportedError, match="max_model_len to 199 or less"):

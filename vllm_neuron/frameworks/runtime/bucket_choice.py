@@ -38,12 +38,16 @@ class Bucket(NamedTuple):
         return f"{self.kind} ({self.batch} x {self.width} tokens{context_len})"
 
 
+def _size(bucket: Bucket) -> tuple[int, ...]:
+    return bucket.width, bucket.batch * bucket.context_len, bucket.batch
+
+
 class BucketChoice:
     """Until ``measure`` has run, every call keeps the smallest graph that holds it."""
 
     def __init__(self, buckets: Iterable[Bucket]) -> None:
         self._by_kind: dict[str, list[Bucket]] = {}
-        for bucket in sorted(buckets, key=lambda each: (each.width, each.context_len, each.batch)):
+        for bucket in sorted(buckets, key=_size):
             self._by_kind.setdefault(bucket.kind, []).append(bucket)
         self._faster: dict[Bucket, list[Bucket]] = {}  # Each list starts with the fastest.
 

@@ -84,7 +84,7 @@ def _adapters(plan: Plan, part: GraphSpec, is_owned: Callable[[str], bool]) -> i
         return 0
     features = 0
     for name, (inputs, outputs) in adaptable(part.model, part.lora_modules).items():
-        if (cut := plan.cuts.get(f"{name}.weight")) and name not in plan.joined:
-            inputs, outputs = (cut.share.width, outputs) if cut.dim else (inputs, cut.share.width)
+        if (cut := plan.sharded_dims.get(f"{name}.weight")) and name not in plan.joined:
+            inputs, outputs = (cut.shard.width, outputs) if cut.dim else (inputs, cut.shard.width)
         features += (inputs + outputs) * is_owned(name)
     return (part.lora.table_size + 1) * part.lora.max_rank * features * itemsize(part.dtype)

@@ -41,7 +41,7 @@ _ELSEWHERE = "Serve it with another backend."
 
 
 def require(spec: GraphSpec) -> None:
-    """Raises UnsupportedError if the Spec's graphs would not give the model's own answers."""
+    """Raises UnsupportedError if the part's graphs would not give the model's own answers."""
     if not spec.is_tower:
         _require(json.dumps(replace(spec, stage=None).to_dict(), default=str))
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vllm_neuron.frameworks.static.graph.attention.interface import OwnAttention, cache_inputs
+from vllm_neuron.frameworks.static.graph.attention.hugging_face import OwnAttention, cache_inputs
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 
 # The tokens in a call, for the quick test and for the search through all positions.
-_SHORT, PIECE = 2, 64
+_SHORT, CHUNK = 2, 64
 # Adding this to max_model_len gives a number that is not among a model's sizes, so that it can be
 # recognized wherever it appears.
 _ODD_LENGTH = 100_003
@@ -28,15 +28,15 @@ _ODD_LENGTH = 100_003
 def first_wrong_position(decoder: Decoder, max_len: int) -> int | None:
     """Returns the first position whose logits depend on the cache's length, or None.
 
-    The decoder's cache needs one block of PIECE positions. For most models this takes two calls of
+    The decoder's cache needs one block of CHUNK positions. For most models this takes two calls of
     two tokens. Only a model that uses the length is tried at every position, since it may still be
     right at all the positions that will be served.
     """
     if not _may_use_length(decoder, max_len + _ODD_LENGTH):
         return None
-    width = min(PIECE, max_len - 1)
+    width = min(CHUNK, max_len - 1)
     expected = _logits(decoder, width, 0)
-    # The pieces overlap, because a piece's first token attends only to itself, and so may not
+    # The chunks overlap, because a chunk's first token attends only to itself, and so may not
     # reveal a wrong position.
     for start in *range(1, max_len - width, max(width - 1, 1)), max_len - width:
         differs = (_logits(decoder, width, start) != expected).any(-1)

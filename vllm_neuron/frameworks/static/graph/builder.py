@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.frameworks.static import support
-from vllm_neuron.frameworks.static.checks.positions import PIECE, first_wrong_position
+from vllm_neuron.frameworks.static.checks.positions import CHUNK, first_wrong_position
 from vllm_neuron.frameworks.static.graph import encoder, weights
 from vllm_neuron.frameworks.static.graph.attention import fp8
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import (
@@ -127,7 +127,7 @@ def _wrapped(model: Any, spec: GraphSpec, is_traced: bool) -> Any:
     if not spec.task.generates:
         return wrapped(prepare(model, spec), spec.model)
     decoder = Decoder(prepare(model, spec), spec.is_last_stage)
-    decoder.cache = KVCache(CacheLayout.of(layer_caches(spec), PIECE), 1, 1)
+    decoder.cache = KVCache(CacheLayout.of(layer_caches(spec), CHUNK), 1, 1)
     decoder.cache.is_traced = is_traced
     with torch.no_grad(), _refusing(model, "it cannot be checked at every position"):
         position = first_wrong_position(decoder, spec.max_len)

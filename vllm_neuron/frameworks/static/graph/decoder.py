@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm_neuron.device.interface import LAST_SEEN
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.static.graph.attention import interface, llama4
+from vllm_neuron.frameworks.static.graph.attention import hugging_face, llama4
 from vllm_neuron.frameworks.static.graph.attention.backend import AttentionBackend
 from vllm_neuron.frameworks.static.graph.attention.dense import DenseAttention
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
@@ -38,8 +38,8 @@ class Decoder(torch.nn.Module):
         self.rank: Tensor  # The weight that tells each core which one it is, if the graphs ask.
         self.attends_itself = attends_itself(model)
         if not self.attends_itself:
-            interface.adopt(model)
-            llama4.mend(model)
+            hugging_face.patch(model)
+            llama4.patch(model)
         self._taps: list[str] = []
         if has_head:
             self.watch_head()
@@ -57,8 +57,8 @@ class Decoder(torch.nn.Module):
         to the logits.
         """
         head = self.model.get_output_embeddings()
-        if _pick_positions not in head._forward_pre_hooks.values():
-            head.register_forward_pre_hook(_pick_positions)
+        if _keep_logits_indices not in head._forward_pre_hooks.values():
+            head.register_forward_pre_hook(_keep_logits_indices)
 
     def forward(
         self,
@@ -88,7 +88,7 @@ class Decoder(torch.nn.Module):
         token = current.set(context)
         try:
             named = {"input_ids": input_ids.long(), "position_ids": positions.long()}
-            own = interface.own_attention_inputs(self.model) if self.attends_itself else {}
+            own = hugging_face.own_attention_inputs(self.model) if self.attends_itself else {}
             with KnownOperators() if self.cache.is_traced else nullcontext():
                 output = stage.run(self.model, hidden_states, **{"use_cache": False} | named | own)
         finally:
@@ -121,7 +121,9 @@ def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:
     )
 
 
-def _pick_positions(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+def _keep_logits_indices(
+    _: torch.nn.Module, inputs: tuple[Tensor, ...]
+) -> tuple[Tensor, ...] | None:
     context, hidden = current.get(None), inputs[0]
     if context is None or context.inputs.logits_indices.shape[1] == hidden.shape[1]:
         return None

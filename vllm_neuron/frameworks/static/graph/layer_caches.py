@@ -82,8 +82,8 @@ def _on_one_core(layer: LayerCache, plan: Plan) -> LayerCache:
     """A cache is divided as the weight is that makes its contents."""
 
     def shard(*weights: str) -> Shard | None:
-        cuts = (plan.cuts.get(f"{layer.module}.{each}") for each in weights)
-        return next((cut.share for cut in cuts if cut), None)
+        sharded_dims = (plan.sharded_dims.get(f"{layer.module}.{each}") for each in weights)
+        return next((cut.shard for cut in sharded_dims if cut), None)
 
     def part(whole: int, of: Shard | None) -> int:
         return whole * of.width // of.whole if of else whole

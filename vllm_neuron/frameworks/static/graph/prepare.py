@@ -23,7 +23,7 @@ def prepare(model: Any, spec: GraphSpec) -> Any:
 
 
 def prepared_meta_model(spec: GraphSpec) -> Any:
-    """Returns the prepared model on the meta device. It is shared, so callers only read it."""
+    """Returns the prepared model on the meta device. It is shared, so callers keep its shapes."""
     fields = json.dumps(asdict(spec.model), default=str)
     return _cached_meta_model(fields, spec.dtype, expert_method(spec))
 
@@ -40,8 +40,8 @@ def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
     if method:
         moe_weights.make_static(model, method)
     if generates:
-        recurrent.adopt(model)
-        mla.adopt(model)
+        recurrent.patch(model)
+        mla.patch(model)
     return model
 
 

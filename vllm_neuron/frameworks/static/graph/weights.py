@@ -1,4 +1,4 @@
-"""The model of a Spec and its weights, which model/weights/loader.py reads one tensor at a time."""
+"""The model of a part and its weights, which model/weights/loader.py reads one tensor at a time."""
 
 from __future__ import annotations
 
@@ -33,4 +33,4 @@ def fill(model: Any, spec: GraphSpec) -> Any:
 
     A pipeline's stage reads and keeps only its own layers.
     """
-    return stage.cut(loader.fill(model, spec.model, stage.owns(spec)), spec)
+    return stage.keep_own_layers(loader.fill(model, spec.model, stage.owns(spec)), spec)

@@ -30,7 +30,7 @@ def read(spec: GraphSpec) -> tuple[Plan, list[dict[str, Tensor]]]:
         parameters = tower.named_parameters(remove_duplicate=False)
         by_name = ((name, [each.data] * spec.tp) for name, each in parameters)
     else:
-        model = prepare(stage.cut(weights.empty_model(spec), spec), spec)
+        model = prepare(stage.keep_own_layers(weights.empty_model(spec), spec), spec)
         fixed_rope.fix(model, spec.model.config, spec.max_len)
         plan = sharding.plan(model, spec)
         by_name = _shards(model, spec, plan)
@@ -50,7 +50,7 @@ def _shards(model: Any, spec: GraphSpec, plan: Plan) -> Iterator[tuple[str, list
     # The checkpoint is read for the model as transformers defines it.
     unchanged = weights.empty_model(spec)
     replaced = unchanged.state_dict().keys() - stored.keys()
-    copied = {name.removesuffix(".weight") for name in (*plan.cuts, *input_dims, *replaced)}
+    copied = {name.removesuffix(".weight") for name in (*plan.sharded_dims, *input_dims, *replaced)}
     tensors = moe_weights.restacked(model, weights.stream(unchanged, spec, copied))
     for names, tensor in itertools.chain(tensors, computed):
         # The tracer moves the model to XLA, which makes a weight of its own for each tied name.

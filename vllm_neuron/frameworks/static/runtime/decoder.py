@@ -34,7 +34,7 @@ from vllm_neuron.sampling.types import ExactSampling
 
 
 class Runtime(Protocol):
-    """Runs a Decoder or an Embedder, either eagerly or as compiled graphs."""
+    """Runs a decoder, a pooler or a tower, either eagerly or as compiled graphs."""
 
     @property
     def states(self) -> Sequence[Mapping[str, Tensor]]:
@@ -154,9 +154,10 @@ class StaticDevice(Device):
         rest: Row | None = rows[0]
         while rest:
             count = (shapes.scoring_widths if scores else shapes.widths)[-1]
-            places = rest.embedded and rest.embedded.mm_positions
-            if places is not None and count < len(places):  # An image may have to stay whole.
-                count = int(places[count, FIRST_SEEN]) - rest.start
+            mm_positions = rest.embedded and rest.embedded.mm_positions
+            # An image may have to stay whole.
+            if mm_positions is not None and count < len(mm_positions):
+                count = int(mm_positions[count, FIRST_SEEN]) - rest.start
             head, rest = split(rest, count)
             self._run(shapes.prefill(len(head.tokens), head.end, scores), [head], calls)
 
@@ -172,8 +173,8 @@ class StaticDevice(Device):
         real = sum(len(row.tokens) for row in rows)
         self.graph_counts.count(graph.kind, bucket, real, graph.batch * graph.width)
         launch = partial(self._launch, self._inputs(graph, rows))
-        places = {row.slot: index for index, row in enumerate(rows)}
-        calls.start(rows, launch, lambda output, row: output.take(places[row.slot], row))
+        indices = {row.slot: index for index, row in enumerate(rows)}
+        calls.start(rows, launch, lambda output, row: output.take(indices[row.slot], row))
 
     def _launch(self, inputs: Mapping[str, Tensor]) -> Output | HiddenOutput:
         tensors = self.runtime.run(inputs)

@@ -83,7 +83,7 @@ def _completed(
     graph: Graph,
     chance: np.random.Generator,
 ) -> Row:
-    """Gives the Row the features that the Spec has. Consecutive numbers get different ones."""
+    """Gives the Row the features that the part has. Consecutive numbers get different ones."""
     blocks = -(-spec.max_len // inputs.block_size)
     groups = len(spec.paging.groups) if spec.paging else 1
     firsts = ((row.slot * groups + group) * blocks for group in range(groups))

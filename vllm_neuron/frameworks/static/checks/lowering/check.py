@@ -1,4 +1,4 @@
-"""Lowers a Spec's graphs, judges them by the rules, and compares their results with PyTorch's."""
+"""Lowers a part's graphs, judges them by the rules, and compares their results with PyTorch's."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _VARIABLES = {
 
 
 def main() -> None:
-    """Reads a list of Specs, and prints a line of JSON for each."""
+    """Reads a list of GraphSpecs, and prints a line of JSON for each."""
     os.environ.update(_VARIABLES)
     for each in json.load(sys.stdin):
         try:

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.frameworks.static.graph.attention.interface import attend
+from vllm_neuron.frameworks.static.graph.attention.hugging_face import attend
 from vllm_neuron.frameworks.static.graph.context import current
 
 
-def mend(model: Any) -> None:
+def patch(model: Any) -> None:
     """Replaces the forward methods of Llama 4's attention and RoPE. Other models are unchanged."""
     forwards: dict[str, Any] = {
         "Llama4TextRotaryEmbedding": _cosines_and_sines,

@@ -25,7 +25,7 @@ def is_latent(layer: Any) -> bool:
     return hasattr(layer, "expand_kv") and set(layer._modules) - _QUERY_PARTS == _PARTS
 
 
-def adopt(model: Any) -> None:
+def patch(model: Any) -> None:
     for layer in filter(is_latent, model.modules()):
         layer.expand_kv = lambda latent, rotated: (latent, rotated)
         layer.caches_latent = True

@@ -53,13 +53,13 @@ def convert(model: Any, keeps_values: bool) -> None:
         delattr(module, leaf)
         for suffix, tensor in zip(("_codes", "_scale"), tensors, strict=True):
             module.register_parameter(leaf + suffix, torch.nn.Parameter(tensor, False))
-        linear.adopt(module)
+        linear.patch(module)
 
 
 def shards(plan: Plan, name: str, weight: Tensor, dim: int) -> Iterator[tuple[str, list[Tensor]]]:
     """Yields the names that take the weight's place, with each core's tensor."""
     codes, scales = quantize(weight, dim)
-    is_by_inputs = name in plan.cuts and plan.cuts[name].dim == dim
+    is_by_inputs = name in plan.sharded_dims and plan.sharded_dims[name].dim == dim
     yield f"{name}_codes", plan.shards(name, codes)
     yield f"{name}_scale", [scales] * plan.tp if is_by_inputs else plan.shards(name, scales)
 

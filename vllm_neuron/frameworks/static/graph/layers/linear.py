@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 
-def adopt(layer: Any) -> None:
+def patch(layer: Any) -> None:
     """Gives a linear layer our forward method. Any other module is left alone."""
     if type(layer) is torch.nn.Linear:
         vars(layer)["forward"] = MethodType(_forward, layer)

@@ -55,11 +55,13 @@ class AdapterTable:
             up = torch.zeros(self._max_rank, outputs, dtype=dtype)
             if factors := adapter.get(name):
                 down[:, : len(factors.down)], up[: len(factors.down)] = factors.down.T, factors.up.T
-            cut = None if name in self._plan.joined else self._plan.cuts.get(f"{name}.weight")
+            cut = (
+                None if name in self._plan.joined else self._plan.sharded_dims.get(f"{name}.weight")
+            )
             # A weight is [outputs, inputs], and these matrices are its transposed factors.
             for leaf, matrix, dim in ("down", down, 0), ("up", up, 1):
                 by_rank = [
-                    cut.share.take(matrix, dim, rank) if cut and cut.dim != dim else matrix
+                    cut.shard.take(matrix, dim, rank) if cut and cut.dim != dim else matrix
                     for rank in range(tp)
                 ]
                 yield f"model.{name}.lora_{leaf}", by_rank

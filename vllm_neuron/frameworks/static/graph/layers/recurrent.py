@@ -37,7 +37,7 @@ def kind_of(layer: Any) -> Kind | None:
     return next((kind for kind in _KINDS if kind.parts == parts), None)
 
 
-def adopt(model: Any) -> None:
+def patch(model: Any) -> None:
     """Gives each of the model's recurrent layers our forward method."""
     for layer in model.modules():
         if kind := kind_of(layer):

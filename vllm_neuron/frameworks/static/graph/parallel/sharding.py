@@ -29,7 +29,7 @@ _MLPS = ("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"), ("w1", 
 
 class ShardedDim(NamedTuple):
     dim: int
-    share: Shard
+    shard: Shard
 
 
 @dataclass
@@ -37,36 +37,38 @@ class Plan:
     """How a model is split. A tensor that is not listed is whole on every core."""
 
     tp: int
-    cuts: dict[str, ShardedDim] = field(default_factory=dict)  # By the tensor's name.
+    sharded_dims: dict[str, ShardedDim] = field(default_factory=dict)  # By the tensor's name.
     # The modules whose output the cores then join, each with its whole width.
     joined: dict[str, int] = field(default_factory=dict)
     summed: set[str] = field(default_factory=set)  # The modules whose outputs the cores add up.
 
     def by_outputs(self, layer: str, share: Shard) -> None:
-        self.cuts |= {f"{layer}.{leaf}": ShardedDim(0, share) for leaf in ("weight", "bias")}
+        self.sharded_dims |= {
+            f"{layer}.{leaf}": ShardedDim(0, share) for leaf in ("weight", "bias")
+        }
 
     def by_inputs(self, layer: str, share: Shard) -> None:
-        self.cuts[f"{layer}.weight"] = ShardedDim(1, share)
+        self.sharded_dims[f"{layer}.weight"] = ShardedDim(1, share)
         self.summed.add(layer)
 
     def only(self, is_owned: Callable[[str], bool]) -> Plan:
         """Returns the part of this Plan that concerns a pipeline's stage."""
-        cuts = {name: cut for name, cut in self.cuts.items() if is_owned(name)}
+        sharded_dims = {name: cut for name, cut in self.sharded_dims.items() if is_owned(name)}
         joined = {name: width for name, width in self.joined.items() if is_owned(name)}
-        return Plan(self.tp, cuts, joined, set(filter(is_owned, self.summed)))
+        return Plan(self.tp, sharded_dims, joined, set(filter(is_owned, self.summed)))
 
     def shape(self, name: str, tensor: Tensor) -> list[int]:
         """Returns the shape that the tensor has on each core."""
         shape = list(tensor.shape)
-        if cut := self.cuts.get(name):
-            shape[cut.dim] = cut.share.width
+        if cut := self.sharded_dims.get(name):
+            shape[cut.dim] = cut.shard.width
         return shape
 
     def shards(self, name: str, tensor: Tensor) -> list[Tensor]:
         """Returns each core's tensor. If it is not split, all share one tensor on the host."""
-        if not (cut := self.cuts.get(name)):
+        if not (cut := self.sharded_dims.get(name)):
             return [tensor] * self.tp
-        return [cut.share.take(tensor, cut.dim, rank) for rank in range(self.tp)]
+        return [cut.shard.take(tensor, cut.dim, rank) for rank in range(self.tp)]
 
     @functools.cached_property
     def summed_blocks(self) -> set[str]:
@@ -109,7 +111,7 @@ def plan(model: Any, spec: GraphSpec) -> Plan:
         if split.kind == "row":
             made.by_inputs(name, share)
         elif split.kind == "embedding":
-            made.cuts[f"{name}.weight"] = ShardedDim(1, share)
+            made.sharded_dims[f"{name}.weight"] = ShardedDim(1, share)
         else:
             made.by_outputs(name, share)
         if split.kind in ("embedding", "gathered"):
@@ -133,7 +135,9 @@ def _known_blocks(made: Plan, model: Any, spec: GraphSpec) -> set[str]:
             _split_experts(made, name, block)
         elif kind := recurrent.kind_of(block):
             shares, output = kind.shares(block, made.tp)
-            made.cuts |= {f"{name}.{leaf}": ShardedDim(0, share) for leaf, share in shares.items()}
+            made.sharded_dims |= {
+                f"{name}.{leaf}": ShardedDim(0, share) for leaf, share in shares.items()
+            }
             made.by_inputs(f"{name}.out_proj", output)
         elif attends and mla.is_latent(block):
             _split_latent(made, name, block)
@@ -154,9 +158,9 @@ def _split_experts(made: Plan, name: str, block: Any) -> None:
     if block.has_gate:
         first = second + second if block.is_concatenated else evenly(second.whole, made.tp, unit=2)
     leaf = moe.first_projection(block)
-    made.cuts[f"{name}.{leaf}"] = ShardedDim(outputs, first)
-    made.cuts[f"{name}.{leaf}_bias"] = ShardedDim(1, first)
-    made.cuts[f"{name}.down_proj"] = ShardedDim(inputs, second)
+    made.sharded_dims[f"{name}.{leaf}"] = ShardedDim(outputs, first)
+    made.sharded_dims[f"{name}.{leaf}_bias"] = ShardedDim(1, first)
+    made.sharded_dims[f"{name}.down_proj"] = ShardedDim(inputs, second)
     made.summed.add(name)
 
 
@@ -213,7 +217,7 @@ def _split_attention(made: Plan, name: str, block: Any, is_declared: bool, divid
     made.by_outputs(f"{name}.q_proj", heads.by_head(layers["q_proj"].out_features // count))
     for leaf in "k_proj", "v_proj":
         made.by_outputs(f"{name}.{leaf}", heads.by_group(size))
-    made.cuts[f"{name}.sinks"] = ShardedDim(0, heads.by_head(1))
+    made.sharded_dims[f"{name}.sinks"] = ShardedDim(0, heads.by_head(1))
     made.by_inputs(f"{name}.{output}", heads.by_head(size))
     return True
 

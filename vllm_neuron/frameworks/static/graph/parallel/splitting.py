@@ -17,12 +17,12 @@ def split_layers(model: Any, plan: Plan, cores: Collectives, joins_head: bool) -
     """The split weights are left uninitialized, because tracing needs only their shapes."""
     for owner, module in model.named_modules():
         for leaf, parameter in list(module.named_parameters(recurse=False)):
-            if (name := f"{owner}.{leaf}") in plan.cuts:
+            if (name := f"{owner}.{leaf}") in plan.sharded_dims:
                 share = parameter.new_empty(plan.shape(name, parameter))
                 setattr(module, leaf, torch.nn.Parameter(share, requires_grad=False))
         if owner in plan.summed:
             module.cores = cores
-            linear.adopt(module)
+            linear.patch(module)
         if owner in plan.joined and (joins_head or module is not model.get_output_embeddings()):
             module.register_forward_hook(partial(_join, cores, plan.joined[owner]))
 

@@ -19,7 +19,7 @@ from vllm_neuron.model.stages import StageLayout
 
 
 def owns(spec: GraphSpec) -> Callable[[str], bool]:
-    """Returns a test of whether the Spec's stage holds the module or the tensor of some name."""
+    """Returns a test of whether the part's stage holds the module or the tensor of some name."""
     if spec.stage is None:
         return lambda name: True
     absent = _stage_layout(shared_meta_model(spec.model)).absent(spec.stage_layers)
@@ -33,7 +33,7 @@ def _stage_layout(shared: Any) -> StageLayout:
     return StageLayout.of(shared)
 
 
-def cut(model: Any, spec: GraphSpec) -> Any:
+def keep_own_layers(model: Any, spec: GraphSpec) -> Any:
     """Changes the model in place, and returns it. A whole model is left as it is."""
     if spec.stage is None:
         return model

@@ -76,10 +76,6 @@ def plan(model: Any, shape: ModelDims, tp: int, skipped: Container[str] = ()) ->
     return splits
 
 
-def is_attention(name: str) -> bool:
-    return _ATTENTION.search(name) is not None
-
-
 def is_head_norm(name: str, parameter: torch.Tensor, head_size: int) -> bool:
     """Whether an attention block's parameter treats all heads alike. Others may mix the heads."""
     return "." in name and parameter.shape == (head_size,)

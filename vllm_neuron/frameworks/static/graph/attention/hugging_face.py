@@ -16,7 +16,7 @@ from vllm_neuron.model.locality import Locality
 _IMPLEMENTATION = "vllm_neuron"
 
 
-def adopt(model: Any) -> None:
+def patch(model: Any) -> None:
     """Has a model that uses transformers' registry of attention functions call ``attend``."""
     for module in model.modules():
         if isinstance(getattr(module, "config", None), transformers.PretrainedConfig):
