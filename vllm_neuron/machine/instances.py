@@ -6,20 +6,6 @@ from typing import NamedTuple
 
 from vllm_neuron.machine import hardware
 
-CORE_BYTES_PER_SECOND = 410 << 30  # Two cores share a chip's 820 GiB/s.
-# Decode steps of Llama and Mistral models that AWS measured with transformers-neuronx on SDK 2.18,
-# on inf2.48xlarge and trn1.32xlarge. Each has the milliseconds that reading the weights and a full
-# cache takes by our arithmetic, and then AWS's median milliseconds for a token.
-PUBLISHED_STEPS = (
-    (0.61, 5.86),
-    (0.81, 6.42),
-    (1.17, 10.45),
-    (1.42, 6.86),
-    (2.90, 12.11),
-    (10.1, 24.48),
-    (10.1, 28.38),
-    (13.4, 32.47),
-)
 _FAMILIES = {"inferentia2": "inf2", "trainium1": "trn1"}
 
 

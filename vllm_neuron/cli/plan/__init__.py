@@ -112,8 +112,8 @@ class _Planner:
         if not (chosen and chosen.is_whole and sizer is self._as_asked):
             self._offer_more(report, chosen)
         if spec.task.generates and ("chosen" in data or "pipeline" in data):
-            data["estimate_basis"] = speed.BASIS
-            report.parts[2:2] = [speed.BASIS]
+            data["estimate_basis"] = speed.basis(spec)
+            report.parts[2:2] = [data["estimate_basis"]]
         return report
 
     def _on_one_instance(self) -> tuple[Sizer, list[Option]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -128,7 +127,7 @@ class Sizer:
             return Option(tp, problem=str(error), lacks_memory=isinstance(error, DoesNotFitError))
         footprint = Footprint.of(spec)
         tokens, spare = spec.slots * spec.max_len, LOAD_LIMIT - footprint.with_graphs
-        token_ms = self._speed.token_ms(spec, footprint) if spec.task.generates else None
+        token_ms = speed.token_ms(spec, spec.max_len) if spec.task.generates else None
         return Option(
             tensor_parallel_size=tp,
             framework=spec.framework,
@@ -151,10 +150,6 @@ class Sizer:
             layers_by_stage=spec.stages,
             token_ms=token_ms and round(token_ms, 1),
         )
-
-    @functools.cached_property
-    def _speed(self) -> speed.Speed:
-        return speed.Speed(self.wanted.spec)
 
 
 def _as_the_engine(spec: Spec, wanted: Wanted) -> Spec:

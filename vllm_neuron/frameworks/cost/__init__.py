@@ -1,0 +1,1 @@
+"""Estimates the time that a step takes on the device, by counting the work in its graphs."""
