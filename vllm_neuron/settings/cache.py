@@ -26,9 +26,6 @@ DEFAULT_MAX_LEN = 4096
 _POOLING_SLOTS = 64
 _DEFAULT_BLOCK = 32
 DEFAULT_CHUNK = 512
-# vLLM's largest default for the tokens in a step on a GPU. If images may not be split, vLLM wants
-# room in a step for the largest that the processor can make, even one that max_model_len rules out.
-WHOLE_IMAGE_BUDGET = 16384
 
 
 def budget(spec: Spec, user_args: Mapping[str, Any]) -> int:

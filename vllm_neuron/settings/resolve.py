@@ -34,6 +34,7 @@ from vllm_neuron.settings import (
     sentence_modules,
     sizing,
     speculation,
+    step_tokens,
 )
 from vllm_neuron.settings.checkpoint import describe_target
 from vllm_neuron.settings.overrides import gather
@@ -49,7 +50,7 @@ _SENT_TO_WORKER = """
     max_num_seqs block_size num_gpu_blocks_override gpu_memory_utilization kv_cache_memory_bytes
     enable_prefix_caching enable_chunked_prefill max_num_batched_tokens async_scheduling
     long_prefill_token_threshold model_impl quantization override_neuron_config
-    max_num_scheduled_tokens
+    max_num_scheduled_tokens disable_chunked_mm_input disable_hybrid_kv_cache_manager
 """.split()
 
 
@@ -234,27 +235,14 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
     # With a sliding window V0 would reuse blocks, which the graphs do not expect.
     kv.sliding_window = None
 
-    is_chunked = user_args.get("enable_chunked_prefill", paged_default)
+    is_chunked = step_tokens.is_chunked(spec, user_args)
     if versions.IS_V0:
         versions.fit_v0_scheduler(config, is_chunked)
-    decode_tokens = spec.slots * (1 + spec.lookahead)
-    # The default number of tokens in a step gives way to the flags that need more.
-    wanted = user_args.get("max_num_scheduled_tokens", 0)
-    if spec.takes_images and config.scheduler_config.disable_chunked_mm_input:
-        wanted = max(wanted, spec.max_len + decode_tokens, cache.WHOLE_IMAGE_BUDGET)
-    if is_chunked and spec.paging:
-        # The budget may exceed one chunk, so that several short prompts can share a step.
-        default_budget = max(spec.paging.chunk, cache.DEFAULT_CHUNK, wanted)
-        min_budget = decode_tokens
-        budget = max(user_args.get("max_num_batched_tokens", default_budget), min_budget)
-    else:
-        if user_args.get("long_prefill_token_threshold"):
-            raise UnsupportedError(
-                "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
-            )
-        min_budget = spec.max_len + decode_tokens
-        min_budget = min_budget if spec.task.generates else spec.max_len * spec.slots
-        budget = max(user_args.get("max_num_batched_tokens", wanted), min_budget)
+    if not is_chunked and user_args.get("long_prefill_token_threshold"):
+        raise UnsupportedError(
+            "--long-prefill-token-threshold needs chunked prefill, which is off. Remove it."
+        )
+    budget, min_budget = step_tokens.budget(spec, user_args), step_tokens.fewest(spec, user_args)
     if budget != user_args.get("max_num_batched_tokens", budget):
         logger.info("max_num_batched_tokens is raised to %d, so that every step fits.", budget)
     versions.set_scheduler_limits(config.scheduler_config, spec, budget, is_chunked)
