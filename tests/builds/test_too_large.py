@@ -256,8 +256,10 @@ def test_a_stage_keeps_the_sizes_that_it_shares_with_the_scheduler(descend):
 
 
 def test_static_graphs_keep_their_paged_cache_after_the_crash_that_nxdi_avoids_without(descend):
-    taken, _ = descend(SPECS["static paged"], Failure("compile", "It failed.", "NCC_ITEN404"))
-    assert [step for step, _ in taken] == [PLAIN_GRAPHS]
+    failure = Failure("compile", "It failed.", "NCC_ITEN404")
+    taken, _ = descend(SPECS["static paged"], failure)
+    on_static = [spec for _, spec in taken if spec.framework == STATIC]
+    assert len(on_static) == 3 and all(each.paging == PAGING for each in on_static)
 
 
 @pytest.mark.parametrize(

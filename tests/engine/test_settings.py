@@ -54,7 +54,12 @@ def test_a_choice_that_equals_vllms_default_is_kept(llama):
 
 def test_defaults_shrink_to_what_fits(described):
     arguments = {"tensor_parallel_size": 2, "dtype": "bfloat16", "max_num_seqs": 64}
-    assert spec_of(configure(described(**LLAMA_8B), "neuron", **arguments)).max_len == 1024
+    model = described(**LLAMA_8B)
+    slots = spec_of(configure(model, "neuron", enable_prefix_caching=False, **arguments))
+    assert slots.max_len == 1024
+    if sdk.FRAMEWORK == NXDI:  # The sequences share a paged cache, so they need not all fit.
+        paged = spec_of(configure(model, "neuron", enable_prefix_caching=True, **arguments))
+        assert paged.max_len == 4096 and paged.num_blocks * paged.block_size < 64 * 4096
 
 
 def test_what_cannot_fit_is_refused_with_sizes_that_do(described):

@@ -26,7 +26,7 @@ from vllm_neuron.settings import cache, chip, sizing
 # Llama 3.1 8B with an eighth of its layers, which is quicker to build on the meta device.
 CONFIG = {"model_type": "llama", **LLAMA_8B, "num_hidden_layers": 4, "tie_word_embeddings": True}
 LLAMA = Spec(NXDI, Checkpoint("llama", CONFIG), "bfloat16", 4096, 8, tp=2)
-EXPERTS = {"model_type": "qwen3_moe", **SIZES, "num_experts": 4, "moe_intermediate_size": 32}
+EXPERTS = {"model_type": "qwen3_moe", **SIZES, "num_experts": 8, "moe_intermediate_size": 32}
 QWEN = Spec(NXDI, Checkpoint("qwen", EXPERTS), "bfloat16", 4096, 8)
 
 

@@ -27,7 +27,7 @@ _ERROR_LINE = re.compile(r"^.*(?:\[NCC_\w+\]|\[F\d+\]|ERROR).*$", re.MULTILINE)
 # Tracing holds the checkpoint and a sharded copy of it at once.
 HOST_COPIES_OF_WEIGHTS = 2
 # torch-xla copies a core's cache when it moves the module, and again when the tracer maps it.
-_HOST_COPIES_OF_CACHE = 2
+HOST_COPIES_OF_CACHE = 2
 # These find a graph's kind in the name of its folder, on any framework.
 _KINDS = {
     "prefill": "context|prefill",
@@ -70,12 +70,12 @@ def compile_graphs(factory: DeviceFactory, spec: GraphSpec, folder: Path, work: 
 def warn_of_host_memory(spec: Spec, will_trace: bool) -> None:
     footprint, available = Footprint.of(spec), hardware.host_bytes()
     weights, cache = footprint.weights * spec.tp, footprint.cache * will_trace
-    if weights * HOST_COPIES_OF_WEIGHTS + cache * _HOST_COPIES_OF_CACHE <= available * 0.9:
+    if weights * HOST_COPIES_OF_WEIGHTS + cache * HOST_COPIES_OF_CACHE <= available * 0.9:
         return
     needs, remedy = "", ""
     if will_trace:
         needs = f" Tracing also needs twice a core's cache of {gib(cache)}."
-        remedy = ", shrink the cache with --max-num-seqs or --max-model-len,"
+        remedy = ", shrink the cache with --kv-cache-memory-bytes or --max-model-len,"
     logger.warning(
         "The weights take %s, and loading them needs about twice that.%s This host has %s. "
         "If the process is killed, add swap%s or use an instance with more host memory.",

@@ -74,7 +74,7 @@ KNOWN_ERRORS = {
         r"NCC_IXCG856|MATCH_REPLACE8",
         "The compiler rejects an instruction that serves top-k, probably the device sampler's.",
         "Set VLLM_NEURON_SAMPLING=host.",
-        (HOST_SAMPLING,),
+        (HOST_SAMPLING, PLAIN_GRAPHS),  # Static graphs lose their sampler only as plain ones.
     ),
     "InlineNativeKernels": KnownError(
         r"(?i:inlin\w*\W+(?:\w+\W+){0,4}kernel|InlineNativeKernels)",

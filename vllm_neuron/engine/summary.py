@@ -10,8 +10,8 @@ from vllm_neuron.builds.failures import Fallback
 from vllm_neuron.device.interface import Capabilities
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.memory.footprint import gib
-from vllm_neuron.settings import precision, reasons
-from vllm_neuron.settings.fallbacks import choice_changed_by
+from vllm_neuron.settings import paging, precision, reasons
+from vllm_neuron.settings.fallbacks import choice_changed_by, in_force
 
 _SOURCES = {
     "compiled": "compiled now",
@@ -46,6 +46,7 @@ def describe(
     if not spec.task.generates:
         del rows["cache"], rows["sampler"]
     rows["graphs"] = _graphs(spec, sources)
+    fallbacks = in_force(fallbacks, spec)
     for step in fallbacks:
         why[choice_changed_by(step.step, spec)] = "after a fallback"
     lines = [
@@ -68,6 +69,7 @@ def _cores(spec: Spec) -> str:
 def _cache(config: Any, spec: Spec, capabilities: Capabilities) -> str:
     if spec.paging:
         text = f"paged, {spec.num_blocks} blocks of {spec.block_size} tokens"
+        text += " divided among cores" * paging.is_divided(spec)
     else:
         text = "a fixed slot for each sequence"
     text += f", {gib(capabilities.cache_bytes)}" + " in 8 bits" * capabilities.has_8_bit_cache

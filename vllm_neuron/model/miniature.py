@@ -62,8 +62,8 @@ _made: dict[tuple[str, int, int], Miniature] = {}
 def of(checkpoint: Checkpoint, max_len: int, stages: int = 0) -> Miniature:
     """Sizing tries many lengths, and those that pass the same limits share one copy."""
     if max_len > _LONGER_THAN_ANY_PROMPT:
-        limits = (value for _, value in shortening.possible_limits(checkpoint) if value >= max_len)
-        max_len = min(limits, default=sys.maxsize)
+        limits = _possible_limits(json.dumps(asdict(checkpoint), default=str))
+        max_len = min((each for each in limits if each >= max_len), default=sys.maxsize)
     fewest_layers = max(min(stages, MOST_STAGES), 2)
 
     def key(model: Checkpoint, length: int) -> tuple[str, int, int]:
@@ -74,6 +74,11 @@ def of(checkpoint: Checkpoint, max_len: int, stages: int = 0) -> Miniature:
         # The check before a compile builds graphs of the copy, which is its own small copy.
         _made[key(made.checkpoint, made.length)] = made._replace(true_localities=made.localities)
     return made
+
+
+@functools.lru_cache(maxsize=4)
+def _possible_limits(fields: str) -> set[int]:
+    return {value for _, value in shortening.possible_limits(Checkpoint(**json.loads(fields)))}
 
 
 def layer_of(name: str) -> int | None:

@@ -6,7 +6,8 @@ import logging
 from typing import Any
 
 from vllm_neuron.errors import UnsupportedError, require_known
-from vllm_neuron.settings import cache
+from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
+from vllm_neuron.settings import paging
 from vllm_neuron.settings.overrides import fold_into_flags
 
 logger = logging.getLogger(__name__)
@@ -16,12 +17,17 @@ CHUNKING = "chunked_prefill_config"
 _CHUNK_TUNING = "kernel_q_tile_size", "kernel_kv_tile_size", "tkg_model_enabled"
 # With chunked_prefill_config, NxDI packs all sequences into one row, and these keys count rows.
 _ROW_COUNTS = "batch_size", "max_batch_size", "tkg_batch_size", "kv_cache_batch_size"
+# This key of the user's arguments says that the overrides were written for one of AWS's libraries,
+# even if all their keys have become flags.
+HAS_LIBRARY_KEYS = "has_library_keys"
 _TOWERS = "text_neuron_config", "vision_neuron_config"
 
 
 def translate(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
     """Moves what the overrides say about the scheduler into ``user_args``. It edits both."""
     _refuse_towers(overrides)
+    if overrides.keys() - {WORKER_COUNT}:
+        user_args[HAS_LIBRARY_KEYS] = True
     _fold_chunking(overrides, user_args)
     if user_args.get("enable_chunked_prefill") and user_args.get("enable_prefix_caching") is False:
         # The blocks are for the chunks, so this key does not ask for prefix caching here.
@@ -117,7 +123,7 @@ def _add_reserved_blocks(user_args: dict[str, Any]) -> None:
         return
     blocks, block, length = (user_args[flag] for flag in flags)
     usable = -(-length // block)
-    if 1 < usable <= blocks < (needed := cache.with_reserve(usable)):
+    if 1 < usable <= blocks < (needed := paging.with_reserve(usable)):
         logger.info(
             "num_gpu_blocks_override is raised from %d to %d, since vLLM keeps some blocks back.",
             blocks, needed,

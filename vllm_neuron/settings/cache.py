@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import FEW_BUCKETS, Paging, Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
-from vllm_neuron.machine import hardware
-from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
-from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.settings import memory_budget
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.settings import comparing, memory_budget, paging
 from vllm_neuron.settings.flag_names import flag_of
 
 logger = logging.getLogger(__name__)
@@ -24,14 +22,6 @@ DEFAULT_SLOTS = 8
 DEFAULT_MAX_LEN = 4096
 # A pooling model's slots cost nothing, and more prompts in a step make for less padding.
 _POOLING_SLOTS = 64
-_DEFAULT_BLOCK = 32
-DEFAULT_CHUNK = 512
-
-
-def budget(spec: Spec, user_args: Mapping[str, Any]) -> int:
-    """Returns how many bytes the model may use on each core, or on the host in CPU mode."""
-    total = hardware.host_bytes() if spec.cpu else hardware.CORE_BYTES
-    return int(total * user_args.get("gpu_memory_utilization", 0.9))
 
 
 def size(
@@ -43,43 +33,68 @@ def size(
     unless ``keeps_graphs`` is set. DoesNotFitError is raised if the model still does not fit.
     """
     is_paged = _is_paged(spec, user_args, paged_by_default)
-    try:
-        sized = _fit(spec, user_args, is_paged)
-    except DoesNotFitError as too_large:
-        if keeps_graphs:
-            raise
-        try:
-            sized = _fit(spec.after(FEW_BUCKETS), user_args, is_paged)
-        except DoesNotFitError:
-            raise too_large from None
+    spec = with_default_slots(replace(spec, paging=None, divides_cache=False), user_args)
+    forms = paging.forms(spec, user_args) if is_paged else [spec]
+    return _best_that_fits(forms, user_args, keeps_graphs)
+
+
+def resize(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
+    """Sizes the cache again after a fallback. Its kind and the size of its blocks stay."""
+    return _best_that_fits([spec], user_args, keeps_graphs=False)
+
+
+def _best_that_fits(forms: list[Spec], user_args: Mapping[str, Any], keeps_graphs: bool) -> Spec:
+    """``forms`` are one Spec with a copied cache, and perhaps after it with a divided one."""
+    attempts = [_Attempt(each, user_args) for each in forms]
+    fitting = [each.spec for each in attempts if each.fits]
+    if not fitting:
+        fewer = (_Attempt(each.after(FEW_BUCKETS), user_args) for each in forms)
+        fitting = [] if keeps_graphs else [each.spec for each in fewer if each.fits]
+        if not fitting:
+            raise attempts[-1].refusal()
         logger.warning(
             "As few graphs as possible are loaded, so short sequences are padded much more. With "
             "the usual graphs it would not fit. %s",
-            too_large,
+            attempts[-1].refusal(),
         )
+    is_divided = len(fitting) > 1 and comparing.divides_better(fitting[1], fitting[0])
+    sized = fitting[is_divided]
     _log_size_limits(sized, user_args)
     return sized
 
 
-def _fit(spec: Spec, user_args: Mapping[str, Any], is_paged: bool) -> Spec:
-    """Returns the Spec with the largest sizes that fit, for this kind of cache."""
-    spec = with_default_slots(spec, user_args)
-    memory = memory_budget.MemoryBudget(
-        spec, budget(spec, user_args), user_args.get("kv_cache_memory_bytes")
-    )
-    if not (is_paged and "num_gpu_blocks_override" in user_args):
-        spec = _shrink(spec, user_args, is_paged, memory)
-    if is_paged:
-        spec = _with_paging(spec, user_args, memory)
-    elif not _describes_slot_cache(
-        user_args.get("num_gpu_blocks_override", spec.slots), spec, user_args
-    ):
+class _Attempt:
+    """Finds the largest sizes that fit with one kind of cache, or else the smallest ones."""
+
+    def __init__(self, form: Spec, user_args: Mapping[str, Any]) -> None:
+        self._user_args = user_args
+        self._memory = memory = memory_budget.for_flags(form, user_args)
+        if not form.paging:
+            self.spec = _shrink(form, user_args, memory.fits)
+            _refuse_other_blocks(self.spec, user_args)
+        else:
+            if "num_gpu_blocks_override" not in user_args:
+                form = _shrink(form, user_args, self._has_room)
+            self.spec = paging.filled(self._with_least_cache(form), user_args, memory)
+        self.fits = memory.fits(self.spec)
+
+    def refusal(self) -> DoesNotFitError:
+        return self._memory.refusal(self.spec, self._with_least_cache)
+
+    def _has_room(self, spec: Spec) -> bool:
+        return self._memory.fits(paging.with_room(self._with_least_cache(spec), self._user_args))
+
+    def _with_least_cache(self, spec: Spec) -> Spec:
+        return paging.laid_out(spec, spec.block_size, self._user_args) if spec.paging else spec
+
+
+def _refuse_other_blocks(spec: Spec, user_args: Mapping[str, Any]) -> None:
+    blocks = user_args.get("num_gpu_blocks_override", spec.slots)
+    if not _describes_slot_cache(blocks, spec, user_args):
         raise UnsupportedError(
             f"--num-gpu-blocks-override does not apply to a slot cache, which holds max_num_seqs "
             f"({spec.slots}) sequences. Remove it, or pass --enable-prefix-caching."
         )
-    memory.require(spec)
-    return spec
 
 
 def _describes_slot_cache(blocks: int, spec: Spec, user_args: Mapping[str, Any]) -> bool:
@@ -90,7 +105,7 @@ def _describes_slot_cache(blocks: int, spec: Spec, user_args: Mapping[str, Any])
     per_sequence = -(-spec.max_len // user_args.get("block_size", spec.max_len))
     counts = spec.slots, spec.slots * per_sequence
     return any(count <= blocks <= count + 1 for count in counts) or (
-        spec.slots == 1 and blocks == with_reserve(per_sequence)
+        spec.slots == 1 and blocks == paging.with_reserve(per_sequence)
     )
 
 
@@ -103,24 +118,14 @@ def with_default_slots(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
     return replace(spec, slots=max(spec.slots, frameworks.describe(spec).fewest_slots))
 
 
-def _shrink(
-    spec: Spec, user_args: Mapping[str, Any], is_paged: bool, memory: memory_budget.MemoryBudget
-) -> Spec:
-    """Returns the largest candidate at which every sequence can reach its full length.
-
-    If none fits, the smallest candidate is returned.
-    """
-    fixed_len, block = "max_model_len" in user_args, user_args.get("block_size", _DEFAULT_BLOCK)
+def _shrink(spec: Spec, user_args: Mapping[str, Any], fits: Callable[[Spec], bool]) -> Spec:
+    """Returns the largest candidate that fits, or else the smallest one."""
+    fixed_len = "max_model_len" in user_args
     candidates = list(memory_budget.halvings(spec, fixed_len, "max_num_seqs" in user_args))
     # A model with a minimum batch size loses slots only if it fits at no length.
     if frameworks.describe(spec).fewest_slots > 1:
         candidates[:0] = memory_budget.halvings(spec, fixed_len, fixed_slots=True)
-    for candidate in candidates:
-        blocks = -(-candidate.slots * candidate.max_len // block)
-        paging = Paging(block, blocks, _chunk(candidate, user_args)) if is_paged else None
-        if memory.fits(replace(candidate, paging=paging)):
-            return candidate
-    return candidates[-1]
+    return next(filter(fits, candidates[:-1]), candidates[-1])
 
 
 def _log_size_limits(spec: Spec, user_args: Mapping[str, Any]) -> None:
@@ -131,7 +136,7 @@ def _log_size_limits(spec: Spec, user_args: Mapping[str, Any]) -> None:
             spec.model.config["model_type"], fewest, spec.slots, fewest,
         )  # fmt: skip
     we_chose_blocks = spec.paging and "num_gpu_blocks_override" not in user_args
-    if we_chose_blocks and spec.num_blocks < blocks_for(spec.slots, spec, spec.block_size):
+    if we_chose_blocks and spec.num_blocks < paging.blocks_for(spec.slots, spec, user_args):
         logger.info(
             "Only %d cache blocks fit, so long sequences may be preempted.", spec.num_blocks
         )
@@ -145,9 +150,9 @@ def _is_paged(spec: Spec, user_args: Mapping[str, Any], by_default: bool) -> boo
     if not asked and not user_args.get("enable_prefix_caching", by_default):
         return False
     objection = frameworks.describe(spec).why_no_paging
-    block = user_args.get("block_size", _DEFAULT_BLOCK)
-    if not objection and block & (block - 1):
-        objection = f"a paged cache needs a block size that is a power of two, not {block}"
+    block = user_args.get("block_size", paging.DEFAULT_BLOCK)
+    if not objection and spec.framework != STATIC and block & (block - 1):
+        objection = f"NxDI's paged cache needs a block size that is a power of two, not {block}"
     if not objection and "block_size" in user_args and block >= spec.max_len:
         objection = f"a block of {block} tokens holds a whole sequence"
     if objection and asked:
@@ -166,51 +171,11 @@ def _is_paged(spec: Spec, user_args: Mapping[str, Any], by_default: bool) -> boo
     return not objection
 
 
-def is_recurrent(checkpoint: Checkpoint) -> bool:
-    return checkpoint.task.generates and has_recurrent_layers(shared_meta_model(checkpoint))
-
-
 def without_prefix_caching(spec: Spec, cache_config: Any) -> None:
-    if cache_config.enable_prefix_caching and is_recurrent(spec.model):
+    if cache_config.enable_prefix_caching and paging.is_recurrent(spec.model):
         logger.warning(
             "Prefix caching is off: a cached prefix has no recurrent state to go with it."
         )
         cache_config.enable_prefix_caching = False
         # vLLM has already derived these for a cache of states, and would refuse them without one.
         cache_config.mamba_block_size, cache_config.mamba_cache_mode = None, "none"
-
-
-def blocks_for(sequences: int, spec: Spec, block: int) -> int:
-    """Returns how many blocks are needed for this many sequences of full length."""
-    return with_reserve(sequences * -(-(spec.max_len + spec.lookahead) // block))
-
-
-def with_reserve(usable: int) -> int:
-    """Returns how many blocks vLLM needs in order to hand out ``usable`` of them."""
-    # V1 reserves one null block, and V0 keeps a hundredth of its blocks free.
-    return usable + 1 + usable // 99
-
-
-def _chunk(spec: Spec, user_args: Mapping[str, Any]) -> int:
-    chunk: int = user_args.get("max_num_batched_tokens", max(DEFAULT_CHUNK, 2 * spec.slots))
-    return min(chunk, spec.max_len)
-
-
-def _with_paging(
-    spec: Spec, user_args: Mapping[str, Any], memory: memory_budget.MemoryBudget
-) -> Spec:
-    """Adds a paged cache of the user's size, or else of as many useful blocks as fit."""
-    block = user_args.get("block_size", _DEFAULT_BLOCK)
-
-    def paged(blocks: int) -> Spec:
-        return replace(spec, paging=Paging(block, blocks, _chunk(spec, user_args)))
-
-    min_blocks, max_useful = (blocks_for(sequences, spec, block) for sequences in (1, spec.slots))
-    most_that_fit = memory_budget.largest(max_useful, lambda blocks: memory.fits(paged(blocks)))
-    blocks = user_args.get("num_gpu_blocks_override", max(most_that_fit, min_blocks))
-    if blocks < min_blocks:
-        raise UnsupportedError(
-            f"{blocks} blocks of {block} tokens cannot hold one sequence of max_model_len "
-            f"({spec.max_len}). Raise --num-gpu-blocks-override to {min_blocks}, or remove it."
-        )
-    return paged(blocks)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_neuron import frameworks
 from vllm_neuron.builds.failures import Failure, Fallback
@@ -33,7 +33,7 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.protocol import OwnFallback
-from vllm_neuron.settings import cache, environment, framework, shrinking
+from vllm_neuron.settings import cache, environment, framework, paging, shrinking
 from vllm_neuron.settings.flag_names import flag_of
 
 # An error that we do not know takes these steps, in this order.
@@ -101,6 +101,14 @@ class NoFallbackError(RuntimeError):
     """No step is left. The message says which steps the user's own settings rule out."""
 
 
+class _Guesses(NamedTuple):
+    """A run of a framework's own steps, all taken after failures of one kind."""
+
+    kind: tuple[str, str | None]  # The failures' stage and code.
+    before: Spec
+    after: Spec
+
+
 def usual_steps(spec: Spec) -> list[str]:
     """Returns those of the usual steps that would change the graphs of the target or its draft."""
     describe = frameworks.get(spec.framework).describe
@@ -112,6 +120,13 @@ def choice_changed_by(step: str, spec: Spec) -> str:
     """Returns the line of the start-up summary that a step changes."""
     own = _declared(spec).get(step)
     return own.changes if own else _CHANGED_BY.get(step, "graphs")
+
+
+def in_force(taken: Sequence[Fallback], spec: Spec) -> list[Fallback]:
+    """Returns the steps that led to the Spec, without those that were undone on the way."""
+    last = {each.step: each for each in taken if each.step in spec.fallbacks}
+    own = _declared(spec)
+    return [each for each in taken if each.step not in own or each is last.get(each.step)]
 
 
 class FallbackChain:
@@ -127,6 +142,7 @@ class FallbackChain:
         self._user_args = {**user_args, "max_model_len": first.max_len}
         self._overrides = user_args.get("override_neuron_config") or {}
         self._shrinker = shrinking.Shrinker(first, user_args)
+        self._guesses: _Guesses | None = None
         self._steps: dict[str, Callable[[Spec], Spec]] = {
             PLAIN_GRAPHS: lambda spec: spec.after(PLAIN_GRAPHS),
             SLOT_CACHE: self._slot_cache,
@@ -149,6 +165,8 @@ class FallbackChain:
             try:
                 if own := _declared(spec).get(step):
                     return self._own_step(spec, own, failure)
+                if step == PLAIN_GRAPHS:
+                    return self._plain_graphs(spec, failure)
                 if step == OTHER_FRAMEWORK and is_too_large:
                     plainer = self._other_framework(spec, must_be_smaller=True)
                 else:
@@ -178,7 +196,8 @@ class FallbackChain:
         switches = {PLAIN_GRAPHS, FEW_BUCKETS, HIGH_INSTRUCTION_LIMIT, *_declared(spec)}
         in_force = {step for step in switches if field_of(step) in built}
         steps = [each.step for each in taken]
-        if in_force & _declared(spec).keys():  # They may have lowered the sizes.
+        # These may have lowered the sizes.
+        if in_force & _declared(spec).keys() or (spec.divides_cache and PLAIN_GRAPHS in in_force):
             steps.append(FEWER_SEQUENCES)
         spec = replace(spec, fallbacks=spec.fallbacks - switches).after(*in_force)
         return self._shrinker.repeat(spec, steps, built)
@@ -219,13 +238,29 @@ class FallbackChain:
 
     def _own_step(self, spec: Spec, own: OwnFallback, failure: Failure) -> tuple[Spec, Fallback]:
         plainer = self._shrinker.refitted(spec.after(own.step), f"The fallback to {own.step}")
-        has_shrunk = {
-            FEWER_SEQUENCES: plainer.slots < spec.slots,
-            FEWER_BLOCKS: spec.paging and plainer.num_blocks < spec.num_blocks,
-            FEW_BUCKETS: plainer.few_buckets and not spec.few_buckets,
-        }
-        costs = [COSTS[step].format(spec=plainer) for step in has_shrunk if has_shrunk[step]]
-        return plainer, Fallback(own.step, " ".join([own.cost, *costs]), failure.cause)
+        kind = failure.stage, failure.code
+        self._guesses = _Guesses(kind, self._before_guesses(spec, failure), plainer)
+        costs = own.cost, *_lost_sizes(plainer, spec)
+        return plainer, Fallback(own.step, " ".join(costs), failure.cause)
+
+    def _plain_graphs(self, spec: Spec, failure: Failure) -> tuple[Spec, Fallback]:
+        """Undoes the framework's own steps if they have not cured this failure.
+
+        Plain graphs may cure it alone. If they do not, those steps are taken again.
+        """
+        before = spec if failure.graph == "sampler" else self._before_guesses(spec, failure)
+        plainer, costs = before.after(PLAIN_GRAPHS), [COSTS[PLAIN_GRAPHS]]
+        if before != spec:
+            costs.append("The steps just before this one cured nothing, and are undone.")
+        if paging.is_divided(before):
+            plainer = self._shrinker.refitted(plainer, "The fallback to plain graphs")
+            costs += ["They cannot divide the cache among cores.", *_lost_sizes(plainer, before)]
+        return plainer, Fallback(PLAIN_GRAPHS, " ".join(costs), failure.cause)
+
+    def _before_guesses(self, spec: Spec, failure: Failure) -> Spec:
+        """Returns the Spec without those own steps after which it has failed in the same way."""
+        guesses, kind = self._guesses, (failure.stage, failure.code)
+        return guesses.before if guesses and (guesses.kind, guesses.after) == (kind, spec) else spec
 
     def _smaller_steps(self, spec: Spec, failure: Failure, steps: Sequence[str]) -> list[str]:
         """Returns those of ``steps`` that would shrink what was too large."""
@@ -280,6 +315,15 @@ class FallbackChain:
             "Another framework", *self._first.overrides, "enable_fused_speculation"
         )
         names = framework.candidates(self._user_args.get("model_impl"))
+        # Sizing may have passed over frameworks that can run the model, and those come next.
+        at, unfused = names.index(self._first.framework), _unfused(self._first)
+        unfused = replace(unfused, paging=None, divides_cache=False)
+        passed_over = [
+            name
+            for name in names[:at]
+            if not framework.why_unsupported(replace(unfused, framework=name))
+        ]
+        names = [names[at], *passed_over, *names[at + 1 :]]
         if not (later := names[names.index(spec.framework) + 1 :]):
             if self._user_args.get("model_impl", "auto") != "auto":
                 raise UnsupportedError(f"{ruled_out} --model-impl. Remove that flag.")
@@ -300,7 +344,7 @@ class FallbackChain:
     def _moved_to(self, name: str, slots: int | None = None) -> Spec:
         """Returns the first Spec on this framework, if that can honour what the user chose."""
         ruled_out = f"{name} is ruled out by"
-        other = replace(_unfused(self._first), paging=None, framework=name)
+        other = replace(_unfused(self._first), paging=None, divides_cache=False, framework=name)
         if objection := framework.why_unsupported(other):
             raise UnsupportedError(f"{name} cannot run the model: {objection}.")
         other = frameworks.with_own_settings(other)
@@ -343,6 +387,17 @@ class FallbackChain:
                 raise UnsupportedError(
                     f"{change} is ruled out by {key} in override_neuron_config. Remove that key."
                 )
+
+
+def _lost_sizes(plainer: Spec, before: Spec) -> list[str]:
+    """Returns what each size costs that was lowered to make room for a plainer build."""
+    has_shrunk = {
+        FEWER_SEQUENCES: plainer.slots < before.slots,
+        FEWER_BLOCKS: plainer.paging
+        and paging.sequences_held(plainer) < min(paging.sequences_held(before), plainer.slots),
+        FEW_BUCKETS: plainer.few_buckets and not before.few_buckets,
+    }
+    return [COSTS[step].format(spec=plainer) for step in has_shrunk if has_shrunk[step]]
 
 
 def _declared(spec: Spec) -> dict[str, OwnFallback]:

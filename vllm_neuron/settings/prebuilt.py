@@ -3,21 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_neuron import frameworks
 from vllm_neuron.builds import artifacts
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.builds.key import field_of
+from vllm_neuron.device.spec import PLAIN_GRAPHS, Spec
 from vllm_neuron.errors import UnsupportedError, build_mismatch, differences, unusable_build
 from vllm_neuron.frameworks.registry import FRAMEWORKS
+from vllm_neuron.model.locality import Locality
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.overrides import AS_FLAGS
 
 # This key of the user's arguments lists those that an outdated build has filled in. The graphs are
 # compiled again, so these need not hold if they no longer fit, or if a fallback has to change them.
 INHERITED = "inherited_from_build"
+# This one has the BuiltCache of a build of ours with a paged cache.
+CACHE = "cache_of_build"
 _SIZES = "max_model_len", "max_num_seqs", "num_gpu_blocks_override"
+
+
+class BuiltCache(NamedTuple):
+    """What a build has chosen for its paged cache, apart from the sizes that flags can set."""
+
+    groups: tuple[Locality, ...]
+    divides_cache: bool
+    fallbacks: frozenset[str]  # Those in force that change how much memory the cache takes.
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> BuiltCache:
+        """``fields`` are those of the build's key. An earlier release's have none of these."""
+        own = [each.step for each in frameworks.get(fields["framework"]).own_fallbacks]
+        steps = [*own, PLAIN_GRAPHS] if own else []
+        return cls(
+            tuple(Locality(*each) for each in fields.get("groups", [()])),
+            bool(fields.get("divides_cache")),
+            frozenset(step for step in steps if field_of(step) in fields),
+        )
+
+    def applied(self, spec: Spec) -> Spec:
+        """Returns the Spec with these groups in its paged cache."""
+        assert spec.paging
+        return replace(spec, paging=replace(spec.paging, groups=self.groups))
+
+    def afresh(self) -> BuiltCache:
+        """Returns a cache of the same size, for graphs that have not fallen back."""
+        return BuiltCache(self.groups, self.divides_cache and not self.fallbacks, frozenset())
 
 
 def _folder() -> Path | None:
@@ -44,6 +77,7 @@ def fill_flags(user_args: dict[str, Any]) -> None:
         folder = artifacts.newest(first)
     chosen = set(user_args)
     built: dict[str, Any]
+    fields: Mapping[str, Any] = {}
     _, saved = _foreign_build(folder)
     if saved:
         built = {flag: saved.get(key) for key, flag in AS_FLAGS.items()}
@@ -72,6 +106,10 @@ def fill_flags(user_args: dict[str, Any]) -> None:
     if gaps := differences(built, {flag: user_args.get(flag, built[flag]) for flag in built}):
         raise build_mismatch(folder, list(gaps.values()))
     user_args |= built
+    if fields and "num_gpu_blocks_override" in built:
+        cache = BuiltCache.of(fields)
+        # The new graphs get another try at what the outdated ones gave up.
+        user_args[CACHE] = cache.afresh() if is_outdated else cache
     if is_outdated:
         user_args[INHERITED] = sorted(user_args.keys() - chosen)
 

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.settings import cache, environment, framework, prebuilt
+from vllm_neuron.settings import aws_plugin, cache, environment, framework, paging, prebuilt, sizing
 
 # This key of additional_config carries the reasons to the worker's process.
 KEY = "neuron_reasons"
@@ -53,22 +53,28 @@ def _framework(wanted: Spec, sized: Spec, user_args: Mapping[str, Any], names: l
     if user_args.get("model_impl") == "transformers":
         return "because of --model-impl transformers"
     wanted = replace(wanted, quantization=sized.quantization)
-    objections = [
-        f"{name} cannot run this ({framework.why_unsupported(replace(wanted, framework=name))})"
+    objections = {
+        name: framework.why_unsupported(replace(wanted, framework=name))
         for name in names[: names.index(sized.framework)]
-    ]
+    }
+    if able := [name for name, objection in objections.items() if not objection]:
+        passed_over = replace(wanted, framework=able[0])
+        return f"because {sizing.why_static(passed_over, user_args, not versions.IS_V0)}"
     if objections:
-        return "because " + " and ".join(objections)
-    return "the first choice of those installed" if names[1:] else "the only one that can be used"
+        causes = (f"{name} cannot run this ({objection})" for name, objection in objections.items())
+        return "because " + " and ".join(causes)
+    if not names[1:]:
+        return "the only one that can be used"
+    if user_args.get(aws_plugin.HAS_LIBRARY_KEYS):
+        return "the first choice of those installed, for which override_neuron_config is written"
+    return "the first choice of those installed, and no other is clearly better here"
 
 
 def _cache(spec: Spec, user_args: Mapping[str, Any], chosen: str) -> str:
     if spec.paging:
         if "num_gpu_blocks_override" in user_args:
             return chosen
-        if spec.num_blocks * spec.block_size > spec.slots * spec.max_len:
-            return "enough for every sequence at full length"
-        return "all that fit, so long sequences may be preempted"
+        return paging.why_this_size(spec, user_args)
     if user_args.get("enable_prefix_caching") is False:
         return f"because prefix caching is off, {chosen}"
     if objection := frameworks.describe(spec).why_no_paging:

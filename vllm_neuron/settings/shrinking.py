@@ -6,9 +6,11 @@ user's settings rule it out.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +26,8 @@ from vllm_neuron.device.spec import (
 )
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.compiler.cc_flags import LEVEL
-from vllm_neuron.settings import cache, framework, memory_budget
+from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
+from vllm_neuron.settings import cache, cache_groups, framework, memory_budget, paging, prebuilt
 from vllm_neuron.settings.flag_names import flag_of
 
 _SHORTEST_PREFILL = 128
@@ -69,7 +72,7 @@ class Shrinker:
             SHORTER_PREFILL: can_split and _halved_prefill(spec) >= description.shortest_prefill,
             HIGH_INSTRUCTION_LIMIT: HIGH_INSTRUCTION_LIMIT not in spec.fallbacks,
             FEWER_BLOCKS: spec.paging
-            and spec.num_blocks > cache.blocks_for(1, spec, spec.block_size),
+            and spec.num_blocks > paging.blocks_for(1, spec, self._user_args),
             FEW_BUCKETS: not spec.few_buckets and spec.overrides.get("enable_bucketing", True),
             # A pooling model's graphs take a fixed number of tokens, whatever its slots.
             FEWER_SEQUENCES: spec.task.generates and spec.slots // 2 >= description.fewest_slots,
@@ -87,7 +90,9 @@ class Shrinker:
             spec = replace(spec, slots=built["max_num_seqs"])
         is_open = spec.paging and "num_gpu_blocks_override" not in self._user_args
         if is_open and {FEWER_BLOCKS, FEWER_SEQUENCES} & set(steps):
-            spec = _with_blocks(spec, built.get("num_gpu_blocks_override", spec.num_blocks))
+            spec = paging.with_blocks(spec, built.get("num_gpu_blocks_override", spec.num_blocks))
+        if spec.paging and "groups" in built:
+            spec = prebuilt.BuiltCache.of(built).applied(spec)
         return spec
 
     def refitted(self, spec: Spec, change: str) -> Spec:
@@ -96,23 +101,29 @@ class Shrinker:
         No size grows, since an earlier step may have lowered it for a reason of its own.
         """
         whole = replace(spec, stage=None)  # The other stages of a pipeline follow this one.
-        limits = cache.budget(spec, self._user_args), self._user_args.get("kv_cache_memory_bytes")
-        if memory_budget.MemoryBudget(whole, *limits).fits(whole):
-            return spec
         user_args = {**self._user_args, "max_model_len": spec.max_len}
+        # Dense attention also goes back to one cache group, unless it fits only with its groups,
+        # or other stages have them already.
+        if spec.paging and DENSE_ATTENTION in spec.fallbacks and not spec.stages:
+            one_group = user_args | {"disable_hybrid_kv_cache_manager": True}
+            if cache_groups.with_groups(spec, one_group) != spec:
+                with suppress(UnsupportedError):
+                    return _no_larger(cache.resize(spec, one_group), spec, user_args)
+        if memory_budget.for_flags(whole, user_args).fits(whole):
+            return spec
         try:
-            sized = cache.size(whole, user_args, paged_by_default=bool(spec.paging))
+            sized = cache.resize(whole, user_args)
         except UnsupportedError as error:
             raise UnsupportedError(f"{change} does not fit. {error}") from error
         if spec.stages:
             flags = f"--max-num-seqs {sized.slots}"
-            flags += f" --num-gpu-blocks-override {sized.num_blocks}" * bool(spec.paging)
+            if spec.paging:
+                flags += f" --num-gpu-blocks-override {sized.num_blocks}"
+                flags += f" --block-size {sized.block_size}"
             raise UnsupportedError(
                 f"{change} needs sizes that must be chosen before a pipeline starts. Pass {flags}."
             )
-        smaller = replace(spec, slots=min(spec.slots, sized.slots), fallbacks=sized.fallbacks)
-        blocks = min(spec.num_blocks, sized.num_blocks)
-        return _with_blocks(smaller, blocks) if spec.paging else smaller
+        return _no_larger(sized, spec, user_args)
 
     def _shorter_prefill(self, spec: Spec) -> Spec:
         if self._prefill_setting:
@@ -132,13 +143,13 @@ class Shrinker:
         return spec.after(HIGH_INSTRUCTION_LIMIT)
 
     def _fewer_blocks(self, spec: Spec) -> Spec:
-        blocks = max(spec.num_blocks // 2, cache.blocks_for(1, spec, spec.block_size))
+        blocks = max(spec.num_blocks // 2, paging.blocks_for(1, spec, self._user_args))
         self._require_resizable("A smaller cache", "num_gpu_blocks_override", blocks, spec)
         if "kv_cache_memory_bytes" in self._user_args:
             raise UnsupportedError(
                 "A smaller cache is ruled out by --kv-cache-memory-bytes. Lower or remove it."
             )
-        return _with_blocks(spec, blocks)
+        return paging.with_blocks(spec, blocks)
 
     def _few_buckets(self, spec: Spec) -> Spec:
         if self._prefill_setting and self._decode_setting:
@@ -160,8 +171,7 @@ class Shrinker:
         if spec.paging and not {"num_gpu_blocks_override", "kv_cache_memory_bytes"} & {
             *self._user_args
         }:
-            useful = cache.blocks_for(smaller.slots, spec, spec.block_size)
-            smaller = _with_blocks(smaller, min(spec.num_blocks, useful))
+            smaller = paging.without_spare_blocks(smaller, self._user_args)
         return _supported(smaller, change)
 
     def _require_resizable(self, change: str, name: str, wanted: int, spec: Spec) -> None:
@@ -189,9 +199,14 @@ def _halved_prefill(spec: Spec) -> int:
     return halved if halved < longest else 0
 
 
-def _with_blocks(spec: Spec, blocks: int) -> Spec:
-    assert spec.paging
-    return replace(spec, paging=replace(spec.paging, num_blocks=blocks))
+def _no_larger(sized: Spec, before: Spec, user_args: Mapping[str, Any]) -> Spec:
+    """Returns ``sized`` with a cache that holds no more sequences than before."""
+    if not (sized.paging and before.paging) or "num_gpu_blocks_override" in user_args:
+        return sized
+    most = before.num_blocks
+    if sized.paging.groups != before.paging.groups:
+        most = paging.blocks_for(math.ceil(paging.sequences_held(before)), sized, user_args)
+    return paging.with_blocks(sized, min(sized.num_blocks, most))
 
 
 def _supported(spec: Spec, change: str) -> Spec:

@@ -109,7 +109,7 @@ class _Planner:
             data["would_fit"] = others = self._instances(sizer, whole=False)
             where = ", ".join(others) or "no single Inf2 or Trn1 instance"
             report.parts.append(f"Nothing fits in one stage. {problem} It fits on {where}.")
-        if not (chosen and chosen.is_whole and sizer is self._as_asked):
+        if not (any(each.is_whole for each in options) and sizer is self._as_asked):
             self._offer_more(report, chosen)
         if spec.task.generates and ("chosen" in data or "pipeline" in data):
             data["estimate_basis"] = speed.basis(spec)

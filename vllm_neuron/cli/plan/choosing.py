@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vllm_neuron.cli.plan.options import HOST_SHARE, Option, Sizer
+from vllm_neuron.cli.plan.options import Option, Sizer
 from vllm_neuron.compat import versions
 from vllm_neuron.machine.instances import Instance
-from vllm_neuron.settings import cache
+from vllm_neuron.settings import memory_budget
+from vllm_neuron.settings.paging import HOST_SHARE
 
 GOALS = "latency", "throughput"
 MOST_HOSTS = 16
@@ -56,11 +57,30 @@ def best(sizer: Sizer, machine: Instance, options: list[Option], goal: Goal) -> 
         fitting = quick
     else:
         goal = Goal("latency")
-    most = max(each.cached_tokens for each in fitting)
-    fitting = [each for each in fitting if each.is_whole or each.cached_tokens == most]
+    fitting = _roomiest(fitting)
     if goal.name == "throughput":
         fitting = [_with_larger_batch(sizer, machine, each, goal) for each in fitting]
     return min(fitting, key=lambda each: (each.has_few_buckets, each.is_tight, goal.cost(each)))
+
+
+def _roomiest(options: list[Option]) -> list[Option]:
+    """Returns those that hold all the wanted sequences, or else the most of their tokens.
+
+    A divided cache costs collectives, so it gives way to replicas that together hold as much.
+    """
+    most = max(each.cached_tokens for each in options)
+    roomiest = [each for each in options if each.is_whole or each.cached_tokens == most]
+    if not all(each.divides_cache for each in roomiest):
+        return roomiest
+    divided = max(roomiest, key=lambda each: each.conversations)
+    replicated = [
+        each
+        for each in options
+        if each.replicas > divided.replicas
+        and each.max_model_len >= divided.max_model_len
+        and each.conversations >= divided.conversations
+    ]
+    return _roomiest(replicated) if replicated else roomiest
 
 
 def _with_larger_batch(sizer: Sizer, machine: Instance, option: Option, goal: Goal) -> Option:
@@ -99,7 +119,7 @@ def _pipelines(sizer: Sizer, machine: Instance, most_hosts: int, whole: bool) ->
     Sizing one takes time for every stage. So we skip those that could not hold the weights, and
     with ``whole`` the full cache too, even if the layers divided evenly.
     """
-    budget, fewest = cache.budget(sizer.wanted.spec, {}), dict[int, float]()
+    budget, fewest = memory_budget.budget(sizer.wanted.spec, {}), dict[int, float]()
     for tp in reversed(machine.degrees):
         # Fewer cores in a stage repeat less of the cache, but every stage delays every token.
         if 4 * tp >= max(fewest, default=0) and (needed := sizer.in_one_stage(tp)):

@@ -14,7 +14,7 @@ from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.machine.instances import Instance
 
 _SHORT_NAMES: dict[str | None, str] = {NXDI: "NxDI", TNX: "TNX", STATIC: "static"}
-_HEADER = "Cores", "Framework", "Length", "Seqs", "Weights", "Cache", "ms/token", "Tokens/s"
+_HEADER = "Cores Framework Length Seqs Weights Cache Conversations ms/token Tokens/s".split()
 
 
 def degrees(options: list[Option]) -> Any:
@@ -28,6 +28,7 @@ def degrees(options: list[Option]) -> Any:
             each.max_num_seqs,
             gib(each.weight_bytes_per_core),
             gib(each.cache_bytes_per_core),
+            each.conversations or "",
             each.token_ms or "",
             each.tokens_per_second or "",
         )
@@ -65,6 +66,14 @@ def described(wanted: Wanted, option: Option) -> Iterator[str]:
         yield (
             f"The length of {option.max_model_len} tokens is the default. The model takes "
             f"{wanted.longest}, which --max-model-len can ask for."
+        )
+    if option.conversations:
+        whose = f"The caches of its {option.replicas} replicas hold"
+        divided = " Cores that share a key head divide its cache by position."
+        yield (
+            f"{whose if option.replicas > 1 else 'Its cache holds'} "
+            f"{_counted(option.conversations, 'whole conversation')} of {option.max_model_len} "
+            f"tokens.{divided * option.divides_cache}"
         )
     if option.token_ms:
         each = f" in each of {option.replicas} replicas" * (option.replicas > 1)

@@ -14,15 +14,20 @@ from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.memory.loaded_graphs import LOAD_LIMIT
 from vllm_neuron.frameworks.registry import FRAMEWORKS, MAIN_SDK, STATIC
 from vllm_neuron.machine.instances import Instance
-from vllm_neuron.model.architecture import ModelDims
-from vllm_neuron.settings import cache, environment, framework, pipeline, precision, sizing
+from vllm_neuron.settings import (
+    cache,
+    environment,
+    framework,
+    memory_budget,
+    paging,
+    pipeline,
+    precision,
+    sizing,
+)
+from vllm_neuron.settings.paging import HOST_SHARE
 
 # The plan is for another machine, so what is installed on this one does not count.
 _IN_MAIN_SDK = [name for name, entry in FRAMEWORKS.items() if entry.sdk == MAIN_SDK]
-# The weights may take this share of a host's memory while they load.
-HOST_SHARE = 0.8
-# Memory is tight if the graphs would not fit with this share more than their estimate.
-_GRAPH_MARGIN = 0.5
 
 
 @dataclass
@@ -40,10 +45,13 @@ class Option:
     weight_bytes_per_core: int = 0
     cache_bytes_per_core: int = 0
     graph_bytes_per_core: int = 0
-    floor_ms: float = 0  # The time to read a core's share of memory once.
+    floor_ms: float = 0  # The time to read a core's weights and its running sequences' cache once.
     problem: str | None = None
     lacks_memory: bool = False
     num_blocks: int | None = None  # A slot cache has none.
+    block_size: int | None = None
+    divides_cache: bool = False  # Whether cores that would copy the cache divide it instead.
+    conversations: int = 0  # How many of max_model_len tokens all replicas' caches hold together.
     cached_tokens: int = 0  # How many of the sequences' tokens the cache holds at once.
     is_cut: bool = False  # Whether a size that the user left open is below its default.
     has_few_buckets: bool = False  # Whether it fits only with as few graphs as possible.
@@ -98,6 +106,7 @@ class Sizer:
             option,
             hosts=hosts or 1,
             replicas=replicas,
+            conversations=option.conversations * replicas,
             idle_cores=machine.cores - workers * tp,
             host_weight_bytes=option.weight_bytes_per_core * tp * workers,
             tokens_per_second=rate,
@@ -106,7 +115,13 @@ class Sizer:
     def in_one_stage(self, tp: int) -> Footprint | None:
         """Returns what a pipeline's stages would divide, or None if ``tp`` cores cannot run it."""
         spec = replace(self.wanted.spec, framework=STATIC, tp=tp, takes_images=False)
-        return None if framework.why_unsupported(spec) else Footprint.of(spec)
+        if framework.why_unsupported(spec):
+            return None
+        if self.wanted.flags.get("enable_prefix_caching") is False:
+            return Footprint.of(spec)
+        smallest = paging.forms(spec, self.wanted.flags)[-1]
+        blocks = paging.blocks_for(spec.slots, smallest, self.wanted.flags)
+        return Footprint.of(paging.with_blocks(smallest, blocks))
 
     def _sized(self, tp: int, stages: int, sequences: int | None) -> Option:
         wanted = self.wanted
@@ -118,15 +133,19 @@ class Sizer:
             spec = _as_the_engine(asked, wanted)
             slots = cache.with_default_slots(replace(asked, framework=spec.framework), wanted.flags)
             is_cut = spec.max_len < asked.max_len or spec.slots < slots.slots
-            if spec.max_len < asked.max_len:
-                # The line names the shorter length, which a better framework may be able to run.
-                shorter = wanted.with_sizes(spec.max_len, spec.slots)
+            named = wanted.with_sizes(spec.max_len, spec.slots)
+            if named.flags != wanted.flags:
+                # The line names these sizes, and another framework or cache may suit them better.
                 sizes = replace(asked, max_len=spec.max_len, slots=spec.slots)
-                spec = _as_the_engine(sizes, shorter)
+                spec = _as_the_engine(sizes, named)
         except UnsupportedError as error:
             return Option(tp, problem=str(error), lacks_memory=isinstance(error, DoesNotFitError))
         footprint = Footprint.of(spec)
-        tokens, spare = spec.slots * spec.max_len, LOAD_LIMIT - footprint.with_graphs
+        spare, running = (
+            LOAD_LIMIT - footprint.with_graphs,
+            paging.without_spare_blocks(spec, wanted.flags),
+        )
+        read = footprint if running == spec else Footprint.of(running)
         token_ms = speed.token_ms(spec, spec.max_len) if spec.task.generates else None
         return Option(
             tensor_parallel_size=tp,
@@ -138,14 +157,16 @@ class Sizer:
             weight_bytes_per_core=footprint.weights,
             cache_bytes_per_core=footprint.cache,
             graph_bytes_per_core=footprint.graphs,
-            floor_ms=round(speed.floor_ms(footprint.total), 2),
+            floor_ms=round(speed.floor_ms(read.total), 2),
             num_blocks=spec.num_blocks if spec.paging else None,
-            # vLLM keeps one block for itself.
-            cached_tokens=min(tokens, (spec.num_blocks - 1) * spec.block_size),
+            block_size=spec.block_size if spec.paging else None,
+            divides_cache=paging.is_divided(spec),
+            conversations=int(paging.sequences_held(spec)) if spec.task.generates else 0,
+            cached_tokens=paging.running_tokens(spec),
             is_cut=is_cut,
             has_few_buckets=spec.few_buckets,
             spare_bytes_per_core=spare,
-            is_tight=spare < max(_GRAPH_MARGIN * footprint.graphs, 2 * _attention_scores(spec)),
+            is_tight=spare < memory_budget.margin(spec, footprint),
             pipeline_parallel_size=stages,
             layers_by_stage=spec.stages,
             token_ms=token_ms and round(token_ms, 1),
@@ -156,12 +177,3 @@ def _as_the_engine(spec: Spec, wanted: Wanted) -> Spec:
     named = environment.FRAMEWORK.get()
     user_args: dict[str, Any] = wanted.flags | {"override_neuron_config": {}}
     return sizing.sized(spec, user_args, [named] if named else _IN_MAIN_SDK, not versions.IS_V0)
-
-
-def _attention_scores(spec: Spec) -> int:
-    """Returns the bytes of one layer's scores on a core, for a chunk of the longest prompt.
-
-    This is the activation that grows with the length. A graph may hold less of it at a time.
-    """
-    heads = -(-ModelDims.of(spec.model).heads // spec.tp)
-    return heads * min(cache.DEFAULT_CHUNK, spec.max_len) * spec.max_len * 4

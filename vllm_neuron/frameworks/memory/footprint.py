@@ -54,13 +54,16 @@ class Estimator:
         ]
         self.estimates = self._by_stage[0]
         self._graphs: dict[tuple[object, ...], int] = {}
+        self._footprints: dict[tuple[object, ...], list[Footprint]] = {}
 
     def footprint(self, spec: Spec) -> Footprint:
         return max(self.by_stage(spec), key=lambda each: each.with_graphs)
 
     def by_stage(self, spec: Spec) -> list[Footprint]:
         """``spec`` may differ from the constructor's only in its length, slots and paging."""
-        return list(map(self._of_stage, self._by_stage, spec.by_stage()))
+        if (key := (spec.max_len, spec.slots, spec.paging)) not in self._footprints:
+            self._footprints[key] = list(map(self._of_stage, self._by_stage, spec.by_stage()))
+        return self._footprints[key]
 
     def _of_stage(self, estimates: list[MemoryEstimate], spec: Spec) -> Footprint:
         estimated = list(zip(estimates, (part for _, part in _models(spec)), strict=True))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.protocol import OwnFallback
@@ -10,11 +12,13 @@ from vllm_neuron.machine import interpreter
 from vllm_neuron.model.architecture import attends_itself
 
 COPIED_CACHE, DENSE_ATTENTION = "copied cache", "dense attention"
+# Sizing asks this often of the same shared model.
+_attends_itself = functools.lru_cache(maxsize=4)(attends_itself)
 
 
 def has_own_attention(spec: GraphSpec) -> bool:
     """Whether the model attends in its own code, which needs every row's keys in one tensor."""
-    return has_older_attention(spec) or attends_itself(prepared_meta_model(spec))
+    return has_older_attention(spec) or _attends_itself(prepared_meta_model(spec))
 
 
 def has_older_attention(spec: GraphSpec) -> bool:

@@ -1,0 +1,216 @@
+"""Chooses a paged cache's number of blocks, and whether the cores divide each block.
+
+Nothing here reads this machine's memory, unless the cache is on the host. So the machine that
+compiles and the one that serves come to the same sizes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from vllm_neuron import frameworks
+from vllm_neuron.builds.compiling import HOST_COPIES_OF_CACHE
+from vllm_neuron.device.spec import Paging, Spec
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
+from vllm_neuron.machine.instances import INSTANCES
+from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
+from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.settings import cache_groups, memory_budget, prebuilt
+from vllm_neuron.settings.memory_budget import MemoryBudget
+
+DEFAULT_BLOCK = 32
+_DEFAULT_CHUNK = 512
+HOST_SHARE = 0.8  # The weights may take this share of a host's memory while they load.
+# A core reads smaller pieces of a block slowly (foxl-ai/kiln, docs/neuron-notes.md at fc21e10).
+_LEAST_PIECE_BYTES = 2048
+_SHORT_SEQUENCE = 512
+_MOST_BLOCKS = 2**18  # vLLM keeps Python objects for each block, and this many take about 100 MB.
+
+
+def is_recurrent(checkpoint: Checkpoint) -> bool:
+    return checkpoint.task.generates and has_recurrent_layers(shared_meta_model(checkpoint))
+
+
+def is_divided(spec: Spec) -> bool:
+    """Whether the cores divide the cache, which a fallback may have switched off."""
+    return spec.divides_cache and frameworks.get(spec.framework).cache_sharers(spec.target) > 1
+
+
+def blocks_for(sequences: int, spec: Spec, user_args: Mapping[str, Any]) -> int:
+    """Returns how many blocks are needed for this many sequences of full length."""
+    first, further = _blocks_of_sequences(spec, user_args)
+    return with_reserve(first + (sequences - 1) * further)
+
+
+def with_reserve(usable: int) -> int:
+    """Returns how many blocks vLLM needs in order to hand out ``usable`` of them."""
+    # V1 reserves one null block, and V0 keeps a hundredth of its blocks free.
+    return usable + 1 + usable // 99
+
+
+def sequences_held(spec: Spec) -> float:
+    """Returns how many sequences of full length the cache holds, whether it is paged or not."""
+    if not spec.paging:
+        return spec.slots
+    first, further = _blocks_of_sequences(spec, {"max_num_batched_tokens": spec.paging.chunk})
+    return 1 + (spec.num_blocks - 1 - first) / further
+
+
+def running_tokens(spec: Spec) -> int:
+    """Returns how many of the running sequences' tokens the cache holds at once."""
+    return round(min(sequences_held(spec), spec.slots) * spec.max_len)
+
+
+def with_blocks(spec: Spec, blocks: int) -> Spec:
+    assert spec.paging
+    return replace(spec, paging=replace(spec.paging, num_blocks=blocks))
+
+
+def without_spare_blocks(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
+    """Returns the Spec with no more blocks than its running sequences can use."""
+    if not spec.paging:
+        return spec
+    return with_blocks(spec, min(spec.num_blocks, blocks_for(spec.slots, spec, user_args)))
+
+
+def forms(spec: Spec, user_args: Mapping[str, Any]) -> list[Spec]:
+    """Returns the Spec with each kind of paged cache that it can have, the copied one first.
+
+    A stored build allows only its own kind.
+    """
+    block = user_args.get("block_size", DEFAULT_BLOCK)
+    copied = laid_out(replace(spec, divides_cache=False), block, user_args)
+    if built := _built(user_args):
+        return [replace(copied, divides_cache=built.divides_cache).after(*built.fallbacks)]
+    sharers = frameworks.get(spec.framework).cache_sharers(copied.target)
+    if sharers == 1:
+        return [copied]
+    divided = replace(copied, divides_cache=True)
+    # A count of blocks is one of blocks of the default size.
+    if not {"block_size", "num_gpu_blocks_override"} & user_args.keys():
+        block = 2 * sharers
+        piece = _piece_bytes(laid_out(divided, block, user_args))
+        while block < DEFAULT_BLOCK or 0 < piece < _LEAST_PIECE_BYTES:
+            block, piece = 2 * block, 2 * piece
+        divided = laid_out(divided, block, user_args)
+    is_sound = block < spec.max_len and _piece_bytes(divided) >= _LEAST_PIECE_BYTES
+    return [copied, divided] if is_sound else [copied]
+
+
+def laid_out(spec: Spec, block: int, user_args: Mapping[str, Any]) -> Spec:
+    """Returns the Spec with blocks of this size, and with just enough of them for one sequence."""
+    chunk = user_args.get("max_num_batched_tokens", max(_DEFAULT_CHUNK, 2 * spec.slots))
+    single = replace(spec, paging=Paging(block, 0, min(chunk, spec.max_len)))
+    built = _built(user_args)
+    chosen = built.applied(single) if built else cache_groups.with_groups(single, user_args)
+    # In one group, a sequence usually takes fewer blocks, which are larger.
+    if user_args.get("num_gpu_blocks_override", math.inf) < blocks_for(1, chosen, user_args):
+        chosen = min(single, chosen, key=lambda each: blocks_for(1, each, user_args))
+    return with_blocks(chosen, blocks_for(1, chosen, user_args))
+
+
+def with_room(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
+    """Returns the Spec with the smallest cache for which its sizes make sense as defaults.
+
+    That holds one sequence of full length, and beside it a short one in each other slot, or else a
+    second one of full length.
+    """
+    first, further = _blocks_of_sequences(spec, user_args)
+    short = cache_groups.resting_blocks(spec, min(spec.max_len, _SHORT_SEQUENCE))
+    return with_blocks(spec, with_reserve(first + min(further, (spec.slots - 1) * short)))
+
+
+def filled(spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget) -> Spec:
+    """Returns the Spec with the user's number of blocks, or else with as many as fit and help."""
+    fewest, running = blocks_for(1, spec, user_args), blocks_for(spec.slots, spec, user_args)
+    if "num_gpu_blocks_override" not in user_args:
+        needed = min(running, memory.most_blocks(spec))
+        return with_blocks(spec, max(fewest, needed, _with_prefixes(spec, user_args, memory)[0]))
+    if (blocks := user_args["num_gpu_blocks_override"]) < fewest:
+        raise UnsupportedError(
+            f"{blocks} blocks of {spec.block_size} tokens cannot hold one sequence of "
+            f"max_model_len ({spec.max_len}). Raise --num-gpu-blocks-override to {fewest}, or "
+            "remove it."
+        )
+    return with_blocks(spec, blocks)
+
+
+def why_this_size(spec: Spec, user_args: Mapping[str, Any]) -> str:
+    """Says what decided the number of blocks that :func:`filled` chose."""
+    running = blocks_for(spec.slots, spec, user_args)
+    if spec.num_blocks < running:
+        return "all that fit, so long sequences may be preempted"
+    blocks, bound = _with_prefixes(spec, user_args, memory_budget.for_flags(spec, user_args))
+    enough = "enough for every sequence at full length"
+    return f"{enough}, and for prefixes {bound}" if blocks > running else enough
+
+
+def _with_prefixes(
+    spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget
+) -> tuple[int, str]:
+    """Returns how many blocks to have if the spare ones keep prefixes, and what limits that."""
+    if user_args.get("enable_prefix_caching") is False or is_recurrent(spec.model):
+        return 0, ""
+    running = blocks_for(spec.slots, spec, user_args)
+    bounds = {f"up to {_MOST_BLOCKS} blocks": _MOST_BLOCKS}
+    if "kv_cache_memory_bytes" in user_args:
+        bounds["up to --kv-cache-memory-bytes, if that fits"] = memory.most_blocks(spec)
+    elif spec.cpu:  # The host's memory is not ours alone.
+        return 0, ""
+    else:
+        held = memory.footprint(with_blocks(spec, running))
+        # If the graphs are larger than estimated, prefixes must not be what costs a second compile.
+        bounds["all the rest that safely fits"] = memory.most_blocks(spec, keeps_margin=True)
+        # A small model computes a prefix again quickly, and could otherwise have gigabytes of them.
+        bounds["as many bytes again as the model's weights take"] = memory.most_blocks(
+            spec, cache_bytes=held.cache + held.weights * spec.tp
+        )
+        # Tracing gets half of a host. The rest is for vLLM's processes and the compiler.
+        name, host = _smallest_host(spec.tp, held.weights * spec.tp)
+        bounds[f"as many as the host of {name} can trace"] = memory.most_blocks(
+            spec, cache_bytes=(host // 2 - held.weights) // HOST_COPIES_OF_CACHE
+        )
+        # AWS's recipes have no spare blocks, so nobody has shown that many cost its graphs nothing.
+        if spec.framework != STATIC:
+            bounds["as many again"] = 2 * running
+    bound = min(bounds, key=bounds.__getitem__)
+    return bounds[bound], bound
+
+
+def _blocks_of_sequences(spec: Spec, user_args: Mapping[str, Any]) -> tuple[int, int]:
+    """Returns the blocks of one sequence of full length, and those of each further one.
+
+    A layer with a window needs more blocks while a prompt is computed, and prompts can take turns.
+    """
+    length = spec.max_len + spec.lookahead
+    peak = cache_groups.peak_blocks(spec, user_args, length)
+    return peak, cache_groups.resting_blocks(spec, length)
+
+
+def _smallest_host(cores: int, weights: int) -> tuple[str, int]:
+    """Returns the name and the memory of the smallest instance on which the model could run."""
+    hosts = sorted((each.host_gib << 30, each.cores, name) for name, each in INSTANCES.items())
+    able = (each for each in hosts if each[1] >= cores and HOST_SHARE * each[0] >= weights)
+    size, _, name = next(able, hosts[-1])
+    return name, size
+
+
+def _built(user_args: Mapping[str, Any]) -> prebuilt.BuiltCache | None:
+    """A build's number of blocks means nothing without its groups and their division."""
+    return user_args.get(prebuilt.CACHE) if "num_gpu_blocks_override" in user_args else None
+
+
+def _piece_bytes(spec: Spec) -> int:
+    """Returns the least that a core holds of a block's keys or values, or 0 if none is divided."""
+    layers = [each for each in cache_layout(spec.target).attending if each.sharers > 1]
+    sizes = (
+        positions * heads * size * layer.cache.dtype.itemsize
+        for layer in layers
+        for positions, heads, size in (each.shape for each in layer.placements)
+    )
+    return min(sizes, default=0)
