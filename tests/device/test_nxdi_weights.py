@@ -108,6 +108,6 @@ def test_the_8_bit_checkpoints_that_nxdi_writes_pass(
     }
     model = models.get(model_type, tie_word_embeddings=True)
     spec = make_spec(NXDI, model, overrides=overrides)
-    importlib.import_module("vllm_neuron.frameworks.nxdi.load").quantize(spec, path)
+    importlib.import_module("vllm_neuron.frameworks.nxdi.load").quantize(spec.target, path)
     assert any(tmp_path.iterdir())
     audit(spec)

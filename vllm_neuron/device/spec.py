@@ -265,6 +265,7 @@ class GraphSpec(_Settings):
         sampling = "host" if is_plain and self.sampling == "host" else "device"
         alone = replace(self.unfused(), paging=None, lookahead=0, lora=None, quantization=None)
         alone = replace(alone, cache_dtype=None, takes_images=False, takes_prompt_embeds=False)
+        alone = replace(alone, divides_cache=False)  # Its collectives would slow every draft.
         return replace(alone, model=self.draft, sampling=sampling, overrides=overrides)
 
 
