@@ -18,7 +18,7 @@ from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import Lora, Paging
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.registry import STATIC
-from vllm_neuron.frameworks.static.graph import builder, shapes, weights
+from vllm_neuron.frameworks.static.graph import builder, decode_buckets, shapes, weights
 from vllm_neuron.frameworks.static.graph.attention import choice, layout, paged
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
@@ -40,7 +40,7 @@ def newer(*values):
 @pytest.fixture(autouse=True)
 def short_pages(monkeypatch):
     monkeypatch.setattr(layout, "_PAGE", 8)
-    monkeypatch.setattr(shapes, "_SHORTEST_DECODE", 32)
+    monkeypatch.setattr(decode_buckets, "_SHORTEST", 32)
 
 
 def with_groups(spec, block=4):
@@ -157,7 +157,7 @@ def test_a_decode_lists_only_live_pages(llama):
 
 
 def test_rows_that_outgrow_the_longest_list_take_two_calls(llama, monkeypatch):
-    monkeypatch.setattr(shapes, "_LONGEST_LIST", 64)
+    monkeypatch.setattr(decode_buckets, "_LONGEST_LIST", 64)
     spec = with_groups(make_spec(STATIC, llama, max_len=96, slots=3))
     with traced(spec) as device:
         Pool(device, spec, llama).converse()

@@ -21,7 +21,7 @@ MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 
 
-def _text(model_type, *sizes, **others):
+def text_config(model_type, *sizes, **others):
     sizes = dict(zip(_NAMES.split(), sizes, strict=False))
     return {"model_type": model_type, "max_position_embeddings": 32768, **sizes, **others}
 
@@ -30,9 +30,9 @@ def _with_vision(model_type, text, **tower):
     return {"model_type": model_type, "text_config": text, "vision_config": tower}
 
 
-_LLAMA_70B = _text("llama", 8192, 28672, 80, 64, 8, vocab_size=128256)
+_LLAMA_70B = text_config("llama", 8192, 28672, 80, 64, 8, vocab_size=128256)
 _QWEN_27B = _with_vision(
-    "qwen3_5", _text("qwen3_5_text", 5120, 17408, 64, 24, 4, linear_num_value_heads=48)
+    "qwen3_5", text_config("qwen3_5_text", 5120, 17408, 64, 24, 4, linear_num_value_heads=48)
 )
 _GEMMA_4 = {
     "attention_k_eq_v": True,
@@ -56,46 +56,47 @@ _NEMOTRON = {
     "num_key_value_heads": 2,
 }
 CHECKPOINTS = {
-    "meta-llama/Llama-3.2-1B": _text(
+    "meta-llama/Llama-3.2-1B": text_config(
         "llama", 2048, 8192, 16, 32, 8, vocab_size=128256, tie_word_embeddings=True
     ),
-    "meta-llama/Llama-3.1-8B": _text("llama", 4096, 14336, 32, 32, 8, vocab_size=128256),
+    "meta-llama/Llama-3.1-8B": text_config("llama", 4096, 14336, 32, 32, 8, vocab_size=128256),
     "meta-llama/Llama-3.1-70B-Instruct": _LLAMA_70B,
     "meta-llama/Llama-4-Scout-17B-16E": _with_vision(
-        "llama4", _text("llama4_text", rope_scaling={"rope_type": "linear", "factor": 16.0})
+        "llama4", text_config("llama4_text", rope_scaling={"rope_type": "linear", "factor": 16.0})
     ),
-    "mistralai/Mixtral-8x7B-v0.1": _text("mixtral", 4096, 14336, 32, 32, 8, vocab_size=32000),
+    "mistralai/Mixtral-8x7B-v0.1": text_config("mixtral", 4096, 14336, 32, 32, 8, vocab_size=32000),
     "mistralai/Devstral-Small-2-24B-Instruct-2512": _with_vision(
-        "mistral3", _text("ministral3", 5120, 32768, 40)
+        "mistral3", text_config("ministral3", 5120, 32768, 40)
     )
     | {"quantization_config": {"quant_method": "fp8"}},
-    "Qwen/Qwen3-8B": _text("qwen3", 4096, 12288, 36, 32, 8),
-    "Qwen/Qwen3-32B-FP8": _text("qwen3", 5120, 25600, 64, 64, 8) | FP8,
-    "Qwen/Qwen3-30B-A3B": _text(
+    "Qwen/Qwen3-8B": text_config("qwen3", 4096, 12288, 36, 32, 8),
+    "Qwen/Qwen3-32B-FP8": text_config("qwen3", 5120, 25600, 64, 64, 8) | FP8,
+    "Qwen/Qwen3-30B-A3B": text_config(
         "qwen3_moe", 2048, 6144, 48, 32, 4, head_dim=128, norm_topk_prob=True, num_experts=128
     ),
-    "Qwen/Qwen3-Next-80B-A3B-Thinking": _text("qwen3_next"),
+    "Qwen/Qwen3-Next-80B-A3B-Thinking": text_config("qwen3_next"),
     "Qwen/Qwen3.5-27B": _QWEN_27B,
-    "Qwen/Qwen3.5-35B-A3B": _with_vision("qwen3_5_moe", _text("qwen3_5_moe_text")),
+    "Qwen/Qwen3.5-35B-A3B": _with_vision("qwen3_5_moe", text_config("qwen3_5_moe_text")),
     "nvidia/Qwen3.6-27B-NVFP4": _QWEN_27B | NVFP4,
     "google/gemma-3-27b-it": _with_vision(
         "gemma3",
-        _text("gemma3_text", 5376, 21504, 62, 32, 16, head_dim=128, sliding_window=1024),
+        text_config("gemma3_text", 5376, 21504, 62, 32, 16, head_dim=128, sliding_window=1024),
         **_SIGLIP,
     ),
     "google/gemma-4-26B-A4B": _with_vision(
-        "gemma4", _text("gemma4_text", 2816, 2112, 30, 16, 8, **_GEMMA_4)
+        "gemma4", text_config("gemma4_text", 2816, 2112, 30, 16, 8, **_GEMMA_4)
     ),
-    "openai/gpt-oss-20b": _text("gpt_oss", num_hidden_layers=24, num_local_experts=32) | MXFP4,
-    "openai/gpt-oss-120b": _text("gpt_oss") | MXFP4,
-    "deepseek-ai/DeepSeek-V2-Lite": _text(
+    "openai/gpt-oss-20b": text_config("gpt_oss", num_hidden_layers=24, num_local_experts=32)
+    | MXFP4,
+    "openai/gpt-oss-120b": text_config("gpt_oss") | MXFP4,
+    "deepseek-ai/DeepSeek-V2-Lite": text_config(
         "deepseek_v2", 2048, 10944, 27, 16, 16, q_lora_rank=None, **_DEEPSEEK
     ),
-    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": _text("nemotron_h", **_NEMOTRON),
-    "ibm-granite/granite-3.3-8b-instruct": _text(
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": text_config("nemotron_h", **_NEMOTRON),
+    "ibm-granite/granite-3.3-8b-instruct": text_config(
         "granite", 4096, 12800, 40, 32, 8, vocab_size=49159, tie_word_embeddings=True
     ),
-    "microsoft/Phi-4-mini-instruct": _text(
+    "microsoft/Phi-4-mini-instruct": text_config(
         "phi3", 3072, 8192, 32, 24, 8, vocab_size=200064, tie_word_embeddings=True
     ),
 }

@@ -15,8 +15,8 @@ _BASIS = (
     "hosts are not counted."
 )
 _WITH_EXPERTS = (
-    " This model has experts, for which the estimate is poor: published steps took from half to "
-    "many times as long, so measure it before you rely on it."
+    " This model has experts, for which the estimate is poor: three published steps took 0.7 to "
+    "1.6 times as long, and gathers of 8-bit experts have taken many times as long."
 )
 
 

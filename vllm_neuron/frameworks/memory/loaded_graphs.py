@@ -8,11 +8,12 @@ they scale to other models is our estimate.
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 
@@ -23,7 +24,10 @@ _INSTRUCTION_BYTES = 64
 # experts took 2 MiB of code in a decode, and about 3 and 5 MiB in prefills of 256 and 512 tokens. A
 # dense layer took 32,000 instructions for 512 tokens. Its decode was not measured; we take half.
 _WITH_EXPERTS, _DENSE = (32_000, 100), (16_000, 32)
-_MOST_INSTRUCTIONS = 5_000_000  # The compiler refuses a graph with more.
+MOST_INSTRUCTIONS = 5_000_000  # The compiler refuses a graph with more.
+# One instruction multiplies a tile of this many cached values by at most this many queries. We take
+# it that the tile's gather and its share of the softmax need two more.
+_TILE_VALUES, _TILE_QUERIES, _TILE_INSTRUCTIONS = 128 * 128, 512, 3
 _RINGS_PER_CODE = 0.25  # The spill rings took from 3% to 39% as much as the code.
 # The largest scratchpad was 0.31, 0.5 and 1 GiB for prefills of 256, 512 and 1,024 tokens. We take
 # the least of those, and add one layer's activations.
@@ -31,6 +35,21 @@ _LEAST_SCRATCHPAD = int(0.3 * 2**30)
 # Past these, attention is taken to work in tiles, as ours and the libraries' kernels do.
 _MOST_QUERIES, _MOST_KEYS = 2048, 8192
 _LAYER = re.compile(r"\.\d+\.")
+
+
+class CacheRead(NamedTuple):
+    """How one attention layer of the static graphs reads its cache."""
+
+    key_heads: int  # On one core.
+    head_values: int  # Of one head's key and value together.
+    window: int  # The most positions that a token sees, or 0 if it sees all.
+    sharers: int  # The cores that divide its positions. A prefill gathers them all.
+
+    def values(self, graph: Bucket) -> int:
+        """Returns how many cached values a core attends to in one call."""
+        seen = min(graph.context_len, self.window + graph.width if self.window else math.inf)
+        sharers = self.sharers if graph.kind in ("decode", "verify") else 1
+        return graph.batch * int(seen) * self.key_heads * self.head_values // sharers
 
 
 @dataclass(frozen=True)
@@ -42,6 +61,7 @@ class Layers:
     heads: int
     width: int  # The values that a token has at once in a layer, apart from its experts.
     experts_width: int  # The outputs of the first projections of all of a layer's experts.
+    reads: tuple[CacheRead, ...] = ()  # They are known only for the static graphs.
 
     @classmethod
     def of(cls, parameters: Iterable[tuple[str, Any]], hidden: int, heads: int, tp: int) -> Layers:
@@ -63,12 +83,18 @@ class Layers:
             experts_width=2 * max(experts.values(), default=0) // (3 * hidden * tp),
         )
 
-    def code_bytes(self, graph: Bucket) -> int:
-        """Returns the bytes of a graph's code and spill rings."""
+    def instructions(self, graph: Bucket) -> int:
         tokens = graph.batch * graph.width
         kinds = (self.dense, _DENSE), (self.with_experts, _WITH_EXPERTS)
         instructions = sum(count * (fixed + each * tokens) for count, (fixed, each) in kinds)
-        code = min(instructions, _MOST_INSTRUCTIONS) * _INSTRUCTION_BYTES
+        for read in self.reads:
+            passes = math.ceil(graph.width * self.heads / read.key_heads / _TILE_QUERIES)
+            instructions += read.values(graph) // _TILE_VALUES * passes * _TILE_INSTRUCTIONS
+        return instructions
+
+    def code_bytes(self, graph: Bucket) -> int:
+        """Returns the bytes of a graph's code and spill rings."""
+        code = min(self.instructions(graph), MOST_INSTRUCTIONS) * _INSTRUCTION_BYTES
         return int(code * (1 + _RINGS_PER_CODE))
 
     def scratchpad_bytes(
@@ -76,12 +102,16 @@ class Layers:
     ) -> int:
         """Returns the scratchpad that a graph needs.
 
-        All layers together copy ``gathered_per_token`` bytes of each cached position that they
-        attend to, and each runs ``expert_tokens`` tokens through every expert.
+        It holds the cache that one layer gathers. Without ``reads``, that is an even share of
+        ``gathered_per_token`` bytes for each position. Each layer runs ``expert_tokens`` tokens
+        through every expert.
         """
         values = graph.batch * graph.width * self.width + expert_tokens * self.experts_width
         keys = min(max(graph.context_len, graph.width), _MOST_KEYS)
         scores = graph.batch * self.heads * min(graph.width, _MOST_QUERIES) * keys * 4
         gathered = graph.batch * graph.context_len * gathered_per_token
-        layers = max(self.dense + self.with_experts, 1)
-        return _LEAST_SCRATCHPAD + values * itemsize + scores + gathered // layers
+        gathered //= max(self.dense + self.with_experts, 1)
+        if self.reads:  # The static graphs also make one mask for the whole context, in float32.
+            mask = graph.batch * graph.width * graph.context_len * 4
+            gathered = mask + max(each.values(graph) for each in self.reads) * itemsize
+        return _LEAST_SCRATCHPAD + values * itemsize + scores + gathered

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate, sampler_state_bytes
-from vllm_neuron.frameworks.memory.loaded_graphs import Layers
+from vllm_neuron.frameworks.memory.loaded_graphs import CacheRead, Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static import support
+from vllm_neuron.frameworks.static.graph.attention.layout import PlacedLayer
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.layers import int8
 from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
@@ -32,13 +34,15 @@ class StaticEstimate(MemoryEstimate):
         )
         if part.task.generates:
             layers = cache_layout(part).attending
+            reads = tuple(map(_cache_read, layers))
             self.per_token = sum(each.cache.bytes_per_token // each.sharers for each in layers)
         else:  # On a core its activations are in the scratchpad. On the host they count as a layer.
+            reads = ()
             self.per_token = self._shape.kv_heads * self._shape.cached_width * size * part.cpu
         self._adapters = _adapters(plan, part, is_owned)
         held = (pair for pair in self._model.named_parameters() if is_owned(pair[0]))
         hidden = self._model.config.get_text_config().hidden_size
-        self.layers = Layers.of(held, hidden, self._shape.heads, part.tp)
+        self.layers = replace(Layers.of(held, hidden, self._shape.heads, part.tp), reads=reads)
 
     def cache(self, part: GraphSpec) -> int:
         if not part.task.generates:
@@ -64,6 +68,12 @@ class StaticEstimate(MemoryEstimate):
     def slot_cache_positions(self, part: GraphSpec) -> int:
         """Only a pooling model asks, whose activations count as its cache in CPU mode."""
         return max(each.rows * each.width for each in PoolerShapes(part).batches)
+
+
+def _cache_read(layer: PlacedLayer) -> CacheRead:
+    (heads, key), (_, value) = layer.cache.shapes
+    window = layer.cache.locality.size if layer.is_local else 0
+    return CacheRead(heads, key + value, window, layer.sharers)
 
 
 def _weights(model: Any, plan: Plan, part: GraphSpec) -> Iterator[tuple[str, int]]:

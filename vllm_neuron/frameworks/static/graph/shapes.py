@@ -4,29 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.frameworks.static.graph import decode_buckets
 from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.attention.metadata import MetadataBuilder
 from vllm_neuron.frameworks.static.graph.layer_caches import SLOT_BLOCK, cache_layout
-from vllm_neuron.frameworks.static.graph.layers import moe
-from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
-from vllm_neuron.machine.hardware import CORE_BYTES
-from vllm_neuron.model.architecture import experts_per_token
 
 # Longer prompts run in pieces, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
 _TILE, _CPU_STEP = 128, 4
 # On a CPU, reading the weights for one more call takes as long as computing this many positions.
 _CALL_COST = 24
-_SHORTEST_DECODE = 512  # A shorter span would save too little time to be worth another graph.
-_FEW_ROWS = 4  # On Trn1, fewer rows than this gathered their experts no faster.
-# The most positions in a list of pages, unless one row has more. A graph's scratchpad holds a
-# layer's share of them, and a call that reads this many gains little from more.
-_LONGEST_LIST = 2**20
+_LONG_CONTEXT = 16384
 _PACKED_PROMPTS = 4  # A compiled graph takes up to this many short prompts in one call.
 
 
@@ -67,7 +60,6 @@ class GraphShapes:
         # The most tokens that a Row may have in a decode: its own token and the drafts.
         self.verify_width = spec.lookahead + 1
         self._is_cpu = spec.cpu
-        model = prepared_meta_model(spec)
         self._has_head, self.is_paged = spec.is_last_stage, choice.decodes_over_pages(spec)
         self._layout = cache_layout(spec)
         self._metadata = MetadataBuilder(self._layout, scratch_block(spec))
@@ -94,21 +86,22 @@ class GraphShapes:
 
         self.widths = sorted(set(map(_in_tiles, spec.prefill_buckets or sizes(_TILE, longest, 4))))
         self.scoring_widths = [_in_tiles(spec.scoring_width or min(_TILE, slot_length))]
-        self._prefill_context_lens = context_lens(sizes(_TILE, slot_length, 4))
-        # Short decodes and scoring get few graphs, which leaves room for the graphs of a small
-        # batch, and for one that takes several short prompts.
+        # The graphs of a long context take much of a core's memory, and its shortest saves little.
+        shortest = _TILE if slot_length <= _LONG_CONTEXT else _LONGEST_PREFILL
+        self._prefill_context_lens = context_lens(sizes(shortest, slot_length, 4))
         self._scoring_context_lens = self._prefill_context_lens[::-2][::-1]
-        full = context_lens(spec.decode_buckets or sizes(_SHORTEST_DECODE, slot_length))
-        self._decode_context_lens = {spec.slots: full}
-        if slot_length > _TILE and not spec.few_buckets:
-            self._decode_context_lens = _decode_context_lens(spec, model, full)
-            width, batch = self.widths[0], min(spec.slots, _PACKED_PROMPTS)
-            if spec.prefill_buckets:  # No graph may be larger than the longest that was chosen.
-                batch = min(batch, self.widths[-1] // width)
-            if batch > 1 and width <= _TILE:
-                self._packed = Graph("prefill", batch, width, round_up(width, self.block))
+        width, batch = self.widths[0], min(spec.slots, _PACKED_PROMPTS)
+        if spec.prefill_buckets:  # No graph may be larger than the longest that was chosen.
+            batch = min(batch, self.widths[-1] // width)
+        if batch > 1 and width <= _TILE < slot_length and not spec.few_buckets:
+            self._packed = Graph("prefill", batch, width, round_up(width, self.block))
         if self.is_paged:
-            self._decode_context_lens = self._list_lengths(spec, model)
+            row = min(spec.max_len, self._metadata.longest_read(self.verify_width) or spec.max_len)
+            self._decode_context_lens = decode_buckets.paged(spec, self._layout, row)
+            smaller = list(self._decode_context_lens)[:-1]
+            self._gathering = {at for at in smaller if decode_buckets.gathers_experts(spec, at)}
+        else:
+            self._decode_context_lens = decode_buckets.dense(spec, self.block)
 
     def decodes(self, rows: Sequence[Row]) -> list[tuple[Graph, Sequence[Row]]]:
         """Returns the calls that decode or verify these Rows, each with its cheapest graph.
@@ -119,12 +112,8 @@ class GraphShapes:
         kind, by_batch = "verify" if width > 1 else "decode", self._decode_context_lens
         if not self.is_paged:
             batch = fit(list(by_batch), len(rows))
-            return [
-                (
-                    Graph(kind, batch, width, fit(by_batch[batch], self.context_len(rows, batch))),
-                    rows,
-                )
-            ]
+            context_len = fit(by_batch[batch], self.context_len(rows, batch))
+            return [(Graph(kind, batch, width, context_len), rows)]
         holding = [
             Graph(kind, batch, width, fit(lens, needed))
             for batch, lens in by_batch.items()
@@ -151,7 +140,12 @@ class GraphShapes:
             return Graph(
                 "score", 1, fit(self.scoring_widths, count), fit(self._scoring_context_lens, end)
             )
-        return Graph("prefill", 1, fit(self.widths, count), fit(self._prefill_context_lens, end))
+        context_lens = self._prefill_context_lens
+        if (
+            count > _TILE and not self._is_cpu
+        ):  # Only its rounding to blocks lets a tile hold these.
+            end = min(max(end, round_up(_TILE, self.block) + 1), context_lens[-1])
+        return Graph("prefill", 1, fit(self.widths, count), fit(context_lens, end))
 
     def shared_prefill(self, rows: Sequence[Row], scores: bool) -> Graph | None:
         """Returns a graph that prefills all these Rows in one call, if that is worth it."""
@@ -201,36 +195,6 @@ class GraphShapes:
             by_shapes.setdefault(shape, graph)
         return list(by_shapes.values())
 
-    def _list_lengths(self, spec: GraphSpec, model: Any) -> dict[int, list[int]]:
-        """Returns the context_lens of each batch size of the paged backend, both ascending."""
-        page = self._layout.page_size
-        row = min(spec.max_len, self._metadata.longest_read(self.verify_width) or spec.max_len)
-        row = round_up(row, page)
-        # Only rows that share a prefix can list more than a core has room for.
-        most = max(min(_LONGEST_LIST, CORE_BYTES // max(self._layout.bytes_per_token, 1)), row)
-
-        def lens(batch: int, sizes: Sequence[int]) -> list[int]:
-            longest = min(row, round_up(-(-most // batch), page))
-            return covering([round_up(size, page) for size in sizes], longest)
-
-        def from_(smallest: int, factor: int) -> list[int]:
-            return [] if spec.few_buckets else geometric_buckets(min(smallest, row), row, factor)
-
-        *smaller, whole = self._decode_context_lens
-        by_batch = {whole: lens(whole, spec.decode_buckets or from_(_SHORTEST_DECODE, 2))}
-        self._gathering = {each for each in smaller if _gathers_experts(model, each)}
-        for batch in smaller:
-            if (
-                spec.stages and batch == smaller[-1]
-            ):  # This is the batch that a pipeline mostly runs.
-                by_batch = {whole: by_batch[whole][-1:]}
-                by_batch[batch] = lens(batch, spec.decode_buckets or from_(_SHORTEST_DECODE, 2))
-            elif batch in self._gathering or self._layout.bytes_per_slot:
-                by_batch[batch] = lens(batch, from_(_SHORTEST_DECODE * (4 if batch == 1 else 1), 4))
-            else:  # Further rows cost little, so it needs only lists shorter than a full batch's.
-                by_batch[batch] = lens(batch, from_(_SHORTEST_DECODE // 2, 4))[:2]
-        return dict(sorted(by_batch.items()))
-
     def _read_bytes(self, graph: Graph) -> tuple[int, ...]:
         """Orders graphs by what they read. Gathering fewer experts outweighs any cache."""
         row = graph.context_len * self._layout.bytes_per_token + 2 * self._layout.bytes_per_slot
@@ -255,23 +219,3 @@ def scratch_block(spec: GraphSpec) -> int:
 def _in_tiles(width: int) -> int:
     """A core works on 128 tokens at a time, and is slow on a last tile that is partly full."""
     return round_up(width, _TILE) if width > _TILE else width
-
-
-def _decode_context_lens(spec: GraphSpec, model: Any, full: list[int]) -> dict[int, list[int]]:
-    """Returns the spans of each batch size, in ascending order. The largest batch has ``full``."""
-    fewer = full[::-2][:2][::-1]
-    context_lens = {max(spec.slots // 4, 1): fewer, spec.slots: full}
-    if spec.stages:  # Each stage works on a share of the sequences at a time.
-        context_lens = {spec.slots: full[-1:], -(-spec.slots // spec.steps_in_flight): full}
-    # A lone row gets graphs of its own if it then reads far fewer experts.
-    small = min(context_lens)
-    if _gathers_experts(model, 1) and not (small <= _FEW_ROWS and _gathers_experts(model, small)):
-        context_lens[1] = fewer
-    return dict(sorted(context_lens.items()))
-
-
-def _gathers_experts(model: Any, rows: int) -> bool:
-    block = next(filter(moe.is_stacked, model.modules()), None)
-    if not (block and block.method is moe.Method.FASTEST):
-        return False
-    return moe.gathering_wins(rows * experts_per_token(model.config), block.num_experts)

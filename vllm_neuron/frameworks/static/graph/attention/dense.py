@@ -76,7 +76,9 @@ class DenseAttention:
         # Query heads that share a key head are treated as extra positions of one head, so that the
         # keys need not be copied.
         query = query.reshape(batch, -1, group * width, size)
-        if width > 1 and group > 1:
+        is_long = width >= _SHORTEST_TILED and key.shape[2] > TILE
+        is_tiled = self._cache.is_traced and batch == 1 and is_long
+        if width > 1 and group > 1 and not is_tiled:  # A long mask's copies could take gigabytes.
             mask = mask.repeat(1, 1, group, 1)
         if scoring.softcap is None and scoring.sinks is None and not self._cache.is_traced:
             mixed = torch.nn.functional.scaled_dot_product_attention(
@@ -87,7 +89,7 @@ class DenseAttention:
         mask = mask.expand(-1, key.shape[1] if batch > 1 else 1, -1, -1)
         query, key, value, mask = (each.flatten(0, 1) for each in (query, key, value, mask))
         sink = None if scoring.sinks is None else _sink_column(scoring.sinks, batch, group, width)
-        if self._cache.is_traced and width >= _SHORTEST_TILED and key.shape[1] > TILE:
+        if is_tiled:
             mixed = _attend_in_tiles(query, key, value, mask, scoring, sink)
         else:
             scores = scoring.of(query, key) + mask
@@ -112,7 +114,7 @@ def _attend_in_tiles(
     scoring: Scoring,
     sink: Tensor | None,
 ) -> Tensor:
-    """Keeps a running softmax over the tiles, as flash attention does."""
+    """Keeps a running softmax over the tiles, as flash attention does. All heads have one mask."""
     # The peak starts finite, so that a tile which is wholly masked gives zeros and not NaN.
     peak = query.new_full((*query.shape[:-1], 1), -1e30, dtype=torch.float32)
     total = mixed = torch.zeros_like(peak)
@@ -120,7 +122,8 @@ def _attend_in_tiles(
         peak, total = sink.float(), torch.ones_like(peak)
     tiles = key.split(TILE, 1), value.split(TILE, 1), mask.split(TILE, 2)
     for keys, values, masks in zip(*tiles, strict=True):
-        scores = (scoring.of(query, keys) + masks).float()
+        scores = scoring.of(query, keys)
+        scores = (scores.reshape(-1, *masks.shape[1:]) + masks).reshape(scores.shape).float()
         new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
         weights, decay = (scores - new_peak).exp(), (peak - new_peak).exp()
         earlier = total * decay

@@ -1,0 +1,84 @@
+"""Chooses the batch sizes of the compiled decode graphs, and the context lengths of each.
+
+Both come in ascending order. Every graph's code takes memory that the cache could have had, so only
+the batch that mostly runs gets a length for every power of two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from vllm_neuron.device.buckets import covering, geometric_buckets, round_up
+from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout
+from vllm_neuron.frameworks.static.graph.layers import moe
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.machine.hardware import CORE_BYTES
+from vllm_neuron.model.architecture import experts_per_token
+
+_TILE = 128
+_SHORTEST = 512  # A shorter context would save too little time to be worth another graph.
+_FEW_ROWS = 4  # On Trn1, fewer rows than this gathered their experts no faster.
+# The most positions in a list of pages, unless one row has more. A graph's scratchpad holds a
+# layer's share of them, and a call that reads this many gains little from more.
+_LONGEST_LIST = 2**20
+
+
+def dense(spec: GraphSpec, block: int) -> dict[int, list[int]]:
+    """Returns the lengths by batch size, for graphs in which every row reads equally much."""
+    longest = round_up(spec.max_len, block)
+    full = _rounded(spec.decode_buckets or _ladder(spec, _SHORTEST, longest), block, longest)
+    batches, usual = _batches(spec, longest)
+    return dict.fromkeys(batches, full[::-2][:2][::-1]) | {spec.slots: full[-1:]} | {usual: full}
+
+
+def paged(spec: GraphSpec, layout: CacheLayout, longest_row: int) -> dict[int, list[int]]:
+    """Returns the lengths by batch size, for graphs whose rows share one list of pages."""
+    page, row = layout.page_size, round_up(longest_row, layout.page_size)
+    # Only rows that share a prefix can list more than a core has room for.
+    most = max(min(_LONGEST_LIST, CORE_BYTES // max(layout.bytes_per_token, 1)), row)
+    batches, usual = _batches(spec, round_up(spec.max_len, layout.block_size))
+
+    def lengths(batch: int) -> list[int]:
+        longest = min(row, round_up(-(-most // batch), page))
+        if batch == usual:
+            return _rounded(spec.decode_buckets or _ladder(spec, _SHORTEST, row), page, longest)
+        if batch == spec.slots:
+            return [longest]
+        if gathers_experts(spec, batch) or layout.bytes_per_slot:
+            shortest = _SHORTEST * (4 if batch == 1 else 1)
+            return _rounded(_ladder(spec, shortest, row, 4), page, longest)
+        # Further rows cost little, so this batch needs only lists shorter than a full batch's.
+        return _rounded(_ladder(spec, _SHORTEST // 2, row, 4), page, longest)[:2]
+
+    return {batch: lengths(batch) for batch in batches}
+
+
+def gathers_experts(spec: GraphSpec, rows: int) -> bool:
+    model = prepared_meta_model(spec)
+    block = next(filter(moe.is_stacked, model.modules()), None)
+    if not (block and block.method is moe.Method.FASTEST):
+        return False
+    return moe.gathering_wins(rows * experts_per_token(model.config), block.num_experts)
+
+
+def _batches(spec: GraphSpec, longest: int) -> tuple[list[int], int]:
+    """Returns the batch sizes, and the one that mostly runs."""
+    if longest <= _TILE or spec.few_buckets:
+        return [spec.slots], spec.slots
+    small, usual = max(spec.slots // 4, 1), spec.slots
+    if spec.stages:  # Each stage works on a share of the sequences at a time.
+        small = usual = -(-spec.slots // spec.steps_in_flight)
+    batches = {small, spec.slots}
+    # A lone row gets graphs of its own if it then reads far fewer experts.
+    if gathers_experts(spec, 1) and not (small <= _FEW_ROWS and gathers_experts(spec, small)):
+        batches.add(1)
+    return sorted(batches), usual
+
+
+def _ladder(spec: GraphSpec, shortest: int, longest: int, factor: int = 2) -> list[int]:
+    return [] if spec.few_buckets else geometric_buckets(shortest, longest, factor)
+
+
+def _rounded(sizes: Sequence[int], unit: int, longest: int) -> list[int]:
+    return covering([round_up(size, unit) for size in sizes], longest)
