@@ -32,7 +32,7 @@ from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph.attention.choice import COPIED_CACHE, DENSE_ATTENTION
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.frameworks.static.memory import StaticEstimate
-from vllm_neuron.settings import cache, paging, sizing
+from vllm_neuron.settings import memory_budget, paging, sizing
 
 CORES, SLOTS, LENGTH, LONGEST = 24, 32, 32768, 131072
 _GIB = 2**30
@@ -100,7 +100,7 @@ def times(spec: Spec, limit: Limit) -> Iterator[list[Any]]:
 
 def capacity(name: str, limit: Limit, spec: Spec) -> list[Any]:
     """The engine is asked for as many sequences as the limit holds, which counts no graphs."""
-    room = cache.budget(spec, {}) * CORES - limit.weight_bytes
+    room = memory_budget.budget(spec, {}) * CORES - limit.weight_bytes
     most = room // limit.conversation_bytes(LENGTH)
     full = sized(name, LENGTH, most)
     held = int(min(paging.sequences_held(full), full.slots))
