@@ -18,7 +18,10 @@ from tests.support.engines import configure, variables
 from tests.support.models import LLAMA_8B, Model
 from vllm_neuron.cli import padding
 from vllm_neuron.cli.compile import resolved
+from vllm_neuron.cli.plan import choosing, reading
 from vllm_neuron.cli.plan.choosing import HAS_PIPELINES
+from vllm_neuron.cli.plan.options import Option, Sizer
+from vllm_neuron.machine.instances import INSTANCES
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.settings.precision import weight_type
@@ -27,6 +30,7 @@ from vllm_neuron.settings.resolve import spec_of
 NEEDS_V1 = pytest.mark.skipif(sdk.IS_V0, reason="needs replicas and a paged cache")
 NEEDS_PIPELINES = pytest.mark.skipif(not HAS_PIPELINES, reason="needs vLLM 0.16")
 WIDE = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128}
+SHORT_OF_MEMORY = {"preemption", "device_memory"}
 MIXTRAL = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "vocab_size": 32000}
 
 
@@ -70,6 +74,8 @@ def assert_same(config, chosen):
         "max_model_len": config.model_config.max_model_len,
         "max_num_seqs": config.scheduler_config.max_num_seqs,
         "num_blocks": spec.paging and config.cache_config.num_gpu_blocks_override,
+        "block_size": spec.paging and config.cache_config.block_size,
+        "divides_cache": spec.divides_cache,
         "weight_type": spec.overrides.get("quantization_dtype", weight_type(spec)),
         "weight_bytes_per_core": footprint.weights,
         "cache_bytes_per_core": footprint.cache,
@@ -91,7 +97,9 @@ def test_sizes_and_the_floor(run, llama_8b):
     # 8,030,261,248 parameters; keys and values of 32 layers and one head of 128.
     assert degrees[8]["weight_bytes_per_core"] == pytest.approx(8_030_261_248 * 2 / 8, rel=1e-3)
     assert degrees[8]["cached_tokens"] == 8192 * 8
-    assert degrees[8]["cache_bytes_per_core"] == pytest.approx(2 * 32 * 128 * 2 * 8192 * 8, 0.02)
+    held = degrees[8]["conversations"] // degrees[8]["replicas"]
+    assert held == (8 if sdk.IS_V0 else 16)  # NxDI's paged cache keeps as much again of prefixes.
+    assert degrees[8]["cache_bytes_per_core"] == pytest.approx(2 * 32 * 128 * 2 * 8192 * held, 0.02)
     assert degrees[8]["floor_ms"] == pytest.approx((1.87 + 1) / 410 * 1e3, abs=0.05)
     assert plan["status"] == 0 and plan["command"] in plan["text"]
 
@@ -101,15 +109,16 @@ def test_sizes_and_the_floor(run, llama_8b):
     [
         ({}, "inf2.xlarge", {"host_memory"}),
         ({}, "inf2.24xlarge --goal throughput", set()),
-        ({"num_hidden_layers": 56}, "inf2.8xlarge", {"cut", "device_memory"}),
-        ({"num_hidden_layers": 80, **published.FP8}, "inf2.8xlarge", {"8_bits", "cut"}),
+        ({"num_hidden_layers": 62}, "inf2.8xlarge", {"cut", *SHORT_OF_MEMORY}),
+        ({"num_hidden_layers": 80, **published.FP8}, "inf2.8xlarge", {"8_bits", *SHORT_OF_MEMORY}),
+        ({}, "inf2.8xlarge --max-model-len 32768 --max-num-seqs 16", SHORT_OF_MEMORY),
         (
-            {},
-            "inf2.8xlarge --max-model-len 32768 --max-num-seqs 16",
-            {"preemption", "device_memory"},
+            {"num_hidden_layers": 16, "num_key_value_heads": 1, "head_dim": 1024},
+            "inf2.24xlarge --max-model-len 131072 --max-num-seqs 64",
+            SHORT_OF_MEMORY,
         ),
     ],
-    ids=["default", "replicas", "cut", "8-bit", "short-cache"],
+    ids=["default", "replicas", "cut", "8-bit", "short-cache", "divided"],
 )
 @NEEDS_V1
 def test_the_engine_makes_the_same_of_the_line(run, engine, tmp_path, changes, flags, warnings):
@@ -184,11 +193,15 @@ def test_hosts_with_little_memory_get_fewer_layers(run, tmp_path):
 
 @NEEDS_PIPELINES
 def test_stages_share_a_host_if_more_cores_would_only_repeat_the_cache(run, engine, tmp_path):
-    """Each core of a stage holds the one key/value head, for that stage's layers only."""
+    """Each core of a stage holds the one key/value head, for that stage's layers only.
+
+    The cores would divide a paged cache, but a file of lengths asks for a slot cache.
+    """
+    (tmp_path / "sample").write_text("prompt_tokens\n100\n")
     heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 1024}
     folder = llama(tmp_path, num_hidden_layers=12, max_position_embeddings=2**19, **heads)
     flags = "--instance", "inf2.24xlarge", "--max-model-len", 3 << 17, "--max-num-seqs", 1
-    plan = run("plan", folder, *flags)
+    plan = run("plan", folder, *flags, "--lengths", tmp_path / "sample", twice=False)
     chosen = plan["chosen"]
     assert plan["status"] == 0 and all(each["lacks_memory"] for each in plan["degrees"][:3])
     assert (chosen["hosts"], chosen["pipeline_parallel_size"], chosen["replicas"]) == (1, 3, 1)
@@ -196,8 +209,39 @@ def test_stages_share_a_host_if_more_cores_would_only_repeat_the_cache(run, engi
     assert_same(engine(plan["command"]), chosen)
 
 
+@pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
+@pytest.mark.parametrize(
+    ("name", "conversations"),
+    [
+        ("google/gemma-3-27b-it", 60),
+        ("Qwen/Qwen3.5-27B", 60),
+        ("Qwen/Qwen3-30B-A3B", 60),
+        ("Qwen/Qwen3-32B-FP8", 28),
+    ],
+)
+def test_one_instance_holds_many_long_conversations(tmp_path, monkeypatch, name, conversations):
+    monkeypatch.delenv("VLLM_NEURON_FRAMEWORK", raising=False)
+    (tmp_path / "config.json").write_text(json.dumps(published.CHECKPOINTS[name]))
+    wanted = reading.read(str(tmp_path), {"max_model_len": 32768, "max_num_seqs": 64})
+    option = Sizer(wanted).option(INSTANCES["inf2.48xlarge"], 24)
+    assert option.conversations >= conversations and option.weight_type == "bfloat16"
+    assert option.divides_cache and not option.has_few_buckets
+
+
+@pytest.mark.parametrize(("in_replicas", "cores"), [(69, 24), (75, 8)])
+def test_a_divided_cache_must_hold_more_than_replicas_would(in_replicas, cores):
+    def option(tp, conversations, **others):
+        tokens = min(conversations * tp // 24, 64) * 32768
+        sizes = {"max_model_len": 32768, "max_num_seqs": 64, "cached_tokens": tokens}
+        return Option(tp, conversations=conversations, replicas=24 // tp, **sizes, **others)
+
+    options = [option(8, in_replicas), option(24, 74, divides_cache=True)]
+    best = choosing.best(None, INSTANCES["inf2.48xlarge"], options, choosing.Goal())
+    assert best.tensor_parallel_size == cores
+
+
 def test_a_cut_length_is_named_with_the_instances_that_need_no_cut(run, tmp_path):
-    plan = run("plan", llama(tmp_path, num_hidden_layers=56), "--instance", "inf2.8xlarge")
+    plan = run("plan", llama(tmp_path, num_hidden_layers=62), "--instance", "inf2.8xlarge")
     assert plan["chosen"]["max_model_len"] < 4096 and "cut from 4096" in plan["text"]
     assert "inf2.24xlarge" in plan["would_fit_whole"] and "pipeline" not in plan
 

@@ -49,7 +49,8 @@ def _best_that_fits(forms: list[Spec], user_args: Mapping[str, Any], keeps_graph
     fitting = [each.spec for each in attempts if each.fits]
     if not fitting:
         fewer = (_Attempt(each.after(FEW_BUCKETS), user_args) for each in forms)
-        fitting = [] if keeps_graphs else [each.spec for each in fewer if each.fits]
+        may_help = not keeps_graphs and any(each.memory.holds_weights for each in attempts)
+        fitting = [each.spec for each in fewer if each.fits] if may_help else []
         if not fitting:
             raise attempts[-1].refusal()
         logger.warning(
@@ -68,7 +69,7 @@ class _Attempt:
 
     def __init__(self, form: Spec, user_args: Mapping[str, Any]) -> None:
         self._user_args = user_args
-        self._memory = memory = memory_budget.for_flags(form, user_args)
+        self.memory = memory = memory_budget.for_flags(form, user_args)
         if not form.paging:
             self.spec = _shrink(form, user_args, memory.fits)
             _refuse_other_blocks(self.spec, user_args)
@@ -79,10 +80,12 @@ class _Attempt:
         self.fits = memory.fits(self.spec)
 
     def refusal(self) -> DoesNotFitError:
-        return self._memory.refusal(self.spec, self._with_least_cache)
+        return self.memory.refusal(self.spec, self._with_least_cache)
 
     def _has_room(self, spec: Spec) -> bool:
-        return self._memory.fits(paging.with_room(self._with_least_cache(spec), self._user_args))
+        return self.memory.holds_weights and self.memory.fits(
+            paging.with_room(self._with_least_cache(spec), self._user_args)
+        )
 
     def _with_least_cache(self, spec: Spec) -> Spec:
         return paging.laid_out(spec, spec.block_size, self._user_args) if spec.paging else spec

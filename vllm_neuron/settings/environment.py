@@ -68,7 +68,7 @@ FRAMEWORK = Variable(
     "VLLM_NEURON_FRAMEWORK",
     str,
     "`neuronx-distributed-inference`, `transformers-neuronx` or `torch-neuronx`",
-    "The framework. Unset: the first of these that is installed and runs the model.",
+    "The framework. Unset: one is [chosen for the model](#the-choice-of-framework).",
 )
 CPU_MODE = Variable(
     "VLLM_NEURON_CPU_MODE",

@@ -78,9 +78,10 @@ class MemoryBudget:
         self._estimator = Estimator(spec)
         self._budget = budget
         self._cache_limit = cache_limit or budget
+        self.holds_weights = self._estimator.weights <= budget  # If not, no sizes can help.
 
     def fits(self, spec: Spec) -> bool:
-        return all(
+        return self.holds_weights and all(
             each.total <= self._for_tensors(each) and each.cache <= self._cache_limit
             for each in self._estimator.by_stage(spec)
         )
@@ -114,7 +115,7 @@ class MemoryBudget:
         available = min(budget, needed.total - needed.cache + self._cache_limit)
         if spec.paging and self.fits(with_least_cache(spec)):
             remedies = [f"--num-gpu-blocks-override {self.most_blocks(spec)}"]
-        elif needed.weights < self._budget:
+        elif self.holds_weights:
             remedies = _smaller_sizes(spec, lambda each: self.fits(with_least_cache(each)))
         else:
             remedies = []

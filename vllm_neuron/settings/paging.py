@@ -129,8 +129,9 @@ def filled(spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget) -> Sp
     """Returns the Spec with the user's number of blocks, or else with as many as fit and help."""
     fewest, running = blocks_for(1, spec, user_args), blocks_for(spec.slots, spec, user_args)
     if "num_gpu_blocks_override" not in user_args:
-        needed = min(running, memory.most_blocks(spec))
-        return with_blocks(spec, max(fewest, needed, _with_prefixes(spec, user_args, memory)[0]))
+        if (most := memory.most_blocks(spec)) <= running:
+            return with_blocks(spec, max(fewest, most))
+        return with_blocks(spec, max(running, _with_prefixes(spec, user_args, memory)[0]))
     if (blocks := user_args["num_gpu_blocks_override"]) < fewest:
         raise UnsupportedError(
             f"{blocks} blocks of {spec.block_size} tokens cannot hold one sequence of "

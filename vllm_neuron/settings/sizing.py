@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+import sys
+from collections.abc import Callable, Mapping
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from vllm_neuron import frameworks
@@ -35,44 +35,68 @@ def sized(
     spec = framework.choose(spec, names)
     if check_cores:
         check_cores(spec)
-    if STATIC in names and why_static(spec, user_args, paged_by_default):
-        spec = replace(spec, framework=STATIC)
-    return _on_its_framework(spec, user_args, paged_by_default)
+    if STATIC not in names or not _may_replace(spec, user_args):
+        return _on_its_framework(spec, user_args, paged_by_default)
+    return _contest(spec, user_args, paged_by_default)[0].adopted()
 
 
 def why_static(spec: Spec, user_args: Mapping[str, Any], paged_by_default: bool) -> str | None:
-    """Says why static graphs should replace the framework of this unsized Spec, or returns None."""
+    """Says why static graphs replace the framework of this unsized Spec, or returns None."""
+    return _contest(spec, user_args, paged_by_default)[1]
+
+
+def _may_replace(spec: Spec, user_args: Mapping[str, Any]) -> bool:
+    """Overrides and a model class of the user's own are written for one library."""
     if spec.framework == STATIC or user_args.get(aws_plugin.HAS_LIBRARY_KEYS):
-        return None
-    if frameworks.describe(spec).own_code:
-        return None
-    with _without_logs():
-        try:
-            library = _on_its_framework(spec, user_args, paged_by_default)
-        except DoesNotFitError:
-            library = None
-        if library and not comparing.may_lose(library, spec):
-            return None
-        try:
-            static = _on_its_framework(
-                framework.choose(spec, [STATIC]), user_args, paged_by_default
-            )
-        except UnsupportedError:
-            return None
-        if not library:
-            return f"the model does not fit on {spec.framework}"
-        return comparing.why_better(static, library)
+        return False
+    return not frameworks.describe(spec).own_code
 
 
-@contextmanager
-def _without_logs() -> Iterator[None]:
-    """What sizing says of a framework would mislead if another is then chosen."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
+def _contest(
+    spec: Spec, user_args: Mapping[str, Any], paged_by_default: bool
+) -> tuple[_Trial, str | None]:
+    """Returns the better of the Spec's library and static graphs, with the reason for those."""
+    library = _Trial(lambda: _on_its_framework(spec, user_args, paged_by_default))
+    if library.spec and not comparing.may_lose(library.spec, spec):
+        return library, None
+    if not (library.spec or isinstance(library.error, DoesNotFitError)):
+        return library, None
+    static = _Trial(
+        lambda: _on_its_framework(framework.choose(spec, [STATIC]), user_args, paged_by_default)
+    )
+    if not static.spec:
+        return library, None
+    if not library.spec:
+        return static, f"the model does not fit on {spec.framework}"
+    reason = comparing.why_better(static.spec, library.spec)
+    return static if reason else library, reason
+
+
+class _Trial:
+    """Sizes a Spec, and holds back its log, which would mislead if another is then chosen."""
+
+    def __init__(self, size: Callable[[], Spec]) -> None:
+        self.spec: Spec | None = None
+        self.error: UnsupportedError | None = None
+        self._log, ours = BufferingHandler(sys.maxsize), logging.getLogger("vllm_neuron.settings")
+        ours.addHandler(self._log)
+        ours.propagate = False
+        try:
+            self.spec = size()
+        except UnsupportedError as error:
+            self.error = error
+        finally:
+            ours.removeHandler(self._log)
+            ours.propagate = True
+
+    def adopted(self) -> Spec:
+        """Writes its log, and returns its Spec or raises its error."""
+        for record in self._log.buffer:
+            logging.getLogger(record.name).handle(record)
+        if self.error:
+            raise self.error
+        assert self.spec
+        return self.spec
 
 
 def _on_its_framework(spec: Spec, user_args: Mapping[str, Any], paged_by_default: bool) -> Spec:

@@ -53,6 +53,7 @@ class Estimator:
             for stage in spec.by_stage()
         ]
         self.estimates = self._by_stage[0]
+        self.weights = max(sum(each.weights for each in stage) for stage in self._by_stage)
         self._graphs: dict[tuple[object, ...], int] = {}
         self._footprints: dict[tuple[object, ...], list[Footprint]] = {}
 
