@@ -21,9 +21,9 @@ from vllm_neuron.cli.compile import resolved
 from vllm_neuron.cli.plan import choosing, reading
 from vllm_neuron.cli.plan.choosing import HAS_PIPELINES
 from vllm_neuron.cli.plan.options import Option, Sizer
-from vllm_neuron.machine.instances import INSTANCES
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.registry import NXDI
+from vllm_neuron.machine.instances import INSTANCES
 from vllm_neuron.settings.precision import weight_type
 from vllm_neuron.settings.resolve import spec_of
 

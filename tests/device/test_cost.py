@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import published_steps
+from benchmarks import device_cost, published_steps
+from benchmarks.device_limit import Limit
 from tests.support.published import CHECKPOINTS, text_config
 from vllm_neuron.device.spec import E4M3, Paging, Spec
 from vllm_neuron.frameworks.cost import graphs
@@ -78,6 +79,18 @@ def test_published_steps_that_were_not_fitted_are_within_a_factor_of_one_and_a_h
     steps = [each for each in published_steps.AWS_LATER if "70B" not in each.model][::2]
     for step, estimate, _ in published_steps.estimates(TNX, steps):
         assert step.step_ms / 1.5 < estimate < step.step_ms * 1.5, step
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("meta-llama/Llama-3.1-8B", (1.3, 1.3, 1.3, 1.9)), ("Qwen/Qwen3-30B-A3B", (1.7, 1.7, 1.6, 3))],
+)
+def test_decodes_are_near_the_limit_at_the_nominal_rates(name, targets):
+    spec = device_cost.sized(name, device_cost.LENGTH, device_cost.SLOTS)
+    ratios = {load: ratio for load, _, ratio, *_ in device_cost.times(spec, Limit(spec.target))}
+    for load, target in zip(("32 x 1k", "32 mixed", "1 x 1k", "Agents"), targets, strict=True):
+        assert 1 <= ratios[load] <= target, load
+    assert len(GraphShapes(spec.target).graphs()) <= 32
 
 
 @pytest.mark.parametrize("config", [LLAMA, GEMMA], ids=["llama", "gemma"])

@@ -146,7 +146,7 @@ class Sizer:
             paging.without_spare_blocks(spec, wanted.flags),
         )
         read = footprint if running == spec else Footprint.of(running)
-        token_ms = speed.token_ms(spec, spec.max_len) if spec.task.generates else None
+        token_ms = speed.token_ms(spec) if spec.task.generates else None
         return Option(
             tensor_parallel_size=tp,
             framework=spec.framework,

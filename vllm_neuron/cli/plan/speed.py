@@ -7,6 +7,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.cost.model import CostModel
 from vllm_neuron.frameworks.cost.rates import NOMINAL
 from vllm_neuron.model.architecture import experts_per_token, shared_meta_model
+from vllm_neuron.settings import paging
 
 _BASIS = (
     "Speeds are estimates, not measurements. They count what a core reads, multiplies and sends in "
@@ -30,13 +31,14 @@ def floor_ms(size: float) -> float:
     return size / NOMINAL.streaming * 1e3
 
 
-def token_ms(spec: Spec, length: int) -> float | None:
-    """Returns the time between two tokens while all slots decode sequences of that length.
+def token_ms(spec: Spec) -> float | None:
+    """Returns the time between two tokens while all slots decode, at the most that they can hold.
 
     A token passes through all stages in turn, in a step with a share of the sequences. The time is
     None if the model's code cannot be counted.
     """
     batch = -(-spec.slots // (len(spec.stages) or 1))
+    length = max(paging.running_tokens(spec) // spec.slots, 1)
     try:
         return CostModel(spec).decode_ms([length] * batch)
     except UnsupportedError:
