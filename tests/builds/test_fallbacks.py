@@ -24,6 +24,7 @@ from vllm_neuron.device.spec import (
 )
 from vllm_neuron.engine.startup import StartError, Startup
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
 
@@ -110,7 +111,9 @@ def test_static_graphs_fall_back_to_sampling_on_the_host(machine, llama):
     sdk.require_model_builder()
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "exact")
     spec = make_spec(STATIC, llama, max_len=64, cpu=False, speculation=NGRAM)
-    assert machine.serve(spec, llama) == [PLAIN_GRAPHS]
+    # The error is unknown, so dense attention is tried first, and undone when it cures nothing.
+    assert machine.serve(spec, llama) == [DENSE_ATTENTION, PLAIN_GRAPHS]
+    assert machine.spec == spec.after(PLAIN_GRAPHS)
     assert not (machine.capabilities.has_exact_sampler or machine.capabilities.keeps_last_tokens)
 
 

@@ -19,6 +19,7 @@ from tests.support.models import LLAMA_8B, Model
 from vllm_neuron.cli import padding
 from vllm_neuron.cli.compile import resolved
 from vllm_neuron.cli.plan import choosing, reading
+from vllm_neuron.cli.plan import plan as make_plan
 from vllm_neuron.cli.plan.choosing import HAS_PIPELINES
 from vllm_neuron.cli.plan.options import Option, Sizer
 from vllm_neuron.frameworks.memory.footprint import Footprint
@@ -192,20 +193,19 @@ def test_hosts_with_little_memory_get_fewer_layers(run, tmp_path):
 
 
 @NEEDS_PIPELINES
-def test_stages_share_a_host_if_more_cores_would_only_repeat_the_cache(run, engine, tmp_path):
+def test_stages_share_a_host_if_more_cores_would_only_repeat_the_cache(engine, tmp_path):
     """Each core of a stage holds the one key/value head, for that stage's layers only.
 
-    The cores would divide a paged cache, but a file of lengths asks for a slot cache.
+    That is so with a slot cache. The cores would divide a paged one.
     """
-    (tmp_path / "sample").write_text("prompt_tokens\n100\n")
     heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 1024}
     folder = llama(tmp_path, num_hidden_layers=12, max_position_embeddings=2**19, **heads)
-    flags = "--instance", "inf2.24xlarge", "--max-model-len", 3 << 17, "--max-num-seqs", 1
-    plan = run("plan", folder, *flags, "--lengths", tmp_path / "sample", twice=False)
-    chosen = plan["chosen"]
-    assert plan["status"] == 0 and all(each["lacks_memory"] for each in plan["degrees"][:3])
+    flags = {"max_model_len": 3 << 17, "max_num_seqs": 1, "enable_prefix_caching": False}
+    report = make_plan(str(folder), "inf2.24xlarge", flags, None)
+    plan, chosen = report.data, report.data["chosen"]
+    assert report.ok and all(each["lacks_memory"] for each in plan["degrees"][:3])
     assert (chosen["hosts"], chosen["pipeline_parallel_size"], chosen["replicas"]) == (1, 3, 1)
-    assert "--nnodes" not in plan["command"] and plan["command"] in plan["text"]
+    assert "--nnodes" not in plan["command"] and plan["command"] in report.parts
     assert_same(engine(plan["command"]), chosen)
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from tests.builds.specs import CONFIG
 from tests.support import published, sdk
-from tests.support.models import LLAMA_8B
+from tests.support.engines import Request, configure, engine
+from tests.support.models import LLAMA_8B, prompt
 from vllm_neuron.builds import key
 from vllm_neuron.builds.failures import Failure
 from vllm_neuron.device.spec import E4M3, OTHER_FRAMEWORK, PLAIN_GRAPHS, Spec
@@ -20,6 +21,7 @@ from vllm_neuron.frameworks.static.graph.attention.choice import COPIED_CACHE, D
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.locality import Locality
+from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.settings import (
     aws_plugin,
     fallbacks,
@@ -217,3 +219,16 @@ def test_a_count_of_blocks_that_suits_only_one_group_gets_one():
     flags = {"max_model_len": 4096, "num_gpu_blocks_override": 130}
     assert sized(GEMMA, 8, flags).paging.groups == (Locality(),)
     assert len(sized(GEMMA, 8, flags | {"num_gpu_blocks_override": 1000}).paging.groups) == 6
+
+
+def test_a_divided_cache_serves_and_its_stored_build_gives_the_same_spec(
+    llama, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(framework, "candidates", lambda _: [STATIC])
+    env = {"NEURON_COMPILED_ARTIFACTS": str(tmp_path / "build"), "VLLM_NEURON_START_CHECK": "0"}
+    sizes = {"tensor_parallel_size": 6, "max_model_len": 128, "max_num_seqs": 2}
+    with engine(llama, "static", env, kv_cache_memory_bytes=60_000, **sizes) as running:
+        spec = running.spec
+        assert spec.divides_cache and spec.block_size == 96
+        running.assert_greedy(*running.run(Request(prompt(94)), Request(prompt(30, 1))))
+    assert spec_of(configure(llama, "static", env)) == spec
