@@ -22,6 +22,8 @@ ports.bind_torchs_stores()
 os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(24 * 3600))
 # A pipeline's step may include the restart of a stage, and each stage limits its own calls.
 os.environ.setdefault("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", str(24 * 3600))
+# Some releases keep all of a chunked layer's blocks by default, because of a slow GPU kernel.
+os.environ.setdefault("VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE", "1")
 
 
 class NeuronPlatform(Platform):
@@ -54,6 +56,10 @@ class NeuronPlatform(Platform):
 
     @classmethod
     def is_async_output_supported(cls, enforce_eager: bool | None) -> bool:
+        return True
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
         return True
 
     @classmethod

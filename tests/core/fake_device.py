@@ -4,6 +4,7 @@ Each position of the cache holds a hash of the token, the adapter's weights and 
 that were read to compute it. So a stale, misplaced or overwritten position changes the answer.
 It is as unforgiving as the real devices: a NaN in any position of a block that a row reads reaches
 that row, even if the position is masked, and idle rows and padding share one scratch position.
+Each cache group holds the positions again, and is read only as far back as its window goes.
 """
 
 import functools
@@ -50,11 +51,14 @@ def logits_of(cell):
     return logits.astype(np.float32)
 
 
-def cells_of(tokens, weights, picture=0):
+def cells_of(tokens, weights, picture, groups):
     """The reference: what the cache holds for these tokens when nothing else has ever run."""
     cells = []
     for at, token in enumerate(tokens):
-        cells.append(next_cell(cells, token + picture * (at == PICTURE_AT), weights))
+        seen = [
+            cell + group for group, each in enumerate(groups) for cell in cells[each.first_seen(at) :]
+        ]
+        cells.append(next_cell(seen, token + picture * (at == PICTURE_AT), weights))
     return cells
 
 
@@ -162,22 +166,38 @@ class FakeDevice(Device):
     def _write(self, row, start, tokens):
         cache = self._caches["fused" if row.mode is Mode.DRAFT_AND_VERIFY else "target"]
         weights = None if row.adapter is None else self._adapters[row.adapter]
-        end, size = start + len(tokens), self._spec.block_size
-        if self._spec.paging:
-            blocks = row.blocks[: -(-end // size)]
-            places = [(block, offset) for block in blocks for offset in range(size)]
-        else:
-            places = [(row.slot, offset) for offset in range(size)]
-        cells = [cache.get(place, 0) for place in places[:start]]
-        masked = [cache.get(place, 0) for place in (*places[end:], "scratch")] if start else []
+        end, groups = start + len(tokens), self._spec.cache_groups
+        places = [self._places(row, group, start, end) for group in range(len(groups))]
+        read = [{at: cache.get(place, 0) for at, place in each.items()} for each in places]
+        others = [cell for each in read for at, cell in each.items() if not start <= at < end]
+        cells = []
         for at, token in enumerate(tokens, start):
-            cells.append(next_cell(cells, token + self._vector(row, at), weights))
-        if any(map(math.isnan, [*cells, *masked])):
-            cells[start:] = [math.nan] * len(tokens)
-        cache.update(zip(places[start:end], cells[start:], strict=True))
+            seen = [
+                each[position]
+                for each, locality in zip(read, groups, strict=True)
+                for position in range(locality.first_seen(at), at)
+            ]
+            cells.append(next_cell(seen, token + self._vector(row, at), weights))
+            for group, each in enumerate(read):
+                each[at] = cells[-1] + group
+        if any(map(math.isnan, [*cells, *([*others, cache.get("scratch", 0)] if start else [])])):
+            cells = [math.nan] * len(tokens)
+        for group, each in enumerate(places):
+            cache.update((each[at], cell + group) for at, cell in enumerate(cells, start))
         if self._spec.paging and row.is_prefill:
             cache["scratch"] = cells[-1]
-        return cells[start:]
+        return cells
+
+    def _places(self, row, group, start, end):
+        """Returns the place of each position in the blocks that a Row uses in a group."""
+        size = self._spec.block_size
+        if not self._spec.paging:
+            return {at: (row.slot, at) for at in range(size)}
+        first = self._spec.cache_groups[group].first_seen(start) // size
+        skipped, table = row.other_blocks_from if group else 0, row.block_tables[group]
+        assert skipped <= first
+        positions = range(first * size, -(-end // size) * size)
+        return {at: (table[at // size - skipped], at % size) for at in positions}
 
     def _vector(self, row, position):
         """A vector that replaces a token is one number here, which is added to the token."""
@@ -251,7 +271,7 @@ class FakeDevice(Device):
         assert len(tokens) >= row.start, "the draft model's cache has a gap"
         tokens = tokens[: row.start] + row.tokens
         for _ in range(self._spec.lookahead):
-            best = int(logits_of(cells_of(tokens, None)[-1]).argmax())
+            best = int(logits_of(cells_of(tokens, None, 0, self._spec.cache_groups)[-1]).argmax())
             tokens.append(best if len(tokens) % 3 else (best + 1) % OVERFLOW)
         self._draft_tokens[row.slot] = tokens[:-1]
         return Result(tokens[row.end :])

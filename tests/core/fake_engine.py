@@ -1,20 +1,26 @@
 """Drives the core as vLLM's V1 engine does, with a small scheduler of the same habits.
 
 It shares a block as soon as a full one is scheduled, knows an adapter by its name alone, and learns
-nothing of restarts. With overlap, it launches a step before it has the last one's tokens.
+nothing of restarts, unless a request is lost. With overlap, it launches a step before it has the
+last one's tokens.
 """
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
 from tests.core.fake_device import PICTURE_AT
 from vllm_neuron.core.media import Item, Media
 from vllm_neuron.core.options import Options
-from vllm_neuron.core.sequence import Work
+from vllm_neuron.core.sequence import FaultRecord, Work
 from vllm_neuron.core.stepper import Stepper
+from vllm_neuron.core.windows import kept_localities
+from vllm_neuron.model.locality import Locality
 from vllm_neuron.towers.base import Tower
+
+NULL = 0
 
 
 @dataclass(eq=False)
@@ -31,7 +37,12 @@ class Request:
     is_aborted: bool = False
     is_finished: bool = False
     sequence: object = None
-    blocks: list = field(default_factory=list)
+    groups: tuple = (Locality(),)  # What the model's layers attend to.
+    tables: list = field(default_factory=list)
+    hit: int = 0  # Where it started when it was last admitted.
+    hashed: int = 0  # How many of its blocks the prefix cache has been given.
+    skips_cache: bool = False
+    faults: FaultRecord = field(default_factory=FaultRecord)
     computed: int = 0
     awaited: int = 0  # Tokens that steps in flight will give.
     drafts: list = field(default_factory=list)
@@ -42,8 +53,11 @@ class Request:
 
 
 class Blocks:
+    """Frees what leaves a window when the next step is scheduled, as vLLM does up to 0.24."""
+
     def __init__(self, spec):
         self.size, self._shares = spec.block_size, bool(spec.paging)
+        self._groups = kept_localities(spec)
         self._free = deque(range(1, spec.num_blocks))
         self._users = Counter()
         self._contents = {}
@@ -51,42 +65,68 @@ class Blocks:
     def hit(self, request):
         """Gives the request the blocks of its longest cached prefix."""
         by_content = {content: block for block, content in self._contents.items()}
-        for index in range((len(request.tokens) - 1) // self.size if self._shares else 0):
-            if (block := by_content.get(self._content(request, index))) is None:
+        reads = self._shares and not request.skips_cache
+        for count in range((len(request.tokens) - 1) // self.size * reads, -1, -1):
+            request.tables = [
+                [NULL] * (first := kept.first_seen(count * self.size) // self.size)
+                + [by_content.get(self._content(request, group, at)) for at in range(first, count)]
+                for group, kept in enumerate(self._groups)
+            ]
+            if not any(None in table for table in request.tables):
                 break
+        for block in filter(None, chain(*request.tables)):
             if not self._users[block]:
                 self._free.remove(block)
             self._users[block] += 1
-            request.blocks.append(block)
-        return len(request.blocks) * self.size
+        request.hashed = count
+        return count * self.size
 
-    def extend(self, request, length):
-        """Returns whether the request now has room for ``length`` tokens."""
-        missing = -(-length // self.size) - len(request.blocks)
-        if missing > len(self._free):
+    def extend(self, request, start, length):
+        """Returns whether the request now has room for positions ``start`` to ``length``."""
+        for table, kept in zip(request.tables, self._groups, strict=True):
+            for index in range(kept.first_seen(start) // self.size):
+                # The block is the next to be used, so that a Row that still uses it is found out.
+                self._give_back(table[index], self._free.appendleft)
+                table[index] = NULL
+        missing = max(-(-length // self.size) - len(request.tables[0]), 0)
+        if missing * len(self._groups) > len(self._free):
             return False
-        for _ in range(missing):
-            request.blocks.append(block := self._free.popleft())
-            self._contents.pop(block, None)
-            self._users[block] += 1
-        for index in range(min(length, len(request.tokens)) // self.size):
-            self._contents.setdefault(request.blocks[index], self._content(request, index))
+        full = min(length, len(request.tokens)) // self.size
+        for group, table in enumerate(request.tables):
+            for _ in range(missing):
+                table.append(block := self._free.popleft())
+                self._contents.pop(block, None)
+                self._users[block] += 1
+            for index in range(request.hashed, full):
+                if table[index] != NULL:
+                    self._contents[table[index]] = self._content(request, group, index)
+        request.hashed = max(request.hashed, full)
         return True
 
     def free(self, request):
-        while request.blocks:
-            self._users[block := request.blocks.pop()] -= 1
-            if not self._users[block]:
-                self._free.append(block)
+        for table in request.tables:
+            while table:
+                self._give_back(table.pop(), self._free.append)
 
-    def _content(self, request, index):
-        return request.adapter_name, *request.tokens[: (index + 1) * self.size]
+    def evict(self, blocks):
+        for block in blocks:
+            self._contents.pop(block, None)
+
+    def _give_back(self, block, add):
+        if block != NULL:
+            self._users[block] -= 1
+            if not self._users[block]:
+                add(block)
+
+    def _content(self, request, group, index):
+        return group, request.adapter_name, *request.tokens[: (index + 1) * self.size]
 
 
 class FakeEngine:
     def __init__(self, device, spec, overlaps):
         self.stepper = Stepper(device, spec, seed=0)
         self.waiting, self.running = deque(), []
+        self.lost = 0  # How often a request was preempted because its cache was lost.
         self._spec, self._overlaps = spec, overlaps
         self._blocks = Blocks(spec)
         self._in_flight = deque()
@@ -135,7 +175,7 @@ class FakeEngine:
             length = len(request.tokens) + request.awaited
             end = min(length, start + budget)
             drafts, request.drafts = request.drafts[: budget - (end - start)], []
-            if not self._blocks.extend(request, end + len(drafts)):
+            if not self._blocks.extend(request, start, end + len(drafts)):
                 if is_new:
                     self._blocks.free(request)
                 break
@@ -144,10 +184,12 @@ class FakeEngine:
                 self.running.append(request)
                 arguments = request.tokens, len(request.prompt), request.options, request.adapter
                 request.sequence = self.stepper.admit(*arguments)
+                request.sequence.faults, request.hit = request.faults, start
                 if request.picture:
                     item = Item(np.array([PICTURE_AT]), np.full((1, 1), request.picture, "float32"))
                     request.sequence.media = Media([item], len(request.prompt), Tower())
-            request.sequence.blocks += request.blocks[len(request.sequence.blocks) :]
+            for known, table in zip(request.sequence.block_tables, request.tables, strict=True):
+                known += table[len(known) :]
             request.computed, request.awaited = end, request.awaited + (end == length)
             budget -= end - start + len(drafts)
             works[request] = Work(request.sequence, start, end, drafts)
@@ -160,8 +202,17 @@ class FakeEngine:
 
     def _collect(self):
         step, requests = self._in_flight.popleft()
-        for request, outcome in zip(requests, self.stepper.finish(step), strict=True):
+        outcomes = self.stepper.finish(step)
+        self._blocks.evict(self.stepper.take_stale_blocks())
+        for request, work, outcome in zip(requests, step.works, outcomes, strict=True):
             if request.is_finished:
+                continue
+            if outcome.is_lost:
+                if not work.sequence.ended:
+                    self.lost += 1
+                    request.skips_cache |= work.start == request.hit
+                    self._release(request)
+                    self.waiting.appendleft(request)
                 continue
             if outcome.prompt_logprobs is not None:
                 request.prompt_logprobs = outcome.prompt_logprobs

@@ -25,6 +25,7 @@ from vllm_neuron.core.sampler import Sampler
 from vllm_neuron.device.interface import Capabilities
 from vllm_neuron.device.spec import Lora, Paging, Spec, Speculation
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.locality import Locality
 
 EXAMPLES = int(os.environ.get("TEST_CORE_EXAMPLES", 0))
 MAX_LEN, BLOCK, SLOTS = 32, 4, 3
@@ -37,6 +38,12 @@ CACHES = {
         {"resume_positions": range(0, MAX_LEN, 8), "clears_blocks": True},
     ),
     "recurrent": (Paging(BLOCK, 14, 8), {"prefill_chunk": 5, "is_recurrent": True}),
+    "windows": (
+        Paging(BLOCK, 30, 8, (Locality(), Locality(window=5), Locality(window=5))),
+        {"prefill_chunk": 5, "clears_blocks": True},
+    ),
+    "only-a-window": (Paging(BLOCK, 11, 8, (Locality(window=3),)), {"clears_blocks": True}),
+    "chunks": (Paging(BLOCK, 22, 8, (Locality(), Locality(chunk=8))), {}),
 }
 SAMPLERS = {
     "host": {},
@@ -58,6 +65,13 @@ DRAFTS = {
         {"has_draft_model": True, "has_fused_speculation": True},
     ),
 }
+
+
+def has_windows(cache):
+    paging = CACHES[cache][0]
+    return bool(paging and paging.groups[-1].size)
+
+
 # A fused graph has a slot cache of its own.
 COMBINATIONS = [
     each
@@ -65,6 +79,7 @@ COMBINATIONS = [
     if (each[2] != "fused" or each[0] == "slots")
     and (each[2] == "plain" or each[1] != "chained")  # Steps with drafts never overlap.
     and (each[2] == "plain" or each[0] != "recurrent")
+    and (each[1] in ("host", "exact") or not has_windows(each[0]))  # As on static graphs.
 ]
 
 OPTIONS = {
@@ -120,7 +135,8 @@ def alone(request, kind, weights):
     tokens, reported = list(request.prompt), []
     sampler = Sampler(options, request.prompt, options.seed)
     while len(reported) < options.max_tokens:
-        logits = fake_device.logits_of(fake_device.cells_of(tokens, weights, request.picture)[-1])
+        cells = fake_device.cells_of(tokens, weights, request.picture, request.groups)
+        logits = fake_device.logits_of(cells[-1])
         overflows = bool(np.isnan(logits).any())
         if CRASH in tokens or overflows:
             error = "crashes the device" * (CRASH in tokens), "not finite" * overflows
@@ -142,6 +158,7 @@ class Traffic:
         self.engine = FakeEngine(self.device, spec, overlaps)
         self.requests = {}  # With each one's kind, and the weights that it was admitted with.
         self._folder, self._weights, self._versions = folder, {}, itertools.count(1)
+        self._groups = spec.cache_groups
         self._has_adapters, self._kills = not capabilities.has_fused_speculation, 1
         # Only static graphs take images. They have no fused graph, and resume anywhere.
         self._takes_pictures = self._has_adapters and not capabilities.resume_positions
@@ -155,6 +172,7 @@ class Traffic:
         options = Options(max_tokens=max_tokens, processors=processors, **OPTIONS[kind])
         request = Request(prompt, options, name, name and snapshot(str(self._folder / name)))
         request.picture = picture if prefix and self._takes_pictures else 0
+        request.groups = self._groups
         self.requests[request] = kind, self._weights.get(name)
         self.engine.waiting.append(request)
 
@@ -235,7 +253,7 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
         if kind == "logprobs":
             assert request.logprobs == logprobs
         if kind == "scored" and tokens:
-            cells = fake_device.cells_of(request.prompt, weights, request.picture)
+            cells = fake_device.cells_of(request.prompt, weights, request.picture, request.groups)
             assert request.prompt_logprobs == [
                 report(fake_device.logits_of(cell), token, 0, "raw_logprobs")
                 for cell, token in zip(cells, request.prompt[1:], strict=False)

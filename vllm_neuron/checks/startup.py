@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 
 import numpy as np
 
@@ -236,7 +236,7 @@ class _Checker:
         last = self._row(0, tokens, len(tokens) - 1, len(tokens))
         self._send([self._row(0, tokens, 0, last.start)])
         (before,), changes = self._send([last]), []
-        for block in 0, last.blocks[0]:
+        for block in 0, last.blocks[(last.start - 1) // self._spec.block_size]:
             self._device.clear_cache([block])
             changes.append(_difference(self._send([last])[0], before))
         if not changes[0] < changes[1] / 2:
@@ -375,15 +375,19 @@ class _Checker:
     def _row(
         self, slot: int, tokens: list[int], start: int, end: int, outputs: Outputs | None = None
     ) -> Row:
-        blocks: list[int] = []
-        # Slot 0 takes the highest-numbered blocks, and the other slot takes the lowest.
+        row = Row(slot, start, tokens[start:end], outputs or self._outputs)
         if self._spec.paging:
-            order = range(self._spec.num_blocks)
-            blocks = list((order if slot else order[::-1])[: self._blocks_for(end)])
-        return Row(slot, start, tokens[start:end], outputs or self._outputs, blocks=blocks)
+            # Slot 0 takes the highest-numbered blocks, and the other slot takes the lowest.
+            order = range(self._spec.num_blocks)[:: 1 if slot else -1]
+            groups, count = len(self._spec.cache_groups), -(-end // self._spec.block_size)
+            # If there are too few, a short window's first blocks are used again.
+            row.blocks, *row.other_blocks = (
+                list(islice(cycle(order[group::groups]), count)) for group in range(groups)
+            )
+        return row
 
     def _blocks_for(self, length: int) -> int:
-        return -(-length // self._spec.block_size)
+        return -(-length // self._spec.block_size) * len(self._spec.cache_groups)
 
     def _tokens(self, count: int) -> list[int]:
         common_ids = range(min(3, self._vocabulary - 1), min(_COMMON_TOKENS, self._vocabulary))

@@ -27,6 +27,8 @@ def decode_ms(device: Device, spec: Spec) -> float:
     def run(start: int) -> float:
         blocks = [[slot % spec.num_blocks] * (_CALLS + 1) for slot in range(spec.slots)]
         rows = [Row(slot, start, [2], Outputs.TOKEN, blocks=own) for slot, own in enumerate(blocks)]
+        for row in rows:
+            row.other_blocks = [row.blocks] * (len(spec.cache_groups) - 1)
         started = time.perf_counter()
         device.submit(rows)()
         return (time.perf_counter() - started) * 1e3

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import torch
 from vllm.v1 import kv_cache_interface
+from vllm.v1.core import single_type_kv_cache_manager
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import RequestStatus
 
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.model.locality import Locality
+
+_GROUP = "neuron."  # A placeholder layer's name is this and its group's index.
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 _STATS_FIELDS = [field.name for field in dataclasses.fields(SchedulerStats)]
 
@@ -34,13 +42,23 @@ def with_our_stats(theirs: Any, model: str, stats: dict[str, Any]) -> NeuronSche
     return NeuronSchedulerStats(**fields, neuron_stats=(model, stats))
 
 
+class Lost(NamedTuple):
+    """A request that got no token, because the cache has lost more than it has blocks for."""
+
+    must_preempt: bool  # Otherwise it has been preempted since the step was scheduled.
+    had_bad_hit: bool  # Whether it could not even start from its prefix hit.
+
+
 class StepOutput(ModelRunnerOutput):
-    """vLLM's output of a step, with three more fields that ``v1/scheduler.py`` reads.
+    """vLLM's output of a step, with more fields that ``v1/scheduler.py`` reads.
 
     ``failures`` maps the id of each request that failed to the cause. ``stats`` holds our metrics.
     ``reused`` has, for each new request, the number of tokens that were not computed again.
+    ``stale_blocks`` do not hold what the prefix cache takes them to.
     """
 
+    lost: Mapping[str, Lost] = MappingProxyType({})
+    stale_blocks: Collection[int] = ()
     reused: dict[str, int]
     failures: dict[str, str]
     stats: dict[str, Any] | None
@@ -111,20 +129,55 @@ def drafts_before_grammar(scheduler: Any, request: Any, drafts: list[int]) -> in
     return len(drafts)
 
 
-def cache_description(block_size: int) -> tuple[dict[str, Any], int]:
-    """Returns a placeholder cache layer for vLLM, and the bytes that one block of it takes.
+def cache_description(block_size: int, groups: Sequence[Locality]) -> tuple[dict[str, Any], int]:
+    """Returns a placeholder cache layer for each group, and the bytes that one block takes.
 
     The real cache is on the device. vLLM's scheduler only counts blocks, so one number a token is
     enough.
     """
     sizes = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
-    if hasattr(kv_cache_interface, "KVCacheLayerConfig"):
-        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+    layers = {f"{_GROUP}{index}": _cache_layer(sizes, each) for index, each in enumerate(groups)}
+    return layers, kv_cache_interface.AttentionSpec(**sizes).page_size_bytes
 
-        spec = kv_cache_interface.AttentionSpec(**sizes)
-        return {"neuron": FullAttentionManager.layer_config(spec)}, spec.page_size_bytes
-    spec = kv_cache_interface.FullAttentionSpec(**sizes)
-    return {"neuron": spec}, spec.page_size_bytes
+
+def _cache_layer(sizes: dict[str, Any], locality: Locality) -> Any:
+    kind, settings = "FullAttention", {}
+    if locality.window:
+        kind, settings = "SlidingWindow", {"sliding_window": locality.window}
+    elif locality.chunk:
+        kind, settings = "ChunkedLocalAttention", {"attention_chunk_size": locality.chunk}
+    if not hasattr(kv_cache_interface, "KVCacheLayerConfig"):
+        return getattr(kv_cache_interface, f"{kind}Spec")(**sizes, **settings)
+    manager = getattr(single_type_kv_cache_manager, f"{kind}Manager")
+    return manager.layer_config(kv_cache_interface.AttentionSpec(**sizes), **settings)
+
+
+def group_order(kv_cache_config: Any, count: int) -> list[int]:
+    """Returns, for each of our cache groups, the index of its block table among vLLM's."""
+    made = [group.layer_names for group in kv_cache_config.kv_cache_groups]
+    if len(made) != count:
+        raise UnsupportedError(
+            f"vLLM has made {len(made)} cache groups where the graphs have {count}. Pass "
+            "--disable-hybrid-kv-cache-manager."
+        )
+    return [made.index([f"{_GROUP}{index}"]) for index in range(count)]
+
+
+def preempt(scheduler: Any, request: Any) -> None:
+    """Preempts a running request between two steps, as ``reset_prefix_cache`` does."""
+    scheduler.running.remove(request)
+    scheduler._preempt_request(request, time.monotonic())
+    # Before 0.35, only a request that was not in the last step is sent with its tokens.
+    getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
+
+
+def expect_no_tokens(request: Any) -> None:
+    """Tells async scheduling that the steps in flight will give this request no tokens."""
+    if request.status == RequestStatus.PREEMPTED:
+        request.num_output_placeholders = 0
+    for name in "discard_latest_async_tokens", "async_tokens_to_discard":  # To 0.16, and in 0.24.
+        if hasattr(request, name):
+            setattr(request, name, 0)
 
 
 def compilation_times(seconds: float) -> Any:

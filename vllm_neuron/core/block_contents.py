@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-from vllm_neuron.core.sequence import Sequence
+from collections.abc import Iterable
+from itertools import chain
+
+from vllm_neuron.core.sequence import Sequence, Work
+from vllm_neuron.core.windows import Windows
 from vllm_neuron.device.interface import Row
+from vllm_neuron.device.spec import Spec
 
 _PADDING_BLOCK = 0  # NxDI pads block tables with it, so any Row may read it.
 
 
 class BlockContents:
-    """Checks the scheduler's prefix hits against a hash of each block's tokens.
+    """Checks the scheduler's prefix hits against a hash of each block's tokens and cache group.
 
     The scheduler cannot know that the device restarted, that a row failed, or that an adapter's
     name now means other weights. V0 also counts all of a prompt's blocks as computed after its
-    first chunk. In each case, a hit is shortened to the blocks that hold the right contents.
+    first chunk. In each case, a hit is shortened to the blocks that hold the right contents. With
+    windows that may be impossible, so the scheduler is also told which blocks to forget.
 
     It also knows where a NaN may lie. Attention multiplies masked positions by zero, so a Row whose
     result is finite has read no NaN in any of its blocks. Only the blocks that were written since
     then are in doubt, and they are called unchecked.
     """
 
-    def __init__(self, block_size: int) -> None:
-        self._size = block_size
+    def __init__(self, spec: Spec) -> None:
+        self.windows = Windows(spec) if spec.frees_blocks else None
+        self._size, self._count = spec.block_size, spec.num_blocks
         self._contents: dict[int, int] = {}
         # The step and the slot that last wrote each unchecked block.
         self._unchecked: dict[int, tuple[int, int | None]] = {}
+        # For ``take_stale``: the blocks that were cleared, and those that a sequence could not use.
+        self._cleared: set[int] = set()
+        self._refused: set[int] = set()
 
     def valid_prefix_length(self, sequence: Sequence) -> int:
-        """Returns how many of the sequence's leading tokens are already in its blocks."""
+        """Returns how many of the sequence's leading tokens are already in the blocks it has."""
         self._hash(sequence, len(sequence.tokens) // self._size)
-        count = 0
-        for block, content in zip(sequence.blocks, sequence.block_hashes, strict=False):
-            if self._contents.get(block) != content:
-                break
-            count += 1
+        count = min(len(sequence.blocks), len(sequence.block_hashes))
+        for group, (first, table) in enumerate(self._tables(sequence)):
+            for index in range(first, count):
+                if self._contents.get(table[index]) != sequence.block_hashes[index] + group:
+                    count = index
+                    break
         sequence.valid_blocks = count
         return count * self._size
 
@@ -41,7 +52,7 @@ class BlockContents:
         """Forgets the blocks of positions ``start`` to ``end``, which are about to be written."""
         first = start // self._size
         sequence.valid_blocks = min(sequence.valid_blocks, first)
-        for block in sequence.blocks[first : (end - 1) // self._size + 1]:
+        for block in self._written(sequence, first, end):
             self._contents.pop(block, None)
 
     def mark_valid(self, sequence: Sequence, length: int) -> None:
@@ -49,8 +60,9 @@ class BlockContents:
         full = length // self._size
         if full > sequence.valid_blocks:
             self._hash(sequence, full)
-            for index in range(sequence.valid_blocks, full):
-                self._contents[sequence.blocks[index]] = sequence.block_hashes[index]
+            for group, (first, table) in enumerate(self._tables(sequence)):
+                for index in range(max(first, sequence.valid_blocks), full):
+                    self._contents[table[index]] = sequence.block_hashes[index] + group
             sequence.valid_blocks = full
 
     def rivals(self, sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
@@ -59,28 +71,40 @@ class BlockContents:
         The scheduler shares a block whenever its own hashes agree. They may agree wrongly, since
         they trust the names of adapters and images, and can outlast a change of the prompt.
         """
-        indices = {block: index for index, block in enumerate(sequence.blocks)}
-        found = []
+        indices, found = self._indices(sequence), []
         for other in others:
-            if other is not sequence and (shared := indices.keys() & other.blocks):
+            if other is sequence:
+                continue
+            if shared := indices.keys() & chain(*(blocks for _, blocks in self._held(other))):
                 last = max(shared, key=indices.__getitem__)  # Its hash covers the earlier blocks.
+                theirs = next(
+                    at + each.index(last) for at, each in self._held(other) if last in each
+                )
                 wanted = self._wanted(sequence, indices[last])
-                if wanted is None or wanted != self._wanted(other, other.blocks.index(last)):
+                if wanted is None or wanted != self._wanted(other, theirs):
                     found.append(other)
         return found
 
     def mark_unchecked(self, sequence: Sequence, start: int, end: int) -> None:
         """Notes that positions ``start`` to ``end`` are written in the sequence's current step."""
-        for block in sequence.blocks[start // self._size : (end - 1) // self._size + 1]:
-            self._unchecked[block] = sequence.last_step, sequence.slot
+        writer = sequence.last_step, sequence.slot
+        for block in self._written(sequence, start // self._size, end):
+            self._unchecked[block] = writer
 
-    def mark_checked(self, row: Row, step: int) -> None:
+    def mark_checked(self, work: Work, row: Row, step: int) -> None:
         """Notes a finite result. It says nothing of what later steps or other Rows then wrote."""
+        unchecked, own = self._unchecked, (step, row.slot)
+        if self.windows:  # The earlier Rows were checked too, and their blocks may be others' now.
+            first = min(work.start, row.start) // self._size
+            for block in self._written(work.sequence, first, row.end):
+                if unchecked.get(block) == own:
+                    del unchecked[block]
+            return
         for index in range((row.end - 1) // self._size, -1, -1):
-            if (writer := self._unchecked.get(row.blocks[index])) is None:
+            if (writer := unchecked.get(row.blocks[index])) is None:
                 break
-            if writer[0] < step or writer == (step, row.slot):
-                del self._unchecked[row.blocks[index]]
+            if writer[0] < step or writer == own:
+                del unchecked[row.blocks[index]]
 
     def take_unchecked(self) -> list[int]:
         """Forgets the contents of the blocks that may hold NaN, and returns those blocks."""
@@ -90,18 +114,66 @@ class BlockContents:
         for block in blocks:
             self._contents.pop(block, None)
         self._unchecked.clear()
+        if self.windows:
+            self._cleared |= blocks
         return sorted(blocks)
 
-    def lend(self, sequence: Sequence) -> list[int]:
-        """Returns a block table for a test: the sequence's valid blocks, and one to write in."""
+    def refuse(self, sequence: Sequence) -> None:
+        """Notes that a lost sequence's blocks do not hold what the scheduler takes them to."""
+        held = self._indices(sequence).items()
+        self._refused.update(block for block, index in held if index >= sequence.valid_blocks)
+
+    def take_stale(self) -> set[int]:
+        """Returns the blocks that the scheduler must no longer offer as prefix hits."""
+        if not (self._cleared or self._refused):
+            return set()
+        stale = self._cleared.difference(self._contents) | self._refused
+        self._cleared, self._refused = set(), set()
+        return stale
+
+    def lend(self, sequence: Sequence) -> list[list[int]] | None:
+        """Returns block tables for a test: the sequence's valid blocks, and one to write in.
+
+        It returns None if the sequence no longer has the blocks that a Row would need there.
+        """
         valid = min(self.valid_prefix_length(sequence), len(sequence.tokens) - 1) // self._size
-        table = sequence.blocks[: valid + 1]
-        self._contents.pop(table[-1], None)
-        return table
+        if self.windows and not self.windows.can_start(sequence, valid * self._size):
+            return None
+        tables = [table[: valid + 1] for table in sequence.block_tables]
+        for table in tables:
+            self._contents.pop(table[-1], None)
+        return tables
 
     def clear(self) -> None:
         self._contents.clear()
         self._unchecked.clear()
+        if self.windows:
+            self._cleared = set(range(self._count))
+
+    def _written(self, sequence: Sequence, first: int, end: int) -> list[int]:
+        """Returns every group's blocks from index ``first`` to position ``end``."""
+        last = (end - 1) // self._size + 1
+        blocks = sequence.blocks[first:last]
+        for table in sequence.other_blocks:
+            blocks += table[first:last]
+        return blocks
+
+    def _tables(self, sequence: Sequence) -> Iterable[tuple[int, list[int]]]:
+        """Returns each group's table, after the index of the first block that it still has."""
+        firsts = self.windows.first_blocks(sequence) if self.windows else [0]
+        return zip(firsts, sequence.block_tables, strict=True)
+
+    def _held(self, sequence: Sequence) -> list[tuple[int, list[int]]]:
+        """Returns the blocks that each group has in this step, after the index of the first."""
+        if not self.windows:
+            return [(0, sequence.blocks)]
+        # A later step's blocks may be those that another sequence has only up to this step.
+        last = -(-sequence.scheduled.stop // self._size)
+        return [(first, table[first:last]) for first, table in self._tables(sequence)]
+
+    def _indices(self, sequence: Sequence) -> dict[int, int]:
+        held = self._held(sequence)
+        return {block: at for first, blocks in held for at, block in enumerate(blocks, first)}
 
     def _wanted(self, sequence: Sequence, index: int) -> int | None:
         """Returns the hash of one of the sequence's blocks, or None if it has yet to fill it."""

@@ -12,8 +12,6 @@ class Drafter:
     def __init__(self, device: Device, spec: Spec, recovery: Recovery) -> None:
         self._device, self._spec, self._recovery = device, spec, recovery
         self._lookups: dict[Sequence, NgramLookup] = {}
-        # These sequences get no more drafts, because those of one of them have caused a fault.
-        self._undrafted: set[Sequence] = set()
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
         """Returns each sequence's drafts for its next step."""
@@ -38,12 +36,12 @@ class Drafter:
 
     def stop_drafting(self, sequences: list[Sequence]) -> None:
         """Blames the faults so far on these sequences' drafts, and gives them no more."""
-        self._undrafted.update(each for each in sequences if not each.ended)
+        for sequence in sequences:
+            sequence.faults.may_draft = False
         self._recovery.forgive_crashes()
 
     def release(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
-        self._undrafted.discard(sequence)
 
     def _room(self, sequence: Sequence) -> int:
         """Returns how many drafts could be accepted, beside the token that every step gives."""
@@ -54,7 +52,7 @@ class Drafter:
         if sequence.ended or sequence.slot is None or not is_decoding:
             return 0
         can_verify = is_fused or self._device.capabilities.verifies_drafts
-        if sequence in self._undrafted or not can_verify:
+        if not (can_verify and sequence.faults.may_draft):
             return 0
         room = min(self._spec.lookahead, self._spec.max_len - length - 1)
         if options.max_tokens is not None:
@@ -71,6 +69,8 @@ class Drafter:
         try:
             results = self._device.submit(list(rows.values()))()
         except FAULTS as fault:
+            for sequence in sequences:
+                sequence.faulted_at = range(len(sequence.tokens) - 1, len(sequence.tokens))
             if self._recovery.recover(fault):  # Drafts only add speed, so no request has to fail.
                 self.stop_drafting(sequences)
             return {}

@@ -17,7 +17,8 @@ def probe(stepper: Stepper, generates: bool) -> str | None:
             (result,) = stepper.embed([[_TOKEN]])
             return str(result) if isinstance(result, Exception) else None
         sequence = stepper.admit([_TOKEN], 1, Options(seed=0))
-        sequence.blocks = [_NULL_BLOCK]
+        for table in sequence.block_tables:
+            table.append(_NULL_BLOCK)
         try:
             (outcome,) = stepper.finish(stepper.launch([Work(sequence, 0, 1)]))
         finally:

@@ -11,12 +11,17 @@ from vllm_neuron.device.interface import LAST_SAMPLED, Device, Mode, Outputs, Ro
 from vllm_neuron.sampling.types import PenaltyUpdate
 
 
+class LostError(Exception):
+    """The Work needs positions that the cache has lost, and has no blocks to compute them in."""
+
+
 class Planner:
     def __init__(self, device: Device, slots: SlotTable, lookahead: int) -> None:
         self._device = device
         self._lookahead = lookahead
         self._slots = slots
         self._encoder = Encoder(device)
+        self._windows = slots.windows
 
     def plan(self, work: Work, scoring: Scoring, keeps_decode: bool = False) -> Row | None:
         """Returns the Row for this work, or None if it is better left to the next chunk.
@@ -26,6 +31,8 @@ class Planner:
         same is done for a plain decode.
 
         If the request wants its prompt's logprobs, the Rows that compute them go to ``scoring``.
+
+        It raises LostError if the lost positions reach back to blocks that vLLM has freed.
         """
         sequence, end = work.sequence, work.end
         is_first = sequence.slot is None
@@ -36,15 +43,19 @@ class Planner:
         start = min(work.start, sequence.cached_length)
         start = _boundary(sequence, start)
         sampled_by = _sampler_for(work)
-        outputs = _outputs_for(work, sampled_by)
+        outputs = _outputs_for(work, sampled_by) if sampled_by else self._no_outputs
         is_fused = sampled_by is SampledBy.FUSED_GRAPH
         is_decode = work.start == end - 1 >= sequence.prompt_len and sampled_by is not None
         must_decode = not is_fused and (work.drafts or (keeps_decode and is_decode))
         marks = capabilities.resume_positions
-        work.resumed_at = 0 if sequence.is_scoring else at_or_below(marks or [0, start], start)
         if sequence.is_scoring:
             if is_first:
                 sequence.prompt_logprobs = []
+            self._require_blocks(sequence, len(sequence.prompt_logprobs))
+        elif start < work.start:
+            self._require_blocks(sequence, start)
+        work.resumed_at = 0 if sequence.is_scoring else at_or_below(marks or [0, start], start)
+        if sequence.is_scoring:
             if sampled_by:  # The host samples from the logits of the last scored position.
                 sampled_by, outputs = SampledBy.HOST, Outputs.LOGITS
             # Every position needs its logits, whether or not it is in the cache.
@@ -54,11 +65,11 @@ class Planner:
             start = end - 1
         elif must_decode and (is_first or start < end - 1):
             if end > 1:
-                self._device.submit(
-                    [self._row(sequence, slot, _boundary(sequence, min(start, end - 2)), end - 1)]
-                )()
+                first = _boundary(sequence, min(start, end - 2))
+                self._require_blocks(sequence, first)
+                self._device.submit([self._row(sequence, slot, first, end - 1, self._no_outputs)])()
             start, is_first = end - 1, False
-        elif sampled_by is None and sequence.cached_length < end:
+        elif sampled_by is None and sequence.cached_length < end and not self._windows:
             # The rest of this chunk is left to the next one. That would compute it again anyway, or
             # can take it along in a call that it has to make.
             if marks:
@@ -86,6 +97,21 @@ class Planner:
                 contents.mark_valid(sequence, end)
         return row
 
+    @property
+    def _no_outputs(self) -> Outputs:
+        """What a Row asks for if nothing is sampled from it.
+
+        With windows it must still show a NaN at once. By the prompt's end, the blocks that hold the
+        NaN would belong to other sequences, and the Row could not run again.
+        """
+        if not self._windows:
+            return Outputs.NOTHING
+        return Outputs.TOKEN if self._device.capabilities.max_top_k else Outputs.LOGITS
+
+    def _require_blocks(self, sequence: Sequence, start: int) -> None:
+        if self._windows and not self._windows.can_start(sequence, start):
+            raise LostError
+
     def _penalty_update(self, sequence: Sequence, end: int) -> PenaltyUpdate | None:
         """Brings the device's counts up to the token before ``end - 1``, which is the Row's own."""
         options, counted = sequence.options, sequence.counted_length
@@ -106,7 +132,7 @@ class Planner:
         slot: int,
         start: int,
         end: int,
-        outputs: Outputs = Outputs.NOTHING,
+        outputs: Outputs,
         is_first: bool = True,
     ) -> Row:
         """Makes the Row for positions ``start`` to ``end``, and counts them as cached.
@@ -122,6 +148,10 @@ class Planner:
             row.embedded = sequence.media.embedded(start, end, self._encoder)
         if contents := self._slots.block_contents:
             row.blocks = sequence.blocks
+            if self._windows:
+                row.other_blocks_from, row.other_blocks = self._windows.other_blocks(
+                    sequence, start
+                )
             if is_first or len(tokens) > 1:
                 row.prefix = sequence.tokens[:start]
             marks = self._device.capabilities.resume_positions if row.is_prefill else ()
@@ -152,10 +182,8 @@ def _sampler_for(work: Work) -> SampledBy | None:
     )
 
 
-def _outputs_for(work: Work, sampled_by: SampledBy | None) -> Outputs:
+def _outputs_for(work: Work, sampled_by: SampledBy) -> Outputs:
     options = work.sequence.options
-    if sampled_by is None:
-        return Outputs.NOTHING
     if sampled_by is SampledBy.FUSED_GRAPH:
         return Outputs.TOKEN
     if work.drafts:  # On several positions at once, a library's sampler can only be greedy.

@@ -4,6 +4,9 @@ A crash loses the whole cache. A NaN spreads through it, because attention multi
 that it masks by zero, and zero times NaN is NaN. So a result that is not finite is never delivered:
 the blocks that may hold NaN are cleared, or else the whole cache is, and each request runs again
 alone. A request fails only if it meets the fault alone, on a cache that is known to be sound.
+
+With windows, a request often has too few blocks left to run again. vLLM then preempts it, and it
+comes back to the fault's position many steps later. Its FaultRecord makes it run alone there.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vllm_neuron.core.block_contents import BlockContents
-from vllm_neuron.core.sequence import Sequence
+from vllm_neuron.core.sequence import Sequence, Work
 from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.device.wrapper import DeviceWrapper
@@ -98,6 +101,10 @@ def _other_than(tokens: Collection[int]) -> int:
     return min(set(_PROBE_TOKENS).difference(tokens), default=_PROBE_TOKENS[0])
 
 
+def _test_row(start: int, token: int, outputs: Outputs, tables: list[list[int]]) -> Row:
+    return Row(0, start, [token], outputs, blocks=tables[0], other_blocks=tables[1:])
+
+
 class Recovery:
     """Resets the device after a fault, and decides whether to retry, fail a request or give up."""
 
@@ -140,8 +147,23 @@ class Recovery:
     def recover(self, fault: RuntimeError) -> bool:
         """Makes the device ready for a replay. Returns whether requests should now run alone."""
         self._reset(fault)
+        runs_alone = isinstance(fault, NotFiniteError) or self.keeps_crashing
+        # Several requests may each crash the device twice, before any of them comes to run alone.
+        is_last_chance = self._spec.frees_blocks and self._losses == _MOST_LOSSES - 1
+        if is_last_chance and isinstance(fault, DeviceLostError) and self._works_without(()):
+            self.forgive_crashes()
         self._give_up_if_hopeless(fault)
-        return isinstance(fault, NotFiniteError) or self.keeps_crashing
+        return runs_alone
+
+    def has_suspect(self, works: list[Work]) -> bool:
+        """Whether one of them is where its request met faults. Those well past it are cleared."""
+        found = False
+        for work in works:
+            if (faults := work.sequence.faults).count:
+                if work.start >= faults.positions.stop + _HEALTHY_STEPS:
+                    faults.count = 0
+                found |= faults.is_suspect and work.end > faults.positions.start
+        return found
 
     def run_alone(
         self,
@@ -163,7 +185,11 @@ class Recovery:
                 return action()
             except NotFiniteError as fault:
                 self._reset(fault)
-                if was_clean and (not had_blocks or self._has_sound_prefix(sequence)):
+                if was_clean:
+                    is_to_blame = not had_blocks or self._has_sound_prefix(sequence)
+                else:  # A suspect has met the fault before, and could not run again at once.
+                    is_to_blame = bool(sequence and sequence.faults.is_suspect)
+                if is_to_blame:
                     raise RequestError(
                         "The model's output for this request is not finite. Its prompt or its LoRA "
                         f"adapter overflows {self._spec.dtype}."
@@ -188,7 +214,8 @@ class Recovery:
             rows = [Row(0, 0, [token], Outputs.POOLED)]
         else:
             outputs = Outputs.LOGITS if self._device.capabilities.returns_logits else Outputs.TOKEN
-            rows = [Row(0, start, [token], outputs, blocks=[0, 1]) for start in (0, 1)]
+            tables = [[0, 1]] * len(self._spec.cache_groups)
+            rows = [_test_row(start, token, outputs, tables) for start in (0, 1)]
         try:
             for row in rows:
                 self._device.submit([row])()
@@ -204,12 +231,16 @@ class Recovery:
         """
         if not (sequence and self._contents and self._device.has_kept_blocks):
             return False
-        token, table = _other_than(sequence.tokens), self._contents.lend(sequence)
+        token, tables = _other_than(sequence.tokens), self._contents.lend(sequence)
+        if tables is None:
+            return False
         # The prefill only readies the slot. Unlike a prefill, the decode computes nothing again.
-        start = max((len(table) - 1) * self._spec.block_size, 1)
+        start = max((len(tables[0]) - 1) * self._spec.block_size, 1)
         try:
-            self._device.submit([Row(0, 0, [token], Outputs.LOGITS, blocks=table[-1:])])()
-            self._device.submit([Row(0, start, [token], Outputs.LOGITS, blocks=table)])()
+            self._device.submit(
+                [_test_row(0, token, Outputs.LOGITS, [each[-1:] for each in tables])]
+            )()
+            self._device.submit([_test_row(start, token, Outputs.LOGITS, tables)])()
         except FAULTS as fault:
             self._reset(fault, keeps_blocks=False)
             return False

@@ -21,6 +21,27 @@ class SampledBy(Enum):
     FUSED_GRAPH = auto()  # A graph that drafts and verifies tokens in one call.
 
 
+@dataclass(slots=True)
+class FaultRecord:
+    """The faults that a request may have caused. Unlike its Sequence, this outlasts preemption."""
+
+    count: int = 0  # How often it has been preempted after a fault in a step that it was in.
+    positions: range = range(0)  # Those that it computed in such steps.
+    may_draft: bool = True
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.count > 1
+
+    def add(self, positions: range) -> None:
+        earlier = self.positions if self.count else positions
+        self.positions = range(
+            min(earlier.start, positions.start), max(earlier.stop, positions.stop)
+        )
+        self.count += 1
+        self.may_draft &= not self.is_suspect
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     """One request's tokens and options, and how much of it the device holds."""
@@ -35,6 +56,9 @@ class Sequence:
     adapter: Adapter | None = None
     media: Media | None = None  # The images or embeddings in its prompt.
     blocks: list[int] = field(default_factory=list)  # The block table that the scheduler gave it.
+    other_blocks: list[list[int]] = field(default_factory=list)  # Those of further cache groups.
+    # With windows, the positions of its latest Work. They tell which of its blocks it still has.
+    scheduled: range = range(0)
     slot: int | None = None
     cached_length: int = 0  # How many of its tokens the device's cache has.
     draft_cached_length: int = 0  # How many of its tokens the draft model's cache has.
@@ -45,7 +69,14 @@ class Sequence:
     valid_blocks: int = 0  # How many of its leading blocks BlockContents has recorded as valid.
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     last_step: int = 0  # The number of the last step that it was in.
+    faults: FaultRecord = field(default_factory=FaultRecord)
+    faulted_at: range | None = None  # What it was computing when the device last met a fault.
+    is_lost: bool = False  # See Outcome. It runs no more, and its request gets a new Sequence.
     ended: bool = False
+
+    @property
+    def block_tables(self) -> list[list[int]]:
+        return [self.blocks, *self.other_blocks]
 
     @property
     def is_scoring(self) -> bool:
@@ -80,3 +111,6 @@ class Outcome:
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None
     error: Exception | None = None  # An error ends this request, and no other.
+    # Whether nothing was computed, because the cache has lost positions whose blocks the scheduler
+    # has freed. The scheduler must then preempt the request, which makes it start again.
+    is_lost: bool = False

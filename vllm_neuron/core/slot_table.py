@@ -14,11 +14,12 @@ from vllm_neuron.errors import AdapterError
 class SlotTable:
     """Gives sequences their slots, and adapters their rows in the device's adapter table.
 
-    It is always safe to take a sequence's slot away, because its next Row recomputes what was lost.
+    It is always safe to take a sequence's slot away, because what was lost is then computed again.
     """
 
     def __init__(self, device: Device, spec: Spec) -> None:
-        self.block_contents = BlockContents(spec.paging.block_size) if spec.paging else None
+        self.block_contents = BlockContents(spec) if spec.paging else None
+        self.windows = self.block_contents.windows if self.block_contents else None
         self.adapters = Adapters(device, spec.lora) if spec.lora else None
         self._slots: list[Sequence | None] = [None] * spec.slots
 

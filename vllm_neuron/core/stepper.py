@@ -13,7 +13,7 @@ from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.drafter import Drafter
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Job, TokenChooser, decided_count
-from vllm_neuron.core.planner import Planner
+from vllm_neuron.core.planner import LostError, Planner
 from vllm_neuron.core.prompt_logprobs import Scoring
 from vllm_neuron.core.recovery import FAULTS, CheckedDevice, Recovery, RequestError
 from vllm_neuron.core.routing import route
@@ -78,7 +78,9 @@ class Stepper:
         seed = self._seeds.getrandbits(64) if options.seed is None else options.seed
         sampler = Sampler(options, tokens[:prompt_len], seed)
         routing = route(options, self.device.capabilities, self._spec.sampling, self._replica)
-        return Sequence(tokens, prompt_len, options, sampler, *routing, adapter)
+        sequence = Sequence(tokens, prompt_len, options, sampler, *routing, adapter)
+        sequence.other_blocks = [[] for _ in self._spec.cache_groups[1:]]
+        return sequence
 
     def release(self, sequence: Sequence) -> None:
         """Ends a sequence. Nothing more is sampled for it, even by a step already in flight."""
@@ -110,7 +112,7 @@ class Stepper:
         while not all(self._can_follow(each, works) for each in self._in_flight):
             self._finish_oldest()
         self._in_flight.append(step)
-        step.runs_one_by_one = not self._slots.can_run_together([work.sequence for work in works])
+        step.runs_one_by_one = not self._can_run_together(works)
         if not step.runs_one_by_one:
             try:
                 with self.timed_device.phase("neuron: plan and launch"):
@@ -129,6 +131,11 @@ class Stepper:
         """Finishes every step that is in flight."""
         while self._in_flight:
             self._finish_oldest()
+
+    def take_stale_blocks(self) -> set[int]:
+        """Returns the blocks that the scheduler must no longer offer as prefix hits."""
+        contents = self._slots.block_contents
+        return contents.take_stale() if contents else set()
 
     def embed(
         self, prompts: list[list[int]], second_texts: list[tuple[int, ...]] | None = None
@@ -212,8 +219,18 @@ class Stepper:
         running = [(last.works[index], row) for index, row in last.rows.items()]
         return overlap.can_follow(self.device.capabilities, running, works)
 
+    def _can_run_together(self, works: list[Work]) -> bool:
+        if self._slots.windows:
+            works = [work for work in works if not work.sequence.is_lost]
+            _note_positions(works)
+            if self._recovery.has_suspect(works):
+                return False
+        return self._slots.can_run_together([work.sequence for work in works])
+
     def _submit(self, step: Step) -> None:
         """Plans a Row for each of the step's works, and sends the Rows to the device."""
+        if self._slots.windows:
+            _note_positions(step.works)
         step.number = self._launched = self._launched + 1
         for work in step.works:
             work.sequence.last_step = self._launched
@@ -221,13 +238,16 @@ class Stepper:
         # Work with drafts is planned first. It may recompute lost positions in an immediate call,
         # which must not get a prefix hit on blocks that another Row has yet to write.
         for index, work in sorted(enumerate(step.works), key=lambda pair: not pair[1].drafts):
-            if work.sequence.ended:
+            if work.sequence.ended or work.sequence.is_lost:
+                step.outcomes[index].is_lost = work.sequence.is_lost
                 continue
             try:
                 if row := self._planner.plan(work, scoring, step.keeps_decodes):
                     step.rows[index] = row
             except (AdapterError, MediaError) as error:
                 self._fail(work, step.outcomes[index], error)
+            except LostError:
+                self._lose(work.sequence, step.outcomes[index])
         step.pending = scoring.submit(list(step.rows.values()))
 
     def _finish_oldest(self) -> None:
@@ -253,6 +273,7 @@ class Stepper:
         """Runs one Work by itself, and fails its request if it keeps causing a fault."""
         # The drafts are dropped, so that a fault in one of them is not blamed on the request.
         works, outcomes = [replace(work, drafts=[])], [outcome]
+        crashes = max(crashes, work.sequence.faults.count)
         try:
             self._recovery.run_alone(
                 lambda: self._complete(Step(works, outcomes, keeps_decodes=crashes > 0)),
@@ -270,16 +291,17 @@ class Stepper:
         assert step.pending is not None
         results = step.pending()
         if contents := self._slots.block_contents:
-            for row in step.rows.values():
+            for index, row in step.rows.items():
                 if row.outputs != Outputs.NOTHING:
-                    contents.mark_checked(row, step.number)
+                    contents.mark_checked(step.works[index], row, step.number)
         if step.misfed:
             results = self._with_misfed_run_again(step, results)
         self.review(step, results)
         jobs: list[Job] = [
-            (step.works[index], row, result, step.outcomes[index])
+            (work, row, result, step.outcomes[index])
             for (index, row), result in zip(step.rows.items(), results, strict=True)
-            if row.outputs != Outputs.NOTHING and not step.works[index].sequence.ended
+            if (work := step.works[index]).end >= len(work.sequence.tokens)
+            and not (work.sequence.ended or step.outcomes[index].is_lost)
         ]
         with self.timed_device.phase("neuron: choose tokens"):
             self._chooser.choose(jobs)
@@ -322,6 +344,14 @@ class Stepper:
         outcome.error = error
         self.release(work.sequence)
 
+    def _lose(self, sequence: Sequence, outcome: Outcome) -> None:
+        outcome.is_lost = sequence.is_lost = True
+        if sequence.faulted_at is not None:
+            sequence.faults.add(sequence.faulted_at)
+        assert self._slots.block_contents
+        self._slots.block_contents.refuse(sequence)
+        self._slots.release(sequence)
+
     def _recover(self, step: Step, fault: RuntimeError) -> None:
         step.runs_one_by_one = self._recovery.recover(fault)
         step.crashes += isinstance(fault, DeviceLostError)
@@ -330,5 +360,14 @@ class Stepper:
         """Forgets what the device's slots held, so that the steps in flight are submitted again."""
         self.timed_device.stats.restarts += was_lost
         self._slots.forget_device()
+        positions: dict[Sequence, range] = {}
         for step in self._in_flight:
             step.pending = None
+            for work in step.works:  # A sequence may be in several of the steps.
+                first = positions.get(work.sequence, work).start
+                work.sequence.faulted_at = positions[work.sequence] = range(first, work.end)
+
+
+def _note_positions(works: list[Work]) -> None:
+    for work in works:
+        work.sequence.scheduled = range(work.start, work.end + len(work.drafts))

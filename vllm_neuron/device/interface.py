@@ -7,6 +7,9 @@ earlier tokens. Padding and idle slots change no sequence's state.
 A key/value cache can resume anywhere, so there is no call to free, insert or roll back: a Row with
 a lower ``start`` simply replaces what the sequence held from there on. A recurrent state cannot go
 back, so there a Row starts at 0 or where its slot's last Row ended.
+
+In a cache group with a window, a Row uses no block before its first token's window. Such entries of
+its table may name blocks that now belong to other sequences.
 """
 
 from __future__ import annotations
@@ -111,7 +114,10 @@ class Row:
     sampling: LibrarySampling | ExactSampling = GREEDY
     adapter: int | None = None  # A row of the device's table of LoRA adapters.
     blocks: Sequence[int] = ()  # The sequence's block table, if the cache is paged.
-    other_blocks: Sequence[Sequence[int]] = ()  # Its tables of any further cache groups.
+    # Its tables of any further cache groups. These have windows, so they may leave out this many
+    # blocks at the start.
+    other_blocks: Sequence[Sequence[int]] = ()
+    other_blocks_from: int = 0
     # With a paged cache, a chunk of a prompt and a slot's first Row carry the tokens before
     # ``start`` here. The device may compute some of them again.
     prefix: Sequence[int] = ()

@@ -202,6 +202,15 @@ class _Settings:
         return self.model.task
 
     @property
+    def cache_groups(self) -> tuple[Locality, ...]:
+        return self.paging.groups if self.paging else (Locality(),)
+
+    @property
+    def frees_blocks(self) -> bool:
+        """Whether vLLM frees some of a running sequence's blocks, as they leave a window."""
+        return any(each.size for each in self.cache_groups)
+
+    @property
     def lora_modules(self) -> list[str] | None:
         """The kinds of layer that get adapters. None means every projection."""
         return self.lora.target_modules if self.lora else None

@@ -14,20 +14,25 @@ from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.core.windows import kept_localities
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.settings import step_tokens
 
 _ONE_FULL_GROUP = (Locality(),)
-_ENGINE_TAKES_GROUPS = False
 
 
 def with_groups(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
     """Returns the Spec with its cache's groups. They change how many bytes a block takes."""
     if not spec.paging:
         return spec
-    if _ENGINE_TAKES_GROUPS and _may_free_blocks(user_args):
+    if _may_free_blocks(user_args):
         grouped = _with(spec, frameworks.get(spec.framework).cache_groups(spec.target))
-        if _saves_blocks(grouped) and _suits_vllm(grouped):
+        # A recurrent state cannot go back by a block, so a sequence would often have to start over.
+        if (
+            _saves_blocks(grouped)
+            and _suits_vllm(grouped)
+            and not has_recurrent_layers(shared_meta_model(spec.model))
+        ):
             return grouped
     return _with(spec, _ONE_FULL_GROUP)
 

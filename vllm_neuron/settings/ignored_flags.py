@@ -49,9 +49,8 @@ _BY_REASON = {
         enable_cumem_allocator enable_nccl_comm_suspend sleep_mode_backend
         sleep_mode_offload_cudagraph sleep_preserve_parameter_names
     """,
-    "vLLM counts one kind of cache block here, of a fixed number, and swaps none out.": """
-        disable_hybrid_kv_cache_manager enable_extensible_kv_cache prefix_cache_retention_interval
-        swa_bounded_replay swap_space
+    "The cache has a fixed number of blocks, and none is swapped out or replayed.": """
+        enable_extensible_kv_cache swa_bounded_replay swap_space
     """,
     "A recurrent layer keeps one float32 state for each sequence, and runs no GPU kernel.": """
         enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint mamba_backend

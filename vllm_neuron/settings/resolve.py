@@ -51,6 +51,7 @@ _SENT_TO_WORKER = """
     enable_prefix_caching enable_chunked_prefill max_num_batched_tokens async_scheduling
     long_prefill_token_threshold model_impl quantization override_neuron_config
     max_num_scheduled_tokens disable_chunked_mm_input disable_hybrid_kv_cache_manager
+    prefix_cache_retention_interval
 """.split()
 
 
@@ -234,6 +235,11 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
     cache.without_prefix_caching(spec, kv)
     # With a sliding window V0 would reuse blocks, which the graphs do not expect.
     kv.sliding_window = None
+    if hasattr(kv, "prefix_cache_retention_interval"):
+        # By default 0.35 caches few of a window's blocks, and a shared prefix then misses once.
+        has_window = any(each.window for each in spec.cache_groups)
+        interval = user_args.get("prefix_cache_retention_interval")
+        kv.prefix_cache_retention_interval = interval if has_window else None
 
     is_chunked = step_tokens.is_chunked(spec, user_args)
     if versions.IS_V0:

@@ -11,6 +11,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTenso
 
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.compat.failures import describe
+from vllm_neuron.core.sequence import Sequence, Work
 from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.sampling.types import Logprobs
 
@@ -25,7 +26,10 @@ class PendingOutput(AsyncModelRunnerOutput):
         request_ids: list[str],
         new_ids: list[str],
         drafts: dict[str, list[int]],
+        admitted: list[Sequence],
     ) -> None:
+        """``admitted`` are the sequences that start in this step, new or after preemption."""
+        self._admitted = admitted
         self._stepper = stepper
         self._step = step
         self._request_ids = request_ids
@@ -51,7 +55,7 @@ class PendingOutput(AsyncModelRunnerOutput):
             offsets = list(accumulate((len(outcome.logprobs) for outcome in outcomes), initial=0))
             logprobs = LogprobsLists(*_arrays(sampled), offsets)
         works = dict(zip(self._request_ids, self._step.works, strict=True))
-        return compat.step_output(
+        output = compat.step_output(
             self._request_ids,
             failures={
                 each: describe(outcome.error) for each, outcome in by_request if outcome.error
@@ -66,6 +70,18 @@ class PendingOutput(AsyncModelRunnerOutput):
                 if outcome.prompt_logprobs
             },
         )
+        output.lost = {
+            each: self._lost(works[each]) for each, outcome in by_request if outcome.is_lost
+        }
+        output.stale_blocks = self._stepper.take_stale_blocks()
+        return output
+
+    def _lost(self, work: Work) -> compat.Lost:
+        """Ends the sequence, so that a later step in flight does not have it preempted again."""
+        sequence = work.sequence
+        lost = compat.Lost(must_preempt=not sequence.ended, had_bad_hit=sequence in self._admitted)
+        self._stepper.release(sequence)
+        return lost
 
     def get_kv_connector_output(self) -> None:
         return None

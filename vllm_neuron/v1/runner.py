@@ -10,13 +10,15 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.compat.failures import describe
 from vllm_neuron.core.media import Media
-from vllm_neuron.core.sequence import Sequence, Work
+from vllm_neuron.core.sequence import FaultRecord, Sequence, Work
 from vllm_neuron.engine.options import options_of, thinking_of
 from vllm_neuron.engine.runner import RunnerBase
 from vllm_neuron.towers.registry import served_tower
 from vllm_neuron.v1.media import media_of, prompt_of
 from vllm_neuron.v1.outputs import PendingOutput
 from vllm_neuron.v1.processors import CustomProcessors
+
+Tables = tuple[list[int], ...]  # vLLM's block ids, for each of its cache groups.
 
 
 class NeuronModelRunner(RunnerBase):
@@ -33,7 +35,10 @@ class NeuronModelRunner(RunnerBase):
         # A streamed prompt comes as a new request after each part, and then replaces its entry.
         self._requests: dict[str, tuple[Any, Media | None]] = {}
         self._tower = served_tower(self.spec)
+        self._faults: dict[str, FaultRecord] = {}
         self._sequences: dict[str, Sequence] = {}
+        self._admitted: list[Sequence] = []  # Those that start in the step that is being launched.
+        self.group_order = [0]  # For each of our cache groups, the index of vLLM's.
         self._works: dict[str, Work] = {}
         self._pending: PendingOutput | None = None
 
@@ -62,6 +67,8 @@ class NeuronModelRunner(RunnerBase):
             self._release(request_id)
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
+            self._faults.pop(request_id, None)
+        self._admitted = []
         starts = self._update_new(scheduled.scheduled_new_reqs)
         new_ids = list(starts)
         starts |= self._update_running(scheduled.scheduled_cached_reqs)
@@ -75,7 +82,9 @@ class NeuronModelRunner(RunnerBase):
         if not self._works:
             return None
         step = self.stepper.launch(list(self._works.values()))
-        return PendingOutput(self.stepper, step, list(self._works), new_ids, all_drafts)
+        return PendingOutput(
+            self.stepper, step, list(self._works), new_ids, all_drafts, self._admitted
+        )
 
     def take_draft_token_ids(self) -> DraftTokenIds:
         drafts = self.stepper.drafter.propose([work.sequence for work in self._works.values()])
@@ -104,7 +113,7 @@ class NeuronModelRunner(RunnerBase):
             self._requests[request.req_id] = request, media
             # 0.35 sends a preempted request as a new one, with its output so far.
             tokens = getattr(request, "prefill_token_ids", None) or prompt_of(request)
-            self._admit(request.req_id, tokens, request.block_ids[0])
+            self._admit(request.req_id, tokens, request.block_ids)
         return {request.req_id: request.num_computed_tokens for request in requests}
 
     def _update_running(self, running: Any) -> dict[str, int]:
@@ -112,12 +121,12 @@ class NeuronModelRunner(RunnerBase):
         resumed = getattr(running, "resumed_req_ids", ())
         for request_id, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             if request_id in resumed:
-                self._admit(request_id, running.all_token_ids[request_id], blocks[0])
+                self._admit(request_id, running.all_token_ids[request_id], blocks)
             elif blocks:
-                self._sequences[request_id].blocks += blocks[0]
+                self._extend(self._sequences[request_id], blocks)
         return dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
 
-    def _admit(self, request_id: str, tokens: list[int], blocks: list[int]) -> None:
+    def _admit(self, request_id: str, tokens: list[int], blocks: Tables) -> None:
         self._release(request_id)
         request, media = self._requests[request_id]
         params, prompt = request.sampling_params, prompt_of(request)
@@ -126,8 +135,17 @@ class NeuronModelRunner(RunnerBase):
         options = options_of(params, self.model_config, thinking=thinking, **processors)
         adapter = self.adapter_of(request.lora_request)
         sequence = self.stepper.admit(list(tokens), len(prompt), options, adapter)
-        sequence.blocks, sequence.media = list(blocks), media
+        sequence.media, sequence.faults = (
+            media,
+            self._faults.setdefault(request_id, sequence.faults),
+        )
+        self._extend(sequence, blocks)
         self._sequences[request_id] = sequence
+        self._admitted.append(sequence)
+
+    def _extend(self, sequence: Sequence, blocks: Tables) -> None:
+        for table, theirs in zip(sequence.block_tables, self.group_order, strict=True):
+            table += blocks[theirs]
 
     def _release(self, request_id: str) -> None:
         if sequence := self._sequences.pop(request_id, None):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -66,6 +67,10 @@ class _Additions:
             self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         _report_hits(self, getattr(output, "reused", {}))
         by_client = super().update_from_output(scheduled, output)  # type: ignore[misc]
+        if stale := getattr(output, "stale_blocks", None):
+            self.kv_cache_manager.evict_blocks(stale)
+        if lost := getattr(output, "lost", None):
+            _start_again(self, lost)
         for request, cause in failed:
             outputs = by_client.setdefault(request.client_index, EngineCoreOutputs())
             outputs.outputs.append(_last_output(request, cause))
@@ -109,6 +114,18 @@ class PipelineScheduler(_Additions, Scheduler):
             return 0
         share = -(-min(len(self.requests), self._most) // self._steps)
         return int(min(len(away) + share, self._most))
+
+
+def _start_again(scheduler: Any, lost: Mapping[str, compat.Lost]) -> None:
+    """Preempts the requests that have lost their cache, and so has them computed again."""
+    for request in scheduler.running[::-1]:  # Each goes to the front of the queue.
+        if (loss := lost.get(request.request_id)) and loss.must_preempt:
+            compat.preempt(scheduler, request)
+    for request_id, loss in lost.items():
+        if request := scheduler.requests.get(request_id):
+            compat.expect_no_tokens(request)
+            if loss.had_bad_hit:  # Another hit might be as bad, and it would never get going.
+                request.skip_reading_prefix_cache = True
 
 
 def _report_hits(scheduler: Any, reused: dict[str, int]) -> None:

@@ -10,6 +10,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.compat import versions
+from vllm_neuron.core.windows import kept_localities
 from vllm_neuron.engine.pooling import supported_tasks
 from vllm_neuron.engine.stages import join_group
 from vllm_neuron.engine.worker import SharedWorker
@@ -55,7 +56,7 @@ class NeuronWorker(SharedWorker, WorkerBase):
         return supported_tasks(self._spec)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        return compat.cache_description(self._spec.block_size)[0]
+        return self._cache_description()[0]
 
     get_kv_cache_layer_configs = get_kv_cache_spec  # 0.35 calls it by this name.
 
@@ -64,10 +65,15 @@ class NeuronWorker(SharedWorker, WorkerBase):
 
     def determine_available_memory(self) -> int:
         """Returns the number of bytes from which vLLM computes exactly the Spec's block count."""
-        return compat.cache_description(self._spec.block_size)[1] * self._spec.num_blocks
+        return self._cache_description()[1] * self._spec.num_blocks
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.initialize_cache(kv_cache_config.num_blocks, 0)
+        count = len(self._spec.cache_groups)
+        self.model_runner.group_order = compat.group_order(kv_cache_config, count)
+
+    def _cache_description(self) -> tuple[dict[str, Any], int]:
+        return compat.cache_description(self._spec.block_size, kept_localities(self._spec))
 
     def compile_or_warm_up_model(self) -> Any:
         """``load_model`` has already compiled and warmed up, so this only reports the time."""

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import random
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from vllm_neuron.checks.conformance.block_pool import BlockPool
 from vllm_neuron.device.buckets import geometric_buckets
 from vllm_neuron.device.interface import Device, Mode, Outputs, Result, Row
 from vllm_neuron.device.spec import Spec
@@ -33,7 +35,7 @@ class Checker:
     """Runs rows on a device, and compares every result with the ``reference`` model's."""
 
     def __init__(self, device: Device, spec: Spec, reference: Any) -> None:
-        self.device, self.spec = device, spec
+        self.device = device
         is_quantized = device.capabilities.has_8_bit_weights or device.capabilities.has_8_bit_cache
         self.tolerance = QUANTIZED_TOLERANCE if is_quantized else TOLERANCES[spec.dtype]
         self.worst = 0.0  # The largest error so far, in standard deviations.
@@ -42,10 +44,8 @@ class Checker:
         self.reference = reference
         self.adapters: dict[int, dict[str, Factors]] = {}  # By row of the device's table.
         self._random = random.Random(0)
-        self.blocks: dict[int, list[int]] = {slot: [] for slot in range(spec.slots)}
-        if spec.paging:
-            order = self._random.sample(range(spec.num_blocks), spec.num_blocks)
-            self.blocks = {slot: order[slot :: spec.slots] for slot in range(spec.slots)}
+        self._pool = BlockPool(spec, self._random)
+        self.spec = replace(spec, slots=self._pool.slots)
 
     @property
     def usual(self) -> Outputs:
@@ -63,7 +63,12 @@ class Checker:
         vocabulary = self.reference.config.vocab_size
         tokens = [self._random.randrange(vocabulary) for _ in range(count)]
         outputs = self.usual if outputs is None else outputs
-        return Row(slot, len(before), tokens, outputs, blocks=self.blocks[slot])
+        return self._pool.placed(Row(slot, len(before), tokens, outputs))
+
+    def share(self, source: Row, blocks: int, slot: int) -> None:
+        """Gives the slot the first ``blocks`` of a Row that starts at 0, as a prefix hit does."""
+        self.held[slot] = source.tokens[: blocks * self.spec.block_size]
+        self._pool.share(source, blocks, slot)
 
     def chunk(self, slot: int, count: int, outputs: Outputs | None = None) -> Row:
         """Makes a Row that continues a slot's prompt, with the prefix that a paged cache needs."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from vllm_neuron.checks.conformance import exact
 from vllm_neuron.checks.conformance.checker import Checker, edge_lengths
-from vllm_neuron.device.interface import LAST_SAMPLED, Mode, Outputs, Row
+from vllm_neuron.device.interface import LAST_SAMPLED, Mode, Outputs
 from vllm_neuron.sampling.types import LibrarySampling
 
 
@@ -100,7 +100,7 @@ def fed_back_tokens(checker: Checker) -> None:
     pending = checker.device.submit(rows)
     for turn in range(3):
         following = [
-            Row(row.slot, row.end, [LAST_SAMPLED], row.outputs, blocks=row.blocks)
+            replace(row, start=row.end, tokens=[LAST_SAMPLED])
             for row in rows[turn == 1 and len(rows) > 1 :]
         ]
         if is_mixed and turn < 2:  # A new prompt joins in, and the next step feeds its token back.
@@ -134,13 +134,10 @@ def chunks_and_prefix_hits(checker: Checker) -> None:
             first = checker.row(0, shared * paging.block_size + 2, start=0)
             if not other:  # With a single slot, the hit has to wait until its source has finished.
                 checker.run(first)
-            checker.held[other] = first.tokens[:-2]
+            checker.share(first, shared, other)
             hit = checker.chunk(other, fresh)
-            hit.blocks = [*first.blocks[:shared], *checker.blocks[other][shared:]]
             checker.run(*([first, hit] if other else [hit]))
-            decode = checker.row(other, 1)
-            decode.blocks = hit.blocks
-            checker.run(decode)
+            checker.run(checker.row(other, 1))
 
 
 def fused_runs(checker: Checker) -> None:

@@ -49,7 +49,9 @@ class InputBuilder:
             positions[index, :count] = np.arange(row.start, row.end)
             adapters[index] = 0 if row.adapter is None else row.adapter + 1
             logits_indices[index] = count - 1
-        cached = [CachedRow(row.start, row.end, self._tables(row)) for row in rows]
+        cached = [
+            CachedRow(row.start, row.end, self._tables(row), row.other_blocks_from) for row in rows
+        ]
         has_pages = self._decodes_over_pages and graph.is_decode
         metadata = self._metadata.paged if has_pages else self._metadata.dense
         inputs = DecoderInputs(

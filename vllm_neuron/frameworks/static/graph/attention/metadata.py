@@ -22,6 +22,16 @@ class CachedRow(NamedTuple):
     start: int
     end: int
     tables: Sequence[Sequence[int]]
+    others_from: int = 0  # The tables after the first leave out this many blocks at the start.
+
+    def blocks(self, group: int, first: int, last: int) -> Sequence[int]:
+        skipped = self.others_from if group else 0
+        return self.tables[group][first - skipped : last - skipped]
+
+    def blocks_at(self, index: int) -> list[int]:
+        """Returns each group's block of that index."""
+        at = index - self.others_from
+        return [self.tables[0][index], *[table[at] for table in self.tables[1:]]]
 
 
 class MetadataBuilder:
@@ -101,13 +111,13 @@ class MetadataBuilder:
         mapping = np.empty((groups, batch, width, 2), np.int32)
         mapping[...] = self._scratch, size - 1
         if width == 1 and rows:  # This is a decode, which is worth a quicker way.
-            blocks = [[table[row.start // size] for table in row.tables] for row in rows]
+            blocks = [row.blocks_at(row.start // size) for row in rows]
             mapping[:, : len(rows), 0, 0] = np.array(blocks).T
             mapping[:, : len(rows), 0, 1] = [row.start % size for row in rows]
             return mapping
         for index, row in enumerate(rows):
             first, (at, offsets) = row.start // size, np.divmod(np.arange(row.start, row.end), size)
-            used = np.array([table[first : at[-1] + 1] for table in row.tables])
+            used = np.array([row.blocks(group, first, at[-1] + 1) for group in range(groups)])
             mapping[:, index, : len(at), 0] = used[:, at - first]
             mapping[:, index, : len(at), 1] = offsets
         return mapping
@@ -142,8 +152,6 @@ class MetadataBuilder:
 
     def _blocks(self, row: CachedRow, group: int, first: int) -> Sequence[int]:
         """Returns a group's blocks from ``first`` on, with a live one for any that is freed."""
-        table, last = row.tables[group], -(-row.end // self._block)
         live = self._layout.groups[group].first_seen(row.start) // self._block
-        if live <= first:
-            return table[first:last]
-        return [table[live]] * (live - first) + list(table[live:last])
+        blocks = row.blocks(group, max(live, first), -(-row.end // self._block))
+        return blocks if live <= first else [*[blocks[0]] * (live - first), *blocks]
