@@ -56,7 +56,9 @@ def cells_of(tokens, weights, picture, groups):
     cells = []
     for at, token in enumerate(tokens):
         seen = [
-            cell + group for group, each in enumerate(groups) for cell in cells[each.first_seen(at) :]
+            cell + group
+            for group, each in enumerate(groups)
+            for cell in cells[each.first_seen(at) :]
         ]
         cells.append(next_cell(seen, token + picture * (at == PICTURE_AT), weights))
     return cells

@@ -28,7 +28,7 @@ V1 = {
             "num_common_prefix_blocks": "It is a hint for a GPU's attention kernel.",
             "new_block_ids_to_zero": "The core clears the whole cache once a NaN has entered it.",
             "kv_cache_block_copies": "Only a hit on part of a block needs a copy, and that needs "
-            "several kinds of cache layer. We declare one.",
+            "recurrent cache layers or blocks of several sizes. We declare neither.",
             "num_spec_tokens_to_schedule": "It varies only with a setting that we refuse.",
             "mamba_prefill_checkpoints": "It is for recurrent cache layers, and we declare none.",
             "skip_drafts": "The core itself makes no drafts for a request that cannot use them.",
@@ -57,7 +57,7 @@ V1 = {
         num_computed_tokens lora_request mm_features prompt_embeds prompt_is_token_ids
         prompt_embeds_offset""",
         {
-            "replay_start": "It is for sliding-window cache layers, and we declare none.",
+            "replay_start": "It is for windows that are replayed, and ours are cached.",
         },
     ),
     "CachedRequestData": (

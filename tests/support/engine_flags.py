@@ -17,7 +17,7 @@ BY_US = """
     num_gpu_blocks_override override_neuron_config override_pooler_config pipeline_parallel_size
     pooler_config reasoning_config revision rope_scaling rope_theta runner scheduler_cls seed
     spec_method spec_model spec_tokens speculative_config task tensor_parallel_size
-    trust_remote_code worker_cls
+    trust_remote_code worker_cls disable_hybrid_kv_cache_manager prefix_cache_retention_interval
 """.split()
 
 # These parts of vLLM run here as they do beside a GPU. Each maps to the arguments that it reads.

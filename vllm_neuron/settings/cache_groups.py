@@ -14,6 +14,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.core.windows import kept_localities
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.settings import step_tokens
@@ -25,7 +26,7 @@ def with_groups(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
     """Returns the Spec with its cache's groups. They change how many bytes a block takes."""
     if not spec.paging:
         return spec
-    if _may_free_blocks(user_args):
+    if may_free_blocks(user_args):
         grouped = _with(spec, frameworks.get(spec.framework).cache_groups(spec.target))
         # A recurrent state cannot go back by a block, so a sequence would often have to start over.
         if (
@@ -35,6 +36,23 @@ def with_groups(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
         ):
             return grouped
     return _with(spec, _ONE_FULL_GROUP)
+
+
+def require_possible(spec: Spec, user_args: Mapping[str, Any]) -> None:
+    """A stored build brings its own groups, which these settings may rule out."""
+    if spec.frees_blocks and not (may_free_blocks(user_args) and _suits_vllm(spec)):
+        raise UnsupportedError(
+            "The compiled graphs keep only each layer's window, which needs vLLM's hybrid cache "
+            "manager. That is off with this release of vLLM and these flags. Compile again with "
+            "--disable-hybrid-kv-cache-manager."
+        )
+
+
+def may_free_blocks(user_args: Mapping[str, Any]) -> bool:
+    if versions.IS_V0 or user_args.get("disable_hybrid_kv_cache_manager"):
+        return False
+    # In these releases, an event does not say which group its block is in.
+    return not (versions.RELEASE < (0, 24) and user_args.get("kv_events_config"))
 
 
 def peak_blocks(spec: Spec, user_args: Mapping[str, Any], length: int) -> int:
@@ -70,13 +88,6 @@ def resting_blocks(spec: Spec, length: int) -> int:
 def _with(spec: Spec, groups: tuple[Locality, ...]) -> Spec:
     assert spec.paging
     return replace(spec, paging=replace(spec.paging, groups=groups))
-
-
-def _may_free_blocks(user_args: Mapping[str, Any]) -> bool:
-    if versions.IS_V0 or user_args.get("disable_hybrid_kv_cache_manager"):
-        return False
-    # In these releases, an event does not say which group its block is in.
-    return not (versions.RELEASE < (0, 24) and user_args.get("kv_events_config"))
 
 
 def _saves_blocks(spec: Spec) -> bool:

@@ -18,6 +18,7 @@ from vllm_neuron.model.weights import formats
 from vllm_neuron.settings import (
     aws_plugin,
     cache,
+    cache_groups,
     chip,
     environment,
     features,
@@ -136,6 +137,9 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
                 "--generation-config vllm to allow those tokens."
             )
         chosen = prebuilt.as_chosen(user_args)
+        refusals.attempt(cache_groups.require_possible, spec, user_args)
+        if not cache_groups.may_free_blocks(user_args):  # The worker is not sent every cause.
+            chosen = {**chosen, "disable_hybrid_kv_cache_manager": True}
         ours = {
             SPEC_KEY: spec.to_dict(),
             _USER_ARGS_KEY: {k: v for k, v in chosen.items() if k in _SENT_TO_WORKER},

@@ -48,6 +48,12 @@ class BlockPool:
         row.blocks, *row.other_blocks = tables
         return row
 
+    def longest_row(self, row: Row) -> int:
+        """Returns how many of the Row's tokens can run in one step."""
+        paging = self._spec.paging
+        goes_round = paging and self._spec.frees_blocks and self._blocks(row.end) > self._ring
+        return paging.chunk if paging and goes_round else len(row.tokens)
+
     def share(self, source: Row, blocks: int, slot: int) -> None:
         if slot != source.slot:
             self._shared[slot] = [table[:blocks] for table in source.block_tables]

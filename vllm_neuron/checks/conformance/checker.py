@@ -78,7 +78,8 @@ class Checker:
 
     def run(self, *rows: Row) -> list[Result]:
         """Runs the rows as one step, and checks their results."""
-        return self.check(list(rows), self.device.submit(list(rows))())
+        step = list(map(self._last_chunk, rows))
+        return self.check(step, self.device.submit(step)())
 
     def check(self, rows: list[Row], results: list[Result]) -> list[Result]:
         """Records the rows' tokens as cached, and raises MismatchError if a result is wrong."""
@@ -87,6 +88,17 @@ class Checker:
             if row.outputs != Outputs.NOTHING:
                 self._compare(row, result)
         return results
+
+    def _last_chunk(self, row: Row) -> Row:
+        """Runs a long Row's earlier chunks, if a window's blocks are too few for all of it."""
+        chunk = self._pool.longest_row(row)
+        while len(row.tokens) > chunk:
+            outputs = row.outputs if row.outputs.every_position else Outputs.NOTHING
+            self.run(head := replace(row, tokens=row.tokens[:chunk], outputs=outputs))
+            row = replace(
+                row, start=head.end, tokens=row.tokens[chunk:], prefix=self.held[row.slot]
+            )
+        return row
 
     def _compare(self, row: Row, result: Result) -> None:
         wants_all = row.outputs.every_position
