@@ -132,7 +132,8 @@ def test_sizes_that_no_longer_fit_are_lowered_unless_the_user_repeats_them(resto
     with pytest.raises(ValueError, match="The model needs"):
         configure(llama, "neuron", max_num_seqs=3, num_gpu_blocks_override=spec.num_blocks, **tight)
     chosen = spec_of(configure(llama, "neuron", max_num_seqs=2))
-    assert (chosen.max_len, chosen.slots) == (96, 2) and chosen.num_blocks < spec.num_blocks
+    assert (chosen.max_len, chosen.slots) == (96, 2)
+    assert chosen.num_blocks == 2 * (2 * 96 // 32 + 1)  # As many again keep prefixes.
     with pytest.raises(UnsupportedError, match=r"dtype is .*float32.* in the build"):
         configure(llama, "neuron", dtype="bfloat16")
 

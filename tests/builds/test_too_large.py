@@ -154,7 +154,7 @@ def test_the_scheduler_gets_the_sizes_that_loaded(load_fails, machine, llama):
     env = {"VLLM_CACHE_ROOT": sdk.fresh_cache(machine.folder)}
     with engine(llama, "neuron", env, max_model_len=64, max_num_seqs=None) as running:
         spec = running.spec
-        assert spec.few_buckets and (spec.num_blocks if spec.paging else spec.slots) in (8, 4)
+        assert spec.few_buckets and (spec.num_blocks if spec.paging else spec.slots) in (17, 4)
         running.assert_greedy(*running.run(*(Request(prompt(40, seed)) for seed in range(8))))
 
 

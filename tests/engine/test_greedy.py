@@ -68,8 +68,9 @@ def test_a_full_queue_is_never_preempted(shared):
 
 def test_the_worker_sizes_its_cache(shared):
     spec, cache = shared.spec, shared.worker.cache_config
-    blocks = 4 * 256 // 16 + 1 if spec.paging else 5
-    assert cache.num_gpu_blocks == blocks
+    running, blocks = 4 * 256 // 16 + 1 if spec.paging else 5, cache.num_gpu_blocks
+    keeps_prefixes = spec.paging and not spec.cpu
+    assert blocks == spec.num_blocks and (blocks > running if keeps_prefixes else blocks == running)
     if sdk.IS_V0:
         assert shared.worker.determine_num_available_blocks() == (blocks, 0)
     # Two layers, keys and values, two heads of 16 floats.

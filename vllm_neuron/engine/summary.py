@@ -49,6 +49,8 @@ def describe(
     fallbacks = in_force(fallbacks, spec)
     for step in fallbacks:
         why[choice_changed_by(step.step, spec)] = "after a fallback"
+    if fallbacks and spec.divides_cache and not paging.is_divided(spec):
+        why["cache"] = "after a fallback"
     lines = [
         f"  {name + ':':<11}{text}" + (f" ({why[name]})" if why.get(name) else "")
         for name, text in rows.items()
@@ -70,6 +72,7 @@ def _cache(config: Any, spec: Spec, capabilities: Capabilities) -> str:
     if spec.paging:
         text = f"paged, {spec.num_blocks} blocks of {spec.block_size} tokens"
         text += " divided among cores" * paging.is_divided(spec)
+        text += f", {int(paging.sequences_held(spec))} x the length"
     else:
         text = "a fixed slot for each sequence"
     text += f", {gib(capabilities.cache_bytes)}" + " in 8 bits" * capabilities.has_8_bit_cache

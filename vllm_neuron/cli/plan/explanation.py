@@ -14,7 +14,7 @@ from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.machine.instances import Instance
 
 _SHORT_NAMES: dict[str | None, str] = {NXDI: "NxDI", TNX: "TNX", STATIC: "static"}
-_HEADER = "Cores Framework Length Seqs Weights Cache Conversations ms/token Tokens/s".split()
+_HEADER = "Cores Framework Length Seqs Weights Cache Holds ms/token Tokens/s".split()
 
 
 def degrees(options: list[Option]) -> Any:
