@@ -211,21 +211,24 @@ def test_stages_share_a_host_if_more_cores_would_only_repeat_the_cache(engine, t
 
 @pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
 @pytest.mark.parametrize(
-    ("name", "conversations"),
-    [
-        ("google/gemma-3-27b-it", 60),
-        ("Qwen/Qwen3.5-27B", 60),
-        ("Qwen/Qwen3-30B-A3B", 60),
-        ("Qwen/Qwen3-32B-FP8", 28),
+    ("name", "conversations", "values"),
+    [  # The last counts what one conversation cannot do without, in units of 4 bytes.
+        ("google/gemma-3-27b-it", 60, (10 * 32768 + 52 * 1024) * 16 * 128),
+        ("Qwen/Qwen3.5-27B", 60, 16 * 32768 * 4 * 256 + 48 * 48 * 128 * 128),  # And its states.
+        ("Qwen/Qwen3-30B-A3B", 60, 48 * 32768 * 4 * 128),
+        ("Qwen/Qwen3-32B-FP8", 28, 64 * 32768 * 8 * 128),
     ],
 )
-def test_one_instance_holds_many_long_conversations(tmp_path, monkeypatch, name, conversations):
+def test_one_instance_holds_many_long_conversations(
+    tmp_path, monkeypatch, name, conversations, values
+):
     monkeypatch.delenv("VLLM_NEURON_FRAMEWORK", raising=False)
     (tmp_path / "config.json").write_text(json.dumps(published.CHECKPOINTS[name]))
     wanted = reading.read(str(tmp_path), {"max_model_len": 32768, "max_num_seqs": 64})
     option = Sizer(wanted).option(INSTANCES["inf2.48xlarge"], 24)
     assert option.conversations >= conversations and option.weight_type == "bfloat16"
     assert option.divides_cache and not option.has_few_buckets
+    assert 0.9 <= option.conversations * values * 4 / (24 * option.cache_bytes_per_core) <= 1
 
 
 @pytest.mark.parametrize(("in_replicas", "cores"), [(69, 24), (75, 8)])
