@@ -315,7 +315,11 @@ def test_the_walkthrough_on_a_tiny_model(tiny, tmp_path):
     with serve(
         MODEL, "neuron", tmp_path, *serving.words[3:], *names, env=dict(os.environ)
     ) as server:
-        assert_shown(serving, re.sub(r"(?m)^.*\.py:\d+\] |^\S*\(\w+ pid=\d+\)\S*", "", server.log))
+        log = re.sub(r"(?m)^.*\.py:\d+\] |^\S*\(\w+ pid=\d+\)\S*", "", server.log)
+        # Unlike the real model, the tiny one gets spare blocks.
+        blocks = f"paged, {plan['chosen']['num_blocks']} blocks"
+        log = log.replace(blocks, re.search(r"paged, \d+ blocks", serving.output)[0])
+        assert_shown(serving, re.sub(r", and for prefixes[^)]*", "", log))
         assert len(server.complete(prompt(9), 4)) == 4
         for command in run_by("test_the_walkthrough_on_a_tiny_model"):
             words = [each.replace("localhost:8000", server.url) for each in command.words]
