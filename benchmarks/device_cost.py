@@ -104,8 +104,8 @@ def capacity(name: str, limit: Limit, spec: Spec) -> list[Any]:
     most = room // limit.conversation_bytes(LENGTH)
     full = sized(name, LENGTH, most)
     held = int(min(paging.sequences_held(full), full.slots))
-    graphs = len(GraphShapes(full.target).graphs())
-    return [held, most, held / most, graphs, Footprint.of(full).graphs / _GIB]
+    graphs = (len(GraphShapes(each.target).graphs()) for each in (spec, full))
+    return [held, most, held / most, Footprint.of(full).graphs / _GIB, max(graphs)]
 
 
 def longest_graphs(spec: Spec) -> list[Any]:
@@ -137,7 +137,7 @@ def main() -> None:
     columns = "ms", "over the limit", "with fallbacks"
     header = [f"{rates.name.title()} {each}" for rates in (NOMINAL, MEASURED) for each in columns]
     harness.print_table(["Model", "Cache", "Load", *header, "Measured over fallbacks"], by_load)
-    header = ["Model", "Conversations of 32k", "Limit", "Share", "Graphs", "Their GiB on a core"]
+    header = ["Model", "Conversations of 32k", "Limit", "Share", "GiB of graphs", "Most graphs"]
     harness.print_table(header, held)
     print(
         f"At 128k. A core loads {LOAD_LIMIT / _GIB:.1f} GiB, and the compiler takes "

@@ -1,8 +1,10 @@
 """The cost model's counts, and its times against those that were published for hardware."""
 
 from dataclasses import replace
+from itertools import chain
 
 import pytest
+import torch
 
 from benchmarks import device_cost, published_steps
 from benchmarks.device_limit import Limit
@@ -13,8 +15,10 @@ from vllm_neuron.frameworks.cost.graphs import GraphCounter
 from vllm_neuron.frameworks.cost.model import CostModel
 from vllm_neuron.frameworks.cost.rates import MEASURED, NOMINAL, Work
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
+from vllm_neuron.frameworks.static.graph.prepare import prepare, prepared_meta_model
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.frameworks.static.memory import StaticEstimate
+from vllm_neuron.model.architecture import meta_model, shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 
 LLAMA = CHECKPOINTS["meta-llama/Llama-3.1-8B"]
@@ -55,6 +59,21 @@ def test_a_lone_row_gathers_only_its_experts():
     assert full.streamed_bytes - one.streamed_bytes == 2 * 128 * expert
 
 
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe"])
+def test_the_meta_model_that_is_counted_has_the_tensors_of_the_one_that_runs(model_type):
+    part = spec_of(text_config(model_type, 64, 32, 2, 4, 4, tie_word_embeddings=True)).target
+    made = prepare(meta_model(part.model, torch.bfloat16), part)
+    counted, real = (
+        [
+            (name, each.shape, each.dtype)
+            for name, each in chain(m.named_parameters(), m.named_buffers())
+        ]
+        for m in (prepared_meta_model(part), made)
+    )
+    assert counted == real
+    assert {each.dtype for each in shared_meta_model(part.model).parameters()} == {torch.float32}
+
+
 @pytest.mark.parametrize("graph", [Graph("decode", 32, 1, 2048), Graph("prefill", 1, 128, 8192)])
 def test_one_layer_of_each_kind_gives_the_count_of_all(graph, monkeypatch):
     part = spec_of(GEMMA, divides_cache=True).target
@@ -83,7 +102,10 @@ def test_published_steps_that_were_not_fitted_are_within_a_factor_of_one_and_a_h
 
 @pytest.mark.parametrize(
     ("name", "targets"),
-    [("meta-llama/Llama-3.1-8B", (1.3, 1.3, 1.3, 1.9)), ("Qwen/Qwen3-30B-A3B", (1.7, 1.7, 1.6, 3))],
+    [
+        ("meta-llama/Llama-3.1-8B", (1.3, 1.3, 1.3, 1.9)),
+        pytest.param("Qwen/Qwen3-30B-A3B", (1.7, 1.7, 1.6, 3), marks=pytest.mark.slow),
+    ],
 )
 def test_decodes_are_near_the_limit_at_the_nominal_rates(name, targets):
     spec = device_cost.sized(name, device_cost.LENGTH, device_cost.SLOTS)

@@ -81,6 +81,13 @@ def test_gathered_experts_towers_and_poolers(models, tmp_path):
     assert_all_pass(specs)
 
 
+@pytest.mark.slow
+def test_a_long_prefill_attends_in_tiles(models):
+    llama, longer = tiny(models, "llama").checkpoint, {"max_position_embeddings": 4096}
+    spec = spec_of(llama, longer, max_len=2304, slots=1, fallbacks={FEW_BUCKETS})
+    assert "prefill_1x512_2304" in assert_all_pass({"long": spec})["long"]["graphs"]
+
+
 @needs_5
 def test_the_sampler_adapters_stages_and_fallbacks(models):
     """This Llama is tied. A real vocabulary takes the sampler's long way, on either degree."""

@@ -21,7 +21,6 @@ from vllm_neuron.frameworks.static.graph.attention.choice import COPIED_CACHE, D
 from vllm_neuron.machine import hardware
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.locality import Locality
-from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.settings import (
     aws_plugin,
     fallbacks,
@@ -32,6 +31,7 @@ from vllm_neuron.settings import (
     reasons,
     sizing,
 )
+from vllm_neuron.settings.resolve import spec_of
 
 pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="its default is a slot cache")
 GIB = 1 << 30

@@ -11,9 +11,9 @@ from vllm_neuron.settings import paging
 
 _BASIS = (
     "Speeds are estimates, not measurements. They count what a core reads, multiplies and sends in "
-    "a decode of all sequences at their longest, at rates that others measured on Trn1. Published "
-    "steps of dense models mostly lie within a factor of 1.5. Prefills and the network between "
-    "hosts are not counted."
+    "a decode of all sequences, each as long as the cache allows, at rates that others measured on "
+    "Trn1. Published steps of dense models mostly lie within a factor of 1.5. Prefills and the "
+    "network between hosts are not counted."
 )
 _WITH_EXPERTS = (
     " This model has experts, for which the estimate is poor: three published steps took 0.7 to "

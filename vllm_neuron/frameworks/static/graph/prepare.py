@@ -13,7 +13,7 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.attention import mla
 from vllm_neuron.frameworks.static.graph.layers import moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.layers.moe import Method
-from vllm_neuron.model.architecture import meta_model
+from vllm_neuron.model.architecture import meta_model, shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 
 
@@ -48,5 +48,9 @@ def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
 @functools.lru_cache(maxsize=4)
 def _cached_meta_model(fields: str, dtype: str, method: Method | None) -> Any:
     checkpoint = Checkpoint(**json.loads(fields))
-    model = meta_model(checkpoint, getattr(torch, dtype))
+    model, kind = None, getattr(torch, dtype)
+    if method and checkpoint.config["model_type"] in moe_weights.TYPES_UNDER_TRANSFORMERS_4:
+        model = moe_weights.static_copy(shared_meta_model(checkpoint), kind, method)
+    if model is None:
+        model = meta_model(checkpoint, kind)
     return _prepare(model, checkpoint.task.generates, method)

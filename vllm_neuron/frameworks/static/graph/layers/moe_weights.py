@@ -5,6 +5,7 @@ transformers 5 has that form already, but for Llama 4. transformers 4 keeps a li
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -65,6 +66,22 @@ def make_static(model: Any, method: moe.Method) -> None:
             module.forward = MethodType(moe.forward, module)
     for stacked in filter(moe.is_stacked, model.modules()):
         stacked.method = method
+
+
+def static_copy(shared: Any, dtype: torch.dtype, method: moe.Method) -> Any:
+    """Returns a copy of a meta model with its lists of experts stacked, or None if it has none.
+
+    Making their thousands of modules a second time would take seconds.
+    """
+    blocks = (each for each in shared.modules() if _LISTED.fullmatch(type(each).__name__))
+    lists = [each.experts for each in blocks if isinstance(each.experts, torch.nn.ModuleList)]
+    if not lists:
+        return None
+    model = copy.deepcopy(shared, {id(each): each for each in lists})
+    make_static(model, method)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
 
 
 def unknown_experts(model: Any) -> str | None:
