@@ -39,20 +39,21 @@ def test_more_versions_of_one_adapter_run_than_the_table_has_rows(cache, tmp_pat
     assert_all_finish_rightly(traffic)
 
 
+@pytest.mark.parametrize("cache", ["slots", "windows"])
 @pytest.mark.parametrize("dies_in", ["the target", "the draft model"])
-def test_drafts_that_crash_the_device_fail_nothing(dies_in, tmp_path, monkeypatch):
+def test_drafts_that_crash_the_device_fail_nothing(dies_in, cache, tmp_path, monkeypatch):
     def draft(device, row):
         return Result([CRASH] * 3) if dies_in == "the target" else device._die()
 
     monkeypatch.setattr(FakeDevice, "_draft", draft)
     speculation, capabilities = DRAFTS["draft"]
-    spec = replace(SPEC, speculation=speculation)
+    spec = replace(SPEC, speculation=speculation, paging=CACHES[cache][0])
     traffic = Traffic(spec, Capabilities(0, **capabilities), False, tmp_path)
     for first in range(5):
-        traffic.arrive([], [first, 5], None, "greedy", 6, None)
+        traffic.arrive(COMMON_PREFIXES[-1], [first, 5], None, "greedy", 6, None)
         traffic.steps(6, 32)
     assert_all_finish_rightly(traffic)
-    assert traffic.device.losses > 4
+    assert 4 < traffic.device.losses <= 15
 
 
 def test_any_exception_of_a_library_fails_one_request(tmp_path, monkeypatch):
@@ -111,3 +112,47 @@ def test_a_shared_block_is_not_written_under_a_request_with_another_picture(over
         traffic.steps(2, 32)
     assert_all_finish_rightly(traffic)
     assert all(each.logprobs == alone(each, "logprobs", None)[1] for each in traffic.requests)
+
+
+def with_windows(folder, overlaps=False, clears_blocks=True):
+    spec = replace(SPEC, paging=replace(CACHES["windows"][0], num_blocks=60))
+    return Traffic(spec, Capabilities(0, clears_blocks=clears_blocks), overlaps, folder)
+
+
+@pytest.mark.parametrize("budget", [2, 7])
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(("poison", "cause"), [(CRASH, "crashes"), (OVERFLOW, "not finite")])
+def test_faults_that_lie_past_a_window_are_blamed_rightly(
+    poison, cause, overlaps, budget, tmp_path
+):
+    """Each fault loses the whole cache, so no request can run again at once."""
+    traffic = with_windows(tmp_path, overlaps, clears_blocks=False)
+    traffic.arrive(COMMON_PREFIXES[-1], [1], None, "greedy", 12, None)
+    traffic.steps(8, 2)
+    for first in 1, 2:
+        traffic.arrive([first] * (16 + 4 * first), [2, 5], poison, "greedy", 3, None)
+    _, *bad = traffic.requests
+    traffic.steps(300, budget)
+    assert all(cause in str(each.error) and traffic.requests.pop(each) for each in bad)
+    assert_all_finish_rightly(traffic)
+    assert traffic.engine.lost >= 4 and traffic.device.losses <= 3 * len(bad)
+
+
+def test_an_overflow_past_a_window_preempts_nobody(tmp_path):
+    traffic = with_windows(tmp_path)
+    traffic.arrive(COMMON_PREFIXES[-1], [1], None, "greedy", 12, None)
+    traffic.arrive([1] * 16, [2, 5, 5, 5, 5], OVERFLOW, "greedy", 3, None)
+    traffic.steps(30, 4)
+    bad, _ = traffic.requests.popitem()
+    assert_all_finish_rightly(traffic)
+    assert "not finite" in str(bad.error) and not traffic.engine.lost
+
+
+def test_a_hit_on_a_replaced_adapters_window_is_given_up_once(tmp_path):
+    traffic = with_windows(tmp_path)
+    for version in "1", "3", "3":
+        if version != traffic._weights["a"]:
+            traffic.save("a", version)
+        traffic.arrive(COMMON_PREFIXES[-1], [1], None, "greedy", 2, "a")
+        assert_all_finish_rightly(traffic)
+    assert [each.hit for each in traffic.requests] == [0, 0, 12] and traffic.engine.lost == 1

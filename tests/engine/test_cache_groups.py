@@ -8,11 +8,13 @@ import torch
 
 from tests.device.test_attention_backends import GEMMA, fill
 from tests.device.test_layer_kinds import tiny
+from tests.engine.test_shared_names import part_of_stream, streams_input
 from tests.support import sdk
 from tests.support.devices import conforms
 from tests.support.engines import Request, configure, engine, params
 from tests.support.features import NGRAM
 from tests.support.models import prompt
+from vllm_neuron.core.sleep import is_asleep
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.settings import paging
@@ -41,8 +43,9 @@ def spoiling(model, **arguments):
         take, free = pool.get_new_blocks, pool.free_blocks
 
         def spoil(blocks):
-            for block in blocks:
-                fill(running.worker.model_runner.stepper.device, block.block_id, 1e4)
+            stepper = running.worker.model_runner.stepper
+            for block in () if is_asleep(stepper) else blocks:
+                fill(stepper.device, block.block_id, 1e4)
             return blocks
 
         def free_and_spoil(blocks, **options):
@@ -168,21 +171,42 @@ def test_the_health_probe_disturbs_nothing(running):
     assert tokens == {name: running.model.greedy(each, 12) for name, each in prompts.items()}
 
 
-def test_drafts_and_a_sleep_without_a_prefix_cache(gemma):
+@streams_input
+def test_a_streamed_prompt_goes_on_where_it_was(running):
+    client, tokens = running.llm.llm_engine.engine_core, []
+    with preemptions(running) as preempted:
+        for seed, length in enumerate((45, 5, 30), 70):
+            part = {"prompt_token_ids": prompt(length, seed)}
+            client.add_request(part_of_stream(running, part, params(4)))
+            outputs = [each for _ in range(12) for each in client.get_output().outputs]
+            answer = [token for each in outputs for token in each.new_token_ids]
+            tokens += prompt(length, seed)
+            assert answer == running.model.greedy(tokens, 4)
+            tokens += answer[:-1]  # vLLM drops the last token of each part's answer.
+    client.abort_requests(["stream"])
+    assert not preempted.called
+
+
+def test_a_request_goes_on_through_a_sleep(running):
+    """It comes last, since the engine then has another device, whose calls are not recorded."""
+    core, outputs = running.llm.llm_engine, []
+    core.add_request("sleeper", {"prompt_token_ids": prompt(40, 80)}, params(12))
+    with preemptions(running) as preempted:
+        for step in range(40):
+            outputs += core.step() if core.has_unfinished_requests() else []
+            if step == 7:
+                running.worker.sleep()
+    assert list(outputs[-1].outputs[0].token_ids) == running.model.greedy(prompt(40, 80), 12)
+    assert preempted.call_count == 1
+
+
+def test_drafts_without_a_prefix_cache(gemma):
     flags = {"enable_prefix_caching": False, "enable_chunked_prefill": True}
     with spoiling(gemma, **FEW, **flags, speculative_config=NGRAM) as running:
         requests = [Request(prompt(5, seed) * 8, params(45)) for seed in range(3)]
         with at_call(running, 20, crash):
             running.assert_greedy(*running.run(*requests))
         assert sum(len(row.tokens) > 1 and not row.is_prefill for row in running.rows) > 10
-    with engine(gemma, **FEW, **flags) as running:
-        core, outputs = running.llm.llm_engine, []
-        core.add_request("sleeper", {"prompt_token_ids": prompt(40)}, params(12))
-        for step in range(40):
-            outputs += core.step() if core.has_unfinished_requests() else []
-            if step == 7:
-                running.worker.sleep()
-        assert list(outputs[-1].outputs[0].token_ids) == gemma.greedy(prompt(40), 12)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +226,9 @@ def test_other_kinds_of_group_in_the_smallest_cache(models, model_type, block):
             running.assert_greedy(*running.run(*requests))
 
 
-@pytest.mark.parametrize(("blocks", "length"), [(41, 128), (230, 400)])
+@pytest.mark.parametrize(
+    ("blocks", "length"), [(41, 128), pytest.param(230, 400, marks=pytest.mark.slow)]
+)
 def test_the_conformance_cases_with_few_blocks(gemma, blocks, length):
     sizes = SIZES | {"num_gpu_blocks_override": blocks, "max_model_len": length}
     spec = spec_of(configure(gemma, **sizes, max_num_seqs=3))

@@ -34,7 +34,11 @@ def test_pictures_through_the_processor(models, model_type, where):
     cases = [[circle], [square], [square, drawn("circle", "green", (16, 48))]]
     texts = ["the tin hen sat in the rain" + f" {placeholder} and" * len(each) for each in cases]
     sizes = {"max_model_len": 128, "max_num_batched_tokens": 24, "max_num_seqs": 2}
-    with engine(model, where, limit_mm_per_prompt={"image": 2}, **PAGED, **sizes) as running:
+    if model_type == "gemma3":  # Its windows free blocks, and steps end within its images.
+        texts = [f"the hen sat in the rain {each}" for each in texts]
+        sizes |= {"block_size": 2, "max_num_batched_tokens": 3}
+    with engine(model, where, limit_mm_per_prompt={"image": 2}, **PAGED | sizes) as running:
+        assert running.spec.frees_blocks == (model_type == "gemma3")
         prompts = [
             {"prompt": text, "multi_modal_data": {"image": pictures}}
             for text, pictures in zip(texts * 2, cases * 2, strict=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
+from tests.device.test_attention_backends import GEMMA
 from tests.support import sdk
 from tests.support.engines import variables
 from tests.support.models import prompt
@@ -159,3 +160,24 @@ def test_sleep_frees_every_stage(server, llama):
 def test_a_dead_stage_ends_an_idle_server(server):
     server.descendants("Worker_PP0")[0].kill()
     assert server.process.wait(30) != 0
+
+
+@pytest.mark.slow
+def test_windows_free_their_blocks_and_a_lost_device_is_restarted(models, tmp_path):
+    model = models.get("gemma2", **GEMMA, sliding_window=12)
+    flags = """
+        --served-model-name m --max-model-len 128 --max-num-seqs 4 --block-size 8
+        --max-num-batched-tokens 16 --num-gpu-blocks-override 60 --pipeline-parallel-size 2
+    """.split()
+    prompts = [prompt(length, "windows") for length in (40, 55, 9, 70)]
+    env = {"VLLM_NEURON_PYTHON": sdk.child_python()}
+    with (
+        serve(model.path, "cpu", tmp_path, *flags, env=env) as server,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        answers = pool.map(lambda each: server.complete(each, 50), prompts)
+        wait_for(lambda: server.metric("vllm:generation_tokens_total") > 3)
+        server.descendants("Worker_PP0")[0].children()[0].kill()
+        assert list(answers) == [model.greedy(each, 50) for each in prompts]
+        assert server.metric("neuron:device_restarts_total") == 1
+        assert server.metric("vllm:num_preemptions_total") > 0

@@ -48,12 +48,20 @@ class BlockContents:
         sequence.valid_blocks = count
         return count * self._size
 
-    def invalidate(self, sequence: Sequence, start: int, end: int) -> None:
-        """Forgets the blocks of positions ``start`` to ``end``, which are about to be written."""
-        first = start // self._size
-        sequence.valid_blocks = min(sequence.valid_blocks, first)
-        for block in self._written(sequence, first, end):
-            self._contents.pop(block, None)
+    def note_write(self, sequence: Sequence, start: int, end: int) -> None:
+        """Notes that the sequence's current step writes positions ``start`` to ``end``.
+
+        Their blocks then hold nothing that is known, and are unchecked.
+        """
+        first, writer = start // self._size, (sequence.last_step, sequence.slot)
+        blocks = self._written(sequence, first, end)
+        for block in blocks:
+            self._unchecked[block] = writer
+        # Most decodes go on in a block that an earlier Row has begun.
+        if first < sequence.valid_blocks or (end - 1) // self._size * self._size >= start:
+            sequence.valid_blocks = min(sequence.valid_blocks, first)
+            for block in blocks:
+                self._contents.pop(block, None)
 
     def mark_valid(self, sequence: Sequence, length: int) -> None:
         """Records the contents of the full blocks within the first ``length`` positions."""
@@ -84,12 +92,6 @@ class BlockContents:
                 if wanted is None or wanted != self._wanted(other, theirs):
                     found.append(other)
         return found
-
-    def mark_unchecked(self, sequence: Sequence, start: int, end: int) -> None:
-        """Notes that positions ``start`` to ``end`` are written in the sequence's current step."""
-        writer = sequence.last_step, sequence.slot
-        for block in self._written(sequence, start // self._size, end):
-            self._unchecked[block] = writer
 
     def mark_checked(self, work: Work, row: Row, step: int) -> None:
         """Notes a finite result. It says nothing of what later steps or other Rows then wrote."""

@@ -90,10 +90,10 @@ class Planner:
             penalties = self._penalty_update(sequence, end)
             row.sampling = sequence.sampler.exact_sampling(end, positions, penalties)
         if contents := self._slots.block_contents:
-            contents.invalidate(sequence, start, row.end)
             if work.drafts:
-                contents.mark_unchecked(sequence, end, row.end)
-            if row.is_prefill:  # Later rows of this step may read these blocks.
+                contents.note_write(sequence, end, row.end)
+            # Later rows of this step may read these blocks.
+            if row.is_prefill or sampled_by is None:
                 contents.mark_valid(sequence, end)
         return row
 
@@ -155,7 +155,7 @@ class Planner:
             if is_first or len(tokens) > 1:
                 row.prefix = sequence.tokens[:start]
             marks = self._device.capabilities.resume_positions if row.is_prefill else ()
-            contents.mark_unchecked(sequence, at_or_below(marks, start) if marks else start, end)
+            contents.note_write(sequence, at_or_below(marks, start) if marks else start, end)
         sequence.cached_length = end
         return row
 

@@ -32,7 +32,7 @@ class Windows:
     def __init__(self, spec: Spec) -> None:
         self._size, self._kept = spec.block_size, kept_localities(spec)
         self._kinds = set(zip(spec.cache_groups, self._kept, strict=True))
-        self._other_kinds = set(spec.cache_groups[1:])
+        self._reach = max(each.size for each in spec.cache_groups)
 
     def first_blocks(self, sequence: Sequence) -> list[int]:
         """Returns, for each group, the index of the first block that is still the sequence's."""
@@ -47,6 +47,6 @@ class Windows:
         )
 
     def other_blocks(self, sequence: Sequence, start: int) -> tuple[int, list[list[int]]]:
-        """Returns a Row's ``other_blocks_from`` and ``other_blocks``, without the freed blocks."""
-        first = min([each.first_seen(start) for each in self._other_kinds], default=0) // self._size
+        """Returns a Row's ``other_blocks_from`` and ``other_blocks``, which end the tables."""
+        first = max(start - self._reach, 0) // self._size
         return first, [table[first:] for table in sequence.other_blocks]
