@@ -231,7 +231,8 @@ def test_the_engine_takes_the_flags(command, shell):
             config_of(command.words[2:], command.environment)
         assert squeezed(refusals.message(error.value.causes)) == squeezed(command.output)
     else:
-        assert spec_of(config_of(command.words[2:], command.environment)).framework
+        words = [each for each in command.words[2:] if each != "--newest"]  # That flag is ours.
+        assert spec_of(config_of(words, command.environment)).framework
 
 
 @runs

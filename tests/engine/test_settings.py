@@ -144,7 +144,7 @@ def test_hf_overrides_reach_the_device(llama):
     ("arguments", "env", "message"),
     [
         ({"cpu_offload_gb": 1}, {}, "--cpu-offload-gb"),
-        ({"kv_cache_dtype": "fp8_inc"}, {}, "--kv-cache-dtype"),
+        ({"kv_cache_dtype": "fp8_inc"}, {}, "cache_dtype" if sdk.IS_V0 else "--kv-cache-dtype"),
         ({"quantization": "awq"}, {}, "neuron_quant"),
         ({"load_format": "runai_streamer"}, {}, "--load-format"),
         ({"distributed_executor_backend": "ray"}, {}, "--distributed-executor-backend"),
