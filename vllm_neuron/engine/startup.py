@@ -20,7 +20,7 @@ from vllm_neuron.checks import encoder, startup
 from vllm_neuron.device.interface import Capabilities, Device
 from vllm_neuron.device.spec import HOST_SAMPLING, HOST_TOWER, PLAIN_GRAPHS, Build, Part, Spec
 from vllm_neuron.errors import DeviceLostError, GraphError, StartError, UnsupportedError
-from vllm_neuron.settings import environment
+from vllm_neuron.settings import environment, paging
 from vllm_neuron.settings.fallbacks import COSTS, FallbackChain, NoFallbackError, usual_steps
 
 logger = logging.getLogger(__name__)
@@ -222,9 +222,12 @@ class Startup:
             raise _CheckError(report.tower_fault, part=Part.VISION.name)
 
     def _may_replace_sampler(self) -> bool:
-        """Whether these builds have our exact sampler, and plain graphs could take their place."""
+        """Whether these builds have our exact sampler, and plain graphs could take their place.
+
+        Plain graphs copy a divided cache, which costs more than sampling on the host does.
+        """
         plain = self.spec.after(PLAIN_GRAPHS)
-        has_sampler = PLAIN_GRAPHS in usual_steps(self.spec)
+        has_sampler = PLAIN_GRAPHS in usual_steps(self.spec) and not paging.is_divided(self.spec)
         return has_sampler and self._may_fall_back and self._loader.can_provide(plain)
 
     def _sample_on_host(self, device: Device, cause: str) -> None:

@@ -8,6 +8,7 @@ import json
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.cost.model import CostModel
+from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
 from vllm_neuron.settings import paging
 
 # Speeds are compared on requests of these lengths, which run beside one sequence of full length.
@@ -24,7 +25,15 @@ def divides_better(divided: Spec, copied: Spec) -> bool:
         return held > otherwise
     # A pipeline cannot shrink its cache once it has started, as falling back to copies may need.
     # Equal times say only that the cores' wait for each other hides the work of both.
-    return not divided.stages and _speed_up(divided, copied) > 1
+    is_faster = not divided.stages and _speed_up(divided, copied) > 1
+    return is_faster and not _slows_short_rows(divided, copied.after(DENSE_ATTENTION))
+
+
+def _slows_short_rows(spec: Spec, plainest: Spec) -> bool:
+    """A gain for long sequences must not leave a short one slower than on the plainest graphs."""
+    ours, theirs, length = CostModel(spec), CostModel(plainest), _prompt(spec) // 2
+    batches = [length], [length] * spec.slots
+    return any(ours.decode_ms(each) > theirs.decode_ms(each) for each in batches)
 
 
 def may_lose(library: Spec, wanted: Spec) -> bool:
