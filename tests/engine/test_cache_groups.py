@@ -14,6 +14,8 @@ from tests.support.devices import conforms
 from tests.support.engines import Request, configure, engine, params
 from tests.support.features import NGRAM
 from tests.support.models import prompt
+from vllm_neuron.builds.compiling import CompileError
+from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.core.sleep import is_asleep
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.model.locality import Locality
@@ -245,3 +247,20 @@ def test_compiled_graphs_and_a_killed_child(gemma):
         requests = [Request(prompt(40 + 9 * seed, seed), params(30)) for seed in range(3)]
         with at_call(running, 15, kill):
             running.assert_greedy(*running.run(*requests))
+
+
+@pytest.mark.slow
+def test_vllm_follows_a_fallback_to_one_group(gemma, tmp_path):
+    def fail_with_groups(loader, spec):
+        if spec.frees_blocks:
+            raise CompileError("The compiler failed.")
+        return prepare(loader, spec)
+
+    prepare, env = BuildLoader.prepare, {"VLLM_CACHE_ROOT": sdk.fresh_cache(tmp_path)}
+    assert spec_of(configure(gemma, "static", **SIZES)).frees_blocks
+    with (
+        mock.patch.object(BuildLoader, "prepare", fail_with_groups),
+        engine(gemma, "static", env, **SIZES) as running,
+    ):
+        assert running.spec.paging and not running.spec.frees_blocks
+        running.assert_greedy(*running.run(Request(prompt(100), params(9)), Request(prompt(9))))

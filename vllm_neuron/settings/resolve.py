@@ -243,6 +243,8 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
         # By default 0.35 caches few of a window's blocks, and a shared prefix then misses once.
         has_window = any(each.window for each in spec.cache_groups)
         interval = user_args.get("prefix_cache_retention_interval")
+        # vLLM wants whole blocks, and the user may have left their size to us.
+        interval = interval and -(-interval // spec.block_size) * spec.block_size
         kv.prefix_cache_retention_interval = interval if has_window else None
 
     is_chunked = step_tokens.is_chunked(spec, user_args)
