@@ -60,8 +60,8 @@ class _StaticCalls:
         return [self._work(graph) for graph, _ in self._shapes.decodes(rows)]
 
     def prefill(self, start: int, end: int) -> list[Work]:
-        pieces = _pieces(start, end, self._chunk)
-        return [self._work(self._shapes.prefill(stop - at, stop, False)) for at, stop in pieces]
+        chunks = _chunks(start, end, self._chunk)
+        return [self._work(self._shapes.prefill(stop - at, stop, False)) for at, stop in chunks]
 
 
 class _LibraryCalls:
@@ -87,8 +87,8 @@ class _LibraryCalls:
     def prefill(self, start: int, end: int) -> list[Work]:
         """A slot cache has no prefixes. The context_len of a library's prefill is its prefix."""
         longest = max(each.width for each in self._buckets)
-        pieces = _pieces(start, end, longest) if self._is_paged else [(0, end)]
-        buckets = (self._smallest("prefill", stop - at, at) for at, stop in pieces)
+        chunks = _chunks(start, end, longest) if self._is_paged else [(0, end)]
+        buckets = (self._smallest("prefill", stop - at, at) for at, stop in chunks)
         return [self._work(each, each.context_len + each.width) for each in buckets]
 
     def _smallest(self, kind: str, width: int, context_len: int) -> Bucket:
@@ -121,5 +121,5 @@ def _counting(part: GraphSpec) -> Callable[[Graph], Work]:
     return work
 
 
-def _pieces(start: int, end: int, size: int) -> list[tuple[int, int]]:
+def _chunks(start: int, end: int, size: int) -> list[tuple[int, int]]:
     return [(at, min(at + size, end)) for at in range(start, end, size)]

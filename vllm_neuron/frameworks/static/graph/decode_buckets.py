@@ -27,7 +27,7 @@ _LONGEST_LIST = 2**20
 def dense(spec: GraphSpec, block: int) -> dict[int, list[int]]:
     """Returns the lengths by batch size, for graphs in which every row reads equally much."""
     longest = round_up(spec.max_len, block)
-    full = _rounded(spec.decode_buckets or _ladder(spec, _SHORTEST, longest), block, longest)
+    full = _rounded(spec.decode_buckets or _geometric(spec, _SHORTEST, longest), block, longest)
     batches, usual = _batches(spec, longest)
     return dict.fromkeys(batches, full[::-2][:2][::-1]) | {spec.slots: full[-1:]} | {usual: full}
 
@@ -42,14 +42,14 @@ def paged(spec: GraphSpec, layout: CacheLayout, longest_row: int) -> dict[int, l
     def lengths(batch: int) -> list[int]:
         longest = min(row, round_up(-(-most // batch), page))
         if batch == usual:
-            return _rounded(spec.decode_buckets or _ladder(spec, _SHORTEST, row), page, longest)
+            return _rounded(spec.decode_buckets or _geometric(spec, _SHORTEST, row), page, longest)
         if batch == spec.slots:
             return [longest]
         if gathers_experts(spec, batch) or layout.bytes_per_slot:
             shortest = _SHORTEST * (4 if batch == 1 else 1)
-            return _rounded(_ladder(spec, shortest, row, 4), page, longest)
+            return _rounded(_geometric(spec, shortest, row, 4), page, longest)
         # Further rows cost little, so this batch needs only lists shorter than a full batch's.
-        return _rounded(_ladder(spec, _SHORTEST // 2, row, 4), page, longest)[:2]
+        return _rounded(_geometric(spec, _SHORTEST // 2, row, 4), page, longest)[:2]
 
     return {batch: lengths(batch) for batch in batches}
 
@@ -76,7 +76,7 @@ def _batches(spec: GraphSpec, longest: int) -> tuple[list[int], int]:
     return sorted(batches), usual
 
 
-def _ladder(spec: GraphSpec, shortest: int, longest: int, factor: int = 2) -> list[int]:
+def _geometric(spec: GraphSpec, shortest: int, longest: int, factor: int = 2) -> list[int]:
     return [] if spec.few_buckets else geometric_buckets(shortest, longest, factor)
 
 

@@ -14,7 +14,7 @@ from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.attention.metadata import MetadataBuilder
 from vllm_neuron.frameworks.static.graph.layer_caches import SLOT_BLOCK, cache_layout
 
-# Longer prompts run in pieces, which bounds the activations and the number of graphs.
+# Longer prompts run in chunks, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
 _TILE, _CPU_STEP = 128, 4
 # On a CPU, reading the weights for one more call takes as long as computing this many positions.
@@ -68,7 +68,7 @@ class GraphShapes:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
 
         longest = min(_LONGEST_PREFILL, slot_length)
-        # The spans of the decode graphs, by their batch size.
+        # The context lengths of the decode graphs, by their batch size.
         self._decode_context_lens: dict[int, list[int]]
         self._packed: Graph | None = None
         self._gathering: set[int] = set()  # The batch sizes that gather their experts.
@@ -141,9 +141,9 @@ class GraphShapes:
                 "score", 1, fit(self.scoring_widths, count), fit(self._scoring_context_lens, end)
             )
         context_lens = self._prefill_context_lens
-        if (
-            count > _TILE and not self._is_cpu
-        ):  # Only its rounding to blocks lets a tile hold these.
+        # Rounding to blocks may let the shortest context hold more than a tile. That is no reason
+        # to build a wide graph for it.
+        if count > _TILE and not self._is_cpu:
             end = min(max(end, round_up(_TILE, self.block) + 1), context_lens[-1])
         return Graph("prefill", 1, fit(self.widths, count), fit(context_lens, end))
 
@@ -186,9 +186,7 @@ class GraphShapes:
         all_graphs += [self._packed] if self._packed else []
         by_shapes: dict[tuple[int, ...], Graph] = {}
         for graph in all_graphs:
-            read = min(
-                graph.context_len, self._metadata.longest_read(graph.width) or graph.context_len
-            )
+            read = min(graph.context_len, self._metadata.longest_read(graph.width) or sys.maxsize)
             if has_pages := self.is_paged and graph.is_decode:
                 read = round_up(read, self._layout.page_size)
             shape = graph.batch, graph.width, read, graph.logits_per_row, has_pages
