@@ -125,9 +125,19 @@ def test_a_cache_is_divided_when_it_then_holds_more(tp, cache_dtype, block):
     assert paging.running_tokens(spec) == pytest.approx(GIB // 4 * tp / per_token, rel=0.01)
 
 
-@pytest.mark.parametrize(("slots", "block"), [(1, 32), (8, 48)])
-def test_a_cache_that_holds_every_sequence_anyway_is_divided_only_for_speed(slots, block):
-    spec = sized(LLAMA | {"num_hidden_layers": 32}, 24, {"max_num_seqs": slots})
+@pytest.mark.parametrize(
+    ("slots", "length", "block"), [(1, 4096, 32), (8, 4096, 32), (32, 16384, 48)]
+)
+def test_a_cache_that_holds_every_sequence_anyway_is_divided_only_for_speed(slots, length, block):
+    """With 8 slots it would be faster on the whole, and slower for one short row."""
+    flags = {"max_num_seqs": slots, "max_model_len": length}
+    spec = sized(LLAMA | {"num_hidden_layers": 32}, 24, flags)
+    assert (
+        paging.sequences_held(
+            sized(LLAMA | {"num_hidden_layers": 32}, 24, flags | {"block_size": 32})
+        )
+        >= slots
+    )
     assert (spec.divides_cache, spec.block_size) == (block == 48, block)
 
 
