@@ -24,6 +24,7 @@ from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.runtime.devices import device_for
 from vllm_neuron.frameworks.static.runtime.eager import Eager
+from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.layers import LayerCache
 from vllm_neuron.model.locality import Locality
 
@@ -213,8 +214,8 @@ def test_cores_divide_a_cache_by_position(
         Pool(device, spec, model).converse()
 
 
-def test_what_keeps_the_dense_backend(models, llama):
-    own = make_spec(STATIC, tiny(models, "falcon"), cpu=False)
+def test_what_keeps_the_dense_backend(llama):
     usual = make_spec(STATIC, llama, cpu=False, lora=Lora(1, 4))
+    own = replace(usual, model=Checkpoint("model", {"model_type": "xglm", "num_layers": 1}))
     specs = own, replace(usual, cpu=True), usual.after(choice.DENSE_ATTENTION), usual
     assert [choice.decodes_over_pages(each.target) for each in specs] == [False] * 3 + [True]

@@ -144,7 +144,7 @@ def test_each_of_four_cores_holds_a_quarter(models, model_type):
         graphs = device.runtime._graphs
         for tensors, state in zip(graphs.weights, graphs.states, strict=True):
             held = sum(each.nbytes for each in tensors.values())
-            cache = sum(each.nbytes for name, each in state.items() if ".kv" in name)
+            cache = sum(each.nbytes for name, each in state.items() if "cache." in name)
             assert held < 0.36 * 4 * sum(each.numel() for each in model.hf.state_dict().values())
             assert cache * 4 == device.capabilities.cache_bytes
             assert held + cache > 0.9 * memory.estimate(spec)
