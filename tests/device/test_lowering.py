@@ -150,7 +150,6 @@ def own_code(tmp_path, monkeypatch):
     return write
 
 
-@pytest.mark.skipif(sdk.IN_CHILD, reason="it does not depend on transformers' release")
 def test_the_command_finds_an_unsupported_operator(llama, own_code):
     folder = own_code(llama, "Faulty", fault="sorts", num_hidden_layers=30)
     report = check.check(folder, None, trust=True, embeds=False, max_len=16, degree=1)
@@ -165,7 +164,7 @@ def test_each_fault_and_each_broken_rule_is_found(models, llama, own_code):
         "splits": None,
         "routes": None,
         "splits_unseen": "A row of .* differs from PyTorch's",
-        "gives_nan_in_a_later_row": "decode_3x1_48 returns values that are not finite",
+        "gives_nan_in_a_later_row": "decode_3x1_128 returns values that are not finite",
         "gains_a_weight": "The graphs read model.gain, which is not loaded",
     }
     folders = [own_code(llama, "Faulty", fault=fault) for fault in expected]
