@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -103,6 +104,21 @@ def prepare(user_args: dict[str, Any]) -> dict[str, Any]:
     return user_args | {"override_neuron_config": overrides}
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Sizing runs small models, and vLLM may then fork its engine from this process.
+
+    A process that is forked after OpenMP has started its threads hangs in its first large operator.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_on_one_thread()
 def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
     """Makes the Spec, stores it in the VllmConfig, and adjusts vLLM's settings to match it.
 
