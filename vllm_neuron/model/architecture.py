@@ -110,6 +110,10 @@ def name_of(module: Any, model: Any) -> str:
     return next(str(name) for name, each in model.named_modules() if each is module)
 
 
+def is_recurrent(checkpoint: Checkpoint) -> bool:
+    return checkpoint.task.generates and has_recurrent_layers(shared_meta_model(checkpoint))
+
+
 def attends_itself(model: Any) -> bool:
     """Whether a decoder has attention layers that we cannot give a function of ours."""
     return not (has_attention_registry(model) or has_recurrent_layers(model))

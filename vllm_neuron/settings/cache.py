@@ -11,6 +11,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import FEW_BUCKETS, Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.settings import comparing, memory_budget, paging
 from vllm_neuron.settings.flag_names import flag_of
 
@@ -175,7 +176,7 @@ def _is_paged(spec: Spec, user_args: Mapping[str, Any], by_default: bool) -> boo
 
 
 def without_prefix_caching(spec: Spec, cache_config: Any) -> None:
-    if cache_config.enable_prefix_caching and paging.is_recurrent(spec.model):
+    if cache_config.enable_prefix_caching and is_recurrent(spec.model):
         logger.warning(
             "Prefix caching is off: a cached prefix has no recurrent state to go with it."
         )

@@ -15,7 +15,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.core.windows import kept_localities
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
+from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.settings import step_tokens
 
@@ -29,11 +29,7 @@ def with_groups(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
     if may_free_blocks(user_args):
         grouped = _with(spec, frameworks.get(spec.framework).cache_groups(spec.target))
         # A recurrent state cannot go back by a block, so a sequence would often have to start over.
-        if (
-            _saves_blocks(grouped)
-            and _suits_vllm(grouped)
-            and not has_recurrent_layers(shared_meta_model(spec.model))
-        ):
+        if _saves_blocks(grouped) and _suits_vllm(grouped) and not is_recurrent(spec.model):
             return grouped
     return _with(spec, _ONE_FULL_GROUP)
 

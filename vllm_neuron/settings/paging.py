@@ -18,8 +18,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.machine.instances import INSTANCES
-from vllm_neuron.model.architecture import has_recurrent_layers, shared_meta_model
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.settings import cache_groups, memory_budget, prebuilt
 from vllm_neuron.settings.memory_budget import MemoryBudget
 
@@ -30,10 +29,6 @@ HOST_SHARE = 0.8  # The weights may take this share of a host's memory while the
 _LEAST_PIECE_BYTES = 2048
 _SHORT_SEQUENCE = 512
 _MOST_BLOCKS = 2**18  # vLLM keeps Python objects for each block, and this many take about 100 MB.
-
-
-def is_recurrent(checkpoint: Checkpoint) -> bool:
-    return checkpoint.task.generates and has_recurrent_layers(shared_meta_model(checkpoint))
 
 
 def is_divided(spec: Spec) -> bool:

@@ -11,9 +11,10 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Part, Spec, Speculation
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.protocol import NOTHING_TO_FUSE
+from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights.files import Weights
-from vllm_neuron.settings import cache, memory_budget, paging
+from vllm_neuron.settings import cache, memory_budget
 from vllm_neuron.settings.checkpoint import describe, download, read_config
 
 logger = logging.getLogger(__name__)
@@ -116,7 +117,7 @@ def dropped_if_recurrent(spec: Spec, config: Any) -> Spec:
     """Drops speculation from the Spec and from vLLM's ``config``, if either model is recurrent."""
     draft = spec.speculation.draft if spec.speculation and not spec.is_eagle else None
     models = filter(None, [spec.model, draft])
-    if config.speculative_config and any(map(paging.is_recurrent, models)):
+    if config.speculative_config and any(map(is_recurrent, models)):
         logger.warning("Speculation is off: a recurrent layer cannot take a rejected draft back.")
         config.speculative_config = None
         return replace(spec, speculation=None)

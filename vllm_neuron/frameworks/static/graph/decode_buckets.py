@@ -16,7 +16,7 @@ from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.machine.hardware import CORE_BYTES
 from vllm_neuron.model.architecture import experts_per_token
 
-_TILE = 128
+TILE = 128  # A core works on this many tokens at a time.
 _SHORTEST = 512  # A shorter context would save too little time to be worth another graph.
 _FEW_ROWS = 4  # On Trn1, fewer rows than this gathered their experts no faster.
 # The most positions in a list of pages, unless one row has more. A graph's scratchpad holds a
@@ -64,7 +64,7 @@ def gathers_experts(spec: GraphSpec, rows: int) -> bool:
 
 def _batches(spec: GraphSpec, longest: int) -> tuple[list[int], int]:
     """Returns the batch sizes, and the one that mostly runs."""
-    if longest <= _TILE or spec.few_buckets:
+    if longest <= TILE or spec.few_buckets:
         return [spec.slots], spec.slots
     small, usual = max(spec.slots // 4, 1), spec.slots
     if spec.stages:  # Each stage works on a share of the sequences at a time.

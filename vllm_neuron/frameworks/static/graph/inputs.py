@@ -24,9 +24,8 @@ from vllm_neuron.towers.registry import served_tower
 
 class InputBuilder:
     def __init__(self, spec: GraphSpec) -> None:
-        self._spec = spec
-        self.block_size, self.scratch = shapes.block_size(spec), shapes.scratch_block(spec)
-        layout = cache_layout(spec)
+        self._spec, layout = spec, cache_layout(spec)
+        self.block_size, self.scratch = layout.block_size, shapes.scratch_block(spec)
         self.is_recurrent = bool(layout.states)
         self._metadata = MetadataBuilder(layout, self.scratch)
         self._decodes_over_pages = choice.decodes_over_pages(spec)

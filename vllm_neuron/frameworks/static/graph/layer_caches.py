@@ -38,15 +38,18 @@ from vllm_neuron.model.without_weights import WithoutWeights
 SLOT_BLOCK = 16  # A slot cache is stored in blocks too, of this many positions.
 
 
+def block_size(spec: GraphSpec) -> int:
+    return spec.paging.block_size if spec.paging else SLOT_BLOCK
+
+
 def cache_layout(spec: GraphSpec, is_split: bool = True) -> CacheLayout:
     """Returns the layout of one core's cache, or of the whole model's if it is not split."""
     is_split = is_split and not choice.has_older_attention(spec)
     caches = tuple(layer_caches(spec, sharding.plan_of(spec) if is_split else None))
-    block_size, groups = (
-        (spec.paging.block_size, spec.paging.groups) if spec.paging else (SLOT_BLOCK, (Locality(),))
-    )
     reads_windows = not choice.has_own_attention(spec)
-    return _layout(caches, block_size, groups, reads_windows, choice.divides_cache(spec))
+    return _layout(
+        caches, block_size(spec), spec.cache_groups, reads_windows, choice.divides_cache(spec)
+    )
 
 
 _layout = functools.lru_cache(maxsize=32)(CacheLayout.of)
@@ -115,7 +118,7 @@ def _recorded(model: Any) -> list[LayerCache]:
             f"{type(model).__name__} cannot run as static graphs: it fails on our attention and "
             f"cache ({first_line(error)}). Serve it with another backend."
         ) from error
-    return recorder.seen
+    return [each.cache for each in recorder.layout.layers]
 
 
 class _Recorder(KVCache):
@@ -123,7 +126,6 @@ class _Recorder(KVCache):
 
     def __init__(self, model: Any) -> None:
         super().__init__(CacheLayout.of([], block_size=1), blocks=1, slots=1)
-        self.seen: list[LayerCache] = []
         self._modules_by_name = dict(model.named_modules())
         self._running: list[str] = []
         self._stored: dict[int, tuple[Tensor, Tensor]] = {}
@@ -162,5 +164,4 @@ class _Recorder(KVCache):
         pass
 
     def _note(self, cache: LayerCache) -> None:
-        self.seen.append(cache)
         self.layout.layers.append(PlacedLayer(cache, 0, False, (), 1))

@@ -12,11 +12,12 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph import decode_buckets
 from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.attention.metadata import MetadataBuilder
-from vllm_neuron.frameworks.static.graph.layer_caches import SLOT_BLOCK, cache_layout
+from vllm_neuron.frameworks.static.graph.decode_buckets import TILE
+from vllm_neuron.frameworks.static.graph.layer_caches import block_size, cache_layout
 
 # Longer prompts run in chunks, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
-_TILE, _CPU_STEP = 128, 4
+_CPU_STEP = 4
 # On a CPU, reading the weights for one more call takes as long as computing this many positions.
 _CALL_COST = 24
 _LONG_CONTEXT = 16384
@@ -84,16 +85,16 @@ class GraphShapes:
         def sizes(smallest: int, largest: int, factor: int = 2) -> list[int]:
             return [largest] if spec.few_buckets else geometric_buckets(smallest, largest, factor)
 
-        self.widths = sorted(set(map(_in_tiles, spec.prefill_buckets or sizes(_TILE, longest, 4))))
-        self.scoring_widths = [_in_tiles(spec.scoring_width or min(_TILE, slot_length))]
+        self.widths = sorted(set(map(_in_tiles, spec.prefill_buckets or sizes(TILE, longest, 4))))
+        self.scoring_widths = [_in_tiles(spec.scoring_width or min(TILE, slot_length))]
         # The graphs of a long context take much of a core's memory, and its shortest saves little.
-        shortest = _TILE if slot_length <= _LONG_CONTEXT else _LONGEST_PREFILL
+        shortest = TILE if slot_length <= _LONG_CONTEXT else _LONGEST_PREFILL
         self._prefill_context_lens = context_lens(sizes(shortest, slot_length, 4))
         self._scoring_context_lens = self._prefill_context_lens[::-2][::-1]
         width, batch = self.widths[0], min(spec.slots, _PACKED_PROMPTS)
         if spec.prefill_buckets:  # No graph may be larger than the longest that was chosen.
             batch = min(batch, self.widths[-1] // width)
-        if batch > 1 and width <= _TILE < slot_length and not spec.few_buckets:
+        if batch > 1 and width <= TILE < slot_length and not spec.few_buckets:
             self._packed = Graph("prefill", batch, width, round_up(width, self.block))
         if self.is_paged:
             row = min(spec.max_len, self._metadata.longest_read(self.verify_width) or spec.max_len)
@@ -143,8 +144,8 @@ class GraphShapes:
         context_lens = self._prefill_context_lens
         # Rounding to blocks may let the shortest context hold more than a tile. That is no reason
         # to build a wide graph for it.
-        if count > _TILE and not self._is_cpu:
-            end = min(max(end, round_up(_TILE, self.block) + 1), context_lens[-1])
+        if count > TILE and not self._is_cpu:
+            end = min(max(end, round_up(TILE, self.block) + 1), context_lens[-1])
         return Graph("prefill", 1, fit(self.widths, count), fit(context_lens, end))
 
     def shared_prefill(self, rows: Sequence[Row], scores: bool) -> Graph | None:
@@ -200,10 +201,6 @@ class GraphShapes:
         return experts, graph.batch * row, graph.batch
 
 
-def block_size(spec: GraphSpec) -> int:
-    return spec.paging.block_size if spec.paging else SLOT_BLOCK
-
-
 def blocks_per_slot(spec: GraphSpec) -> int:
     """In a slot cache, each slot owns a run of this many consecutive blocks."""
     return -(-spec.max_len // block_size(spec))
@@ -216,4 +213,4 @@ def scratch_block(spec: GraphSpec) -> int:
 
 def _in_tiles(width: int) -> int:
     """A core works on 128 tokens at a time, and is slow on a last tile that is partly full."""
-    return round_up(width, _TILE) if width > _TILE else width
+    return round_up(width, TILE) if width > TILE else width

@@ -6,6 +6,7 @@ therefore holds the layers of whichever group has it, and layers of different gr
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -92,16 +93,16 @@ class CacheLayout:
                     blocks[one.buffer] = one.shape, layer.cache.dtype
         return cls(layers, blocks, states, block_size, groups)
 
-    @property
+    @functools.cached_property
     def attending(self) -> list[PlacedLayer]:
         return [each for each in self.layers if each.cache.kind != "recurrent"]
 
-    @property
+    @functools.cached_property
     def local_groups(self) -> list[int]:
         """The groups that get a table of a window's blocks, in the order of those tables."""
         return sorted({each.group for each in self.layers if each.is_local})
 
-    @property
+    @functools.cached_property
     def page_size(self) -> int:
         """The positions in a page of the paged backend, which is a whole number of blocks."""
         sharers = min((each.sharers for each in self.attending), default=1)
@@ -111,11 +112,11 @@ class CacheLayout:
     def bytes_per_block(self) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.blocks.values())
 
-    @property
+    @functools.cached_property
     def bytes_per_slot(self) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.states.values())
 
-    @property
+    @functools.cached_property
     def bytes_per_token(self) -> int:
         """What a core reads of each position in the layers that attend to a whole sequence."""
         whole = (each for each in self.attending if not each.is_local)

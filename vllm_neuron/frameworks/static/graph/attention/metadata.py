@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from vllm_neuron.device.buckets import round_up
 from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout
 
 
@@ -87,7 +88,7 @@ class MetadataBuilder:
     def window_len(self, width: int) -> int:
         """Returns the most positions in the blocks that a row of that width sees in a window."""
         reach = max(each.size for each in self._localities) + width - 1
-        return -(-(reach + self._block - 1) // self._block) * self._block
+        return round_up(reach + self._block - 1, self._block)
 
     def longest_read(self, width: int) -> int | None:
         """Returns how many positions a row reads at most, if no layer reads a whole sequence."""
