@@ -5,6 +5,7 @@ that were read to compute it. So a stale, misplaced or overwritten position chan
 It is as unforgiving as the real devices: a NaN in any position of a block that a row reads reaches
 that row, even if the position is masked, and idle rows and padding share one scratch position.
 Each cache group holds the positions again, and is read only as far back as its window goes.
+A recurrent state is the last position's hash, and a Row is wrong unless the cache agrees with it.
 """
 
 import functools
@@ -18,6 +19,7 @@ from vllm_neuron.device.buckets import at_or_below
 from vllm_neuron.device.interface import (
     IS_EMBEDDED,
     LAST_SAMPLED,
+    SAVES_PER_CALL,
     Device,
     GraphCounts,
     Mode,
@@ -68,7 +70,7 @@ class FakeDevice(Device):
     def __init__(self, spec, capabilities):
         self.capabilities, self.graph_counts = capabilities, GraphCounts()
         self.dies_in = None  # After this many more calls, as if the process were killed.
-        self.losses = 0
+        self.losses = self.computed = 0
         self._spec = spec
         self._adapters = {}
         self.full_clears = -1  # The one below does not count.
@@ -83,7 +85,8 @@ class FakeDevice(Device):
             kept = {at: cell for at, cell in cells if at != "scratch" and at[0] not in blocks}
         self.full_clears += blocks is None
         self._caches = {"target": kept, "fused": {}}
-        self._draft_tokens, self._ends = {}, {}
+        self._draft_tokens, self._kept = {}, {}
+        self._states, self._snapshots = {}, {}  # Each has a state for some positions.
         self._uncollected = deque()
         self._last_sampled = {}
         self._counts = {}  # The prompt and the settled output, by mode and slot.
@@ -106,12 +109,16 @@ class FakeDevice(Device):
     def submit(self, rows):
         self._count_call()
         assert rows and len({row.slot for row in rows}) == len(rows)
+        if any(row.mode is Mode.SAMPLE for row in rows):
+            results = {row.slot: self._sample_kept(row) for row in rows}
+            self._last_sampled |= {slot: each.tokens[0] for slot, each in results.items()}
+            return self._pending(rows, results)
+        assert sum(len(row.saves) for row in rows if not row.is_prefill) <= SAVES_PER_CALL
+        running = sum(mode is not Mode.SAMPLE for mode, _ in self._uncollected)
         is_chained = any(row.tokens == [LAST_SAMPLED] for row in rows)
-        assert not is_chained or (
-            self.capabilities.feeds_back_tokens and len(self._uncollected) == 1
-        )
+        assert not is_chained or (self.capabilities.feeds_back_tokens and running == 1)
         keeps = self.capabilities.keeps_last_tokens
-        assert len(self._uncollected) <= (is_chained or keeps)
+        assert running <= (is_chained or keeps)
         sampled, self._last_sampled = self._last_sampled, {}
         results = {}
         for row in sorted(rows, key=lambda row: row.is_prefill):  # Decodes run first.
@@ -121,11 +128,14 @@ class FakeDevice(Device):
             self._last_sampled = {
                 slot: each.tokens[0] for slot, each in results.items() if each.tokens
             }
-        self._uncollected.append(results)
+        return self._pending(rows, results)
+
+    def _pending(self, rows, results):
+        self._uncollected.append((rows[0].mode, results))
 
         def collect():
             self._count_call()
-            assert self._uncollected.popleft() is results
+            assert self._uncollected.popleft()[1] is results
             return [results[row.slot] for row in rows]
 
         return collect
@@ -151,9 +161,7 @@ class FakeDevice(Device):
         if row.mode is Mode.PROPOSE_DRAFTS:
             return self._draft(row)
         start, count = row.start, len(tokens)
-        if self.capabilities.is_recurrent:
-            assert start in (0, self._ends.get(row.slot)), "a recurrent state cannot go back"
-            self._ends[row.slot] = row.end
+        self.computed += count
         if row.is_prefill and self.capabilities.resume_positions:
             start = at_or_below(self.capabilities.resume_positions, start)
             tokens = [*row.prefix[start:], *tokens]
@@ -172,6 +180,9 @@ class FakeDevice(Device):
         places = [self._places(row, group, start, end) for group in range(len(groups))]
         read = [{at: cache.get(place, 0) for at, place in each.items()} for each in places]
         others = [cell for each in read for at, cell in each.items() if not start <= at < end]
+        if start and self.capabilities.is_recurrent:
+            held = self._states[row.slot] if row.restores is None else self._snapshots[row.restores]
+            read[0][start - 1] = held[start] + (read[0][start - 1] != held[start])
         cells = []
         for at, token in enumerate(tokens, start):
             seen = [
@@ -188,6 +199,13 @@ class FakeDevice(Device):
             cache.update((each[at], cell + group) for at, cell in enumerate(cells, start))
         if self._spec.paging and row.is_prefill:
             cache["scratch"] = cells[-1]
+        if self.capabilities.is_recurrent:
+            states = dict(enumerate([read[0].get(start - 1), *cells], start))
+            self._states[row.slot] = {end: cells[-1]} if row.is_prefill else states
+            assert len(row.saves) <= SAVES_PER_CALL
+            for position, index in row.saves:
+                assert 0 <= index < self._spec.snapshots
+                self._snapshots[index] = {position: states[position]}
         return cells
 
     def _places(self, row, group, start, end):
@@ -212,6 +230,10 @@ class FakeDevice(Device):
         if not row.outputs.every_position:
             logits = logits[-1:]
         result = Result()
+        if row.outputs.kept:
+            assert self.capabilities.applies_masks
+            self._kept[row.slot] = logits
+            return result
         if isinstance(row.sampling, ExactSampling):
             assert self.capabilities.has_exact_sampler
             return self._sample_exactly(row, logits, inputs)
@@ -222,6 +244,12 @@ class FakeDevice(Device):
         if row.outputs.logits:
             result.logits = logits
         return result
+
+    def _sample_kept(self, row):
+        assert row.mode is Mode.SAMPLE
+        logits = self._kept.pop(row.slot)
+        assert len(logits) == len(row.tokens) == len(row.sampling.masks)
+        return self._sample_exactly(row, logits, row.tokens)
 
     def _sample_exactly(self, row, logits, inputs, commits=True):
         """It leaves every fifth position undecided, and then guesses right only half the time."""
@@ -237,7 +265,9 @@ class FakeDevice(Device):
         result = Result()
         for index, each in enumerate(logits):
             own = [token for token in inputs[: index + 1] if token is not None]
-            chances = reference.distribution(each, sampling, prompt, output + own)
+            chances = reference.distribution(
+                each, sampling.from_position(index), prompt, output + own
+            )
             result.tokens.append(selection.draw(chances, sampling.uniforms[TRIES * index]))
             luck = int(abs(each[0]) * 1e4) % 10
             if luck < 2 or sampling.logprobs is not None:

@@ -23,6 +23,11 @@ from vllm_neuron.towers.base import Tower
 NULL = 0
 
 
+def grammar(tokens):
+    """The bitmask of a grammar in which a token has another remainder by 3 than the last one."""
+    return np.array([sum(1 << each for each in range(10) if (each - tokens[-1]) % 3)], np.int32)
+
+
 @dataclass(eq=False)
 class Request:
     prompt: list
@@ -152,7 +157,18 @@ class FakeEngine:
             budget = self._spec.max_len * self._spec.slots
         works = self._schedule(budget)
         if works:
-            self._in_flight.append((self.stepper.launch(list(works.values())), list(works)))
+            step = self.stepper.launch(list(works.values()))
+            self._in_flight.append((step, list(works)))
+            if any(each.options.has_grammar for each in works):
+                while len(self._in_flight) > 1:  # The masks depend on the last step's tokens.
+                    self._collect()
+            for request, work in works.items():
+                if request.options.has_grammar and not request.is_finished:
+                    counts = range(len(work.drafts) + 1)
+                    work.grammar = np.array(
+                        [grammar(request.tokens + work.drafts[:at]) for at in counts]
+                    )
+            self.stepper.apply_masks(step)
         while len(self._in_flight) > (self._overlaps and bool(works)):
             self._collect()
         if not works and self.running:  # They are out of blocks.

@@ -16,8 +16,16 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.core import fake_device
-from tests.core.fake_device import CRASH, OVERFLOW, OVERFLOWING_WEIGHTS, WEIGHTS_FILE, FakeDevice
-from tests.core.fake_engine import FakeEngine, Request
+from tests.core.fake_device import (
+    CRASH,
+    OVERFLOW,
+    OVERFLOWING_WEIGHTS,
+    PICTURE_AT,
+    WEIGHTS_FILE,
+    FakeDevice,
+)
+from tests.core.fake_engine import FakeEngine, Request, grammar
+from vllm_neuron.core import snapshots
 from vllm_neuron.core.adapter_files import snapshot
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
@@ -38,6 +46,7 @@ CACHES = {
         {"resume_positions": range(0, MAX_LEN, 8), "clears_blocks": True},
     ),
     "recurrent": (Paging(BLOCK, 14, 8), {"prefill_chunk": 5, "is_recurrent": True}),
+    "snapshots": (Paging(BLOCK, 14, 8, snapshots=4), {"prefill_chunk": 5, "is_recurrent": True}),
     "windows": (
         Paging(BLOCK, 30, 8, (Locality(), Locality(window=5), Locality(window=5))),
         {"prefill_chunk": 5, "clears_blocks": True},
@@ -54,6 +63,7 @@ SAMPLERS = {
         "has_exact_sampler": True,
         "feeds_back_tokens": True,
         "keeps_last_tokens": True,
+        "applies_masks": True,
     },
 }
 DRAFTS = {
@@ -78,7 +88,7 @@ COMBINATIONS = [
     for each in itertools.product(CACHES, SAMPLERS, DRAFTS)
     if (each[2] != "fused" or each[0] == "slots")
     and (each[2] == "plain" or each[1] != "chained")  # Steps with drafts never overlap.
-    and (each[2] == "plain" or each[0] != "recurrent")
+    and (each[1] in ("host", "exact") or not CACHES[each[0]][1].get("is_recurrent"))
     and (each[1] in ("host", "exact") or not has_windows(each[0]))  # As on static graphs.
 ]
 
@@ -88,6 +98,10 @@ OPTIONS = {
     "seeded": {"temperature": 1.0, "seed": 3},
     "penalised": {"repetition_penalty": 3.0, "frequency_penalty": 0.5},
     "logprobs": {"logprobs": 1},
+    "grammar": {"has_grammar": True},
+    "sampled grammar": {"has_grammar": True, "temperature": 2.0, "seed": 4, "presence_penalty": 1},
+    "lists": {"allowed_tokens": [0, 1, 2, 5], "bad_words": [[0, 0], [2], [1, 0, 1]]},
+    "goes on": {"ending_tokens": {0}, "stop_tokens": {0}, "min_tokens": 3},
     "scored": {"prompt_logprobs": 0},
     "watched": {},
     "raises": {},
@@ -110,6 +124,13 @@ ARRIVALS = st.tuples(
 EVENTS = st.one_of(
     ARRIVALS,
     ARRIVALS.map(tuple),  # Twice, so that arrivals are twice as likely as each other event.
+    st.tuples(
+        st.just("go_on"),
+        st.integers(0, 4),
+        st.integers(0, 3),
+        st.lists(st.integers(0, OVERFLOW - 1), min_size=1, max_size=4),
+        st.sampled_from(["greedy", "grammar", "penalised"]),
+    ),
     st.tuples(st.just("steps"), st.integers(1, 3), st.sampled_from([3, 7, 32])),
     st.tuples(st.sampled_from(["abort", "preempt", "kill"]), st.integers(0, 4)),
     st.tuples(st.just("save"), NAMES, st.sampled_from(["1", "2", "3", OVERFLOWING_WEIGHTS, None])),
@@ -142,7 +163,9 @@ def alone(request, kind, weights):
             error = "crashes the device" * (CRASH in tokens), "not finite" * overflows
             return tokens[len(request.prompt) :], reported, [each for each in error if each]
         try:
-            token, logprobs = sampler.sample(tokens, logits)
+            token, logprobs = sampler.sample(
+                tokens, logits, grammar(tokens) if options.has_grammar else None
+            )
         except ValueError as error:
             return tokens[len(request.prompt) :], reported, [str(error)]
         tokens.append(token)
@@ -176,6 +199,13 @@ class Traffic:
         self.requests[request] = kind, self._weights.get(name)
         self.engine.waiting.append(request)
 
+    def go_on(self, index, dropped, rest, kind):
+        """The next turn of a conversation, whose history may have lost its last tokens."""
+        for last in list(self.requests)[-1 - index :][:1]:
+            history = [each for each in last.tokens[: -dropped or None] if each < OVERFLOW]
+            if PICTURE_AT < len(history) <= 18:
+                self.arrive(history, rest, None, kind, 9, last.adapter_name, last.picture)
+
     def steps(self, count, budget):
         for _ in range(count):
             self.engine.step(budget)
@@ -202,6 +232,12 @@ class Traffic:
             (self._folder / name).mkdir()
             (file := self._folder / name / WEIGHTS_FILE).write_text(weights)
             os.utime(file, ns=(0, next(self._versions)))  # A clock tick outlasts several saves.
+
+
+@pytest.fixture(autouse=True)
+def snapshots_of_short_sequences(monkeypatch):
+    for name, tokens in ("FEW_TOKENS", 2), ("TEMPLATE_TOKENS", 1), ("ANSWER_INTERVAL", BLOCK):
+        monkeypatch.setattr(snapshots, name, tokens)
 
 
 def may_crash(events):

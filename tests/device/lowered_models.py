@@ -61,7 +61,7 @@ def break_every_rule(model):
     def step(query, key, value, decay, beta, state):
         written = beta * (value - key @ (state * decay))
         state = state * decay + key.mT * written
-        return query @ state, state
+        return query @ state, written
 
     def inputs(self, graph, rows, inputs=InputBuilder.__call__):
         made = inputs(self, graph, rows)

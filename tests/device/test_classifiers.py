@@ -54,7 +54,7 @@ def test_an_encoder_that_embeds_is_static(models):
     module = builder.for_tracing(
         weights.fill(weights.empty_model(spec.target), spec.target), spec.target
     )
-    inputs = next(iter(builder.examples(spec.target).values()))
+    inputs = next(iter(builder.examples(spec.target, None).values()))
     assert module(**inputs)[0].shape == (spec.slots, 64)
 
 

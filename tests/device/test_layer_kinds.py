@@ -11,15 +11,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.device.test_any_model import compiled
 from tests.support import memory, sdk
 from tests.support.architectures import LATENT, tiny
-from tests.support.devices import conforms, make_spec, opened
+from tests.support.devices import NGRAM, conforms, make_spec, opened
 from tests.support.models import Model, prompt
 from vllm_neuron.builds import key
 from vllm_neuron.builds.loader import BuildLoader, LoadOptions
 from vllm_neuron.checks import startup
 from vllm_neuron.checks.conformance import adapters, generation, sampler
 from vllm_neuron.checks.conformance.checker import Checker
-from vllm_neuron.device.interface import Outputs, Row
-from vllm_neuron.device.spec import FEW_BUCKETS, Lora
+from vllm_neuron.device.interface import Mode, Outputs, Row
+from vllm_neuron.device.spec import FEW_BUCKETS, Lora, Speculation
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph import builder, weights
 from vllm_neuron.frameworks.static.graph.layers import int8, moe, moe_weights, scans
@@ -110,8 +110,11 @@ def test_a_scan_in_chunks_equals_single_steps_when_keys_are_alike(is_delta_rule)
     inputs, first = [query, key, value, decay, beta], torch.randn(6, 8, 8)
 
     def scan(part, state):
-        *others, beta = (each[:, part] for each in inputs)
-        return scans.scan(*others, beta if is_delta_rule else None, state)
+        query, key, value, decay, beta = (each[:, part] for each in inputs)
+        outputs, written = scans.scan(
+            query, key, value, decay, beta if is_delta_rule else None, state
+        )
+        return outputs, scans.advanced(state[None], torch.cat([key, written, decay], 2)[None])[0]
 
     outputs, last = scan(slice(None), first)
     state = first
@@ -169,19 +172,51 @@ def test_latent_attention_caches_only_the_latent(models):
 
 
 @needs_5
-@pytest.mark.parametrize(("model_type", "is_paged"), [("qwen3_next", True), ("nemotron_h", False)])
-def test_a_recurrent_state_goes_through_pieces_chunks_and_the_check(models, model_type, is_paged):
-    model = tiny(models, model_type)
-    spec = compiled(model, paged=is_paged, max_len=200, prefill_buckets=[8, 72], slots=3)
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("qwen3_next", {"paged": True, "speculation": NGRAM}),
+        ("nemotron_h", {}),
+        ("nemotron_h", {"paged": True, "speculation": NGRAM, "cpu": True}),
+        ("lfm2", {"paged": True, "cpu": True}),
+    ],
+    ids=["delta-net", "mamba-slots", "mamba-cpu", "convolution-cpu"],
+)
+def test_a_recurrent_state_goes_through_chunks_snapshots_and_rejections(
+    models, model_type, changes
+):
+    model, sizes = (
+        tiny(models, model_type),
+        {"max_len": 200, "prefill_buckets": [8, 72], "slots": 3},
+    )
+    spec = (
+        make_spec(STATIC, model, **sizes, **changes)
+        if "cpu" in changes
+        else compiled(model, **sizes, **changes)
+    )
     with opened(spec) as device:
         report = startup.check(device, spec)
         assert not (report.logits_fault or report.sampler_fault)
         assert max(report.differences.values()) < 1e-3
         checker = Checker(device, spec, model.hf)
-        for case in *generation.CASES, *sampler.CASES * is_paged:
+        for case in *generation.CASES, *sampler.CASES * (model_type == "qwen3_next"):
             case(checker)
         with pytest.raises(RuntimeError, match="no recurrent state for position 1"):
             device.submit([checker.row(0, 1, start=1)])
+
+
+@needs_5
+def test_a_recurrent_draft_model_goes_back_over_its_rejected_drafts(models):
+    model = tiny(models, "qwen3_5_text")
+    own = Speculation("draft_model", 3, model.checkpoint, is_draft_recurrent=True)
+    tokens, drafted = prompt(9), 0
+    with opened(make_spec(STATIC, model, max_len=64, speculation=own)) as device:
+        for accepted in 3, 0, 1, 2, 0:
+            row = Row(2, drafted, tokens[drafted:], Outputs.TOKEN, mode=Mode.PROPOSE_DRAFTS)
+            (result,) = device.submit([row])()
+            assert result.tokens == model.greedy(tokens, 3)
+            drafted = len(tokens) + min(accepted, 2)
+            tokens = [*tokens, *result.tokens[:accepted], 7 + accepted]
 
 
 @needs_5

@@ -62,7 +62,7 @@ def assert_all_pass(specs):
 def test_each_kind_of_layer(models):
     specs = at_both_degrees({name: spec_of(tiny(models, name).checkpoint) for name in KINDS})
     for name, report in assert_all_pass(specs).items():
-        assert report["compilations"] == len(report["graphs"]) == 3
+        assert report["compilations"] == len(report["graphs"]) - 1 == 3  # One only samples.
         assert ("all-reduce" in report["operators"]) == name.endswith("2")
 
 
@@ -110,13 +110,15 @@ def test_the_sampler_adapters_stages_and_fallbacks(models):
 
 
 @needs_5
-def test_cache_groups_and_divided_caches(models):
+def test_cache_groups_divided_caches_and_snapshots(models):
     specs = {}
     for name, tp in ("gemma4_text", 1), ("gpt_oss", 4), ("deepseek_v3", 2):
         spec = spec_of(tiny(models, name).checkpoint, tp=tp, divides_cache=tp > 1)
         groups = frameworks.get(STATIC).cache_groups(spec.target)
         specs[name] = replace(spec, paging=Paging(8, 60, 64, groups))
     specs["gpt_oss"] = replace(specs["gpt_oss"], speculation=NGRAM)
+    hybrid = spec_of(tiny(models, "qwen3_5_text").checkpoint, speculation=NGRAM)
+    specs["snapshots"] = replace(hybrid, paging=Paging(8, 60, 64, snapshots=2))
     specs["8 bits"] = spec_of(tiny(models, "llama").checkpoint, cache_dtype="fp8")
     assert_all_pass(specs)
 

@@ -14,11 +14,11 @@ UNNAMED = {"VLLM_NEURON_FRAMEWORK": ""}
 
 
 @pytest.mark.parametrize("where", ["cpu", "static"])
-def test_chunks_preemption_and_a_lost_device(models, where, log, monkeypatch):
+def test_chunks_preemption_and_a_lost_device(models, where, monkeypatch):
     sizes = {"max_model_len": 128, "num_gpu_blocks_override": 12, "max_num_batched_tokens": 24}
     model = tiny(models, "qwen3_next")
     with engines.engine(model, where, UNNAMED, **engines.PAGED, **sizes) as running:
-        assert "Prefix caching is off" in log.text
+        assert running.spec.snapshots
         assert running.spec.newer_transformers == (where == "static")
         device, calls = running.worker.model_runner.stepper.device, iter(range(10**6))
         submit = device.submit
@@ -52,12 +52,45 @@ def test_chunks_preemption_and_a_lost_device(models, where, log, monkeypatch):
         assert sampled.tokens == on_host.tokens
 
 
-def test_speculation_is_switched_off(models, log):
-    ngram = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
-    sizes = {"max_model_len": 64, "speculative_config": ngram}
-    with engines.engine(tiny(models, "granitemoehybrid"), **sizes) as running:
-        assert "Speculation is off" in log.text and not running.spec.speculation
-        running.assert_greedy(*running.run(Request(prompt(6) * 3), Request(prompt(9), arrives=2)))
+@pytest.mark.parametrize(
+    ("where", "model_type"), [("cpu", "granitemoehybrid"), ("static", "qwen3_5_text")]
+)
+def test_conversations_resume_from_snapshots_beside_drafts(models, where, model_type):
+    ngram = {
+        "method": "ngram",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_max": 2,
+        "prompt_lookup_min": 1,
+    }
+    sizes = {"max_model_len": 768, "max_num_batched_tokens": 256, "speculative_config": ngram}
+    model = tiny(models, model_type, max_position_embeddings=768)
+    with engines.engine(model, where, UNNAMED, **sizes) as running:
+
+        def turn(tokens, answer=4):
+            """Returns the conversation, and how many of its tokens were cached."""
+            (request,) = running.run(Request(tokens, params(answer, logprobs=0)))
+            whole = tokens + request.tokens
+            expected = model.logits(whole)[len(tokens) - 1 : -1].log_softmax(-1).max(-1)
+            assert request.tokens == expected.indices.tolist()
+            ours = [
+                each[token].logprob
+                for each, token in zip(request.completion.logprobs, request.tokens, strict=True)
+            ]
+            assert ours == pytest.approx(expected.values.tolist(), abs=1e-3)
+            computed = sum(len(row.tokens) for row in running.rows if row.is_prefill)
+            assert computed == len(tokens) - request.output.num_cached_tokens
+            return whole, request.output.num_cached_tokens
+
+        system = prompt(420)
+        first, cached = turn(system + prompt(140, 1), 90)
+        assert cached == 0 and any(
+            len(row.tokens) > 1 and not row.is_prefill for row in running.rows
+        )
+        assert turn(first + prompt(20, 2))[1] >= len(first) - 100
+        # A template drops the answer's thinking, and with it the prompt's last tokens.
+        assert turn(first[:556] + prompt(30, 3))[1] == 544
+        assert turn(system + prompt(40, 4))[1] == 256
+        assert turn(system + prompt(50, 5))[1] == 416
 
 
 def test_only_a_model_that_needs_transformers_5_gets_it(models, monkeypatch):

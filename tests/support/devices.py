@@ -12,6 +12,7 @@ from vllm_neuron.checks.conformance import generation
 from vllm_neuron.checks.conformance.checker import Checker
 from vllm_neuron.device.spec import Paging, Spec, Speculation
 from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.model.architecture import is_recurrent
 
 NGRAM = Speculation("ngram", 3, lookup_min=1, lookup_max=3)
 
@@ -23,7 +24,8 @@ def make_spec(framework, model, paged=False, **changes):
     spec = replace(spec, **changes)
     if paged:
         blocks = spec.slots * -(-(spec.max_len + spec.lookahead) // 16) + 1
-        spec = replace(spec, paging=Paging(16, blocks, chunk=128))
+        snapshots = 3 * is_recurrent(spec.model)
+        spec = replace(spec, paging=Paging(16, blocks, chunk=128, snapshots=snapshots))
     return spec
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from vllm_neuron.device.interface import Result
 from vllm_neuron.sampling import reference
-from vllm_neuron.sampling.types import TRIES, ExactSampling, Logits, PenaltyUpdate
+from vllm_neuron.sampling.types import TRIES, ExactSampling, Logits, PenaltyUpdate, TokenMask
 
 
 def fault_in(
@@ -26,6 +26,24 @@ def fault_in(
     if fault or sampling.logprobs is None:
         return fault
     return reference.wrong_logprobs(result.logprobs[0], result.logits[0])
+
+
+def random_mask(
+    chance: np.random.Generator, vocabulary: int, best: Sequence[int] = ()
+) -> TokenMask:
+    """Allows about a quarter of the tokens, and none of ``best``."""
+    bitmasks = chance.integers(-(2**31), 2**31, (2, -(-vocabulary // 32)), np.int32)
+    return TokenMask(list(bitmasks), best)
+
+
+def mask_fault(logits: Logits, run: Callable[[ExactSampling], Result]) -> str | None:
+    """Does what ``first_fault`` does, for the graph that applies masks."""
+    mask = random_mask(np.random.default_rng(0), len(logits), [int(logits.argmax())])
+    cases = (
+        ExactSampling([0.6] * TRIES, temperature, masks=[mask])
+        for temperature in (0.0, 10 * float(logits.std()))
+    )
+    return next(filter(None, (fault_in(run(each), each) for each in cases)), None)
 
 
 def first_fault(logits: Logits, run: Callable[[ExactSampling], Result]) -> str | None:

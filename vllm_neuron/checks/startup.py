@@ -115,6 +115,7 @@ class _Checker:
         self._compare("prefill and decode", prefilled, decoded)
         self._check_several_positions(tokens, decoded)
         self._check_cached_prefix()
+        self._check_snapshots(tokens, decoded)
         self._check_clearing(tokens)
         self._check_largest_graphs()
         self._check_exact_sampler(tokens, prefilled[-1])
@@ -154,6 +155,32 @@ class _Checker:
             assert result.logits is not None
             positions = [Result(logits=each[None]) for each in result.logits]
             self._compare("several tokens at once and decode", positions, decoded)
+        if self._capabilities.is_recurrent:
+            start, redone = len(tokens) - _DECODES, []
+            self._send([self._row(0, tokens, 0, start)])
+            for end in range(start + 1, len(tokens) + 1):
+                wrong = tokens[: end - 1] + self._tokens(self._spec.lookahead + 2)[1:]
+                stop = min(len(wrong), self._spec.max_len)
+                self._send([self._row(0, wrong, end - 1, stop, Outputs.ALL_LOGITS)])
+                redone += self._send([self._row(0, tokens, end - 1, end)])
+            self._compare("a decode after rejected tokens and a plain one", redone, decoded)
+
+    def _check_snapshots(self, tokens: list[int], decoded: list[Result]) -> None:
+        """Resumes from a snapshot that a prefill took, and from one that a decode took."""
+        if not self._spec.snapshots:
+            return
+        start, last = len(tokens) - _DECODES, self._spec.snapshots - 1
+        prefill, decode = self._row(0, tokens, 0, start), self._row(0, tokens, start, start + 1)
+        prefill.saves, decode.saves = [(start - 1, 0)], [(start, last)]
+        for row in prefill, decode:
+            self._send([row])
+        for position, snapshot in *prefill.saves, *decode.saves:
+            resumed = []
+            for end in range(start + 1, len(tokens) + 1):
+                row = self._row(0, tokens, position, end)
+                row.prefix, row.restores = tokens[:position], snapshot
+                resumed += self._send([row])
+            self._compare(f"prefill from snapshot {snapshot} and decode", resumed, decoded)
 
     def _check_cached_prefix(self) -> None:
         """Compares decodes with prefills that resume after a prefix in the paged cache."""
@@ -257,6 +284,28 @@ class _Checker:
         for start in 0, len(tokens) - 1:
             fault = sampler.first_fault(prefilled.logits[0], partial(run, start))
             self.report.sampler_fault = self.report.sampler_fault or fault
+        if self._capabilities.applies_masks and not self.report.sampler_fault:
+            self._check_masks(tokens, prefilled)
+
+    def _check_masks(self, tokens: list[int], prefilled: Result) -> None:
+        """The graph that applies masks must find the logits that another graph has kept."""
+        slot, end = self._spec.slots - 1, len(tokens)
+        self._send([self._row(slot, tokens, 0, end, Outputs.KEPT)])
+
+        def run(is_largest: bool, sampling: ExactSampling) -> Result:
+            row = Row(slot, end - 1, tokens[-1:], Outputs.TOKEN_AND_LOGITS, sampling)
+            row.mode, row.in_largest_graph = Mode.SAMPLE, is_largest
+            return self._device.submit([row])()[0]
+
+        assert prefilled.logits is not None
+        for is_largest in False, True:
+            fault = sampler.mask_fault(prefilled.logits[0], partial(run, is_largest))
+            if (
+                not _difference(run(is_largest, ExactSampling(())), prefilled)
+                <= self.report.tolerance
+            ):
+                fault = "it does not keep the logits that are to be masked"
+            self.report.sampler_fault = self.report.sampler_fault or fault
 
     def _check_fed_back_token(self, tokens: list[int], start: int) -> None:
         """A decode must give the same logits whether its token is fed back or sent by the host.
@@ -311,7 +360,7 @@ class _Checker:
         self._compare_sizes(length, differences)
 
     def _rewind(self, tokens: list[int], position: int, slot: int = 0) -> None:
-        """Lets a slot go on from an earlier position. A recurrent state must start over."""
+        """Lets a slot go on from an earlier position. A recurrent state may have to start over."""
         if self._capabilities.is_recurrent and position:
             self._send([self._row(slot, tokens, 0, position)])
 

@@ -146,6 +146,11 @@ class BlockContents:
             self._contents.pop(table[-1], None)
         return tables
 
+    def prefix_hash(self, sequence: Sequence, length: int) -> int:
+        """Returns a hash of all that the sequence's first ``length`` positions depend on."""
+        self._hash(sequence, length // self._size)
+        return self._hash_from(sequence, length // self._size, length)
+
     def clear(self) -> None:
         self._contents.clear()
         self._unchecked.clear()
@@ -189,9 +194,11 @@ class BlockContents:
 
         Each hash also covers the blocks before it, the sequence's adapter and any images.
         """
-        hashes = sequence.block_hashes
-        for index in range(len(hashes), blocks):
-            start, end = index * self._size, (index + 1) * self._size
-            media = sequence.media.contents(start, end) if sequence.media else ()
-            earlier = hashes[-1] if hashes else sequence.adapter
-            hashes.append(hash((earlier, *sequence.tokens[start:end], *media)))
+        for index in range(len(sequence.block_hashes), blocks):
+            sequence.block_hashes.append(self._hash_from(sequence, index, (index + 1) * self._size))
+
+    def _hash_from(self, sequence: Sequence, block: int, end: int) -> int:
+        start = block * self._size
+        media = sequence.media.contents(start, end) if sequence.media else ()
+        earlier = sequence.block_hashes[block - 1] if block else sequence.adapter
+        return hash((earlier, *sequence.tokens[start:end], *media))

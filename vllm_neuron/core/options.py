@@ -60,9 +60,14 @@ class Options:
 
     @property
     def suits_exact_sampler(self) -> bool:
-        """Whether the exact sampler can do all that the request needs, once min_tokens is met."""
+        """Whether the exact sampler can do all that the request needs, if it is given the masks."""
+        has_lists = self.allowed_tokens or self.bad_words or self.min_tokens
+        is_raw = self.logprobs is not None and self.logprobs_mode.startswith("raw")
         return not (
-            self._restricts_tokens()
+            self.logit_bias
+            or self.processors
+            # Raw logprobs come after a grammar and before the lists, which would take two masks.
+            or (is_raw and self.has_grammar and has_lists)
             or self.late_processors
             or len(self.suppressed_tokens) > MOST_SUPPRESSED
             # Top-p would need the total weight of more tokens than the sampler sorts.
@@ -74,10 +79,9 @@ class Options:
         )
 
     @property
-    def may_be_undecided(self) -> bool:
-        """Whether a cut may keep more tokens than the exact sampler sorts, so that it guesses."""
-        is_wide = self.top_k >= CANDIDATES or (not self.top_k and self.top_p < 1)
-        return is_wide and not self.is_greedy
+    def has_masks(self) -> bool:
+        """Whether some tokens are ruled out at every position, even once min_tokens is met."""
+        return bool(self.has_grammar or self.allowed_tokens or self.bad_words)
 
     @property
     def has_penalties(self) -> bool:
@@ -108,8 +112,5 @@ class Options:
         return None
 
     def _edits_logits(self) -> bool:
-        return self.has_penalties or bool(self.suppressed_tokens) or self._restricts_tokens()
-
-    def _restricts_tokens(self) -> bool:
-        has_lists = self.logit_bias or self.allowed_tokens or self.bad_words
-        return bool(has_lists or self.has_grammar or self.processors)
+        edits = self.suppressed_tokens, self.logit_bias, self.processors
+        return self.has_penalties or self.has_masks or any(edits)

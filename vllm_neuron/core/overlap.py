@@ -15,9 +15,11 @@ def can_follow(capabilities: Capabilities, last: list[tuple[Work, Row]], works: 
     only_decodes = not any(row.is_prefill or len(row.tokens) > 1 for _, row in last)
     if not (capabilities.keeps_last_tokens or only_decodes):
         return False
-    sampled = {work.sequence for work, row in last if row.outputs.tokens and row.mode is Mode.PLAIN}
-    if capabilities.is_recurrent:  # Taking a wrong guess back would mean computing all again.
-        sampled = {each for each in sampled if not each.options.may_be_undecided}
+    sampled = {
+        work.sequence
+        for work, row in last
+        if (row.outputs.tokens or row.outputs.kept) and row.mode is Mode.PLAIN
+    }
     return all(
         _is_fed_back(work, sampled) or (capabilities.keeps_last_tokens and _is_known(work))
         for work in works

@@ -35,14 +35,16 @@ class Planner:
         It raises LostError if the lost positions reach back to blocks that vLLM has freed.
         """
         sequence, end = work.sequence, work.end
+        capabilities = self._device.capabilities
+        if capabilities.is_recurrent and work.start < sequence.earliest_start:
+            self._slots.release(sequence)
         is_first = sequence.slot is None
         slot = self._slots.assign(sequence) if sequence.slot is None else sequence.slot
-        capabilities = self._device.capabilities
-        if capabilities.is_recurrent and (is_first or work.start < sequence.cached_length):
-            sequence.cached_length = 0  # The state is not in the blocks, and cannot go back.
+        if capabilities.is_recurrent and is_first:
+            sequence.cached_length = self._with_states(work, slot)
         start = min(work.start, sequence.cached_length)
         start = _boundary(sequence, start)
-        sampled_by = _sampler_for(work)
+        sampled_by = _sampler_for(work, capabilities.applies_masks)
         outputs = _outputs_for(work, sampled_by) if sampled_by else self._no_outputs
         is_fused = sampled_by is SampledBy.FUSED_GRAPH
         is_decode = work.start == end - 1 >= sequence.prompt_len and sampled_by is not None
@@ -79,13 +81,16 @@ class Planner:
         if sampled_by is None and not sequence.is_scoring:
             end = _boundary(sequence, end)
             if end <= start:
+                if is_first and capabilities.is_recurrent:  # Its snapshot may not last until then.
+                    self._slots.release(sequence)
                 return None
         row = self._row(sequence, slot, start, end, outputs, is_first)
         if is_fused:
             row.mode = Mode.DRAFT_AND_VERIFY
         elif work.drafts:
             row.tokens += work.drafts
-        if sampled_by is SampledBy.EXACT_SAMPLER or (is_fused and capabilities.fuses_exact_sampler):
+        is_exact = sampled_by is SampledBy.EXACT_SAMPLER and not outputs.kept
+        if is_exact or (is_fused and capabilities.fuses_exact_sampler):
             positions = 1 + (self._lookahead if is_fused else len(work.drafts))
             penalties = self._penalty_update(sequence, end)
             row.sampling = sequence.sampler.exact_sampling(end, positions, penalties)
@@ -96,6 +101,29 @@ class Planner:
             if row.is_prefill or sampled_by is None:
                 contents.mark_valid(sequence, end)
         return row
+
+    def masked(self, work: Work, kept: Row) -> Row:
+        """Returns the Row that samples the logits which ``kept`` leaves on the device.
+
+        The earlier steps must be finished, since the masks depend on their tokens.
+        """
+        sequence, end = work.sequence, work.end
+        penalties = self._penalty_update(sequence, end)
+        sampling = sequence.sampler.exact_sampling(end, 1 + len(work.drafts), penalties)
+        masks = sequence.sampler.masks(sequence.tokens, work.drafts, work.grammar)
+        sampling = sampling._replace(masks=masks, reports_masked=work.grammar is not None)
+        outputs = Outputs.ALL_TOKENS if work.drafts else Outputs.TOKEN
+        tokens = [sequence.tokens[end - 1], *work.drafts]
+        return Row(kept.slot, end - 1, tokens, outputs, sampling, mode=Mode.SAMPLE)
+
+    def _with_states(self, work: Work, slot: int) -> int:
+        """Returns the last position in the hit for which there are recurrent states too."""
+        sequence, snapshots = work.sequence, self._slots.snapshots
+        # Drafts follow a prefill, which needs a token of its own.
+        hit = min(sequence.cached_length, work.start, max(work.end - 2, 0))
+        return (
+            snapshots.resume(sequence, slot, 0 if sequence.is_scoring else hit) if snapshots else 0
+        )
 
     @property
     def _no_outputs(self) -> Outputs:
@@ -156,7 +184,10 @@ class Planner:
                 row.prefix = sequence.tokens[:start]
             marks = self._device.capabilities.resume_positions if row.is_prefill else ()
             contents.note_write(sequence, at_or_below(marks, start) if marks else start, end)
-        sequence.cached_length = end
+        # The last Row of a prompt that is scored repeats a chunk, and is not sent.
+        if self._slots.snapshots and not (sequence.is_scoring and outputs != Outputs.ALL_LOGITS):
+            self._slots.snapshots.attach(sequence, row)
+        sequence.cached_length, sequence.earliest_start = end, end if row.is_prefill else start
         return row
 
 
@@ -165,27 +196,30 @@ def _boundary(sequence: Sequence, position: int) -> int:
     return sequence.media.boundary(position) if sequence.media else position
 
 
-def _sampler_for(work: Work) -> SampledBy | None:
+def _sampler_for(work: Work, applies_masks: bool) -> SampledBy | None:
     """Returns who samples in this step, or None for a chunk that is not its prompt's last."""
-    sequence, minimum = work.sequence, work.sequence.options.min_tokens
+    sequence = work.sequence
     if work.end < len(sequence.tokens):
         return None
     # The device samples until the thinking may have to be ended, which only the host can do.
     thinking = sequence.sampler.thinking
     if thinking and work.end + len(work.drafts) >= thinking.earliest_end(sequence.tokens):
         return SampledBy.HOST
-    # Only the host can hold the stop tokens back until min_tokens is reached.
-    return (
-        SampledBy.HOST
-        if minimum and work.end - sequence.prompt_len < minimum
-        else sequence.sampled_by
-    )
+    can_mask = applies_masks and sequence.sampled_by is SampledBy.EXACT_SAMPLER
+    return sequence.sampled_by if can_mask or not _needs_mask(work) else SampledBy.HOST
+
+
+def _needs_mask(work: Work) -> bool:
+    options = work.sequence.options
+    return options.has_masks or work.end - work.sequence.prompt_len < options.min_tokens
 
 
 def _outputs_for(work: Work, sampled_by: SampledBy) -> Outputs:
     options = work.sequence.options
     if sampled_by is SampledBy.FUSED_GRAPH:
         return Outputs.TOKEN
+    if sampled_by is SampledBy.EXACT_SAMPLER and _needs_mask(work):
+        return Outputs.ALL_KEPT if work.drafts else Outputs.KEPT
     if work.drafts:  # On several positions at once, a library's sampler can only be greedy.
         is_plain = options.is_greedy and options.logprobs is None
         on_device = sampled_by is SampledBy.EXACT_SAMPLER or (

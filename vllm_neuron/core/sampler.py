@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
@@ -16,14 +16,13 @@ from vllm_neuron.sampling.selection import Indices
 from vllm_neuron.sampling.types import (
     CANDIDATES,
     TRIES,
+    Bitmask,
     ExactSampling,
     Logits,
     Logprobs,
     PenaltyUpdate,
+    TokenMask,
 )
-
-# A grammar's mask has one bit per token, which is set if the token is allowed.
-Bitmask = NDArray[np.int32]
 
 _BANNED = np.float32(-np.inf)
 # Lower exponents give subnormal floats, which are slow, and are negligible beside the largest
@@ -105,6 +104,16 @@ class Sampler:
             options.suppressed_tokens, penalties,
         )  # fmt: skip
 
+    def masks(
+        self, tokens: list[int], drafts: list[int], grammar: Bitmask | None
+    ) -> list[TokenMask]:
+        """Returns the exact sampler's masks for the position after ``tokens``, and each draft."""
+        masks = []
+        for count in range(len(drafts) + 1):
+            bitmasks = [*self._allowed_bitmask, *([] if grammar is None else [grammar[count]])]
+            masks.append(TokenMask(bitmasks, self._banned(tokens, drafts[:count])))
+        return masks
+
     def report(self, logits: Logits, token: int) -> Logprobs:
         """Returns the logprobs that the request wants, given that ``token`` was chosen."""
         options = self._options
@@ -113,16 +122,13 @@ class Sampler:
 
     def _edit(self, tokens: list[int], scores: Logits) -> Logits:
         """Applies the options that come before the temperature. It may change ``scores``."""
-        options, generated = self._options, len(tokens) - self._prompt_len
+        options = self._options
         if len(self._allowed):
             scores = _only(scores, self._allowed)
         if len(self._suppressed):
             scores[self._suppressed] = _BANNED
-        for *prefix, last in options.bad_words:
-            if len(prefix) <= generated and tokens[len(tokens) - len(prefix) :] == prefix:
-                scores[last] = _BANNED
-        if generated < options.min_tokens:
-            scores[list(options.stop_tokens)] = _BANNED
+        if banned := self._banned(tokens, []):
+            scores[banned] = _BANNED
         if len(self._biased):
             scores[self._biased] += self._bias
         for processor in options.processors:
@@ -133,6 +139,25 @@ class Sampler:
             scores[:] = _BANNED
             scores[forced] = 0
         return scores
+
+    def _banned(self, tokens: list[int], drafts: list[int]) -> list[int]:
+        """Returns the tokens that bad_words and min_tokens rule out after these."""
+        options, generated = self._options, len(tokens) + len(drafts) - self._prompt_len
+        banned = list(options.stop_tokens) if generated < options.min_tokens else []
+        for *prefix, last in options.bad_words:
+            count = len(prefix)
+            if count <= generated and (not count or (tokens[-count:] + drafts)[-count:] == prefix):
+                banned.append(last)
+        return banned
+
+    @functools.cached_property
+    def _allowed_bitmask(self) -> list[Bitmask]:
+        """A list of that one bitmask, or an empty list if every token is allowed."""
+        if not len(self._allowed):
+            return []
+        bits = np.zeros((self._allowed.max() // 32 + 1) * 32, np.bool_)
+        bits[self._allowed] = True
+        return [np.packbits(bits, bitorder="little").view(np.int32)]
 
     def _truncate(self, scores: Logits) -> tuple[Indices | None, Logits]:
         """Returns the tokens that pass top-k, min-p and top-p, and their unnormalised weights.

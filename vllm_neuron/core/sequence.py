@@ -8,8 +8,8 @@ from enum import Enum, auto
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.media import Media
 from vllm_neuron.core.options import Options
-from vllm_neuron.core.sampler import Bitmask, Sampler
-from vllm_neuron.sampling.types import GREEDY, LibrarySampling, Logprobs
+from vllm_neuron.core.sampler import Sampler
+from vllm_neuron.sampling.types import GREEDY, Bitmask, LibrarySampling, Logprobs
 
 
 class SampledBy(Enum):
@@ -61,6 +61,7 @@ class Sequence:
     scheduled: range = range(0)
     slot: int | None = None
     cached_length: int = 0  # How many of its tokens the device's cache has.
+    earliest_start: int = 0  # How far its recurrent states can go back.
     draft_cached_length: int = 0  # How many of its tokens the draft model's cache has.
     # How many of its tokens the exact sampler's counts have, or None if they are another's counts.
     counted_length: int | None = None

@@ -6,6 +6,7 @@ from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.block_contents import BlockContents
 from vllm_neuron.core.sequence import Sequence
+from vllm_neuron.core.snapshots import Snapshots
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError
@@ -20,6 +21,9 @@ class SlotTable:
     def __init__(self, device: Device, spec: Spec) -> None:
         self.block_contents = BlockContents(spec) if spec.paging else None
         self.windows = self.block_contents.windows if self.block_contents else None
+        self.snapshots = None
+        if self.block_contents and spec.snapshots:
+            self.snapshots = Snapshots(spec, self.block_contents)
         self.adapters = Adapters(device, spec.lora) if spec.lora else None
         self._slots: list[Sequence | None] = [None] * spec.slots
 
@@ -89,9 +93,11 @@ class SlotTable:
         return row
 
     def forget_device(self) -> None:
-        """Forgets every slot and adapter that the device held, after a fault."""
+        """Forgets every slot, snapshot and adapter that the device held, after a fault."""
         for sequence in self._occupants():
             self.release(sequence)
+        if self.snapshots:
+            self.snapshots.clear()
         if self.adapters:
             self.adapters.forget_device()
 

@@ -37,6 +37,8 @@ class Step:
     number: int = 0  # Each submission has a higher one than the last.
     # This is None until the step is submitted, and again after a fault has voided it.
     pending: Pending | None = None
+    # The call that samples the Rows which need masks, and the indices of their works.
+    masking: tuple[Pending, list[int]] | None = None
     runs_one_by_one: bool = False  # Whether each work must go to the device in a call of its own.
     crashes: int = 0  # How many times the device crashed during this step.
     # A decode whose cache was lost usually runs again as a prefill, which might not repeat the
@@ -120,6 +122,22 @@ class Stepper:
             except FAULTS as fault:
                 self._recover(step, fault)
         return step
+
+    def apply_masks(self, step: Step) -> None:
+        """Has the device sample the Rows that need masks, once the works have their grammars.
+
+        The model is already running. The masks depend on the earlier steps' tokens, so those steps
+        are finished first. The next step can then follow this one as it follows any other.
+        """
+        if not any(row.outputs.kept for row in step.rows.values()):
+            return
+        while not step.done and self._in_flight[0] is not step:
+            self._finish_oldest()
+        try:
+            if step.pending:
+                self._submit_masks(step)
+        except FAULTS as fault:
+            self._recover(step, fault)
 
     def finish(self, step: Step) -> list[Outcome]:
         """Finishes the step and any step before it, and returns an Outcome for each Work."""
@@ -216,6 +234,8 @@ class Stepper:
     def _can_follow(self, last: Step, works: list[Work]) -> bool:
         if last.pending is None or last.misfed:
             return False
+        if last.masking is None and any(row.outputs.kept for row in last.rows.values()):
+            return False
         running = [(last.works[index], row) for index, row in last.rows.items()]
         return overlap.can_follow(self.device.capabilities, running, works)
 
@@ -234,7 +254,8 @@ class Stepper:
         step.number = self._launched = self._launched + 1
         for work in step.works:
             work.sequence.last_step = self._launched
-        step.rows, step.misfed, scoring = {}, set(), Scoring(self.timed_device)
+        step.rows, step.misfed, step.masking = {}, set(), None
+        scoring = Scoring(self.timed_device)
         # Work with drafts is planned first. It may recompute lost positions in an immediate call,
         # which must not get a prefix hit on blocks that another Row has yet to write.
         for index, work in sorted(enumerate(step.works), key=lambda pair: not pair[1].drafts):
@@ -249,6 +270,27 @@ class Stepper:
             except LostError:
                 self._lose(work.sequence, step.outcomes[index])
         step.pending = scoring.submit(list(step.rows.values()))
+
+    def _submit_masks(self, step: Step) -> None:
+        rows = {
+            index: self._planner.masked(work, row)
+            for index, row in step.rows.items()
+            if row.outputs.kept and not (work := step.works[index]).sequence.ended
+        }
+        step.masking = self.timed_device.submit(list(rows.values())) if rows else list, list(rows)
+
+    def _results(self, step: Step) -> dict[int, Result]:
+        """Waits for the step, and returns each Row's Result by the index of its work."""
+        if step.pending is None:
+            self._submit(step)
+        if step.masking is None:
+            self._submit_masks(step)
+        assert step.pending and step.masking
+        results = dict(zip(step.rows, step.pending(), strict=True))
+        pending, indices = step.masking
+        return (
+            _lasting(results) | dict(zip(indices, pending(), strict=True)) if indices else results
+        )
 
     def _finish_oldest(self) -> None:
         """Completes the oldest step in flight. After a fault, it runs the step again."""
@@ -286,16 +328,14 @@ class Stepper:
 
     def _complete(self, step: Step) -> None:
         """Waits for the step's results, and turns them into its outcomes."""
-        if step.pending is None:
-            self._submit(step)
-        assert step.pending is not None
-        results = step.pending()
+        by_index = self._results(step)
         if contents := self._slots.block_contents:
             for index, row in step.rows.items():
                 if row.outputs != Outputs.NOTHING:
                     contents.mark_checked(step.works[index], row, step.number)
         if step.misfed:
-            results = self._with_misfed_run_again(step, results)
+            by_index = _lasting(by_index) | self._run_misfed_again(step)
+        results = list(by_index.values())
         self.review(step, results)
         jobs: list[Job] = [
             (work, row, result, step.outcomes[index])
@@ -323,16 +363,12 @@ class Stepper:
         self.timed_device.stats.host_rows += on_host
         self.timed_device.stats.device_rows += len(jobs) - on_host
 
-    def _with_misfed_run_again(self, step: Step, results: list[Result]) -> list[Result]:
-        """Returns the step's results, with those of its misfed Rows computed again."""
-        by_index = dict(zip(step.rows, copy.deepcopy(results), strict=True))
+    def _run_misfed_again(self, step: Step) -> dict[int, Result]:
         indices = [index for index in step.rows if step.works[index].sequence in step.misfed]
         again = Step([step.works[at] for at in indices], [step.outcomes[at] for at in indices])
-        self._submit(again)
-        assert again.pending is not None
-        for (place, row), result in zip(again.rows.items(), again.pending(), strict=True):
-            step.rows[indices[place]], by_index[indices[place]] = row, result
-        return list(by_index.values())
+        results = self._results(again)
+        step.rows |= {indices[place]: row for place, row in again.rows.items()}
+        return {indices[place]: result for place, result in results.items()}
 
     def _note_wrong_guess(self, step: Step, sequence: Sequence) -> None:
         """Makes the sequence's next Row run again, if it has been launched with the guess."""
@@ -366,6 +402,14 @@ class Stepper:
             for work in step.works:  # A sequence may be in several of the steps.
                 first = positions.get(work.sequence, work).start
                 work.sequence.faulted_at = positions[work.sequence] = range(first, work.end)
+
+
+def _lasting(results: dict[int, Result]) -> dict[int, Result]:
+    """Copies the Results that have arrays, which the device's next results would overwrite."""
+    return {
+        index: copy.deepcopy(each) if each.logits is not None or each.tapped else each
+        for index, each in results.items()
+    }
 
 
 def _note_positions(works: list[Work]) -> None:

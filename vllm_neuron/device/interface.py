@@ -5,8 +5,9 @@ positions it can resume, and the core either starts a Row at one of them or also
 earlier tokens. Padding and idle slots change no sequence's state.
 
 A key/value cache can resume anywhere, so there is no call to free, insert or roll back: a Row with
-a lower ``start`` simply replaces what the sequence held from there on. A recurrent state cannot go
-back, so there a Row starts at 0 or where its slot's last Row ended.
+a lower ``start`` simply replaces what the sequence held from there on. A recurrent state can take
+back only a decode. So there a Row starts at 0, at a snapshot, where its slot's last Row ended, or
+within that Row if it was a decode, with or without drafts.
 
 In a cache group with a window, a Row uses no block before its first token's window. Such entries of
 its table may name blocks that now belong to other sequences.
@@ -29,6 +30,8 @@ from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, L
 # A decode may carry this value instead of a token. It stands for the token that the device sampled
 # for the same slot in the previous step, which the host has not seen yet.
 LAST_SAMPLED = -1
+# A prefill may save this many snapshots of recurrent states, and so may a step's decodes together.
+SAVES_PER_CALL = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class Outputs:
     tokens: bool = False  # The next token, as the device samples it.
     logits: bool = False
     pooled: bool = False  # The embedding of a whole prompt, or a classifier's logits for it.
+    kept: bool = False  # The logits stay on the device, for a Row of Mode.SAMPLE.
     every_position: bool = False  # Otherwise, tokens and logits are those of the last position.
 
     NOTHING: ClassVar[Outputs]
@@ -47,6 +51,8 @@ class Outputs:
     ALL_TOKENS: ClassVar[Outputs]  # A library's sampler picks these greedily.
     ALL_LOGITS: ClassVar[Outputs]
     POOLED: ClassVar[Outputs]
+    KEPT: ClassVar[Outputs]
+    ALL_KEPT: ClassVar[Outputs]
 
     def __str__(self) -> str:
         asked = (each.name for each in fields(self) if getattr(self, each.name))
@@ -60,6 +66,8 @@ Outputs.TOKEN_AND_LOGITS = Outputs(tokens=True, logits=True)
 Outputs.ALL_TOKENS = Outputs(tokens=True, every_position=True)
 Outputs.ALL_LOGITS = Outputs(logits=True, every_position=True)
 Outputs.POOLED = Outputs(pooled=True)
+Outputs.KEPT = Outputs(kept=True)
+Outputs.ALL_KEPT = Outputs(kept=True, every_position=True)
 
 
 class Mode(IntEnum):
@@ -69,6 +77,9 @@ class Mode(IntEnum):
     PROPOSE_DRAFTS = 1  # The draft model runs it, in its own cache, and returns draft tokens.
     DRAFT_AND_VERIFY = 2  # The fused graph runs it, and returns the tokens that it accepts.
     ENCODE = 3  # The tower runs its ``encoder_inputs``, and returns ``Result.encoded``.
+    # The exact sampler alone runs it, on the logits that the slot's last Row kept, and applies the
+    # masks of its ExactSampling. Its tokens are the inputs of the positions that it samples.
+    SAMPLE = 4
 
 
 # The columns of ``Embedded.mm_positions``. A token attends to the positions from its first to its
@@ -121,6 +132,10 @@ class Row:
     # With a paged cache, a chunk of a prompt and a slot's first Row carry the tokens before
     # ``start`` here. The device may compute some of them again.
     prefix: Sequence[int] = ()
+    # The snapshot of recurrent states that it starts from, in place of its slot's states.
+    restores: int | None = None
+    # The snapshots that it overwrites, each after the position whose states it gets.
+    saves: Sequence[tuple[int, int]] = ()
     mode: Mode = Mode.PLAIN
     embedded: Embedded | None = None
     encoder_inputs: Mapping[str, Any] | None = None  # The processor's arrays, for Mode.ENCODE.
@@ -194,12 +209,13 @@ class Capabilities:
     fuses_exact_sampler: bool = False  # Whether a Row of that Mode may carry ExactSampling.
     has_draft_model: bool = False  # Whether it can run Mode.PROPOSE_DRAFTS.
     has_exact_sampler: bool = False  # Whether a Row may carry ExactSampling.
+    applies_masks: bool = False  # Whether it can keep logits, and run Mode.SAMPLE on them.
     # Unless this is empty, a prefill can resume only at these positions. The device goes back to
     # the nearest one, and computes the Row's prefix again from there.
     resume_positions: Sequence[int] = ()
     # Unless this is 0, a prompt is cheapest in calls of this many tokens, however it is scheduled.
     prefill_chunk: int = 0
-    # Whether it keeps a recurrent state, so that a Row must start at 0 or where the last one ended.
+    # Whether it keeps a recurrent state, which limits where a Row can start.
     is_recurrent: bool = False
     # Whether it has graphs of several sizes, and heeds a Row's ``in_largest_graph``.
     can_choose_graphs: bool = False

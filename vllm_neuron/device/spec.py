@@ -23,6 +23,7 @@ HIGH_INSTRUCTION_LIMIT = "high instruction limit"
 FEWER_BLOCKS = "fewer blocks"
 FEW_BUCKETS = "few buckets"
 FEWER_SEQUENCES = "fewer sequences"
+NO_SNAPSHOTS = "no snapshots"
 
 # vLLM's names for the two formats of an 8-bit cache.
 E4M3, E5M2 = "fp8", "fp8_e5m2"
@@ -74,6 +75,7 @@ class Paging:
     # vLLM keeps a block table for each of these, and frees the blocks that leave its window. All
     # draw on the same blocks. If there is one without a window, it is the first.
     groups: tuple[Locality, ...] = (Locality(),)
+    snapshots: int = 0  # How many copies of a sequence's recurrent states it keeps for prefix hits.
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Speculation:
     # The shortest and the longest n-gram that prompt lookup matches.
     lookup_min: int = 0
     lookup_max: int = 0
+    is_draft_recurrent: bool = False
 
 
 @dataclass(frozen=True)
@@ -206,6 +209,10 @@ class _Settings:
         return self.paging.groups if self.paging else (Locality(),)
 
     @property
+    def snapshots(self) -> int:
+        return self.paging.snapshots if self.paging and NO_SNAPSHOTS not in self.fallbacks else 0
+
+    @property
     def frees_blocks(self) -> bool:
         """Whether vLLM frees some of a running sequence's blocks, as they leave a window."""
         return any(each.size for each in self.cache_groups)
@@ -237,6 +244,9 @@ class GraphSpec(_Settings):
     lookahead: int = 0  # The most draft tokens that one step checks, or 0 without speculation.
     fused_draft: Checkpoint | None = None  # The draft model, if the role is a fused one.
     suppressed_count: int = 0  # How many tokens no request may generate.
+    # A recurrent draft model must go back by several decodes. So each slot keeps its states at this
+    # many of the latest positions.
+    states_per_slot: int = 1
 
     @property
     def is_tower(self) -> bool:
@@ -292,7 +302,7 @@ class Spec(_Settings):
         whole = self._whole()
         parts = {Part.TARGET: whole if whole.is_eagle else whole.unfused()}
         if whole.role is Role.FUSED_DRAFT:
-            parts[Part.DRAFT] = whole.for_draft()
+            parts[Part.DRAFT] = self.for_draft()
             parts |= {Part.FUSED: whole} if self.is_fused else {}
         if self.takes_images:  # Few settings change the tower, so it is told of few.
             sizes = self.framework, self.model, self.dtype, self.max_len, 1, self.tp, self.cpu
@@ -312,7 +322,9 @@ class Spec(_Settings):
 
     def for_draft(self) -> GraphSpec:
         """Returns a GraphSpec that describes the draft model as a model of its own."""
-        return self._whole().for_draft()
+        assert self.speculation
+        kept = self.lookahead if self.speculation.is_draft_recurrent else 1
+        return replace(self._whole().for_draft(), states_per_slot=kept)
 
     def adjusted(self, adjust: Callable[[GraphSpec], GraphSpec]) -> Spec:
         """Returns the Spec with the changes that ``adjust`` makes to the target's settings."""

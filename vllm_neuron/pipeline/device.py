@@ -57,7 +57,8 @@ class PipelineDevice(DeviceWrapper):
         super().__init__(last_stage)
         # The first stage cannot be fed a token that only the last stage's device has.
         alone = last_stage.capabilities.without_feedback()
-        self.capabilities = replace(alone, independent_steps=steps)
+        # Later steps have been sent by the time that a step's masks are known.
+        self.capabilities = replace(alone, independent_steps=steps, applies_masks=False)
         self._calls = calls
 
     def submit(self, rows: list[Row]) -> Pending:

@@ -1,6 +1,6 @@
 """The numbers that go into the exact sampler of in_graph.py, and those that come out of it.
 
-Both are float32, which holds every token id exactly.
+All are float32, which holds every token id exactly.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 MOST_LOGPROBS = 20  # This is vLLM's default for max_logprobs.
 NO_TOKEN = -2
+FOLD = 128  # The sampler folds the vocabulary into rows of this many tokens.
+MASK_BITS = 16  # Each number of a mask holds the bits of this many tokens, the first one lowest.
 # Masked logits get this value. The compiler may turn an infinity into NaN when it transposes.
 LOWEST = -1e30
 _WIDEST_MARGIN = -LOWEST / 10  # It keeps every token that is not masked.
@@ -41,6 +43,7 @@ class _Settings(NamedTuple):
     margin: float
     top_p_margin: float  # The same, for the tokens of whose total top-p takes its share.
     reports_processed: float
+    reports_masked: float
     repetition: float
     frequency: float
     presence: float
@@ -81,6 +84,7 @@ def encode(sizes: Sizes, slot: int, sampling: ExactSampling, input_token: int) -
             margin,
             _WIDEST_MARGIN if sampling.min_p_last else margin,
             sampling.logprobs_mode.startswith("processed"),
+            sampling.reports_masked,
             *strengths,
         ),
         *settled,

@@ -29,7 +29,9 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.sampling.graph_format import (
+    FOLD,
     LOWEST,
+    MASK_BITS,
     MOST_LOGPROBS,
     NO_TOKEN,
     SETTINGS,
@@ -48,7 +50,6 @@ from vllm_neuron.sampling.graph_ops import (
 from vllm_neuron.sampling.ranking import top, top_of_groups
 from vllm_neuron.sampling.types import CANDIDATES, TRIES
 
-_FOLD = 128
 _NO_ID = 2.0**25  # The places that pad the last row get ids past every vocabulary.
 
 
@@ -91,12 +92,19 @@ def fed_back(ids: Tensor, settings: Tensor, state: State) -> Tensor:
 
 
 def sample(
-    logits: Tensor, ids: Tensor, settings: Tensor, state: State, shard: Shard, sizes: Sizes
+    logits: Tensor,
+    ids: Tensor,
+    settings: Tensor,
+    state: State,
+    shard: Shard,
+    sizes: Sizes,
+    masks: Tensor | None = None,
 ) -> Sampled:
     """Samples from float32 ``logits`` [B, T, W].
 
     ``ids`` are the graph's input tokens, of which only drafts are read, and ``settings`` has a row
-    from ``graph_format.encode`` for each batch row.
+    from ``graph_format.encode`` for each batch row. ``masks`` [B, T, G * 128 / MASK_BITS] has the
+    bits of the tokens that are allowed in this core's share.
     """
     batch, positions, width = logits.shape
     widths = [len(SETTINGS), sizes.settled, TRIES * sizes.positions, *[1] * sizes.suppressed]
@@ -105,12 +113,12 @@ def sample(
     by_position = named[:, None].expand(-1, positions, -1).flatten(0, 1)
     row = Columns(split(by_position, [1] * len(SETTINGS)))
     first_id = shard.rank.float() * width
-    places = np.pad(np.arange(width, dtype=np.float32), (0, -width % _FOLD), constant_values=_NO_ID)
-    vocabulary = constant(places.reshape(-1, _FOLD), logits) + first_id
-    logits = in_groups(logits.flatten(0, 1), _FOLD, LOWEST)
+    places = np.pad(np.arange(width, dtype=np.float32), (0, -width % FOLD), constant_values=_NO_ID)
+    vocabulary = constant(places.reshape(-1, FOLD), logits) + first_id
+    logits = in_groups(logits.flatten(0, 1), FOLD, LOWEST)
     logits = torch.where(vocabulary < sizes.vocabulary, logits.clamp(min=LOWEST), LOWEST)
 
-    counts = in_groups(state.counts.index_select(0, slots), _FOLD, 0)
+    counts = in_groups(state.counts.index_select(0, slots), FOLD, 0)
     for token in settled.unbind(1):
         counts = torch.where(vocabulary == token[:, None, None], counts + 2, counts)
     own = row.input_token.reshape(batch, positions)[:, :1]
@@ -120,6 +128,10 @@ def sample(
     for column in suppressed:
         token = column.expand(-1, positions).reshape(-1, 1, 1)
         scores = torch.where(vocabulary == token, LOWEST, scores)
+    if masks is not None:
+        is_banned = _bits(masks).reshape(scores.shape) == 0
+        scores = torch.where(is_banned, LOWEST, scores)
+        logits = torch.where(is_banned & (row.reports_masked[..., None] > 0), LOWEST, logits)
 
     reported = torch.where(row.reports_processed[..., None] > 0, scores, logits)
     uniforms = uniforms[:, : TRIES * positions].reshape(-1, TRIES)
@@ -131,6 +143,13 @@ def sample(
         state.last_tokens.index_copy(0, slots, tokens[:, 0]),
     )
     return Sampled(tokens, summary, state)
+
+
+def _bits(numbers: Tensor) -> Tensor:
+    """Takes whole numbers apart, with exact steps in float32 in place of integer shifts."""
+    halvings = constant(0.5 ** np.arange(MASK_BITS, dtype=np.float32), numbers)
+    shifted = (numbers[..., None] * halvings).floor()
+    return shifted - 2 * (shifted * 0.5).floor()
 
 
 def _uses(counts: Tensor, inputs: Tensor, vocabulary: Tensor) -> Tensor:
@@ -204,6 +223,7 @@ class _Draw:
 
         has_wide_k = (row.top_k > 0) & ~is_listed_k
         is_accepted = is_direct | ((ahead < limit) & ~(has_wide_k & (likelier >= row.top_k)))
+        is_accepted = is_accepted & (peak > torch.full_like(peak, LOWEST))  # Masks may allow none.
         first = torch.where(is_accepted, arange(TRIES, best), TRIES - 1.0).amin(-1, keepdim=True)
         is_cut = (row.top_p < 1) | has_wide_k
         scalars = (
@@ -258,8 +278,8 @@ def _total(folded: Tensor) -> Tensor:
 
 def _take_folded(folded: Tensor, places: Tensor) -> Tensor:
     """Returns the values at ``places`` [N, n] of [N, G, 128]."""
-    group = (places / _FOLD).floor()
-    return take(take_groups(folded, group), (places - group * _FOLD)[..., None])[..., 0]
+    group = (places / FOLD).floor()
+    return take(take_groups(folded, group), (places - group * FOLD)[..., None])[..., 0]
 
 
 def _merged(values: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -296,13 +316,13 @@ def _invert(weights: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 
 def _invert_groups(groups: Tensor, totals: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """Does ``_invert`` for weights of [N, groups, 128]: first by ``totals``, then in one group."""
-    if totals.shape[-1] > _FOLD:
-        folded = in_groups(totals, _FOLD, 0.0)
+    if totals.shape[-1] > FOLD:
+        folded = in_groups(totals, FOLD, 0.0)
         group, rest = _invert_groups(folded, folded.sum(-1), points)
     else:
         group, rest = _invert(totals[:, None], points)
     place, rest = _invert(take_groups(groups, group), rest)
-    return group * _FOLD + place, rest
+    return group * FOLD + place, rest
 
 
 def _first_past(weights: Tensor, sums: Tensor, point: Tensor, ids: Tensor) -> Tensor:

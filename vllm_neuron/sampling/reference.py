@@ -15,7 +15,7 @@ _ROUNDING = 0.02  # The error allowed in a sum of probabilities, and in a logpro
 def distribution(
     logits: Logits, sampling: ExactSampling, prompt: Sequence[int] = (), output: Sequence[int] = ()
 ) -> NDArray[np.float64]:
-    """Returns the probability with which each token should be sampled."""
+    """Returns the probability with which each token should be sampled at the first position."""
     scores = logits
     if penalties := sampling.penalties:
         times = np.bincount(np.array(output, np.intp), minlength=len(logits)).astype(np.float32)
@@ -25,6 +25,11 @@ def distribution(
         subtracted = times * penalties.frequency + np.minimum(times, 1) * penalties.presence
         scores = np.where(is_used, repeated - subtracted, logits)
     scores = np.where(np.isin(np.arange(len(scores)), sampling.suppressed), -np.inf, scores)
+    for mask in sampling.masks[:1]:
+        scores[list(mask.banned)] = -np.inf
+        for each in mask.bitmasks:
+            bits = np.unpackbits(each.view(np.uint8), count=len(scores), bitorder="little")
+            scores[bits == 0] = -np.inf
     if not sampling.temperature:
         return np.asarray(np.arange(len(scores)) == scores.argmax(), np.float64)
     exponents = (scores.astype(np.float64) - scores.max()) / sampling.temperature

@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Logits = NDArray[np.float32]
+    Bitmask = NDArray[np.int32]  # It has a bit for each token, which is set if that is allowed.
 # Another interpreter must be able to import this without NumPy, so that its handshake can report
 # that NumPy is missing.
 else:
-    Logits = Any
+    Logits = Bitmask = Any
 
 
 class LibrarySampling(NamedTuple):
@@ -53,6 +54,13 @@ class PenaltyUpdate(NamedTuple):
     counts_input: bool
 
 
+class TokenMask(NamedTuple):
+    """The tokens that one position may have: those in every bitmask, but for the banned ones."""
+
+    bitmasks: Sequence[Bitmask] = ()  # A short one allows no token past its end.
+    banned: Sequence[int] = ()
+
+
 class ExactSampling(NamedTuple):
     """One row's settings for the exact sampler, which picks the token that the host would pick."""
 
@@ -66,6 +74,11 @@ class ExactSampling(NamedTuple):
     logprobs_mode: str = "raw_logprobs"
     suppressed: Sequence[int] = ()  # The tokens that may not be picked.
     penalties: PenaltyUpdate | None = None
+    masks: Sequence[TokenMask] = ()  # One for each position, in a Row of Mode.SAMPLE.
+    reports_masked: bool = False  # Whether raw logprobs come after the masks, as with a grammar.
+
+    def from_position(self, index: int) -> ExactSampling:
+        return self._replace(uniforms=self.uniforms[TRIES * index :], masks=self.masks[index:])
 
 
 class Logprobs(NamedTuple):

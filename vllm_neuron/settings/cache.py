@@ -11,7 +11,6 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import FEW_BUCKETS, Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
-from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.settings import comparing, memory_budget, paging
 from vllm_neuron.settings.flag_names import flag_of
 
@@ -173,13 +172,3 @@ def _is_paged(spec: Spec, user_args: Mapping[str, Any], by_default: bool) -> boo
             "decodes. A prompt that is longer than a prefill runs in several."
         )
     return not objection
-
-
-def without_prefix_caching(spec: Spec, cache_config: Any) -> None:
-    if cache_config.enable_prefix_caching and is_recurrent(spec.model):
-        logger.warning(
-            "Prefix caching is off: a cached prefix has no recurrent state to go with it."
-        )
-        cache_config.enable_prefix_caching = False
-        # vLLM has already derived these for a cache of states, and would refuse them without one.
-        cache_config.mamba_block_size, cache_config.mamba_cache_mode = None, "none"

@@ -13,6 +13,7 @@ from typing import Any
 
 from vllm_neuron import frameworks
 from vllm_neuron.builds.compiling import HOST_COPIES_OF_CACHE
+from vllm_neuron.device.interface import SAVES_PER_CALL
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
@@ -28,6 +29,8 @@ HOST_SHARE = 0.8  # The weights may take this share of a host's memory while the
 # A core reads smaller pieces of a block slowly (foxl-ai/kiln, docs/neuron-notes.md at fc21e10).
 _LEAST_PIECE_BYTES = 2048
 _SHORT_SEQUENCE = 512
+# A conversation keeps two or three snapshots. They get at most this share of the memory.
+_SNAPSHOTS_PER_SLOT, _SNAPSHOT_SHARE = 4, 0.1
 _MOST_BLOCKS = 2**18  # vLLM keeps Python objects for each block, and this many take about 100 MB.
 
 
@@ -101,6 +104,7 @@ def laid_out(spec: Spec, block: int, user_args: Mapping[str, Any]) -> Spec:
     """Returns the Spec with blocks of this size, and with just enough of them for one sequence."""
     chunk = user_args.get("max_num_batched_tokens", max(_DEFAULT_CHUNK, 2 * spec.slots))
     single = replace(spec, paging=Paging(block, 0, min(chunk, spec.max_len)))
+    single = _with_snapshots(single, user_args)
     built = _built(user_args)
     chosen = built.applied(single) if built else cache_groups.with_groups(single, user_args)
     # In one group, a sequence usually takes fewer blocks, which are larger.
@@ -146,11 +150,23 @@ def why_this_size(spec: Spec, user_args: Mapping[str, Any]) -> str:
     return f"{enough}, and for prefixes {bound}" if blocks > running else enough
 
 
+def _with_snapshots(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
+    """Gives a recurrent model room for the states that its prefix hits need."""
+    assert spec.paging
+    if user_args.get("enable_prefix_caching") is False or not is_recurrent(spec.model):
+        return spec
+    room = _SNAPSHOT_SHARE * memory_budget.budget(spec, user_args)
+    room = min(room, user_args.get("kv_cache_memory_bytes", math.inf) / 4)
+    size = max(cache_layout(each).bytes_per_slot for each in spec.target.by_stage())
+    count = min(_SNAPSHOTS_PER_SLOT * spec.slots, max(int(room // size), SAVES_PER_CALL))
+    return replace(spec, paging=replace(spec.paging, snapshots=count))
+
+
 def _with_prefixes(
     spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget
 ) -> tuple[int, str]:
     """Returns how many blocks to have if the spare ones keep prefixes, and what limits that."""
-    if user_args.get("enable_prefix_caching") is False or is_recurrent(spec.model):
+    if user_args.get("enable_prefix_caching") is False:
         return 0, ""
     running = blocks_for(spec.slots, spec, user_args)
     bounds = {f"up to {_MOST_BLOCKS} blocks": _MOST_BLOCKS}

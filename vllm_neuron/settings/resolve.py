@@ -134,10 +134,8 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
             config.additional_config = {SPEC_KEY: spec.to_dict()}
             return
         spec = pipeline.with_stages(spec, pipeline.count(user_args))
-        # The first call spares a recurrent target the refusal of a method that is dropped anyway.
-        spec = speculation.dropped_if_recurrent(spec, config)
         spec = refusals.attempt(speculation.read, spec, config, user_args) or spec
-        wanted = nnsight.apply(speculation.dropped_if_recurrent(spec, config), config, user_args)
+        wanted = nnsight.apply(spec, config, user_args)
 
         def share_cores(spec: Spec) -> list[str | int]:
             return chip.cores_by_replica(spec, config.parallel_config)
@@ -252,7 +250,8 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
     kv.block_size = spec.block_size
     kv.num_gpu_blocks_override = spec.num_blocks
     kv.enable_prefix_caching = user_args.get("enable_prefix_caching", paged_default)
-    cache.without_prefix_caching(spec, kv)
+    if hasattr(kv, "mamba_cache_mode"):  # The core keeps snapshots of states, and vLLM none.
+        kv.mamba_block_size, kv.mamba_cache_mode = None, "none"
     # With a sliding window V0 would reuse blocks, which the graphs do not expect.
     kv.sliding_window = None
     if hasattr(kv, "prefix_cache_retention_interval"):

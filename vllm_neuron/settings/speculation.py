@@ -89,6 +89,8 @@ def read(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
                 "EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram."
             )
         speculation = Speculation(method, tokens, draft, fused=method != "draft_model")
+        if method == "draft_model":
+            speculation = replace(speculation, is_draft_recurrent=is_recurrent(draft))
     else:
         raise UnsupportedError(
             f"The speculative method {method} is not supported on Neuron. "
@@ -111,17 +113,6 @@ def _refuse_unsupported(spec: Spec, asked: Mapping[str, Any], length: Any, token
         problem = "its graph also scores prompts; unset VLLM_NEURON_SCORING_WIDTH"
     if problem:
         raise UnsupportedError(f"--speculative-config cannot be honoured: {problem}.")
-
-
-def dropped_if_recurrent(spec: Spec, config: Any) -> Spec:
-    """Drops speculation from the Spec and from vLLM's ``config``, if either model is recurrent."""
-    draft = spec.speculation.draft if spec.speculation and not spec.is_eagle else None
-    models = filter(None, [spec.model, draft])
-    if config.speculative_config and any(map(is_recurrent, models)):
-        logger.warning("Speculation is off: a recurrent layer cannot take a rejected draft back.")
-        config.speculative_config = None
-        return replace(spec, speculation=None)
-    return spec
 
 
 def fused_if_possible(spec: Spec, user_args: Mapping[str, Any]) -> Spec:

@@ -41,11 +41,12 @@ class PendingOutput(AsyncModelRunnerOutput):
         return any(work.sequence.options.has_grammar for work in self._step.works)
 
     def constrain(self, grammar: Any, most_drafts: int) -> None:
-        """Gives the step's works their masks from a GrammarOutput, if there is one."""
+        """Gives the step's works their masks from any GrammarOutput, and has them applied."""
         if grammar:
             works = dict(zip(self._request_ids, self._step.works, strict=True))
             for request_id, rows in compat.grammar_rows(grammar, self._drafts, most_drafts):
                 works[request_id].grammar = rows
+        self._stepper.apply_masks(self._step)
 
     def get_output(self) -> Any:
         outcomes = self._stepper.finish(self._step)

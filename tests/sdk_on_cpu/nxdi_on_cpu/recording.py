@@ -153,6 +153,8 @@ def record(module: Any, inputs: dict[str, Tensor]) -> Recording:
         ranks.this_rank.recorder = None
     new_states = {}
     for name, after in dict(module.named_buffers()).items():
+        if after is buffers[name] and named[name][0] not in recorder.read:
+            continue
         if after is buffers[name] or (after.shape, after.dtype) != named[name][1:]:
             raise RuntimeError(f"{name} is a buffer, and must be assigned anew in the same shape")
         new_states[name] = recorder.find(after)

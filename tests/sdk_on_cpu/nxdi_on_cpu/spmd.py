@@ -59,11 +59,13 @@ class SPMDModel:
         self._states, self._weights = states, weights
         self._queue = _queues.setdefault(id(weights), AsyncQueue())
         if not any(states):  # NxD's own initializer puts them on a device. This list is its own.
-            states[:] = [{} for _ in weights]
-        for state in states:
-            for name in self._recording.new_states.keys() - state.keys():
-                _, shape, dtype = self._recording.named[name]
-                state[name] = torch.zeros(shape, dtype=dtype)
+            forms = {name: self._recording.named[name][1:] for name in self._recording.new_states}
+            states[:] = [
+                {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in forms.items()}
+                for _ in weights
+            ]
+        if missing := self._recording.new_states.keys() - states[0].keys():
+            raise RuntimeError(f"NxD makes only the first graph's states, and not {min(missing)}")
 
     def forward_ranked(self, ranked: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
         return [[each.as_subclass(DeviceTensor) for each in rank] for rank in self._run(ranked)]

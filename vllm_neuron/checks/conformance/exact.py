@@ -5,10 +5,12 @@ from __future__ import annotations
 import random
 from dataclasses import replace
 
+import numpy as np
+
 from vllm_neuron.checks.conformance.checker import Checker, MismatchError
-from vllm_neuron.checks.sampler import fault_in
+from vllm_neuron.checks.sampler import fault_in, random_mask
 from vllm_neuron.device.interface import Mode, Outputs, Result, Row
-from vllm_neuron.sampling.types import TRIES, ExactSampling, PenaltyUpdate
+from vllm_neuron.sampling.types import GREEDY, TRIES, ExactSampling, PenaltyUpdate
 
 _SETTINGS = [
     ExactSampling((), logprobs=2),
@@ -52,13 +54,37 @@ class _Sequences:
         return row
 
     def run(self, rows: list[Row]) -> None:
-        for row, result in zip(rows, self._checker.run(*rows), strict=True):
+        self._check(rows, self._checker.run(*rows))
+
+    def run_masked(self, rows: list[Row]) -> None:
+        """Keeps the Rows' logits on the device, and then samples them under random masks."""
+        checker, masked = self._checker, []
+        chance = np.random.default_rng(self._random.getrandbits(32))
+        kept = [
+            replace(row, outputs=replace(row.outputs, tokens=False, logits=False, kept=True))
+            for row in rows
+        ]
+        for row, first in zip(rows, kept, strict=True):
+            assert isinstance(row.sampling, ExactSampling)
+            count = len(row.tokens) if row.outputs.every_position else 1
+            vocabulary = checker.reference.config.vocab_size
+            masks = [random_mask(chance, vocabulary, row.tokens[-1:]) for _ in range(count)]
+            first.sampling, row.sampling = GREEDY, row.sampling._replace(masks=masks)
+            tokens = row.tokens[-count:]
+            masked.append(replace(row, start=row.end - count, tokens=tokens, mode=Mode.SAMPLE))
+        pending = checker.device.submit(kept)
+        sampled = checker.device.submit(masked[::-1])
+        pending()
+        self._check(rows, checker.check(rows, sampled()[::-1]))
+
+    def _check(self, rows: list[Row], results: list[Result]) -> None:
+        for row, result in zip(rows, results, strict=True):
             assert isinstance(row.sampling, ExactSampling) and result.logits is not None
             prompt, held = self._prompts[row.slot], self._checker.held[row.slot]
             decided = len(result.tokens) if result.undecided_from is None else result.undecided_from
             for index in range(decided):
                 one = Result(result.tokens[index:], result.logits[index:], result.logprobs[index:])
-                sampling = row.sampling._replace(uniforms=row.sampling.uniforms[TRIES * index :])
+                sampling = row.sampling.from_position(index)
                 output = held[len(prompt) : len(held) - len(result.tokens) + index + 1]
                 if fault := fault_in(one, sampling, prompt, output):
                     raise MismatchError(f"Slot {row.slot}, with {sampling}: {fault}")
@@ -72,6 +98,19 @@ def exact_draws(checker: Checker) -> None:
     sequences.run([sequences.row(slot, 3 + slot % 8, start=0) for slot in slots])
     for turn in range(6):
         sequences.run([sequences.row(slot, 1) for slot in slots[turn == 2 and len(slots) > 1 :]])
+
+
+def masked_draws(checker: Checker) -> None:
+    """Samples under masks after prefills, decodes and verifications, and between plain steps."""
+    if not checker.device.capabilities.applies_masks:
+        return
+    sequences, slots = _Sequences(checker), range(checker.spec.slots)
+    sequences.run_masked([sequences.row(slot, 3 + slot % 8, start=0) for slot in slots])
+    sequences.run([sequences.row(slot, 1) for slot in slots])
+    sequences.run_masked([sequences.row(slots[-1], 1)])
+    sequences.run_masked(
+        [sequences.row(slot, max(checker.spec.lookahead + 1 - slot, 1)) for slot in slots]
+    )
 
 
 def exact_drafts(checker: Checker) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from vllm_neuron.checks.conformance import exact
 from vllm_neuron.checks.conformance.checker import Checker, edge_lengths
-from vllm_neuron.device.interface import LAST_SAMPLED, Mode, Outputs
+from vllm_neuron.device.interface import LAST_SAMPLED, Mode, Outputs, Row
 from vllm_neuron.sampling.types import LibrarySampling
 
 
@@ -74,7 +74,7 @@ def drafts_and_rejections(checker: Checker) -> None:
         return
     slots = range(min(checker.spec.slots, 3))
     checker.run(*(checker.row(slot, 4 + slot, start=0) for slot in slots))
-    for turn in range(4):
+    for turn in range(width + 2):
         rows = []
         for slot in slots:
             outputs = (
@@ -82,9 +82,10 @@ def drafts_and_rejections(checker: Checker) -> None:
                 if (slot + turn) % 2 and capabilities.max_top_k
                 else Outputs.ALL_LOGITS
             )
-            start = len(checker.held[slot]) - (turn and slot % 2)
+            # The slots take turns with each count of rejections that their last Row allows.
+            start = len(checker.held[slot]) - (turn + slot) % max(width - slot, 1) * (turn > 1)
             rows.append(checker.row(slot, max(width - slot, 1), start, outputs))
-        checker.run(*rows[turn % 2 :] or rows)
+        checker.run(*rows[turn == 1 :] or rows)
     checker.run(checker.row(0, checker.spec.max_len - 2, start=0))
     checker.run(checker.row(0, 2, outputs=Outputs.ALL_LOGITS))
 
@@ -140,6 +141,36 @@ def chunks_and_prefix_hits(checker: Checker) -> None:
             checker.run(checker.row(other, 1))
 
 
+def snapshots_and_wrong_guesses(checker: Checker) -> None:
+    """Resumes from snapshots that prefills and decodes took, and takes a decode back.
+
+    With several slots, a Row restores a snapshot that another saves in the same step.
+    """
+    block, count, other = checker.spec.block_size, checker.spec.snapshots, checker.spec.slots - 1
+    length = min(checker.spec.max_len - 8, 150)
+    if count < 2 or length < block + 4:
+        return
+
+    def resumed(position: int, snapshot: int, slot: int) -> Row:
+        row = checker.row(slot, 3, start=position)
+        row.prefix, row.restores = checker.held[slot][:position], snapshot
+        return row
+
+    first = checker.row(0, length, start=0)
+    first.saves = [(block, count - 1), (length - 3, 0)]
+    if other:
+        checker.share(first, 1, other)
+    checker.run(first, *([resumed(block, count - 1, other)] if other else []))
+    checker.run(resumed(length - 3, 0, 0))
+    checker.run(checker.row(0, 1))
+    decodes = [checker.row(slot, 1) for slot in sorted({0, other}, reverse=True)]
+    decodes[-1].saves = [(length + 1, 0)]
+    checker.run(*decodes)
+    checker.run(checker.row(0, 1, start=length + 1))
+    checker.run(checker.row(0, 1))
+    checker.run(resumed(length + 1, 0, 0))
+
+
 def fused_runs(checker: Checker) -> None:
     """The fused graph must return the greedy tokens, beside plain rows and up to the limit."""
     if not checker.device.capabilities.has_fused_speculation:
@@ -163,10 +194,12 @@ CASES: list[Callable[[Checker], None]] = [
     staggered_batches,
     greedy_beside_sampled,
     exact.exact_draws,
+    exact.masked_draws,
     exact.exact_drafts,
     every_position,
     drafts_and_rejections,
     fed_back_tokens,
     chunks_and_prefix_hits,
+    snapshots_and_wrong_guesses,
     fused_runs,
 ]

@@ -131,7 +131,7 @@ def sampled_distribution(checker: Checker) -> None:
             )
             for each, temperature in zip(positions, temperatures, strict=True)
         ]
-        if capabilities.is_recurrent:  # Its state cannot go back by one token.
+        if capabilities.is_recurrent:  # Its state cannot go back into a prefill.
             rows = [replace(row, start=0, tokens=checker.held[row.slot]) for row in rows]
         results = checker.device.submit(rows)()
         for position, temperature, result in zip(positions, temperatures, results, strict=True):

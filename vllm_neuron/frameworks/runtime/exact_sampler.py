@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.interface import LAST_SAMPLED, Result, Row
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling import graph_format
-from vllm_neuron.sampling.graph_format import Sizes
+from vllm_neuron.sampling.graph_format import FOLD, MASK_BITS, Sizes
 from vllm_neuron.sampling.types import MOST_SUPPRESSED, ExactSampling, Logits
 
 COUNTS = "exact_sampler.counts"  # The name of the sampler's counts among a graph's state.
@@ -32,12 +33,37 @@ def settings(sizes: Sizes, batch: int, placed: Iterable[tuple[int, Row]] = ()) -
     """Returns the sampler's input for a batch, given each Row with its index in that batch."""
     lines = [graph_format.encode(sizes, sizes.slots, _GREEDY, 0)] * batch
     for index, row in placed:
-        # The graph also needs the slot to look up a token that is fed back.
-        if row.outputs.tokens or row.tokens[0] == LAST_SAMPLED:
+        # The graph also needs the slot to keep logits, and to look up a token that is fed back.
+        if row.outputs.tokens or row.outputs.kept or row.tokens[0] == LAST_SAMPLED:
             sampling = row.sampling if isinstance(row.sampling, ExactSampling) else _GREEDY
             token = row.tokens[0 if row.outputs.every_position else -1]
             lines[index] = graph_format.encode(sizes, row.slot, sampling, token)
     return torch.from_numpy(np.array(lines, np.float32))
+
+
+def masks(
+    sizes: Sizes, width: int, batch: int, positions: int, rows: Sequence[Row]
+) -> list[torch.Tensor]:
+    """Returns the Rows' masks for each share of the vocabulary, which has ``width`` tokens."""
+    shares, count = -(-sizes.vocabulary // width), round_up(width, FOLD) // MASK_BITS
+    # A share need not begin at a number's first bit, so it may reach into one more number.
+    whole = np.full((batch, positions, shares * count + 1), 0xFFFF, np.uint16)
+    for by_position, row in zip(whole, rows, strict=False):
+        assert isinstance(row.sampling, ExactSampling)
+        for numbers, mask in zip(by_position, row.sampling.masks, strict=False):
+            for bitmask in mask.bitmasks:
+                given = bitmask.view(np.uint16)[: len(numbers)]
+                numbers[: len(given)] &= given
+                numbers[len(given) :] = 0
+            for token in mask.banned:
+                numbers[token // MASK_BITS] &= 0xFFFF ^ (1 << token % MASK_BITS)
+    by_share = []
+    for first, shift in (divmod(share * width, MASK_BITS) for share in range(shares)):
+        own: Any = whole[..., first : first + count]
+        if shift:
+            own = own >> shift | whole[..., first + 1 : first + count + 1] << MASK_BITS - shift
+        by_share.append(torch.from_numpy(own.astype(np.float32)))
+    return by_share
 
 
 def restart_counts(

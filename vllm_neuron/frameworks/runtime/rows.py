@@ -112,6 +112,8 @@ def split(row: Row, count: int) -> tuple[Row, Row | None]:
     first, rest = row.embedded.split(count) if row.embedded else (None, None)
     head = replace(row, tokens=row.tokens[:count], outputs=outputs, mode=Mode.PLAIN, embedded=first)
     tail = replace(row, start=head.end, tokens=row.tokens[count:], prefix=(), embedded=rest)
+    head.saves = [each for each in row.saves if each[0] <= head.end]
+    tail.saves, tail.restores = [each for each in row.saves if each[0] > head.end], None
     if row.hidden is not None:
         head.hidden, tail.hidden = row.hidden[:count], row.hidden[count:]
     return head, tail

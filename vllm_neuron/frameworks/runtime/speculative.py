@@ -8,6 +8,8 @@ from vllm_neuron.device.interface import Device, GraphCounts, Mode, Outputs, Pen
 from vllm_neuron.device.spec import GraphSpec, Part
 from vllm_neuron.device.wrapper import DeviceWrapper
 
+_PARTS = {Mode.DRAFT_AND_VERIFY: Part.FUSED, Mode.PLAIN: Part.TARGET, Mode.SAMPLE: Part.TARGET}
+
 
 def why_not_fused(spec: GraphSpec, is_quantized: bool) -> str | None:
     """Says why the draft model cannot be fused with its target, or returns None if it can.
@@ -49,7 +51,7 @@ class SpeculativeDevice(DeviceWrapper):
     def submit(self, rows: list[Row]) -> Pending:
         results = self._guess([row for row in rows if row.mode is Mode.PROPOSE_DRAFTS])
         # One part runs at a time, since they share the cores.
-        for name, mode in (Part.FUSED, Mode.DRAFT_AND_VERIFY), (Part.TARGET, Mode.PLAIN):
+        for mode, name in _PARTS.items():
             if part_rows := [row for row in rows if row.mode is mode]:
                 taken = self._parts[name].submit(part_rows)()
                 results.update(zip((row.slot for row in part_rows), taken, strict=True))

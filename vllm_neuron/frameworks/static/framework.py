@@ -12,7 +12,7 @@ from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
 from vllm_neuron.frameworks.static import support, transformers_version
-from vllm_neuron.frameworks.static.graph import encoder, layer_caches
+from vllm_neuron.frameworks.static.graph import encoder, layer_caches, recurrent_states
 from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.memory import StaticEstimate
 from vllm_neuron.frameworks.static.runtime.encoder import TowerEstimate
@@ -26,7 +26,7 @@ from vllm_neuron.model.weights.validation import compare, converts_on_load
 
 
 class StaticGraphs(Framework):
-    own_fallbacks = choice.FALLBACKS
+    own_fallbacks = *choice.FALLBACKS, recurrent_states.FALLBACK
 
     def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)

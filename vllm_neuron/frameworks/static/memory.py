@@ -19,6 +19,7 @@ from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.frameworks.static.graph.recurrent_states import StateRows
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes, scratch_block
 from vllm_neuron.model.architecture import ModelDims, itemsize
 from vllm_neuron.model.peft import adaptable
@@ -49,7 +50,8 @@ class StaticEstimate(MemoryEstimate):
             return super().cache(part)
         layout, blocks = cache_layout(part), scratch_block(part) + 1
         scales = 8 * len(layout.layers) if part.cache_dtype else 0
-        return blocks * layout.bytes_per_block + (part.slots + 1) * layout.bytes_per_slot + scales
+        states = len(StateRows(part)) * layout.bytes_per_slot
+        return blocks * layout.bytes_per_block + states + scales
 
     def adapters(self, part: GraphSpec) -> int:
         return self._adapters
@@ -58,7 +60,9 @@ class StaticEstimate(MemoryEstimate):
         """A core is counted with the whole vocabulary, since some models cannot split it."""
         if not support.has_exact_sampler(part):
             return 0
-        return sampler_state_bytes(part, self._model.config.get_text_config().vocab_size) + 4
+        vocabulary: int = self._model.config.get_text_config().vocab_size
+        logits = (part.slots + 1) * (part.lookahead + 1) * vocabulary * 4
+        return sampler_state_bytes(part, vocabulary) + logits + 4
 
     def graphs(self, part: GraphSpec) -> list[Bucket]:
         if not part.task.generates:

@@ -33,20 +33,24 @@ from vllm_neuron.frameworks.static.graph.parallel.splitting import split_layers
 from vllm_neuron.frameworks.static.graph.pooler import wrapped
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepare
+from vllm_neuron.frameworks.static.graph.recurrent_states import StateRows
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
 from vllm_neuron.model import fixed_rope
 from vllm_neuron.towers.registry import tower_of
 
 
-def examples(spec: GraphSpec) -> dict[str, dict[str, Tensor]]:
-    """Returns example inputs for each graph, by the graph's tag."""
+def examples(spec: GraphSpec, module: Any) -> dict[str, dict[str, Tensor]]:
+    """Returns example inputs for each of the module's graphs, by the graph's tag."""
     if spec.is_tower:
         tower = tower_of(spec.model)
         return {tag: tower.blank(bucket) for tag, bucket in encoder.graphs(spec).items()}
     if not spec.task.generates:
         return PoolerShapes(spec).examples()
-    inputs = InputBuilder(spec)
-    return {graph.tag: inputs(graph, []) for graph in GraphShapes(spec).graphs()}
+    inputs, shapes = InputBuilder(spec), GraphShapes(spec)
+    made = {graph.tag: inputs(graph, []) for graph in shapes.graphs()}
+    for graph in shapes.samplers():
+        made[graph.tag] = inputs.for_sampler(graph, [], module.exact_sampler.counts.shape[1])[0]
+    return made
 
 
 def for_cpu(model: Any, spec: GraphSpec) -> Any:
@@ -85,7 +89,7 @@ def for_tracing(model: Any, spec: GraphSpec, cores: Collectives | None = None) -
     if spec.quantization:
         int8.convert(model, keeps_values=not cores)
     if not spec.task.generates:
-        _require_static(module, next(iter(examples(spec).values())))
+        _require_static(module, next(iter(examples(spec, module).values())))
         return module
     _add_cache_and_vectors(module, spec, cores)
     module.cache.is_traced = True
@@ -114,7 +118,7 @@ def without_buffers(model: Any) -> Any:
 def _add_cache_and_vectors(decoder: Decoder, spec: GraphSpec, cores: Collectives | None) -> None:
     inputs = InputBuilder(spec)
     layout = cache_layout(spec, is_split=bool(cores))
-    decoder.cache = KVCache(layout, inputs.scratch + 1, spec.slots + 1, cores)
+    decoder.cache = KVCache(layout, inputs.scratch + 1, len(StateRows(spec)), cores)
     if decoder.cache.scales is not None:
         decoder.cache.scales.data = fp8.scales(spec.model, layer_caches(spec))
     if spec.takes_vectors:
@@ -143,7 +147,8 @@ def _wrapped(model: Any, spec: GraphSpec, is_traced: bool) -> Any:
 def _require_static_decoder(decoder: Decoder, spec: GraphSpec) -> None:
     """A traced write copies its buffer, so this call gets a cache of one block and two slots."""
     whole, inputs = decoder.cache, InputBuilder(spec)(GraphShapes(spec).graphs()[0], [])
-    for name in {"slot_mapping", "block_table", "window_tables", "state_indices"} & inputs.keys():
+    indices = {"slot_mapping", "block_table", "window_tables", "state_indices", "snapshots"}
+    for name in indices & inputs.keys():
         inputs[name].zero_()
     decoder.cache = KVCache(whole.layout, 1, 2, whole.cores)
     decoder.cache.is_traced = True

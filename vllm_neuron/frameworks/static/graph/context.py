@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from vllm_neuron.frameworks.static.graph.attention.backend import AttentionBackend
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
+from vllm_neuron.frameworks.static.graph.recurrent_states import RecurrentStates
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
 
 
@@ -28,24 +29,9 @@ class ForwardContext:
         self._layers_seen += 1
         return self._layers_seen - 1
 
-    @property
-    def query_lens(self) -> Tensor:
-        assert self.inputs.query_lens is not None
-        return self.inputs.query_lens
-
-    def read_state(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[int, Tensor]:
-        """Returns the caller's index, and each row's recurrent state. A new sequence gets zeros."""
-        index = self.next_layer()
-        stored = self.cache.read_state(index, self._slots(), shape, dtype)
-        is_resumed = self.inputs.positions[:, 0].reshape(-1, *[1] * len(shape)) > 0
-        return index, torch.where(is_resumed, stored, 0.0)  # A product would keep a stale NaN.
-
-    def write_state(self, index: int, states: Tensor) -> None:
-        self.cache.write_state(index, self._slots(), states)
-
-    def _slots(self) -> Tensor:
-        assert self.inputs.state_indices is not None
-        return self.inputs.state_indices.long()
+    @cached_property
+    def states(self) -> RecurrentStates:
+        return RecurrentStates(self.cache, self.inputs)
 
 
 current: ContextVar[ForwardContext] = ContextVar("vllm_neuron_context")

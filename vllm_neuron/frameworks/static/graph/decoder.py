@@ -20,7 +20,7 @@ from vllm_neuron.frameworks.static.graph.context import ForwardContext, current
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.frameworks.static.graph.parallel import stage
-from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs, SamplerInputs
 from vllm_neuron.model.architecture import attends_itself
 from vllm_neuron.sampling.graph_ops import take_rows
 
@@ -63,10 +63,10 @@ class Decoder(torch.nn.Module):
     def forward(
         self,
         input_ids: Tensor,
-        positions: Tensor,
-        adapters: Tensor,
-        logits_indices: Tensor,
-        slot_mapping: Tensor,
+        positions: Tensor | None = None,
+        adapters: Tensor | None = None,
+        logits_indices: Tensor | None = None,
+        slot_mapping: Tensor | None = None,
         block_table: Tensor | None = None,
         window_tables: Tensor | None = None,
         window_starts: Tensor | None = None,
@@ -75,19 +75,24 @@ class Decoder(torch.nn.Module):
         sampling_params: Tensor | None = None,
         state_indices: Tensor | None = None,
         query_lens: Tensor | None = None,
+        snapshots: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         mm_positions: Tensor | None = None,
         hidden_states: Tensor | None = None,
+        token_masks: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns the outputs of signature.py. NxD wants every input spelled out here."""
         given = locals()
+        if self.exact_sampler and token_masks is not None:
+            masked = SamplerInputs(*(given[name] for name in SamplerInputs._fields))
+            return self.exact_sampler.sample_kept(masked, self.rank)
         inputs = DecoderInputs(*(given[name] for name in DecoderInputs._fields))
         if self.exact_sampler and sampling_params is not None:
             input_ids = self.exact_sampler.fed_back(input_ids, sampling_params)
         context = ForwardContext(inputs, self.cache, self._backend(inputs))
         token = current.set(context)
         try:
-            named = {"input_ids": input_ids.long(), "position_ids": positions.long()}
+            named = {"input_ids": input_ids.long(), "position_ids": inputs.positions.long()}
             own = hugging_face.own_attention_inputs(self.model) if self.attends_itself else {}
             with KnownOperators() if self.cache.is_traced else nullcontext():
                 output = stage.run(self.model, hidden_states, **{"use_cache": False} | named | own)

@@ -17,8 +17,9 @@ from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.attention.metadata import CachedRow, MetadataBuilder
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.frameworks.static.graph.recurrent_states import StateRows
 from vllm_neuron.frameworks.static.graph.shapes import Graph
-from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs, SamplerInputs
 from vllm_neuron.towers.registry import served_tower
 
 
@@ -26,7 +27,7 @@ class InputBuilder:
     def __init__(self, spec: GraphSpec) -> None:
         self._spec, layout = spec, cache_layout(spec)
         self.block_size, self.scratch = layout.block_size, shapes.scratch_block(spec)
-        self.is_recurrent = bool(layout.states)
+        self.states = StateRows(spec) if layout.states else None
         self._metadata = MetadataBuilder(layout, self.scratch)
         self._decodes_over_pages = choice.decodes_over_pages(spec)
         self.tower = served_tower(spec)
@@ -57,20 +58,29 @@ class InputBuilder:
             *map(torch.from_numpy, (input_ids, positions, adapters, logits_indices)),
             **metadata(cached, *graph[1:]),
         )
+        if self.states:
+            inputs = inputs._replace(**self.states.inputs(rows, batch))
         if not self._spec.is_first_stage:
             inputs = inputs._replace(hidden_states=self._hidden_states(graph, rows))
         elif self._spec.takes_vectors:
             inputs = self._with_vectors(inputs, rows)
-        if self.is_recurrent:  # Padding rows have the spare slot.
-            padding = batch - len(rows)
-            slots = [row.slot for row in rows] + [self._spec.slots] * padding
-            lens = [len(row.tokens) for row in rows] + [0] * padding
-            state_indices, query_lens = torch.tensor([slots, lens], dtype=torch.int32)
-            inputs = inputs._replace(state_indices=state_indices, query_lens=query_lens)
         if self.sizes:
             settings = exact_sampler.settings(self.sizes, batch, enumerate(rows))
             inputs = inputs._replace(sampling_params=settings)
         return inputs.by_name()
+
+    def for_sampler(self, graph: Graph, rows: Sequence[Row], width: int) -> list[dict[str, Tensor]]:
+        """Returns each core's inputs of a graph that only samples, from ``width`` logits a core."""
+        assert self.sizes
+        input_ids = np.zeros((graph.batch, graph.width), np.int32)
+        for index, row in enumerate(rows):
+            input_ids[index, : len(row.tokens)] = row.tokens
+        settings = exact_sampler.settings(self.sizes, graph.batch, enumerate(rows))
+        masks = exact_sampler.masks(self.sizes, width, graph.batch, graph.width, rows)
+        return [
+            SamplerInputs(torch.from_numpy(input_ids), settings, masks[rank % len(masks)])._asdict()
+            for rank in range(self._spec.tp)
+        ]
 
     def _tables(self, row: Row) -> Sequence[Sequence[int]]:
         if self._spec.paging:

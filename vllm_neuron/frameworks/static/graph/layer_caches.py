@@ -19,9 +19,11 @@ from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
 from vllm_neuron.frameworks.static.graph.attention.layout import (
+    STATE_POSITIONS,
     CacheLayout,
     PlacedLayer,
     cache_groups,
+    placed_state,
 )
 from vllm_neuron.frameworks.static.graph.decoder import Decoder
 from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
@@ -47,9 +49,8 @@ def cache_layout(spec: GraphSpec, is_split: bool = True) -> CacheLayout:
     is_split = is_split and not choice.has_older_attention(spec)
     caches = tuple(layer_caches(spec, sharding.plan_of(spec) if is_split else None))
     reads_windows = not choice.has_own_attention(spec)
-    return _layout(
-        caches, block_size(spec), spec.cache_groups, reads_windows, choice.divides_cache(spec)
-    )
+    divides, pending = choice.divides_cache(spec), spec.lookahead + 1
+    return _layout(caches, block_size(spec), spec.cache_groups, reads_windows, divides, pending)
 
 
 _layout = functools.lru_cache(maxsize=32)(CacheLayout.of)
@@ -125,10 +126,11 @@ class _Recorder(KVCache):
     """A cache that stores nothing, and notes what it is asked to store."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__(CacheLayout.of([], block_size=1), blocks=1, slots=1)
+        super().__init__(CacheLayout.of([], block_size=1), blocks=1, states=1)
         self._modules_by_name = dict(model.named_modules())
         self._running: list[str] = []
         self._stored: dict[int, tuple[Tensor, Tensor]] = {}
+        self._states = {STATE_POSITIONS: torch.zeros(1, 1, dtype=torch.int32)}
 
     @contextmanager
     def following_modules(self) -> Iterator[None]:
@@ -148,20 +150,22 @@ class _Recorder(KVCache):
         name, shapes = self._running[-1], tuple((e.shape[1], e.shape[3]) for e in (key, value))
         layer = LayerCache("attention", name, shapes, key.dtype, shares_with=next(same, None))
         is_latent = hasattr(self._modules_by_name[name], "caches_latent")
-        self._note(layer._replace(kind="latent") if is_latent else layer)
+        layer = layer._replace(kind="latent") if is_latent else layer
+        self.layout.layers.append(PlacedLayer(layer, 0, False, (), 1))
         self._stored[index] = key, value
 
     def gather(self, index: int, table: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self._stored[index]
 
-    def read_state(
-        self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Tensor:
-        self._note(LayerCache("recurrent", self._running[-1], (shape,), dtype))
-        return torch.zeros(1, *shape, dtype=dtype)
+    def state_buffers(self, index: int, shape: tuple[int, ...], dtype: torch.dtype) -> list[str]:
+        layer = placed_state(LayerCache("recurrent", self._running[-1], (shape,), dtype), index, 1)
+        self.layout.layers.append(layer)
+        for each in layer.placements:
+            self._states[each.buffer] = torch.zeros(1, *each.shape, dtype=dtype)
+        return super().state_buffers(index, shape, dtype)
 
-    def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
+    def read_state(self, name: str, rows: Tensor) -> Tensor:
+        return self._states[name]
+
+    def write_state(self, name: str, rows: Tensor, states: Tensor) -> None:
         pass
-
-    def _note(self, cache: LayerCache) -> None:
-        self.layout.layers.append(PlacedLayer(cache, 0, False, (), 1))

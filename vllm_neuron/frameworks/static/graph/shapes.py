@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import decode_buckets
 from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.attention.metadata import MetadataBuilder
@@ -21,13 +22,14 @@ _CPU_STEP = 4
 # On a CPU, reading the weights for one more call takes as long as computing this many positions.
 _CALL_COST = 24
 _LONG_CONTEXT = 16384
+_FEW_MASKS = 4  # Often only a few of a batch's rows have masks.
 _PACKED_PROMPTS = 4  # A compiled graph takes up to this many short prompts in one call.
 
 
 class Graph(NamedTuple):
     """The kind and the input shape of one graph."""
 
-    kind: str  # "decode", "verify", "prefill" or "score"
+    kind: str  # "decode", "verify", "prefill", "score", or "sample" for the sampler alone
     batch: int
     # The number of tokens in each row.
     width: int
@@ -64,6 +66,9 @@ class GraphShapes:
         self._has_head, self.is_paged = spec.is_last_stage, choice.decodes_over_pages(spec)
         self._layout = cache_layout(spec)
         self._metadata = MetadataBuilder(self._layout, scratch_block(spec))
+        self._sampler_batches = []
+        if support.has_exact_sampler(spec):
+            self._sampler_batches = covering([] if spec.few_buckets else [_FEW_MASKS], spec.slots)
 
         def context_lens(sizes: Sequence[int]) -> list[int]:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
@@ -162,8 +167,17 @@ class GraphShapes:
             return None
         return self.prefill(max(counts), end, scores)._replace(batch=len(rows))
 
+    def sampler(self, rows: Sequence[Row]) -> Graph:
+        """Returns the graph that samples these Rows under their masks."""
+        width = self.verify_width if any(len(row.tokens) > 1 for row in rows) else 1
+        return Graph("sample", fit(self._sampler_batches, len(rows)), width, 0)
+
+    def samplers(self) -> list[Graph]:
+        widths = sorted({1, self.verify_width})
+        return [Graph("sample", at, width, 0) for width in widths for at in self._sampler_batches]
+
     def graphs(self) -> list[Graph]:
-        """Lists every graph that the methods above can return, beginning with a full decode.
+        """Lists every graph that runs the model, beginning with a full decode.
 
         If two graphs have inputs of the same shapes, only the first is listed, and it serves for
         both.

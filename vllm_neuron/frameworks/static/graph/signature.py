@@ -30,8 +30,11 @@ class DecoderInputs(NamedTuple):
     pages: Tensor | None = None
     window_pages: Tensor | None = None
     sampling_params: Tensor | None = None  # The exact sampler's, as in sampling/graph_format.py.
-    state_indices: Tensor | None = None  # [B]: the slot that has each row's recurrent states.
-    query_lens: Tensor | None = None  # [B]: each row's real tokens, for recurrent layers.
+    # recurrent_states.py makes the next three.
+    state_indices: Tensor | None = None  # [B, 2]: the rows of states that a row reads and writes.
+    query_lens: Tensor | None = None  # [B]: each row's real tokens.
+    # [2, 3]: a row of the batch, a number of its tokens, and the row that gets its states then.
+    snapshots: Tensor | None = None
     inputs_embeds: Tensor | None = None  # [B, T, features]: vectors in place of some tokens.
     mm_positions: Tensor | None = None  # [B, T, 6], as in interface.Embedded.
     hidden_states: Tensor | None = None  # [B, T, features], from a pipeline's previous stage.
@@ -42,10 +45,18 @@ class DecoderInputs(NamedTuple):
         at, zero = torch.arange(length)[None], torch.zeros(1, dtype=torch.long)
         slot_mapping = torch.stack([0 * at, at], 2)[None]
         made = cls(at + 1, at, zero, at, slot_mapping, zero[None])
-        return made._replace(state_indices=zero, query_lens=zero + length)
+        return made._replace(state_indices=zero.expand(1, 2), query_lens=zero + length)
 
     def by_name(self) -> dict[str, Tensor]:
         return {name: each for name, each in self._asdict().items() if each is not None}
+
+
+class SamplerInputs(NamedTuple):
+    """The inputs of a graph that has only the exact sampler. Each core gets masks of its own."""
+
+    input_ids: Tensor
+    sampling_params: Tensor
+    token_masks: Tensor
 
 
 class DecoderOutputs(NamedTuple):

@@ -69,7 +69,7 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
     # with a single rank that vLLM 0.9.2 creates.
     with mock_distributed(spec.tp), NxDParallelState(spec.tp, tensor_model_parallel_size=spec.tp):
         model_builder = ModelBuilder(module)
-        examples = builder.examples(spec)
+        examples = builder.examples(spec, module)
         with torch.no_grad():
             for tag, inputs in examples.items():
                 model_builder.trace(kwargs=inputs, tag=tag)
@@ -140,8 +140,9 @@ class _Compiled:
     def states(self) -> list[dict[str, Tensor]]:
         return list(self._graphs.states)
 
-    def run(self, inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
-        ranked = {name: [each] * self._tp for name, each in inputs.items()}
+    def run(self, *inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
+        by_rank = inputs * (self._tp // len(inputs))
+        ranked = {name: [each[name] for each in by_rank] for name in inputs[0]}
         return list(self._graphs(**ranked, forward_mode=self._mode))
 
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:

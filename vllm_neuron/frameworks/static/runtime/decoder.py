@@ -11,9 +11,11 @@ from torch import Tensor
 
 from vllm_neuron.device.interface import (
     FIRST_SEEN,
+    SAVES_PER_CALL,
     Capabilities,
     Device,
     GraphCounts,
+    Mode,
     Outputs,
     Pending,
     Row,
@@ -30,6 +32,7 @@ from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.frameworks.static.memory import StaticEstimate
 from vllm_neuron.frameworks.static.runtime.outputs import HiddenOutput, Output
+from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.sampling.types import ExactSampling
 
 
@@ -40,8 +43,11 @@ class Runtime(Protocol):
     def states(self) -> Sequence[Mapping[str, Tensor]]:
         """Each core's tensors that stay on it between calls, by name."""
 
-    def run(self, inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
-        """Starts one call, and returns each output as a tensor on each core."""
+    def run(self, *inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
+        """Starts one call, with the same inputs for all cores or with each core's own.
+
+        It returns each output as a tensor on each core.
+        """
 
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
         """Replaces one row of the parameter ``name``, with a value for each rank."""
@@ -61,27 +67,29 @@ class StaticDevice(Device):
         self.runtime = runtime
         self.graph_counts = GraphCounts()
         self._shapes = shapes = GraphShapes(spec)
-        self._inputs = inputs = InputBuilder(spec)
+        self._inputs = InputBuilder(spec)
         self._adapters = adapters
-        # The position that each slot's recurrent state has reached.
-        self._ends: dict[int, int] = {}
+        # The positions from which each row of the recurrent states can go on.
+        self._starts: dict[int, range] = {}
         is_async, self._has_head = support.is_tuned(spec), spec.is_last_stage
         self._queue = CallQueue(ASYNC_CALLS if is_async else 1)
         # In CPU mode nothing is compiled, and the smallest shape is the fastest.
-        self._choice = BucketChoice([] if spec.cpu else map(Bucket._make, shapes.graphs()))
+        graphs = [] if spec.cpu else shapes.graphs() + shapes.samplers()
+        self._choice = BucketChoice(map(Bucket._make, graphs))
         self._choice.measure(self._padding_call)
         self.capabilities = Capabilities(
             cache_bytes=StaticEstimate(spec).cache(spec) * spec.tp,
-            is_recurrent=inputs.is_recurrent,
+            is_recurrent=is_recurrent(spec.model),  # Another stage may have the recurrent layers.
             can_choose_graphs=self._choice.has_several_sizes,
-            # A recurrent model computes a prompt from its start, so it has no prefix cache to keep.
-            clears_blocks=bool(spec.paging) and not inputs.is_recurrent,
+            # A NaN may have reached any recurrent state, and blocks are of no use without those.
+            clears_blocks=bool(spec.paging) and not is_recurrent(spec.model),
             has_8_bit_weights=bool(spec.quantization),
             has_8_bit_cache=bool(spec.cache_dtype),
             max_top_k=1,
             feeds_back_tokens=is_async,
             keeps_last_tokens=is_async,
             has_exact_sampler=is_async,
+            applies_masks=is_async,
             prefill_chunk=min(shapes.widths[-1], spec.paging.chunk)
             if spec.paging and not spec.cpu
             else 0,
@@ -91,14 +99,11 @@ class StaticDevice(Device):
         shapes, inputs, calls = self._shapes, self._inputs, StepCalls(self._queue)
         if not self._has_head:
             rows = [replace(row, outputs=Outputs.NOTHING) for row in rows]
-        for row in rows if inputs.is_recurrent else ():
-            if row.start not in (0, self._ends.get(row.slot)):
-                raise RuntimeError(
-                    f"Slot {row.slot} has no recurrent state for position {row.start}."
-                )
-            self._ends[row.slot] = row.end
         if inputs.sizes:
             exact_sampler.restart_counts(rows, self.runtime.states, inputs.sizes, self._queue.wait)
+        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows come in a step of their own.
+            self._sample(rows, calls)
+            return partial(calls.results, rows)
         if decodes := list(filter(self._is_decode, rows)):
             for graph, together in shapes.decodes(decodes):
                 self._run(graph, together, calls)
@@ -115,7 +120,7 @@ class StaticDevice(Device):
 
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         self._queue.abandon()
-        self._ends.clear()
+        self._starts.clear()
         if blocks is None:
             self.runtime.clear_cache()
         else:  # Every Row reads the scratch block, and every Row's padding writes to it.
@@ -139,8 +144,11 @@ class StaticDevice(Device):
         """
         groups: list[list[Row]] = []
         for row in rows:
-            is_alike = groups and _scores(groups[-1][0]) == _scores(row)
-            if is_alike and self._shapes.shared_prefill([*groups[-1], row], _scores(row)):
+            if (
+                groups
+                and _can_join(groups[-1], row)
+                and self._shapes.shared_prefill([*groups[-1], row], _scores(row))
+            ):
                 groups[-1].append(row)
             else:
                 groups.append([row])
@@ -172,18 +180,57 @@ class StaticDevice(Device):
         bucket = graph.width if graph.kind in ("prefill", "score") else graph.context_len
         real = sum(len(row.tokens) for row in rows)
         self.graph_counts.count(graph.kind, bucket, real, graph.batch * graph.width)
-        launch = partial(self._launch, self._inputs(graph, rows))
+        self._advance_states(graph, rows)
+        self._start(rows, calls, self._inputs(graph, rows))
+
+    def _advance_states(self, graph: Graph, rows: Sequence[Row]) -> None:
+        """Refuses a Row for whose start there is no recurrent state, and notes what it leaves."""
+        if not (states := self._inputs.states):
+            return
+        for row in rows:
+            if row.start and row.start not in self._starts.get(states.read_by(row), ()):
+                raise RuntimeError(
+                    f"Slot {row.slot} has no recurrent state for position {row.start}."
+                )
+            first = row.start if graph.is_decode else row.end
+            self._starts[states.written_by(row)] = range(first, row.end + 1)
+            for position, snapshot in row.saves:
+                self._starts[states.of_snapshot(snapshot)] = range(position, position + 1)
+
+    def _sample(self, rows: list[Row], calls: StepCalls) -> None:
+        smallest = Bucket(*self._shapes.sampler(rows))
+        width, is_largest = smallest.width, rows[0].in_largest_graph
+        graph = Graph(*self._choice.choose(smallest, len(rows), width, largest=is_largest))
+        real = sum(len(row.tokens) for row in rows)
+        self.graph_counts.count(graph.kind, graph.batch, real, graph.batch * graph.width)
+        self._start(rows, calls, *self._sampler_inputs(graph, rows))
+
+    def _sampler_inputs(self, graph: Graph, rows: Sequence[Row]) -> list[dict[str, Tensor]]:
+        width = self.runtime.states[0][exact_sampler.COUNTS].shape[1]
+        return self._inputs.for_sampler(graph, rows, width)
+
+    def _start(self, rows: Sequence[Row], calls: StepCalls, *inputs: Mapping[str, Tensor]) -> None:
+        launch = partial(self._launch, *inputs)
         indices = {row.slot: index for index, row in enumerate(rows)}
         calls.start(rows, launch, lambda output, row: output.take(indices[row.slot], row))
 
-    def _launch(self, inputs: Mapping[str, Tensor]) -> Output | HiddenOutput:
-        tensors = self.runtime.run(inputs)
+    def _launch(self, *inputs: Mapping[str, Tensor]) -> Output | HiddenOutput:
+        tensors = self.runtime.run(*inputs)
         return Output(tensors, self._inputs.sizes) if self._has_head else HiddenOutput(tensors)
 
     def _padding_call(self, bucket: Bucket) -> Callable[[], object]:
-        inputs = self._inputs(Graph(*bucket), [])
+        graph = Graph(*bucket)
+        is_sampler = graph.kind == "sample"
+        inputs = self._sampler_inputs(graph, []) if is_sampler else [self._inputs(graph, [])]
         # Taking a result waits for the call.
-        return lambda: self._launch(inputs).take(0, Row(0, 0, [0], Outputs.NOTHING))
+        return lambda: self._launch(*inputs).take(0, Row(0, 0, [0], Outputs.NOTHING))
+
+
+def _can_join(group: list[Row], row: Row) -> bool:
+    """A call saves only a few snapshots, and none of its Rows can restore one of those."""
+    saved = [snapshot for each in group for _, snapshot in each.saves]
+    has_room = len(saved) + len(row.saves) <= SAVES_PER_CALL
+    return _scores(group[0]) == _scores(row) and has_room and row.restores not in saved
 
 
 def _scores(row: Row) -> bool:

@@ -22,8 +22,8 @@ class Eager:
         return [dict(self.module.named_buffers())]
 
     @torch.no_grad()
-    def run(self, inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
-        return [[each] for each in self.module(**inputs)]
+    def run(self, *inputs: Mapping[str, Tensor]) -> Sequence[Sequence[Tensor]]:
+        return [[each] for each in self.module(**inputs[0])]
 
     def write(self, name: str, row: int, by_rank: Sequence[Tensor]) -> None:
         self.module.get_parameter(name).data[row] = by_rank[0]

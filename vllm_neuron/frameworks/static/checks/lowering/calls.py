@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from vllm_neuron.checks.sampler import random_mask
 from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_positions
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph import encoder
@@ -42,6 +43,21 @@ def calls(spec: GraphSpec) -> list[Call]:
     return list((_of_decoder if spec.task.generates else _of_pooler)(spec, chance))
 
 
+def masked_calls(spec: GraphSpec, width: int) -> Iterator[tuple[Call, list[dict[str, Tensor]]]]:
+    """Yields a call of each graph that only samples, with each core's inputs."""
+    chance, inputs = np.random.default_rng(1), InputBuilder(spec)
+    for graph in GraphShapes(spec).samplers():
+        assert inputs.sizes
+        rows = []
+        for slot in range(graph.batch):
+            masks = [random_mask(chance, inputs.sizes.vocabulary) for _ in range(graph.width)]
+            uniforms = chance.random(TRIES * graph.width).tolist()
+            sampling = _SAMPLINGS[slot % 2]._replace(uniforms=uniforms, masks=masks, logprobs=None)
+            tokens = _tokens(spec, chance, graph.width)
+            rows.append(Row(slot, 1, tokens, Outputs(True, True, every_position=True), sampling))
+        yield Call(graph.tag, {}, rows), inputs.for_sampler(graph, rows, width)
+
+
 def _of_tower(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
     tower = tower_of(spec.model)
     for tag, bucket in [*encoder.graphs(spec).items()] * 2:
@@ -72,6 +88,10 @@ def _of_decoder(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
                 row = Row(slot, ends[slot], _tokens(spec, chance, count), Outputs.LOGITS)
                 rows.append(_completed(row, made := made + 1, spec, inputs, graph, chance))
                 ends[slot] = row.end
+            if spec.snapshots and turn:  # The first row goes on from its own snapshot.
+                rows[0].restores = 0
+            elif spec.snapshots:
+                rows[0].saves = [(rows[0].end, 0)]
             yield Call(graph.tag, inputs(graph, rows), rows)
 
 

@@ -117,7 +117,7 @@ def _small_pieces(graph: Lowered) -> str | None:
 
 
 def _wide_operators(graph: Lowered) -> str | None:
-    if graph.kind not in _DECODERS:
+    if graph.kind not in (*_DECODERS, "sample"):
         return None
     vocabulary = load_config(graph.spec.model).get_text_config().vocab_size
     # The attention scores may happen to be as wide.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from torch_xla.debug import metrics
 from vllm_neuron.checks import sampler
 from vllm_neuron.device.interface import Result
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.static.checks.lowering.calls import ADAPTERS, Call, calls
+from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.static.checks.lowering.calls import ADAPTERS, Call, calls, masked_calls
 from vllm_neuron.frameworks.static.checks.lowering.xla_cores import XlaCores
 from vllm_neuron.frameworks.static.graph import builder, encoder, weights
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
@@ -22,7 +24,7 @@ from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable, random
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.runtime.eager import Eager
 from vllm_neuron.frameworks.static.runtime.outputs import Output
-from vllm_neuron.sampling.types import TRIES, ExactSampling
+from vllm_neuron.sampling.types import ExactSampling
 
 _TOLERANCE = 1e-2
 
@@ -53,8 +55,12 @@ def compare(spec: GraphSpec) -> Outcome:
         problems.append(f"{tag} returns values that are not finite.")
     elif worst >= _TOLERANCE:
         problems.append(f"A row of {tag} differs from PyTorch's by {worst:.2g}.")
-    elif fault := next(_sampler_faults(spec, planned, outputs), None):
-        problems.append(fault)
+    else:
+        counts = cores.shapes_of_states.get(exact_sampler.COUNTS)
+        for call, by_core in masked_calls(spec, counts[1]) if counts else ():
+            planned.append(call)
+            outputs.append(cores.run(*by_core))
+        problems += islice(_sampler_faults(spec, planned, outputs), 1)
     return Outcome(compilations, None if worst.isnan() else float(worst), problems)
 
 
@@ -125,7 +131,7 @@ def _sampler_faults(
             for at, token in enumerate(result.tokens):
                 fault = sampler.fault_in(
                     Result([token], result.logits[at:], result.logprobs[at:]),
-                    sampling._replace(uniforms=sampling.uniforms[TRIES * at :]),
+                    sampling.from_position(at),
                     output=settled[row.slot] + row.tokens[1 : at + 1],
                 )
                 if fault:

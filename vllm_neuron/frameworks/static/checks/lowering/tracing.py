@@ -30,7 +30,7 @@ def lower(spec: GraphSpec) -> list[Lowered]:
         cores.gather_among = lambda share, dim, size: xla_model.all_gather(
             share, dim, cores.groups(size), pin_layout=False
         )
-    graphs = [_lower(module, spec, *each) for each in builder.examples(spec).items()]
+    graphs = [_lower(module, spec, *each) for each in builder.examples(spec, module).items()]
     _XLA._clear_pending_irs(str(torch_xla.device()))
     return graphs
 

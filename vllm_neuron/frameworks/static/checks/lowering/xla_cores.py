@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ class XlaCores:
         cores.sum_among = lambda part, size: torch.stack(self._exchange(part, size)).sum(0)
         cores.gather_among = lambda share, dim, size: torch.cat(self._exchange(share, size), dim)
         self.plan, self.weights = core_weights.read(spec)
+        self.shapes_of_states = {name: each.shape for name, each in module.named_buffers()}
         self._places = [
             (table, leaf, f"{owner}.{leaf}".lstrip("."))
             for owner, each in module.named_modules()
@@ -53,13 +53,14 @@ class XlaCores:
             self._tensors.append({name: each.to("xla") for name, each in tensors.items()})
         torch_xla.sync(wait=True)
 
-    def run(self, inputs: dict[str, Tensor]) -> list[list[Tensor]]:
-        """Returns each output as a tensor for each core."""
-        moved = {name: each.to("xla") for name, each in inputs.items()}
+    def run(self, *inputs: dict[str, Tensor]) -> list[list[Tensor]]:
+        """Takes all cores' inputs or each core's own. Returns each output for each core."""
+        moved = [{name: each.to("xla") for name, each in given.items()} for given in inputs]
+        moved *= len(self._turns) // len(moved)
         self._posted = [[] for _ in self._tensors]
         self._turns[0].release()
         with ThreadPoolExecutor(len(self._turns)) as pool:
-            by_core = list(pool.map(partial(self._run, moved), range(len(self._turns))))
+            by_core = list(pool.map(self._run, moved, range(len(self._turns))))
         self._turns[0].acquire()
         if self._errors:
             raise self._errors[0]

@@ -1,7 +1,7 @@
 """The buffers that hold what a model's layers cache, as layout.py lays them out.
 
 Keys and values lie in buffers of [blocks, positions, heads, head size]. A recurrent state's buffer
-has a row for each slot. The last block and the last slot are spare ones, for padding.
+has rows for the slots and the snapshots. The last block and the last row are spares for padding.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ class KVCache(torch.nn.Module):
     """
 
     def __init__(
-        self, layout: CacheLayout, blocks: int, slots: int, cores: Collectives | None = None
+        self, layout: CacheLayout, blocks: int, states: int, cores: Collectives | None = None
     ) -> None:
         super().__init__()
         self.layout, self.cores, self.is_traced = layout, cores or Collectives(1), False
         self._scratch = blocks - 1
-        for count, buffers in (blocks, layout.blocks), (slots, layout.states):
+        for count, buffers in (blocks, layout.blocks), (states, layout.states):
             for name, (shape, dtype) in buffers.items():
                 self.register_buffer(name, zeros((count, *shape), dtype))
         self.scales: Tensor | None
@@ -82,25 +82,23 @@ class KVCache(torch.nn.Module):
         key, value = (each.reshape(len(table), -1, *each.shape[2:]) for each in held)
         return key.transpose(1, 2), value.transpose(1, 2)
 
-    def read_state(
-        self, index: int, slots: Tensor, shape: tuple[int, ...], dtype: torch.dtype
-    ) -> Tensor:
+    def state_buffers(self, index: int, shape: tuple[int, ...], dtype: torch.dtype) -> list[str]:
         """``shape`` and ``dtype`` are the state's, which layer_caches.py learns from this call."""
-        return self.get_buffer(self._state(index)).index_select(0, slots)
+        return [each.buffer for each in self.layout.layers[index].placements]
 
-    def write_state(self, index: int, slots: Tensor, states: Tensor) -> None:
-        buffer = self.get_buffer(name := self._state(index))
+    def read_state(self, name: str, rows: Tensor) -> Tensor:
+        return self.get_buffer(name).index_select(0, rows)
+
+    def write_state(self, name: str, rows: Tensor, states: Tensor) -> None:
+        buffer = self.get_buffer(name)
         if self.is_traced:
-            setattr(self, name, with_slots_written(buffer, slots, states))
+            setattr(self, name, with_slots_written(buffer, rows, states))
         else:
-            buffer.index_copy_(0, slots, states)
+            buffer.index_copy_(0, rows, states)
 
     def clear(self) -> None:
         for name, buffer in list(self.named_buffers()):
             setattr(self, name, zeros(tuple(buffer.shape), buffer.dtype))
-
-    def _state(self, index: int) -> str:
-        return self.layout.layers[index].placements[0].buffer
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

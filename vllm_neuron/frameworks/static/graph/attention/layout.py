@@ -21,6 +21,7 @@ from vllm_neuron.model.locality import Locality
 _FULL = Locality()
 _MOST_WINDOW_GROUPS = 12  # Each costs vLLM's scheduler some time in every step.
 _PAGE, _LONGEST_PAGE = 128, 512  # A core multiplies 128 positions at once.
+STATE_POSITIONS = "state_positions"  # The buffer of the position that each stored state is at.
 
 
 class Placement(NamedTuple):
@@ -50,6 +51,7 @@ class CacheLayout:
     states: dict[str, tuple[tuple[int, ...], torch.dtype]]
     block_size: int
     groups: Sequence[Locality]
+    pending_tokens: int  # How many tokens can be stored beside a recurrent state.
 
     @classmethod
     def of(
@@ -59,6 +61,7 @@ class CacheLayout:
         groups: Sequence[Locality] = (_FULL,),
         reads_windows: bool = False,
         divides: bool = False,
+        pending_tokens: int = 1,
     ) -> CacheLayout:
         layers: list[PlacedLayer] = []
         seen = Counter[Locality]()
@@ -66,8 +69,7 @@ class CacheLayout:
             if cache.shares_with is not None:
                 layers.append(layers[cache.shares_with]._replace(cache=cache))
             elif cache.kind == "recurrent":
-                state = Placement(f"state{index}", cache.shapes[0])
-                layers.append(PlacedLayer(cache, 0, False, (state,), 1))
+                layers.append(placed_state(cache, index, pending_tokens))
             else:
                 own = [at for at, each in enumerate(groups) if each == cache.locality]
                 own = own or [groups.index(_FULL)]
@@ -84,14 +86,16 @@ class CacheLayout:
             each._replace(placements=tuple(moved.get(one.buffer, one) for one in each.placements))
             for each in layers
         ]
-        blocks, states = {}, {}
+        blocks: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
+        states = blocks.copy()
         for layer in layers:
             for one in layer.placements:
                 if layer.cache.kind == "recurrent":
-                    states[one.buffer] = one.shape, layer.cache.dtype
+                    states |= {one.buffer: (one.shape, layer.cache.dtype)}
+                    states |= {STATE_POSITIONS: ((1,), torch.int32)}
                 elif one.parts == 1:
                     blocks[one.buffer] = one.shape, layer.cache.dtype
-        return cls(layers, blocks, states, block_size, groups)
+        return cls(layers, blocks, states, block_size, groups, pending_tokens)
 
     @functools.cached_property
     def attending(self) -> list[PlacedLayer]:
@@ -121,6 +125,20 @@ class CacheLayout:
         """What a core reads of each position in the layers that attend to a whole sequence."""
         whole = (each for each in self.attending if not each.is_local)
         return sum(each.cache.bytes_per_token // each.sharers for each in whole)
+
+
+def placed_state(cache: LayerCache, index: int, pending: int) -> PlacedLayer:
+    """Gives a recurrent state its buffers, with room for ``pending`` tokens.
+
+    A convolution's state is its last inputs, which the pending ones follow. A scan's has a second
+    buffer, for each pending token's key, what it writes, and its decay.
+    """
+    (shape,) = cache.shapes
+    shapes: list[tuple[int, ...]] = [(shape[0] + pending, shape[1])]
+    if len(shape) == 3:
+        shapes = [shape, (shape[0], pending, shape[1] + shape[2] + 1)]
+    placements = tuple(Placement(f"state{index}_{at}", each) for at, each in enumerate(shapes))
+    return PlacedLayer(cache, 0, False, placements, 1)
 
 
 def cache_groups(caches: Sequence[LayerCache]) -> tuple[Locality, ...]:

@@ -53,10 +53,18 @@ def _convolved(convolution: Any, inputs: Tensor) -> Tensor:
     """Applies a causal depthwise convolution to [B, T, channels]. Its state is its last inputs."""
     context, (count, channels) = current.get(), inputs.shape[1:]
     taps = convolution.weight[:, 0].float().unbind(1)
-    index, earlier = context.read_state((len(taps) - 1, channels), inputs.dtype)
+    states, index, reach = context.states, context.next_layer(), len(taps) - 1
+    (stored,) = states.read(index, (reach, channels), inputs.dtype)
+    earlier, length = stored[:, :reach], stored.shape[1]
+    for at in range(1, length - reach + 1):
+        is_next = states.accepted[:, None, None] == at
+        earlier = torch.where(is_next, stored[:, at : at + reach], earlier)
     window = torch.cat([earlier, inputs], 1)
-    last = context.query_lens[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
-    context.write_state(index, take_rows(window, last))
+    parts = [window] if states.defers else []
+    for each in states.folded:
+        last = each.counts[:, None] + torch.arange(reach, device=inputs.device)
+        parts.append(take_rows(each.of(window), last))
+    states.write(index, [_padded(each, length) for each in parts])
     terms = [window[:, at : at + count].float() * tap for at, tap in enumerate(taps)]
     outputs: Tensor = sum(terms[1:], terms[0])
     return outputs if convolution.bias is None else outputs + convolution.bias
@@ -64,19 +72,36 @@ def _convolved(convolution: Any, inputs: Tensor) -> Tensor:
 
 def _scanned(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Any) -> Tensor:
     """Runs ``scans.scan`` on [B, T, heads, size] tensors, of which queries and keys are grouped."""
-    context, heads = current.get(), value.shape[2]
-    is_real = torch.arange(value.shape[1], device=value.device) < context.query_lens[:, None]
+    context, (batch, _, heads, _) = current.get(), value.shape
+    states, index = context.states, context.next_layer()
 
     def by_head(tensor: Tensor) -> Tensor:
-        tensor = torch.where(is_real[:, :, None, None], tensor.float(), 0.0).transpose(1, 2)
+        tensor = _first(tensor.float().transpose(1, 2), states.query_lens)
         return tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1, -1).flatten(0, 2)
 
-    index, state = context.read_state((heads, key.shape[3], value.shape[3]), torch.float32)
+    stored, pending = states.read(index, (heads, key.shape[3], value.shape[3]), torch.float32)
+    state = scans.advanced(stored, _first(pending, states.accepted))
     query, key, value, log_decay = map(by_head, (query, key, value, log_decay[..., None]))
     beta = None if beta is None else by_head(beta[..., None])
-    outputs, last = scans.scan(query, key, value, log_decay, beta, state.flatten(0, 1))
-    context.write_state(index, last.reshape(state.shape))
-    return outputs.reshape(-1, heads, *outputs.shape[1:]).transpose(1, 2)
+    outputs, written = scans.scan(query, key, value, log_decay, beta, state.flatten(0, 1))
+    tokens = torch.cat([key, written, log_decay], 2).unflatten(0, (batch, heads))
+    parts = [(state, _padded(tokens, pending.shape[2]))] if states.defers else []
+    for each in states.folded:
+        later = scans.advanced(each.of(state), _first(each.of(tokens), each.counts))
+        parts.append((later, later.new_zeros(len(later), *pending.shape[1:])))
+    states.write(index, *zip(*parts, strict=True))
+    return outputs.reshape(batch, heads, *outputs.shape[1:]).transpose(1, 2)
+
+
+def _first(tokens: Tensor, counts: Tensor) -> Tensor:
+    """Keeps each row's first ``counts`` tokens of [B, heads, T, size], and zeroes the others."""
+    is_kept = torch.arange(tokens.shape[2], device=tokens.device) < counts[:, None]
+    return torch.where(is_kept[:, None, :, None], tokens, 0.0)
+
+
+def _padded(tokens: Tensor, length: int) -> Tensor:
+    missing = length - tokens.shape[-2]
+    return functional.pad(tokens, (0, 0, 0, missing)) if missing else tokens
 
 
 def _delta_net(layer: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
+from vllm_neuron.frameworks.static.graph.signature import SamplerInputs
 from vllm_neuron.sampling import in_graph
 from vllm_neuron.sampling.graph_format import Sizes
+from vllm_neuron.sampling.graph_ops import arange, with_slots_written
 
 
 class Sampler(torch.nn.Module):
@@ -17,6 +19,9 @@ class Sampler(torch.nn.Module):
 
     counts: Tensor
     last_tokens: Tensor
+    # Each slot's latest logits, by position. A mask is known only after the model's call has begun,
+    # so a second call samples from these.
+    logits: Tensor
 
     def __init__(self, sizes: Sizes, cores: Collectives | None) -> None:
         """``cores`` is None if each core gets all of the logits."""
@@ -25,6 +30,8 @@ class Sampler(torch.nn.Module):
         state = in_graph.State.zeros(sizes, -(-sizes.vocabulary // self._cores.count))
         for name, tensor in state._asdict().items():
             self.register_buffer(name, tensor)
+        rows, width = state.counts.shape
+        self.register_buffer("logits", torch.zeros(rows * sizes.positions, width))
 
     def fed_back(self, ids: Tensor, settings: Tensor) -> Tensor:
         return in_graph.fed_back(ids, settings, in_graph.State(self.counts, self.last_tokens))
@@ -32,10 +39,37 @@ class Sampler(torch.nn.Module):
     def forward(self, logits: Tensor, ids: Tensor, settings: Tensor, rank: Tensor) -> Tensor:
         """Returns the summary. A graph for scoring has more positions than it samples."""
         logits = logits[:, : self.sizes.positions, : self.counts.shape[1]]
+        self._keep(logits, settings)
+        return self._summary(logits, ids, settings, rank)
+
+    def sample_kept(self, inputs: SamplerInputs, rank: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the kept logits and their summary under the masks, as the decoder's graphs do."""
+        ids, settings, masks = inputs
+        logits = self.logits.index_select(0, self._places(settings, ids.shape[1]))
+        logits = logits.reshape(*ids.shape, -1)
+        self._keep(logits, settings)  # NxD would take a buffer that is only read for a weight.
+        return logits, self._summary(logits, ids, settings, rank, masks)
+
+    def _keep(self, logits: Tensor, settings: Tensor) -> None:
+        places = self._places(settings, logits.shape[1])
+        self.logits = with_slots_written(self.logits, places, logits.flatten(0, 1))
+
+    def _places(self, settings: Tensor, positions: int) -> Tensor:
+        firsts = settings[:, :1] * self.sizes.positions
+        return (firsts + arange(positions, settings)).flatten().long()
+
+    def _summary(
+        self,
+        logits: Tensor,
+        ids: Tensor,
+        settings: Tensor,
+        rank: Tensor,
+        masks: Tensor | None = None,
+    ) -> Tensor:
         # The product keeps the rank in every graph, so that all builds take the same weights.
         shard = in_graph.Shard(rank * int(self._cores.count > 1), self._cores.join)
         state = in_graph.State(self.counts, self.last_tokens)
-        _, summary, state = in_graph.sample(logits, ids, settings, state, shard, self.sizes)
+        _, summary, state = in_graph.sample(logits, ids, settings, state, shard, self.sizes, masks)
         self.counts, self.last_tokens = state
         return summary
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_neuron.sampling.graph_ops import constant
+from vllm_neuron.sampling.graph_ops import constant, in_groups, split
 
 _CHUNK = 64
 
@@ -23,7 +23,7 @@ _CHUNK = 64
 def scan(
     query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor | None, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns the outputs [N, T, V], and the ``state`` [N, K, V] after the last token.
+    """Returns the outputs [N, T, V], and the value that each token writes to the state [N, K, V].
 
     ``log_decay`` and the delta rule's ``beta`` are [N, T, 1]. Mamba-2 has no ``beta``. A token
     whose key and ``log_decay`` are zero leaves the state as it is.
@@ -49,15 +49,39 @@ def scan(
         value, reading = solve @ value, torch.cat([reading, solve @ (key * total.exp())], 1)
     last = total[:, -1:]
     parts = reading, value, query @ key.mT * between, (key * (last - total).exp()).mT, last.exp()
-    outputs = []
+    outputs: list[Tensor] = []
+    values: list[Tensor] = []
     by_chunk = (each.unflatten(0, (heads, -1)).unbind(1) for each in parts)
     for reads, written, within, writing, kept in zip(*by_chunk, strict=True):
         read = reads @ state
         if beta is not None:
             written = written - read[:, size:]
         outputs.append(read[:, :size] + within @ written)
-        state = state * kept + writing @ written
-    return torch.cat(outputs, 1)[:, :count], state
+        values.append(written)
+        if len(values) * size < count:
+            state = state * kept + writing @ written
+    return torch.cat(outputs, 1)[:, :count], torch.cat(values, 1)[:, :count]
+
+
+def advanced(state: Tensor, tokens: Tensor) -> Tensor:
+    """Returns the ``state`` [B, heads, K, V] after some ``tokens`` [B, heads, T, K + V + 1].
+
+    Each token is its key, the value that it writes, and the logarithm of its decay.
+    """
+    key, written, log_decay = split(tokens.flatten(0, 1), [*state.shape[2:], 1])
+    gained = key.mT * written if key.shape[1] == 1 else (key * _later(log_decay).exp()).mT @ written
+    return state * log_decay.sum(1).exp().reshape(*state.shape[:2], 1, 1) + gained.view(state.shape)
+
+
+def _later(values: Tensor) -> Tensor:
+    """Sums, for each of the tokens in [N, T, 1], the values of those after it."""
+    heads, count = values.shape[:2]
+    chunks = in_groups(values[..., 0], min(count, _CHUNK), 0.0)
+    within, between = (
+        each @ constant(np.tri(each.shape[-1], k=-1, dtype=np.float32), each)
+        for each in (chunks, chunks.sum(2))
+    )
+    return (within + between[..., None]).reshape(heads, -1, 1)[:, :count]
 
 
 def _step(
@@ -66,8 +90,7 @@ def _step(
     """Takes one token. Each product with the state costs a transpose of it, so there is one."""
     read = (query if beta is None else torch.cat([query, key], 1)) @ state * decay
     written = value if beta is None else beta * (value - read[:, 1:])
-    output = read[:, :1] + (query * key).sum(2, keepdim=True) * written
-    return output, state * decay + key.mT * written
+    return read[:, :1] + (query * key).sum(2, keepdim=True) * written, written
 
 
 def _inverse(matrix: Tensor) -> Tensor:
