@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain
 
+from vllm_neuron.core.host_contents import HostContents
 from vllm_neuron.core.sequence import Sequence, Work
 from vllm_neuron.core.windows import Windows
 from vllm_neuron.device.interface import Row
@@ -28,6 +29,7 @@ class BlockContents:
 
     def __init__(self, spec: Spec) -> None:
         self.windows = Windows(spec) if spec.frees_blocks else None
+        self.host = HostContents()
         self._size, self._count = spec.block_size, spec.num_blocks
         self._contents: dict[int, int] = {}
         # The step and the slot that last wrote each unchecked block.
@@ -35,6 +37,10 @@ class BlockContents:
         # For ``take_stale``: the blocks that were cleared, and those that a sequence could not use.
         self._cleared: set[int] = set()
         self._refused: set[int] = set()
+
+    @property
+    def block_size(self) -> int:
+        return self._size
 
     def valid_prefix_length(self, sequence: Sequence) -> int:
         """Returns how many of the sequence's leading tokens are already in the blocks it has."""
@@ -70,8 +76,42 @@ class BlockContents:
             self._hash(sequence, full)
             for group, (first, table) in enumerate(self._tables(sequence)):
                 for index in range(max(first, sequence.valid_blocks), full):
-                    self._contents[table[index]] = sequence.block_hashes[index] + group
+                    self._contents[table[index]] = contents = sequence.block_hashes[index] + group
+                    self.host.offer(table[index], contents)
             sequence.valid_blocks = full
+
+    def note_load(self, block: int, contents: int | None) -> None:
+        """Notes that a block has been filled from the host, or with None that it is about to be."""
+        if contents is None:
+            self._contents.pop(block, None)
+        else:
+            self._contents[block] = contents
+            self._unchecked.pop(block, None)
+
+    def held_in(self, block: int) -> int | None:
+        """Returns the hash of a block's contents, or None if it holds nothing that is known."""
+        return self._contents.get(block)
+
+    def is_checked(self, block: int) -> bool:
+        return block not in self._unchecked
+
+    def wanted_in(self, sequence: Sequence, blocks: Collection[int]) -> dict[int, int]:
+        """Returns the hash that each of these blocks has once the sequence has computed it."""
+        found: dict[int, int] = {}
+        tables = list(enumerate(sequence.block_tables))
+        # A table may also name a block where the sequence had it before it left a window.
+        for index in range(len(sequence.tokens) // self._size)[::-1]:
+            for group, table in tables:
+                if index < len(table) and table[index] in blocks:
+                    self._hash(sequence, index + 1)
+                    found.setdefault(table[index], sequence.block_hashes[index] + group)
+            if len(found) == len(blocks):
+                break
+        return found
+
+    def scheduled_blocks(self, work: Work) -> list[int]:
+        """Returns the blocks in which the scheduler expects a Work to write."""
+        return self._written(work.sequence, work.start // self._size, work.end + len(work.drafts))
 
     def rivals(self, sequence: Sequence, others: list[Sequence]) -> list[Sequence]:
         """Returns those of ``others`` that need other contents in one of the sequence's blocks.

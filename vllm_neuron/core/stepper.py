@@ -11,6 +11,7 @@ from vllm_neuron.core import overlap
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.drafter import Drafter
+from vllm_neuron.core.offload import Offload
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Job, TokenChooser, decided_count
 from vllm_neuron.core.planner import LostError, Planner
@@ -154,6 +155,12 @@ class Stepper:
         """Returns the blocks that the scheduler must no longer offer as prefix hits."""
         contents = self._slots.block_contents
         return contents.take_stale() if contents else set()
+
+    def offload_to(self, path: str) -> Offload:
+        """Returns the means to keep blocks in the host memory at ``path``."""
+        contents = self._slots.block_contents
+        assert contents
+        return Offload(self.timed_device, contents, self._recovery, self.drain, path)
 
     def embed(
         self, prompts: list[list[int]], second_texts: list[tuple[int, ...]] | None = None

@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
+from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import runtime_library
 from vllm_neuron.sampling.types import GREEDY, ExactSampling, LibrarySampling, Logits, Logprobs
 
@@ -252,6 +253,15 @@ class GraphCounts(dict[str, list[int]]):
         return counts
 
 
+class BlockCopies(NamedTuple):
+    """One step's copies between the blocks of a paged cache and blocks in the host's memory."""
+
+    path: str  # The file to map for that memory.
+    # Each pair is a block on the device, and one on the host. The saves come first.
+    saves: Sequence[tuple[int, int]]
+    loads: Sequence[tuple[int, int]]
+
+
 # A step that has been submitted. Calling it waits for the step and returns its results.
 Pending = Callable[[], list[Result]]
 
@@ -287,6 +297,10 @@ class Device(Protocol):
         Only a Device that ``clears_blocks`` is given ``blocks``. It then keeps the other blocks of
         the block tables, and clears everything else that a Row reads, such as a block for padding.
         """
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        """Waits for the submitted steps, and then makes the copies. Only static graphs can."""
+        raise UnsupportedError("This framework cannot copy its cache to the host.")
 
     def profile(self, folder: str | None) -> None:
         """Starts Neuron's profiler in the process that drives the cores. None stops it."""

@@ -296,6 +296,7 @@ class Spec(_Settings):
     suppressed_tokens: list[int] = field(default_factory=list)  # No request may generate these.
     # The path of each LoRA adapter that is loaded at the start, by its name.
     preloaded_adapters: dict[str, str] = field(default_factory=dict)
+    offload_bytes: int = 0  # The host memory for blocks that the device's cache has evicted.
 
     def parts(self) -> dict[Part, GraphSpec]:
         """Returns a GraphSpec for each part. EAGLE's one graph counts as the target."""

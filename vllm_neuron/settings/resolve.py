@@ -28,6 +28,7 @@ from vllm_neuron.settings import (
     generation,
     load_options,
     nnsight,
+    offload,
     pipeline,
     pooling,
     prebuilt,
@@ -134,6 +135,7 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
             config.additional_config = {SPEC_KEY: spec.to_dict()}
             return
         spec = pipeline.with_stages(spec, pipeline.count(user_args))
+        spec = refusals.attempt(offload.read, spec, config) or spec
         spec = refusals.attempt(speculation.read, spec, config, user_args) or spec
         wanted = nnsight.apply(spec, config, user_args)
 
@@ -163,6 +165,7 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
         }
         config.additional_config = {**(config.additional_config or {}), **ours}
         _apply(spec, config, user_args)
+        refusals.attempt(offload.require_possible, spec, config)
     if "max_model_len" not in user_args or "max_num_seqs" not in user_args:
         logger.info(
             "Graphs have static shapes: building for max_model_len=%d (the model takes %d) and "

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_neuron.device.interface import (
     FIRST_SEEN,
     SAVES_PER_CALL,
+    BlockCopies,
     Capabilities,
     Device,
     GraphCounts,
@@ -23,11 +24,13 @@ from vllm_neuron.device.interface import (
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.runtime.block_copies import BlockCopier
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS, CallQueue
 from vllm_neuron.frameworks.runtime.rows import StepCalls, split
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
+from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.frameworks.static.memory import StaticEstimate
@@ -71,6 +74,8 @@ class StaticDevice(Device):
         self._adapters = adapters
         # The positions from which each row of the recurrent states can go on.
         self._starts: dict[int, range] = {}
+        self._copier = BlockCopier()
+        self._block_buffers = list(cache_layout(spec, is_split=not spec.cpu).blocks)
         is_async, self._has_head = support.is_tuned(spec), spec.is_last_stage
         self._queue = CallQueue(ASYNC_CALLS if is_async else 1)
         # In CPU mode nothing is compiled, and the smallest shape is the fastest.
@@ -125,6 +130,11 @@ class StaticDevice(Device):
             self.runtime.clear_cache()
         else:  # Every Row reads the scratch block, and every Row's padding writes to it.
             self.runtime.clear_blocks([*blocks, self._inputs.scratch])
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        self._queue.wait()
+        names = [f"cache.{name}" for name in self._block_buffers]
+        self._copier.copy([core[name] for core in self.runtime.states for name in names], copies)
 
     def close(self) -> None:
         self._queue.abandon()
