@@ -75,7 +75,9 @@ class Mode(IntEnum):
     """Which model runs a Row."""
 
     PLAIN = 0  # The target model runs it.
-    PROPOSE_DRAFTS = 1  # The draft model runs it, in its own cache, and returns draft tokens.
+    # The draft model runs it, in its own cache, and returns draft tokens. For a draft head it has
+    # only the sequence's last token, all before which are cached, and comes in a step of such Rows.
+    PROPOSE_DRAFTS = 1
     DRAFT_AND_VERIFY = 2  # The fused graph runs it, and returns the tokens that it accepts.
     ENCODE = 3  # The tower runs its ``encoder_inputs``, and returns ``Result.encoded``.
     # The exact sampler alone runs it, on the logits that the slot's last Row kept, and applies the
@@ -209,6 +211,7 @@ class Capabilities:
     has_fused_speculation: bool = False  # Whether it can run Mode.DRAFT_AND_VERIFY.
     fuses_exact_sampler: bool = False  # Whether a Row of that Mode may carry ExactSampling.
     has_draft_model: bool = False  # Whether it can run Mode.PROPOSE_DRAFTS.
+    has_draft_head: bool = False  # Whether a head in the target's own graphs runs that Mode.
     has_exact_sampler: bool = False  # Whether a Row may carry ExactSampling.
     applies_masks: bool = False  # Whether it can keep logits, and run Mode.SAMPLE on them.
     # Unless this is empty, a prefill can resume only at these positions. The device goes back to

@@ -24,6 +24,9 @@ FEWER_BLOCKS = "fewer blocks"
 FEW_BUCKETS = "few buckets"
 FEWER_SEQUENCES = "fewer sequences"
 NO_SNAPSHOTS = "no snapshots"
+NO_DRAFT_HEAD = "no draft head"
+
+STATIC = "torch-neuronx"  # The framework of our own graphs.
 
 # vLLM's names for the two formats of an 8-bit cache.
 E4M3, E5M2 = "fp8", "fp8_e5m2"
@@ -97,7 +100,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Speculation:
-    method: str  # One of "ngram", "draft_model", "eagle" and "eagle3".
+    method: str  # One of "ngram", "draft_model", "mtp", "eagle" and "eagle3".
     tokens: int  # The most draft tokens that one step checks.
     draft: Checkpoint | None = None
     fused: bool = False  # Whether one graph holds both the draft model and the target.
@@ -105,6 +108,14 @@ class Speculation:
     lookup_min: int = 0
     lookup_max: int = 0
     is_draft_recurrent: bool = False
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    """A layer that drafts from the target's hidden states, and is built into its static graphs."""
+
+    method: str  # "mtp" or "eagle3"
+    draft: Checkpoint | None = None  # Its own checkpoint. An MTP head lies in the target's.
 
 
 @dataclass(frozen=True)
@@ -243,6 +254,7 @@ class GraphSpec(_Settings):
     role: Role = Role.MODEL
     lookahead: int = 0  # The most draft tokens that one step checks, or 0 without speculation.
     fused_draft: Checkpoint | None = None  # The draft model, if the role is a fused one.
+    draft_head: DraftHead | None = None
     suppressed_count: int = 0  # How many tokens no request may generate.
     # A recurrent draft model must go back by several decodes. So each slot keeps its states at this
     # many of the latest positions.
@@ -344,6 +356,9 @@ class Spec(_Settings):
     def _whole(self) -> GraphSpec:
         """Returns the GraphSpec of the target together with its draft model, if it has one."""
         draft = self.speculation.draft if self.speculation else None
+        head = None
+        if self.speculation and self.asks_for_draft_head:
+            head, draft = DraftHead(self.speculation.method, draft), None
         shared = {each.name: getattr(self, each.name) for each in fields(_Settings)}
         shared["fallbacks"] = self.fallbacks - {HOST_TOWER}
         return GraphSpec(
@@ -351,6 +366,7 @@ class Spec(_Settings):
             role=Role(self.speculation.method) if self.speculation and draft else Role.MODEL,
             lookahead=self.lookahead,
             fused_draft=draft,
+            draft_head=head if self.has_draft_head else None,
             suppressed_count=len(self.suppressed_tokens),
         )
 
@@ -365,11 +381,28 @@ class Spec(_Settings):
 
     @property
     def is_fused(self) -> bool:
-        return bool(self.speculation and self.speculation.fused)
+        return bool(self.speculation and self.speculation.fused and not self.asks_for_draft_head)
+
+    @property
+    def asks_for_draft_head(self) -> bool:
+        """Only static graphs take MTP. On NxDI, EAGLE-3 is a fused graph and not a draft head."""
+        method = self.speculation and self.speculation.method
+        return method == "mtp" or (method == "eagle3" and self.framework == STATIC)
+
+    @property
+    def has_draft_head(self) -> bool:
+        return self.asks_for_draft_head and NO_DRAFT_HEAD not in self.fallbacks
+
+    @property
+    def has_draft_model(self) -> bool:
+        """Whether the drafts come from a checkpoint that a framework loads as a model."""
+        return bool(self.speculation and self.speculation.draft and not self.asks_for_draft_head)
 
     @property
     def is_eagle(self) -> bool:
-        return bool(self.speculation and self.speculation.method in ("eagle", "eagle3"))
+        """Whether it has EAGLE as one fused graph."""
+        method = self.speculation and self.speculation.method
+        return method in ("eagle", "eagle3") and not self.asks_for_draft_head
 
     @property
     def draft(self) -> Checkpoint:
@@ -422,6 +455,7 @@ _TYPES: dict[str, Callable[..., Any]] = {
     "lora": Lora,
     "adopted": Adopted,
     "speculation": Speculation,
+    "draft_head": DraftHead,
     "fallbacks": frozenset,
     "role": Role,
 }

@@ -22,7 +22,7 @@ from vllm_neuron.frameworks.static.memory import StaticEstimate
 
 
 class CostModel:
-    """The time that the device takes for the target model's text, without drafts and adapters.
+    """The time that the device takes for the target model's text, without adapters.
 
     It counts a graph when it is first asked for it. UnsupportedError is raised if the model's code
     cannot run without values.
@@ -35,6 +35,16 @@ class CostModel:
     def decode(self, lengths: Sequence[int]) -> list[Work]:
         """Returns the calls that add a token to sequences which then have these lengths."""
         return self._calls.decode(lengths)
+
+    def verify(self, lengths: Sequence[int]) -> list[Work]:
+        """Like ``decode``, with all the drafts after that token. Only static graphs are counted."""
+        assert isinstance(self._calls, _StaticCalls)
+        return self._calls.verify(lengths)
+
+    def draft(self, lengths: Sequence[int]) -> list[Work]:
+        """Returns the calls in which a draft head continues sequences of these lengths."""
+        assert isinstance(self._calls, _StaticCalls)
+        return self._calls.draft(lengths)
 
     def prefill(self, start: int, end: int) -> list[Work]:
         """Returns the calls for a prompt of ``end`` tokens, of which ``start`` are cached."""
@@ -52,16 +62,26 @@ class _StaticCalls:
 
     def __init__(self, part: GraphSpec) -> None:
         self._shapes, self._work = GraphShapes(part), _counting(part)
-        longest = self._shapes.widths[-1]
+        self._max_len, longest = part.max_len, self._shapes.widths[-1]
         self._chunk = min(longest, part.paging.chunk) if part.paging else longest
 
     def decode(self, lengths: Sequence[int]) -> list[Work]:
-        rows = [Row(slot, each - 1, [0], Outputs.TOKEN) for slot, each in enumerate(lengths)]
+        return [self._work(graph) for graph, _ in self._shapes.decodes(self._rows(lengths, 1))]
+
+    def verify(self, lengths: Sequence[int]) -> list[Work]:
+        rows = self._rows(lengths, self._shapes.verify_width)
         return [self._work(graph) for graph, _ in self._shapes.decodes(rows)]
+
+    def draft(self, lengths: Sequence[int]) -> list[Work]:
+        return [self._work(graph) for graph, _ in self._shapes.drafts(self._rows(lengths, 1))]
 
     def prefill(self, start: int, end: int) -> list[Work]:
         chunks = _chunks(start, end, self._chunk)
         return [self._work(self._shapes.prefill(stop - at, stop, False)) for at, stop in chunks]
+
+    def _rows(self, lengths: Sequence[int], width: int) -> list[Row]:
+        starts = (max(min(each - 1, self._max_len - width), 0) for each in lengths)
+        return [Row(slot, at, [0] * width, Outputs.TOKEN) for slot, at in enumerate(starts)]
 
 
 class _LibraryCalls:

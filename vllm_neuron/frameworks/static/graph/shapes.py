@@ -130,6 +130,10 @@ class GraphShapes:
         by_length = sorted(rows, key=lambda row: row.end)
         return self.decodes(by_length[::2]) + self.decodes(by_length[1::2])
 
+    def drafts(self, rows: Sequence[Row]) -> list[tuple[Graph, Sequence[Row]]]:
+        """Returns the calls in which the draft head continues these Rows."""
+        return self.decodes(rows)
+
     def context_len(self, rows: Sequence[Row], batch: int) -> int:
         """Returns the shortest context_len with which a decode of that batch holds these Rows."""
         if not self.is_paged:
