@@ -29,6 +29,7 @@ FOR_IMAGES = sorted(FIELDS.keys() & flags.REFUSED_WITH_IMAGES)
 NOTICE = "have no effect on Neuron"
 # These flags are refused only with such a value, or beside such other flags.
 REFUSED_AS = {
+    "kv_offloading_backend": ("lmcache", "--kv-offloading-size", "1"),
     "attention_config": ['{"use_non_causal": true}'],
     "kv_cache_dtype_skip_layers": ["0", "--kv-cache-dtype", "fp8"],
 }

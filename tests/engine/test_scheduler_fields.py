@@ -11,7 +11,7 @@ import vllm_neuron
 from tests.support import sdk
 
 MEDIA = "The core encodes an image when a Row first needs it. V0 refuses all but tokens."
-CONNECTORS = "The flags that add a connector are refused at start."
+CONNECTORS = "Other connectors are refused, and the one that offloads needs only its metadata."
 PIPELINE = "It is for vLLM's way to run a pipeline. Our last stage has all tokens itself."
 MULTI_STEP = "It is for --num-scheduler-steps, which is refused at start."
 ENGINES_OWN = "Only vLLM's own scheduler and engine read it."
@@ -22,7 +22,7 @@ SWAPPING = "Preemption recomputes, and the samples of a request share only full 
 V1 = {
     "SchedulerOutput": (
         """scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens finished_req_ids
-        scheduled_spec_decode_tokens preempted_req_ids""",
+        scheduled_spec_decode_tokens preempted_req_ids kv_connector_metadata""",
         {
             "total_num_scheduled_tokens": "It is the sum of num_scheduled_tokens.",
             "num_common_prefix_blocks": "It is a hint for a GPU's attention kernel.",
@@ -44,7 +44,7 @@ V1 = {
                 MEDIA,
             ),
             **dict.fromkeys(
-                """kv_connector_metadata kv_connector_block_state ec_connector_metadata
+                """kv_connector_block_state ec_connector_metadata
                 aux_output_connector_metadata has_sync_kv_loads has_pending_kv_transfers
                 partial_tail_offloads block_table_updates kv_checksum_scheduled
                 kv_checksums_to_send""".split(),

@@ -18,6 +18,7 @@ BY_US = """
     pooler_config reasoning_config revision rope_scaling rope_theta runner scheduler_cls seed
     spec_method spec_model spec_tokens speculative_config task tensor_parallel_size
     trust_remote_code worker_cls disable_hybrid_kv_cache_manager prefix_cache_retention_interval
+    kv_offloading_size
 """.split()
 
 # These parts of vLLM run here as they do beside a GPU. Each maps to the arguments that it reads.
@@ -28,6 +29,7 @@ _BY_VLLM = {
         long_prefill_token_threshold_adaptive max_long_partial_prefills max_num_partial_prefills
         pp_microbatch_min_tokens prefill_schedule_interval prefix_caching_hash_algo
         scheduler_delay_factor scheduler_reserve_full_isl scheduling_policy watermark
+        max_async_kv_loads_per_step max_num_inflight_kv_loads
     """,
     "the processing of requests and answers": """
         allowed_local_media_path allowed_media_domains config_format default_mm_loras

@@ -80,12 +80,29 @@ def step_output(
     return output
 
 
-def set_cached_tokens(request: Any, count: int) -> None:
-    """Sets how many of a request's prompt tokens are reported as cached."""
+def set_cached_tokens(request: Any, count: int) -> int:
+    """Sets how many of a request's prompt tokens are reported as cached.
+
+    It returns how many of those the device had. The rest, which are the last, came from the host.
+    """
     if not hasattr(request, "prefill_stats"):
-        request.num_cached_tokens = count
-    elif request.prefill_stats:  # This is 0.35's form.
-        request.prefill_stats.set(request.num_prompt_tokens, count, 0)
+        from_host = request.num_external_computed_tokens
+        local = min(count, request.num_cached_tokens - from_host) if from_host else count
+        request.num_cached_tokens, request.num_external_computed_tokens = count, count - local
+        return local
+    if not (stats := request.prefill_stats):  # This is 0.35's form.
+        return count
+    local = min(count, stats.num_local_cached_tokens) if stats.num_external_cached_tokens else count
+    stats.set(request.num_prompt_tokens, local, count - local)
+    return local
+
+
+def skip_prefix_cache(request: Any) -> None:
+    """Has a request computed from its start whenever it is next admitted."""
+    if hasattr(request, "prefix_cache_hit_limit"):  # This is 0.35's form.
+        request.prefix_cache_hit_limit = 0
+    else:
+        request.skip_reading_prefix_cache = True
 
 
 def grammar_rows(
@@ -129,13 +146,18 @@ def drafts_before_grammar(scheduler: Any, request: Any, drafts: list[int]) -> in
     return len(drafts)
 
 
-def cache_description(block_size: int, groups: Sequence[Locality]) -> tuple[dict[str, Any], int]:
+def cache_description(
+    block_size: int, groups: Sequence[Locality], least_bytes: int = 1
+) -> tuple[dict[str, Any], int]:
     """Returns a placeholder cache layer for each group, and the bytes that one block takes.
 
     The real cache is on the device. vLLM's scheduler only counts blocks, so one number a token is
-    enough.
+    enough, unless it must know how many fit in the host's memory. Then ``least_bytes`` says so.
     """
     sizes = {"block_size": block_size, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    sizes["head_size"] = -(
+        -least_bytes // kv_cache_interface.AttentionSpec(**sizes).page_size_bytes
+    )
     layers = {f"{_GROUP}{index}": _cache_layer(sizes, each) for index, each in enumerate(groups)}
     return layers, kv_cache_interface.AttentionSpec(**sizes).page_size_bytes
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from vllm_neuron.core.block_contents import BlockContents
 from vllm_neuron.core.sequence import Sequence, Work
-from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
+from vllm_neuron.device.interface import BlockCopies, Device, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.device.wrapper import DeviceWrapper
 from vllm_neuron.errors import AdapterError, DeviceLostError
@@ -68,6 +68,10 @@ class CheckedDevice(DeviceWrapper):
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         super().clear_cache(blocks)
         self.is_clean, self.has_kept_blocks = True, blocks is not None
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        self.is_clean &= not copies.loads
+        super().copy_blocks(copies)
 
     def _forward(self, method: str, *arguments: Any) -> Any:
         return _call_device(lambda: getattr(self.device, method)(*arguments))
@@ -256,6 +260,8 @@ class Recovery:
                 logger.warning("%s Restarting it, and replaying the running requests.", fault)
             blocks = self._forget_blocks(keeps_some=keeps_blocks and not is_lost)
             if not is_lost:
+                if blocks is None and self._contents:  # The NaN may have come from the host.
+                    self._contents.host.clear()
                 part = "the cache" if blocks is None else f"{len(blocks)} of the cache's blocks"
                 logger.warning("%s Clearing %s, and replaying the running requests.", fault, part)
             self._forget(is_lost)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_neuron.device.interface import Device, Pending, Result, Row
+from vllm_neuron.device.interface import BlockCopies, Device, Pending, Result, Row
 from vllm_neuron.device.wrapper import DeviceWrapper
 
 
@@ -54,6 +54,12 @@ class TimedDevice(DeviceWrapper):
             return results
 
         return collect
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        started = time.perf_counter()
+        with self.phase("neuron: copy blocks"):
+            self.device.copy_blocks(copies)
+        self._device_seconds += time.perf_counter() - started
 
     def resume(self) -> None:
         """Restarts the clock, so that idle time since the last step is not counted."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_neuron.device.interface import Device, Pending, Row
+from vllm_neuron.device.interface import BlockCopies, Device, Pending, Row
 
 
 class DeviceWrapper(Device):
@@ -31,6 +31,9 @@ class DeviceWrapper(Device):
 
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         self._forward("clear_cache", blocks)
+
+    def copy_blocks(self, copies: BlockCopies) -> None:
+        self._forward("copy_blocks", copies)
 
     def profile(self, folder: str | None) -> None:
         self._forward("profile", folder)

@@ -76,7 +76,8 @@ def _cache(config: Any, spec: Spec, capabilities: Capabilities) -> str:
     else:
         text = "a fixed slot for each sequence"
     text += f", {gib(capabilities.cache_bytes)}" + " in 8 bits" * capabilities.has_8_bit_cache
-    return text + ", with prefix caching" * bool(config.cache_config.enable_prefix_caching)
+    text += ", with prefix caching" * bool(config.cache_config.enable_prefix_caching)
+    return text + f" and {gib(spec.offload_bytes)} more on the host" * bool(spec.offload_bytes)
 
 
 def _sampler(spec: Spec, capabilities: Capabilities) -> tuple[str, str]:

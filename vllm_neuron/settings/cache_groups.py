@@ -47,6 +47,8 @@ def require_possible(spec: Spec, user_args: Mapping[str, Any]) -> None:
 def may_free_blocks(user_args: Mapping[str, Any]) -> bool:
     if versions.IS_V0 or user_args.get("disable_hybrid_kv_cache_manager"):
         return False
+    if versions.RELEASE < (0, 17) and user_args.get("kv_offloading_size"):
+        return False  # Its connector takes only one group.
     # In these releases, an event does not say which group its block is in.
     return not (versions.RELEASE < (0, 24) and user_args.get("kv_events_config"))
 

@@ -24,10 +24,10 @@ REFUSED = {
     "decode_context_parallel_size": f"{_USE_TP}, or set NxDI's flash_decoding_enabled override.",
     "enable_expert_parallel": f"{_USE_TP}, or set NxDI's moe_ep_degree override.",
     "device_ids": "Choose cores with NEURON_RT_VISIBLE_CORES.",
-    "kv_transfer_config": "Disaggregated prefill is not supported; remove the flag.",
+    "kv_transfer_config": "Remove the flag. Disaggregated prefill and other connectors are not "
+    "supported, but --kv-offloading-size keeps the cache in host memory.",
     "cpu_offload_gb": _NO_OFFLOAD,
     "offload_group_size": _NO_OFFLOAD,
-    "kv_offloading_size": _NO_OFFLOAD,
     "num_scheduler_steps": "Remove the flag. From vLLM 0.13 on, steps overlap without it.",
     "num_lookahead_slots": "Use --speculative-config.",
     "model_loader_extra_config": "The framework loads the weights itself; remove the flag.",
@@ -66,6 +66,7 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
         "Remove the flag, or use --quantization neuron_quant for 8-bit weights.",
     ),
     "device": (("neuron", "cpu"), "Remove the flag."),
+    "kv_offloading_backend": (("native",), "Remove the flag, to use vLLM's own connector."),
     "lora_dtype": ((), "Adapters have the model's dtype; remove the flag."),
 }
 
@@ -88,6 +89,7 @@ _HAS_EFFECT: dict[str, Callable[[Mapping[str, Any]], Any]] = {
         and user_args["code_revision"] != user_args.get("revision", "main")
         and not Path(user_args.get("model", "no folder")).is_dir()  # Only the hub has revisions.
     ),
+    "kv_offloading_backend": lambda user_args: user_args.get("kv_offloading_size"),
     "kv_cache_dtype_skip_layers": lambda user_args: "fp8" in user_args.get("kv_cache_dtype", ""),
 }
 

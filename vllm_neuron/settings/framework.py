@@ -105,6 +105,8 @@ def why_unsupported(spec: Spec) -> str | None:
     """Returns why the Spec's framework cannot run the model or its draft, or None if it can."""
     if spec.stages and spec.framework != STATIC:
         return "it cannot split a model into a pipeline's stages"
+    if spec.offload_bytes and spec.framework != STATIC:
+        return "it cannot copy its cache to the host; remove --kv-offloading-size"
     if spec.takes_vectors and spec.framework != STATIC:
         if spec.takes_prompt_embeds:
             return "it takes no prompt embeddings"

@@ -79,8 +79,7 @@ _BY_REASON = {
         all2all_backend cp_kv_cache_interleave_size cpu_offload_params dcp_comm_backend
         dcp_kv_cache_interleave_size dcp_q_replicate elastic_ep_max_dp_size enable_ep_weight_filter
         eplb_config eplb_log_balancedness eplb_step_interval eplb_window_size
-        expert_placement_strategy kv_offloading_backend max_async_kv_loads_per_step
-        max_num_inflight_kv_loads max_prompt_adapter_token max_prompt_adapters
+        expert_placement_strategy max_prompt_adapter_token max_prompt_adapters
         multi_step_stream_outputs num_redundant_experts offload_backend offload_num_in_group
         offload_params offload_prefetch_step
     """,

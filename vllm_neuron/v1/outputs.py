@@ -35,6 +35,7 @@ class PendingOutput(AsyncModelRunnerOutput):
         self._request_ids = request_ids
         self._new_ids = new_ids
         self._drafts = drafts
+        self.connector_output: Any = None
 
     @property
     def has_grammar(self) -> bool:
@@ -75,6 +76,7 @@ class PendingOutput(AsyncModelRunnerOutput):
             each: self._lost(works[each]) for each, outcome in by_request if outcome.is_lost
         }
         output.stale_blocks = self._stepper.take_stale_blocks()
+        output.kv_connector_output = self.connector_output
         return output
 
     def _lost(self, work: Work) -> compat.Lost:
@@ -84,8 +86,8 @@ class PendingOutput(AsyncModelRunnerOutput):
         self._stepper.release(sequence)
         return lost
 
-    def get_kv_connector_output(self) -> None:
-        return None
+    def get_kv_connector_output(self) -> Any:
+        return self.connector_output
 
 
 def _arrays(positions: list[Logprobs]) -> tuple[Any, Any, Any]:

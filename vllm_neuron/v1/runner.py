@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.outputs import DraftTokenIds
 
@@ -17,6 +17,9 @@ from vllm_neuron.towers.registry import served_tower
 from vllm_neuron.v1.media import media_of, prompt_of
 from vllm_neuron.v1.outputs import PendingOutput
 from vllm_neuron.v1.processors import CustomProcessors
+
+if TYPE_CHECKING:
+    from vllm_neuron.v1.offload import OffloadWorker
 
 Tables = tuple[list[int], ...]  # vLLM's block ids, for each of its cache groups.
 
@@ -41,6 +44,25 @@ class NeuronModelRunner(RunnerBase):
         self.group_order = [0]  # For each of our cache groups, the index of vLLM's.
         self._works: dict[str, Work] = {}
         self._pending: PendingOutput | None = None
+        self.offload: OffloadWorker | None = None
+        self._connector_output: Any = None  # What it did before the step that was last launched.
+
+    def load_model(self) -> None:
+        super().load_model()
+        if self.spec.offload_bytes:
+            from vllm_neuron.v1.offload import OffloadWorker  # Only some releases can import this.
+
+            self.offload = OffloadWorker(self.vllm_config, self.spec, self.stepper)
+
+    def sleep(self) -> None:
+        if self.offload:
+            self.offload.prepare_for_sleep()
+        super().sleep()
+
+    def close(self) -> None:
+        super().close()
+        if self.offload:
+            self.offload.close()
 
     def execute_model(self, scheduled: Any) -> Any:
         if self.profiler:
@@ -48,7 +70,10 @@ class NeuronModelRunner(RunnerBase):
         if not self.spec.task.generates:
             return self._embed(scheduled.scheduled_new_reqs)
         self._pending = self._launch(scheduled)
-        return None if self._pending else compat.step_output([], {})
+        if self._pending:
+            self._pending.connector_output = self._connector_output
+            return None
+        return compat.step_output([], {}, kv_connector_output=self._connector_output)
 
     def sample_tokens(self, grammar: Any) -> Any:
         pending, self._pending = self._pending, None
@@ -63,6 +88,9 @@ class NeuronModelRunner(RunnerBase):
         resumed = getattr(scheduled.scheduled_cached_reqs, "resumed_req_ids", ())
         if scheduled.preempted_req_ids or any(each in self._sequences for each in resumed):
             self.stepper.drain()  # The scheduler still takes their tokens from the last step.
+        # A request's last blocks may be saved in the step after it has finished.
+        finished = self._sequences.keys() & scheduled.finished_req_ids
+        owners = {request_id: self._sequences[request_id] for request_id in finished}
         for request_id in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
             self._release(request_id)
         for request_id in scheduled.finished_req_ids:
@@ -79,6 +107,10 @@ class NeuronModelRunner(RunnerBase):
             drafts = list(takewhile(lambda token: token >= 0, padded)) if padded else []
             end = start + count - len(padded)
             self._works[request_id] = Work(self._sequences[request_id], start, end, drafts)
+        if self.offload:
+            self._connector_output = self.offload.step(
+                scheduled.kv_connector_metadata, owners | self._sequences, self._works.values()
+            )
         if not self._works:
             return None
         step = self.stepper.launch(list(self._works.values()))

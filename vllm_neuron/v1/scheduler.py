@@ -38,6 +38,13 @@ def _subclass_of(chosen: type) -> type:
 class _Additions:
     """Gives the worker whole prompts, and passes on the fields that it adds to a step's output."""
 
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.connector:
+            from vllm_neuron.compat import offloading  # Only some releases can import this.
+
+            offloading.adapt(self)
+
     def schedule(self: Any, *args: Any, **kwargs: Any) -> Any:
         scheduled = super().schedule(*args, **kwargs)  # type: ignore[misc]
         for new in scheduled.scheduled_new_reqs:
@@ -125,7 +132,7 @@ def _start_again(scheduler: Any, lost: Mapping[str, compat.Lost]) -> None:
         if request := scheduler.requests.get(request_id):
             compat.expect_no_tokens(request)
             if loss.had_bad_hit:  # Another hit might be as bad, and it would never get going.
-                request.skip_reading_prefix_cache = True
+                compat.skip_prefix_cache(request)
 
 
 def _report_hits(scheduler: Any, reused: dict[str, int]) -> None:
@@ -137,8 +144,8 @@ def _report_hits(scheduler: Any, reused: dict[str, int]) -> None:
     queries = hits = count = 0
     for request_id, tokens in reused.items():
         if (request := scheduler.requests.get(request_id)) and not request.num_preemptions:
-            compat.set_cached_tokens(request, tokens)
-            queries, hits, count = queries + request.num_prompt_tokens, hits + tokens, count + 1
+            hits += compat.set_cached_tokens(request, tokens)
+            queries, count = queries + request.num_prompt_tokens, count + 1
     manager = scheduler.kv_cache_manager
     if manager.enable_caching and (stats := manager.prefix_cache_stats):
         stats.requests, stats.queries, stats.hits = count, queries, hits

@@ -73,7 +73,11 @@ class NeuronWorker(SharedWorker, WorkerBase):
         self.model_runner.group_order = compat.group_order(kv_cache_config, count)
 
     def _cache_description(self) -> tuple[dict[str, Any], int]:
-        return compat.cache_description(self._spec.block_size, kept_localities(self._spec))
+        least = self.model_runner.offload.page_bytes if self._spec.offload_bytes else 1
+        return compat.cache_description(self._spec.block_size, kept_localities(self._spec), least)
+
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """The host's cache is this engine's alone, so there is nobody to greet."""
 
     def compile_or_warm_up_model(self) -> Any:
         """``load_model`` has already compiled and warmed up, so this only reports the time."""

@@ -33,6 +33,8 @@ class DeviceTensor(Tensor):
     def cpu(self, *_: Any, **__: Any) -> Tensor:
         if self.call and self.call.is_overwritten:
             raise RuntimeError("Two later calls have been launched, and have reused this buffer")
+        if self.call:
+            self.call.is_awaited = True
         return self.as_subclass(Tensor)
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -42,7 +44,7 @@ class DeviceTensor(Tensor):
 
 
 class Call:
-    is_overwritten = False
+    is_overwritten = is_awaited = False
     ready_at = 0.0  # Only the simulated clock sets this.
 
 
@@ -51,6 +53,11 @@ class AsyncQueue:
 
     def __init__(self) -> None:
         self._calls: list[Call] = []
+
+    @property
+    def is_busy(self) -> bool:
+        """Calls end in order, and the host knows of that only by reading an output."""
+        return bool(self._calls) and not self._calls[-1].is_awaited
 
     def add(self, outputs: list[list[Tensor]]) -> list[list[Tensor]]:
         self._calls.append(call := Call())

@@ -20,6 +20,34 @@ from nxdi_on_cpu.runtime import AsyncQueue, DeviceTensor
 _queues: dict[int, AsyncQueue] = {}  # The graphs that share weights share a queue.
 
 
+class State(Tensor):
+    """A tensor that stays on a core. A copy to or from it does not wait for the queued calls."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    queue: AsyncQueue
+
+    @classmethod
+    def of(cls, tensor: Tensor, queue: AsyncQueue) -> State:
+        state = tensor.as_subclass(cls)
+        state.queue = queue
+        return state
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return State.of(super().__getitem__(wrong.state_index(index)), self.queue)
+
+    def cpu(self, *_: Any, **__: Any) -> Tensor:
+        return self._when_idle().clone()
+
+    def copy_(self, source: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self._when_idle().copy_(source)
+
+    def _when_idle(self) -> Tensor:
+        faults.reached("copy")
+        if self.queue.is_busy:
+            raise RuntimeError("This copy would overtake a call that is still queued")
+        return self.as_subclass(Tensor)
+
+
 class Flat:
     """A flattener or a packer, for inputs and outputs that are flat already."""
 
@@ -66,6 +94,7 @@ class SPMDModel:
             ]
         if missing := self._recording.new_states.keys() - states[0].keys():
             raise RuntimeError(f"NxD makes only the first graph's states, and not {min(missing)}")
+        self._guard_states()
 
     def forward_ranked(self, ranked: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
         return [[each.as_subclass(DeviceTensor) for each in rank] for rank in self._run(ranked)]
@@ -78,7 +107,12 @@ class SPMDModel:
         made = Exchange(len(ranked)).run(
             lambda rank: self._recording.replay(ranked[rank], self._read(rank), self._states[rank])
         )
+        self._guard_states()
         return [wrong.tower_outputs(self._recording.named, each) for each in made]
+
+    def _guard_states(self) -> None:
+        for state in self._states:
+            state.update({name: State.of(each, self._queue) for name, each in state.items()})
 
     def _read(self, rank: int) -> dict[str, Tensor]:
         table = self._weights[rank]

@@ -22,6 +22,7 @@ _FAULTS = {
     "slot",
     "raises",
     "numerical",
+    "offset",
     "tower",
     "tower-nan",
     "tower-raises",
@@ -71,6 +72,13 @@ def outputs(tag: str, config: Any, given: Sequence[Tensor], made: list[Tensor]) 
         if tokens is not None:
             tokens[rows] = (tokens[rows] + 1) % size
     return made
+
+
+def state_index(index: Any) -> Any:
+    """With this fault, a slice of a static graph's state always begins where the state does."""
+    if _fault() == "offset" and isinstance(index, slice) and index.start and index.stop:
+        return slice(index.stop - index.start)
+    return index
 
 
 def tower_outputs(weights: Iterable[str], made: list[Tensor]) -> list[Tensor]:
