@@ -22,6 +22,7 @@ from benchmarks import harness
 from benchmarks.device_limit import Limit, Step, agent_steps
 from tests.support.published import CHECKPOINTS
 from vllm_neuron.cli.plan import reading
+from vllm_neuron.core.snapshots import answer_interval
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.cost.graphs import GraphCounter
 from vllm_neuron.frameworks.cost.model import CostModel
@@ -55,7 +56,6 @@ LOADS = {
     "Prompt of 8k": Step(chunks=[(0, 8192)]),
     "200 on 30k": Step(chunks=[(30016, 30216)]),
 }
-_RESUMING = "200 on 30k", "Agents"  # A recurrent model has no prefix cache for these.
 
 
 def sized(name: str, length: int, slots: int) -> Spec:
@@ -83,12 +83,17 @@ def times(spec: Spec, limit: Limit) -> Iterator[list[Any]]:
     """The limit for agents is that of the best of three budgets for a step."""
     assert spec.paging
     models = CostModel(spec), CostModel(spec.after(DENSE_ATTENTION, COPIED_CACHE))
-    loads = {name: ([step], [[step]]) for name, step in LOADS.items()}
+    interval = answer_interval(spec) if spec.snapshots else 1
+    loads = {
+        name: (
+            [step._replace(chunks=[(a // interval * interval, b) for a, b in step.chunks])],
+            [[step]],
+        )
+        for name, step in LOADS.items()
+    }
     schedules = [agent_steps(budget, False) for budget in (256, 512, 2048)]
-    loads["Agents"] = agent_steps(spec.paging.chunk, True), schedules
+    loads["Agents"] = agent_steps(spec.paging.chunk, True, interval), schedules
     for name, (steps, schedules) in loads.items():
-        if limit.is_recurrent and name in _RESUMING:
-            continue
         ours, plain = (calls(model, steps) for model in models)
         needed = [Counter(map(limit.work, each)) for each in schedules]
         row: list[Any] = [name]

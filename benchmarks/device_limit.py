@@ -50,10 +50,6 @@ class Limit:
     def has_experts(self) -> bool:
         return bool(self._experts)
 
-    @property
-    def is_recurrent(self) -> bool:
-        return bool(self._state_bytes)
-
     def conversation_bytes(self, length: int) -> int:
         return self._state_bytes + sum(
             count * each.bytes_per_token * min(each.locality.size or length, length)
@@ -109,26 +105,27 @@ class _Agent:
     computed: int = 0
     answer_left: int = 0
 
-    def begin_turn(self) -> _Agent:
+    def begin_turn(self, interval: int) -> _Agent:
         added, self.answer_left = self.turns.pop()
-        self.scheduled = self.computed = self.end
+        self.scheduled = self.computed = self.end // interval * interval
         self.end += added
         return self
 
 
 @functools.cache
-def agent_steps(budget: int, whole_chunks: bool) -> list[Step]:
+def agent_steps(budget: int, whole_chunks: bool, interval: int = 1) -> list[Step]:
     """24 agents share a prefix of 4,096 tokens, and each takes 10 turns with a tool.
 
     As in vLLM, a step's ``budget`` of tokens goes to decodes first. Nothing is preempted. With
-    ``whole_chunks``, a prompt's tokens wait until they fill a call, as they do in our engine.
+    ``whole_chunks``, a prompt's tokens wait until they fill a call, as they do in our engine. A turn
+    resumes at a multiple of ``interval``, as it does from a recurrent model's snapshots.
     """
     pick = random.Random(1)
 
     def turn() -> tuple[int, int]:
         return min(int(pick.lognormvariate(6.4, 0.9)), 6000), int(pick.lognormvariate(5, 0.6))
 
-    waiting = [_Agent([turn() for _ in range(10)], 4096).begin_turn() for _ in range(24)]
+    waiting = [_Agent([turn() for _ in range(10)], 4096).begin_turn(interval) for _ in range(24)]
     decoding: list[_Agent] = []
     steps = []
     while waiting or decoding:
@@ -150,5 +147,5 @@ def agent_steps(budget: int, whole_chunks: bool) -> list[Step]:
             if agent.answer_left > 0:
                 decoding.append(agent)
             elif agent.turns:
-                waiting.append(agent.begin_turn())
+                waiting.append(agent.begin_turn(interval))
     return steps

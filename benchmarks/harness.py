@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import string
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -107,6 +108,8 @@ def wide_llama(vocabulary: int = VOCABULARY) -> Iterator[str]:
         model.hf.lm_head.weight.data *= LOGIT_SPREAD / model.logits(prompt(16)).std()
         model.hf.save_pretrained(path := model.path)
         words = {f"w{index}": index for index in range(vocabulary)}
+        for index, character in enumerate(string.printable[:95], 200):  # JSON needs these.
+            words[character] = words.pop(f"w{index}")
         core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
         core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w1")

@@ -296,8 +296,25 @@ class FakeDevice(Device):
             result = sample()
         return result
 
+    def _draft_from_cache(self, row):
+        """A head that reads the target's cache, and is right about its first draft."""
+        assert not self._uncollected and len(row.tokens) == 1
+        places = [
+            self._places(row, at, row.start, row.start) for at in range(len(row.block_tables))
+        ]
+        seen = [
+            self._caches["target"].get(each[position], 0)
+            for each, locality in zip(places, self._spec.cache_groups, strict=True)
+            for position in range(locality.first_seen(row.start), row.start)
+        ]
+        weights = None if row.adapter is None else self._adapters[row.adapter]
+        best = int(np.nan_to_num(logits_of(next_cell(seen, row.tokens[0], weights))).argmax())
+        return Result([best, 0, 1])
+
     def _draft(self, row):
         """The base model's greedy tokens, but for every third position."""
+        if self.capabilities.has_draft_head:
+            return self._draft_from_cache(row)
         assert self.capabilities.has_draft_model
         tokens = self._draft_tokens.get(row.slot, [])
         assert len(tokens) >= row.start, "the draft model's cache has a gap"

@@ -169,11 +169,12 @@ class FakeEngine:
                         [grammar(request.tokens + work.drafts[:at]) for at in counts]
                     )
             self.stepper.apply_masks(step)
-        while len(self._in_flight) > (self._overlaps and bool(works)):
+        overlaps = self._overlaps and not self.stepper.drafter.uses_head
+        while len(self._in_flight) > (overlaps and bool(works)):
             self._collect()
         if not works and self.running:  # They are out of blocks.
             self.preempt(self.running[-1])
-        if self._spec.speculation:
+        if self._spec.speculation and not self._in_flight:
             asked = [each for each in works if each in self.running]
             proposals = self.stepper.drafter.propose([each.sequence for each in asked])
             for request, drafts in zip(asked, proposals, strict=True):

@@ -27,6 +27,7 @@ from tests.core.fake_device import (
 from tests.core.fake_engine import FakeEngine, Request, grammar
 from vllm_neuron.core import snapshots
 from vllm_neuron.core.adapter_files import snapshot
+from vllm_neuron.core.draft_policy import DraftPolicy, StepTimes
 from vllm_neuron.core.logprobs import report
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.sampler import Sampler
@@ -70,6 +71,7 @@ DRAFTS = {
     "plain": (None, {}),
     "ngram": (Speculation("ngram", 3, lookup_min=1, lookup_max=2), {}),
     "draft": (Speculation("draft_model", 3), {"has_draft_model": True}),
+    "head": (Speculation("mtp", 3), {"has_draft_head": True}),
     "fused": (
         Speculation("draft_model", 3, fused=True),
         {"has_draft_model": True, "has_fused_speculation": True},
@@ -89,6 +91,7 @@ COMBINATIONS = [
     if (each[2] != "fused" or each[0] == "slots")
     and (each[2] == "plain" or each[1] != "chained")  # Steps with drafts never overlap.
     and (each[1] in ("host", "exact") or not CACHES[each[0]][1].get("is_recurrent"))
+    and (each[1] == "exact" or each[2] != "head")
     and (each[1] in ("host", "exact") or not has_windows(each[0]))  # As on static graphs.
 ]
 
@@ -265,7 +268,12 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
     spec = Spec("fake", Checkpoint("m", {}), "float32", MAX_LEN, SLOTS)
     spec = replace(spec, paging=paging, speculation=speculation, lora=Lora(2, 8))
     with tempfile.TemporaryDirectory() as folder:
-        traffic = Traffic(spec, capabilities, overlaps and not speculation, Path(folder))
+        traffic = Traffic(
+            spec, capabilities, overlaps and drafts in ("plain", "head"), Path(folder)
+        )
+        # A head drafts for a lone row, and so starts and stops all the time.
+        times = [StepTimes(1, MAX_LEN, 1, 1), StepTimes(SLOTS, MAX_LEN, 1, 9)]
+        traffic.engine.stepper.drafter.policy = DraftPolicy(times, 3)
         for name, *arguments in events:
             if not (name == "kill" and may_crash(events)):
                 getattr(traffic, name)(*arguments)

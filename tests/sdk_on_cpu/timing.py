@@ -18,9 +18,12 @@ from nxdi_on_cpu.spmd import SPMDModel
 from torch import Tensor
 
 CALL_SECONDS = float(os.environ.get("SDK_ON_CPU_CALL_MS", 6)) / 1e3
+# A graph that only samples takes about as long as its barrier. This is that of one chip.
+SAMPLER_SECONDS = float(os.environ.get("SDK_ON_CPU_SAMPLER_MS", 0.15)) / 1e3
 POSITION_SECONDS = 0.02e-3  # For each position of a prefill, padding included.
 BYTES_PER_SECOND = 8e9  # From the device to the host.
 _WIDEST_DECODE = 16  # A graph that takes more tokens in a row than this is a prefill.
+_SAMPLER_INPUTS = 3  # A model's graphs have more.
 _OVERSLEEP = 3e-4  # A sleep may take this much longer than asked, so the rest is spent spinning.
 
 
@@ -38,6 +41,8 @@ class _Device:
             seconds = CALL_SECONDS + POSITION_SECONDS * ids.numel() * (
                 ids.shape[1] > _WIDEST_DECODE
             )
+            if len(ranked[0]) == _SAMPLER_INPUTS:
+                seconds = SAMPLER_SECONDS
             print(os.getpid(), seconds, file=self._log)
         self.free_at = max(self.free_at, simulated_clock.now()) + seconds
         return outputs

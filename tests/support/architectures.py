@@ -159,6 +159,6 @@ NEWER_ARCHITECTURES = {
 }
 
 
-def tiny(models, model_type):
+def tiny(models, model_type, **changes):
     sizes, _ = (ARCHITECTURES | NEWER_ARCHITECTURES)[model_type]
-    return models.get(model_type, **copy.deepcopy(sizes))
+    return models.get(model_type, **copy.deepcopy(sizes) | changes)

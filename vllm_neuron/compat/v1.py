@@ -54,9 +54,11 @@ class StepOutput(ModelRunnerOutput):
 
     ``failures`` maps the id of each request that failed to the cause. ``stats`` holds our metrics.
     ``reused`` has, for each new request, the number of tokens that were not computed again.
-    ``stale_blocks`` do not hold what the prefix cache takes them to.
+    ``stale_blocks`` do not hold what the prefix cache takes them to. Under async scheduling,
+    ``drafts`` are a draft head's DraftTokenIds, or None while drafting does not pay.
     """
 
+    drafts: Any = None
     lost: Mapping[str, Lost] = MappingProxyType({})
     stale_blocks: Collection[int] = ()
     reused: dict[str, int]

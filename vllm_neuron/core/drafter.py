@@ -1,16 +1,20 @@
-"""Proposes the tokens that a speculative step checks: by prompt lookup, or from a draft model."""
+"""Proposes the tokens that a speculative step checks: by lookup, or from a draft model or head."""
 
 from __future__ import annotations
 
+from vllm_neuron.core.draft_policy import DraftPolicy
+from vllm_neuron.core.planner import Planner
 from vllm_neuron.core.recovery import FAULTS, Recovery
-from vllm_neuron.core.sequence import SampledBy, Sequence
+from vllm_neuron.core.sequence import Outcome, SampledBy, Sequence, Work
 from vllm_neuron.device.interface import Device, Mode, Outputs, Row
 from vllm_neuron.device.spec import Spec
 
 
 class Drafter:
-    def __init__(self, device: Device, spec: Spec, recovery: Recovery) -> None:
-        self._device, self._spec, self._recovery = device, spec, recovery
+    def __init__(self, device: Device, spec: Spec, recovery: Recovery, planner: Planner) -> None:
+        self._device, self._spec, self._recovery, self._planner = device, spec, recovery, planner
+        self.policy: DraftPolicy | None = None  # Without one, a head drafts in every step.
+        self.uses_head = False  # Whether a draft head is to draft for the next step.
         self._lookups: dict[Sequence, NgramLookup] = {}
 
     def propose(self, sequences: list[Sequence]) -> list[list[int]]:
@@ -32,7 +36,20 @@ class Drafter:
         rest = [each for each in sequences if rooms[each] and each not in drafts]
         if rest and self._device.capabilities.has_draft_model:
             drafts |= self._ask_draft_model(rest)
+        elif rest and self.uses_head:
+            drafts |= self._ask({each: self._planner.for_draft_head(each) for each in rest})
         return [drafts.get(sequence, [])[: rooms[sequence]] for sequence in sequences]
+
+    def review(self, works: list[Work], outcomes: list[Outcome]) -> None:
+        """Decides from a finished step whether a draft head is to draft for the next one."""
+        if not self._device.capabilities.has_draft_head:
+            return
+        decodes = [pair for pair in zip(works, outcomes, strict=True) if pair[1].tokens]
+        self.uses_head = bool(decodes)
+        if self.policy and decodes:
+            most = self._spec.lookahead
+            self.policy.note([len(got.tokens) for work, got in decodes if len(work.drafts) == most])
+            self.uses_head = self.policy.pays([work.end for work, _ in decodes])
 
     def stop_drafting(self, sequences: list[Sequence]) -> None:
         """Blames the faults so far on these sequences' drafts, and gives them no more."""
@@ -66,16 +83,20 @@ class Drafter:
             start, mode = sequence.draft_cached_length, Mode.PROPOSE_DRAFTS
             tokens = sequence.tokens[start:]
             rows[sequence] = Row(sequence.slot, start, tokens, Outputs.TOKEN, mode=mode)
+        drafts = self._ask(rows)
+        for sequence, tokens in drafts.items():
+            sequence.draft_cached_length = len(sequence.tokens) + max(len(tokens) - 1, 0)
+        return drafts
+
+    def _ask(self, rows: dict[Sequence, Row]) -> dict[Sequence, list[int]]:
         try:
             results = self._device.submit(list(rows.values()))()
         except FAULTS as fault:
-            for sequence in sequences:
+            for sequence in rows:
                 sequence.faulted_at = range(len(sequence.tokens) - 1, len(sequence.tokens))
             if self._recovery.recover(fault):  # Drafts only add speed, so no request has to fail.
-                self.stop_drafting(sequences)
+                self.stop_drafting(list(rows))
             return {}
-        for sequence, result in zip(rows, results, strict=True):
-            sequence.draft_cached_length = len(sequence.tokens) + max(len(result.tokens) - 1, 0)
         return {sequence: result.tokens for sequence, result in zip(rows, results, strict=True)}
 
 

@@ -116,6 +116,14 @@ class Planner:
         tokens = [sequence.tokens[end - 1], *work.drafts]
         return Row(kept.slot, end - 1, tokens, outputs, sampling, mode=Mode.SAMPLE)
 
+    def for_draft_head(self, sequence: Sequence) -> Row:
+        """Returns the Row that has a draft head continue the sequence from its last token."""
+        assert sequence.slot is not None
+        end = len(sequence.tokens)
+        row = self._placed(sequence, sequence.slot, end - 1, end, Outputs.TOKEN)
+        row.mode = Mode.PROPOSE_DRAFTS
+        return row
+
     def _with_states(self, work: Work, slot: int) -> int:
         """Returns the last position in the hit for which there are recurrent states too."""
         sequence, snapshots = work.sequence, self._slots.snapshots
@@ -167,20 +175,9 @@ class Planner:
 
         ``is_first`` says that it may be the sequence's first Row in this slot.
         """
-        # The slice is empty when steps overlap and the device is still sampling this token.
-        tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
-        row = Row(slot, start, tokens, outputs, sequence.library_sampling)
-        if sequence.adapter:
-            row.adapter = self._slots.adapter_row(sequence.adapter, sequence.last_step)
-        if sequence.media:
-            row.embedded = sequence.media.embedded(start, end, self._encoder)
+        row = self._placed(sequence, slot, start, end, outputs)
         if contents := self._slots.block_contents:
-            row.blocks = sequence.blocks
-            if self._windows:
-                row.other_blocks_from, row.other_blocks = self._windows.other_blocks(
-                    sequence, start
-                )
-            if is_first or len(tokens) > 1:
+            if is_first or len(row.tokens) > 1:
                 row.prefix = sequence.tokens[:start]
             marks = self._device.capabilities.resume_positions if row.is_prefill else ()
             contents.note_write(sequence, at_or_below(marks, start) if marks else start, end)
@@ -188,6 +185,21 @@ class Planner:
         if self._slots.snapshots and not (sequence.is_scoring and outputs != Outputs.ALL_LOGITS):
             self._slots.snapshots.attach(sequence, row)
         sequence.cached_length, sequence.earliest_start = end, end if row.is_prefill else start
+        return row
+
+    def _placed(self, sequence: Sequence, slot: int, start: int, end: int, outputs: Outputs) -> Row:
+        """Makes a Row with the sequence's tokens, adapter, images and blocks."""
+        # The slice is empty when steps overlap and the device is still sampling this token.
+        tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
+        row = Row(slot, start, tokens, outputs, sequence.library_sampling)
+        if sequence.adapter:
+            row.adapter = self._slots.adapter_row(sequence.adapter, sequence.last_step)
+        if sequence.media:
+            row.embedded = sequence.media.embedded(start, end, self._encoder)
+        if self._slots.block_contents:
+            row.blocks = sequence.blocks
+        if self._windows:
+            row.other_blocks_from, row.other_blocks = self._windows.other_blocks(sequence, start)
         return row
 
 

@@ -28,6 +28,11 @@ TEMPLATE_TOKENS = 16
 ANSWER_INTERVAL = 64
 
 
+def answer_interval(spec: Spec) -> int:
+    """Returns the distance between an answer's snapshots, which is a whole number of blocks."""
+    return max(ANSWER_INTERVAL // spec.block_size, 1) * spec.block_size
+
+
 class _Key(NamedTuple):
     position: int
     contents: int  # The hash of all that comes before the position.
@@ -46,7 +51,7 @@ class _Progress:
 class Snapshots:
     def __init__(self, spec: Spec, contents: BlockContents) -> None:
         self._count, self._block, self._contents = spec.snapshots, spec.block_size, contents
-        self._interval = max(ANSWER_INTERVAL // self._block, 1) * self._block
+        self._interval = answer_interval(spec)
         self.clear()
 
     def clear(self) -> None:

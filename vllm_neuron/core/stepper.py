@@ -68,10 +68,11 @@ class Stepper:
         self.timed_device = TimedDevice(checked)
         self._slots = SlotTable(checked, spec)
         self._recovery = Recovery(checked, spec, self._forget_device, self._slots.block_contents)
-        self.drafter = Drafter(self.timed_device, spec, self._recovery)
         self._planner = Planner(self.timed_device, self._slots, spec.lookahead)
+        self.drafter = Drafter(self.timed_device, spec, self._recovery, self._planner)
         self._chooser = TokenChooser()
         self._in_flight: deque[Step] = deque()
+        self._latest: Step | None = None
         self._launched = 0
 
     def admit(
@@ -107,7 +108,7 @@ class Stepper:
         At most two steps are in flight, or more in a pipeline. Earlier steps are finished first,
         unless the device can do without their results, or feed their tokens back into this one.
         """
-        step = Step(works, [Outcome() for _ in works])
+        step = self._latest = Step(works, [Outcome() for _ in works])
         if self._slots.is_empty:
             self.timed_device.resume()
         while len(self._in_flight) >= max(self.device.capabilities.independent_steps, 2):
@@ -145,6 +146,10 @@ class Stepper:
         while not step.done:
             self._finish_oldest()
         return step.outcomes
+
+    def is_latest(self, step: Step) -> bool:
+        """Whether no step has been launched after this one."""
+        return step is self._latest
 
     def drain(self) -> None:
         """Finishes every step that is in flight."""
@@ -315,6 +320,7 @@ class Stepper:
                 self.drafter.stop_drafting(drafted)
         step.pending, step.done = None, True
         self._in_flight.popleft()
+        self.drafter.review(step.works, step.outcomes)
         self._recovery.note_step()
         self.timed_device.end_step()
 

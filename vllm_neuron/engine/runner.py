@@ -16,7 +16,7 @@ from vllm_neuron.core.adapter_files import Adapter, snapshot
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Build, Part, Spec
-from vllm_neuron.engine import summary
+from vllm_neuron.engine import draft_times, summary
 from vllm_neuron.engine.adapters import snapshot_of
 from vllm_neuron.engine.pooling import Pooler
 from vllm_neuron.engine.profiling import Profiler
@@ -103,6 +103,7 @@ class RunnerBase:
             follow_fallback(self.vllm_config, spec)
         replica = versions.replica_index(self.vllm_config.parallel_config)
         self.stepper = self.stepper_class(device, spec, self.model_config.seed, replica)
+        self.stepper.drafter.policy = draft_times.policy_for(spec)
         self.stepper.timed_device.stats.builds = dict(self._loader.store.sources)
         for path in spec.preloaded_adapters.values():
             self.stepper.load_adapter(snapshot(path))

@@ -282,10 +282,10 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
     if not spec.task.generates and not versions.IS_V0:
         # A pooling request takes only one step, so there is nothing to overlap.
         config.scheduler_config.async_scheduling = False
-    if spec.speculation and not versions.IS_V0:
+    if spec.speculation and not (versions.IS_V0 or spec.has_draft_head):
         if user_args.get("async_scheduling"):
             raise UnsupportedError(
                 "Drafts are made from the last step's tokens, so --async-scheduling cannot go "
-                "with speculation. Remove it."
+                "with this kind of speculation. Remove it."
             )
         config.scheduler_config.async_scheduling = False

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, LogprobsLists, LogprobsTensors
 
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.compat.failures import describe
@@ -29,6 +29,7 @@ class PendingOutput(AsyncModelRunnerOutput):
         admitted: list[Sequence],
     ) -> None:
         """``admitted`` are the sequences that start in this step, new or after preemption."""
+        self.brings_drafts = False
         self._admitted = admitted
         self._stepper = stepper
         self._step = step
@@ -75,9 +76,18 @@ class PendingOutput(AsyncModelRunnerOutput):
         output.lost = {
             each: self._lost(works[each]) for each, outcome in by_request if outcome.is_lost
         }
+        if self.brings_drafts and self._stepper.drafter.uses_head:
+            output.drafts = self._next_drafts()
         output.stale_blocks = self._stepper.take_stale_blocks()
         output.kv_connector_output = self.connector_output
         return output
+
+    def _next_drafts(self) -> DraftTokenIds:
+        """If a later step has been launched, the drafts follow that one."""
+        if not self._stepper.is_latest(self._step):
+            return DraftTokenIds([], [])
+        sequences = [work.sequence for work in self._step.works]
+        return DraftTokenIds(self._request_ids, self._stepper.drafter.propose(sequences))
 
     def _lost(self, work: Work) -> compat.Lost:
         """Ends the sequence, so that a later step in flight does not have it preempted again."""

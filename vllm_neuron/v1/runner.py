@@ -80,6 +80,7 @@ class NeuronModelRunner(RunnerBase):
         if pending is None:  # execute_model raised, and the engine reports that.
             return None
         pending.constrain(grammar, self.spec.lookahead)
+        pending.brings_drafts = self._overlaps
         return pending if self._overlaps else pending.get_output()
 
     def _launch(self, scheduled: Any) -> PendingOutput | None:
@@ -118,7 +119,9 @@ class NeuronModelRunner(RunnerBase):
             self.stepper, step, list(self._works), new_ids, all_drafts, self._admitted
         )
 
-    def take_draft_token_ids(self) -> DraftTokenIds:
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        if self._overlaps:  # They came with the last step's output.
+            return None
         drafts = self.stepper.drafter.propose([work.sequence for work in self._works.values()])
         return DraftTokenIds(list(self._works), drafts)
 

@@ -36,17 +36,30 @@ def _subclass_of(chosen: type) -> type:
 
 
 class _Additions:
-    """Gives the worker whole prompts, and passes on the fields that it adds to a step's output."""
+    """Gives the worker whole prompts, and passes on the fields that it adds to a step's output.
+
+    With a draft head under async scheduling, vLLM would schedule places for drafts in every step.
+    Here a step's output brings the real drafts, and the next step waits for it. While drafting does
+    not pay, steps overlap as they do without a head.
+    """
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._awaits_drafts, self._unanswered = False, 0
         if self.connector:
             from vllm_neuron.compat import offloading  # Only some releases can import this.
 
             offloading.adapt(self)
 
     def schedule(self: Any, *args: Any, **kwargs: Any) -> Any:
+        budget = self.max_num_scheduled_tokens
+        if self._awaits_drafts and self._unanswered:
+            self.max_num_scheduled_tokens = 0
         scheduled = super().schedule(*args, **kwargs)  # type: ignore[misc]
+        self.max_num_scheduled_tokens = budget
+        self._unanswered += bool(scheduled.num_scheduled_tokens)
+        for request_id in scheduled.num_scheduled_tokens if self.num_spec_tokens else ():
+            self.requests[request_id].spec_token_ids = []
         for new in scheduled.scheduled_new_reqs:
             compat.restore_prompt_embeds(new, self.requests[new.req_id])
         return scheduled
@@ -74,6 +87,11 @@ class _Additions:
             self.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)
         _report_hits(self, getattr(output, "reused", {}))
         by_client = super().update_from_output(scheduled, output)  # type: ignore[misc]
+        if scheduled.num_scheduled_tokens:
+            self._unanswered -= 1
+            self._awaits_drafts = (drafts := getattr(output, "drafts", None)) is not None
+            if drafts:
+                self.update_draft_token_ids(drafts)
         if stale := getattr(output, "stale_blocks", None):
             self.kv_cache_manager.evict_blocks(stale)
         if lost := getattr(output, "lost", None):
