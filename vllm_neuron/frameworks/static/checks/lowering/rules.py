@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from vllm_neuron.device.interface import SAVES_PER_CALL
 from vllm_neuron.frameworks.static.checks.lowering.hlo import Instruction, Lowered
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
@@ -62,7 +63,8 @@ def _reads_state(instruction: Instruction) -> bool:
 def _single_values(graph: Lowered) -> str | None:
     for each in graph.each("gather", "scatter"):
         count, values = _pieces(each)
-        if values == 1 and count > graph.tokens:  # A value for each token is a look-up.
+        # A value for each token, or for each snapshot, is a look-up.
+        if values == 1 and count > graph.tokens + SAVES_PER_CALL:
             return f"a {each.operator} of {count} single values"
     return None
 
