@@ -23,7 +23,7 @@ from vllm_neuron.device.spec import GraphSpec, Role
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.registry import FRAMEWORKS
 from vllm_neuron.machine import hardware
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.checkpoint import Checkpoint, DraftHead
 
 Fields = dict[str, Any]
 # A function that takes a model's folder and returns the digest of its weights.
@@ -121,6 +121,7 @@ def _spelled(part: GraphSpec) -> dict[str, Fields]:
     return {
         "model": _model(part.model, "config", "", sees),
         "fused_draft": _model(part.draft, "draft", "draft.") if part.fused_draft else {},
+        "draft_head": _draft_head(part.draft_head) if part.draft_head else {},
         "max_len": {"max_model_len": part.max_len},
         "slots": {"max_num_seqs": part.slots},
         "tp": {"tensor_parallel_size": part.tp},
@@ -143,6 +144,11 @@ def _spelled(part: GraphSpec) -> dict[str, Fields]:
         "stages": {"pipeline_parallel_size": len(part.stages) or None},
         "stage": {"layers": f"{layers[0]} to {layers[-1]}" if layers else None},
     }
+
+
+def _draft_head(head: DraftHead) -> Fields:
+    fields = {"draft_head": head.method, "draft_head.embeddings": head.has_embeddings or None}
+    return fields | (_model(head.draft, "draft", "draft.") if head.draft else {})
 
 
 def _model(model: Checkpoint, config_name: str, prefix: str, sees: bool = False) -> Fields:

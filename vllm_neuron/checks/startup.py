@@ -118,6 +118,7 @@ class _Checker:
         self._check_snapshots(tokens, decoded)
         self._check_clearing(tokens)
         self._check_largest_graphs()
+        self._check_draft_head(length)
         self._check_exact_sampler(tokens, prefilled[-1])
         if self.report.sampler_fault:  # The other checks depend on the sampler's tokens.
             return
@@ -252,6 +253,32 @@ class _Checker:
                 break
         for step, difference in least.items():
             self._judge(f"the largest graph for {step} and a small one", difference)
+
+    def _check_draft_head(self, length: int) -> None:
+        """The head must draft the same token after a prefill as after decodes in another slot.
+
+        Its likeliest tokens are often close, so it is wrong only if they differ for every sequence.
+        """
+        if not self._capabilities.has_draft_head:
+            return
+
+        def drafts(slot: int, tokens: list[int], in_largest_graph: bool) -> list[int]:
+            row = self._row(slot, tokens, length - 1, length, Outputs.TOKEN)
+            row.mode, row.in_largest_graph = Mode.PROPOSE_DRAFTS, in_largest_graph
+            return self._device.submit([row])()[0].tokens
+
+        slot = self._spec.slots - 1
+        for _ in range(_TRIES):
+            tokens = self._tokens(length)
+            self._send([self._row(0, tokens, 0, length - 1)])
+            first = drafts(0, tokens, False)
+            self._decode_ends({slot: tokens[:-1]})
+            second = drafts(slot, tokens, True)
+            if first and first[:1] == second[:1] and max(first + second) < self._vocabulary:
+                return
+        raise _WrongLogitsError(
+            "its draft head gives no drafts, or others after every kind of call"
+        )
 
     def _check_clearing(self, tokens: list[int]) -> None:
         """Clearing a block must change a sequence if it holds that block, and only then.

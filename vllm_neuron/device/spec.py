@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
-from vllm_neuron.model.checkpoint import Checkpoint, Task
+from vllm_neuron.model.checkpoint import Checkpoint, DraftHead, Task
 from vllm_neuron.model.locality import Locality
 
 # The steps of the fallback chain. The compile cache stores these names.
@@ -26,7 +26,7 @@ FEWER_SEQUENCES = "fewer sequences"
 NO_SNAPSHOTS = "no snapshots"
 NO_DRAFT_HEAD = "no draft head"
 
-STATIC = "torch-neuronx"  # The framework of our own graphs.
+_STATIC = "torch-neuronx"  # As in frameworks/registry.py, which this layer may not import.
 
 # vLLM's names for the two formats of an 8-bit cache.
 E4M3, E5M2 = "fp8", "fp8_e5m2"
@@ -108,14 +108,7 @@ class Speculation:
     lookup_min: int = 0
     lookup_max: int = 0
     is_draft_recurrent: bool = False
-
-
-@dataclass(frozen=True)
-class DraftHead:
-    """A layer that drafts from the target's hidden states, and is built into its static graphs."""
-
-    method: str  # "mtp" or "eagle3"
-    draft: Checkpoint | None = None  # Its own checkpoint. An MTP head lies in the target's.
+    has_own_embeddings: bool = False  # Whether the checkpoint of an EAGLE-3 head has embeddings.
 
 
 @dataclass(frozen=True)
@@ -358,7 +351,7 @@ class Spec(_Settings):
         draft = self.speculation.draft if self.speculation else None
         head = None
         if self.speculation and self.asks_for_draft_head:
-            head, draft = DraftHead(self.speculation.method, draft), None
+            head, draft = DraftHead(draft, self.speculation.has_own_embeddings), None
         shared = {each.name: getattr(self, each.name) for each in fields(_Settings)}
         shared["fallbacks"] = self.fallbacks - {HOST_TOWER}
         return GraphSpec(
@@ -381,13 +374,15 @@ class Spec(_Settings):
 
     @property
     def is_fused(self) -> bool:
-        return bool(self.speculation and self.speculation.fused and not self.asks_for_draft_head)
+        return self.is_eagle or bool(
+            self.speculation and self.speculation.fused and self.has_draft_model
+        )
 
     @property
     def asks_for_draft_head(self) -> bool:
         """Only static graphs take MTP. On NxDI, EAGLE-3 is a fused graph and not a draft head."""
         method = self.speculation and self.speculation.method
-        return method == "mtp" or (method == "eagle3" and self.framework == STATIC)
+        return method == "mtp" or (method == "eagle3" and self.framework == _STATIC)
 
     @property
     def has_draft_head(self) -> bool:

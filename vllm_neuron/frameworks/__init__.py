@@ -38,6 +38,6 @@ def with_own_settings(spec: Spec) -> Spec:
     derive = get(spec.framework).with_own_settings
     spec = spec.adjusted(derive)
     # One process loads all parts, so it needs the newer transformers if the draft model does.
-    if spec.speculation and spec.speculation.draft and derive(spec.for_draft()).newer_transformers:
+    if spec.has_draft_model and derive(spec.for_draft()).newer_transformers:
         return replace(spec, newer_transformers=True)
     return spec

@@ -25,7 +25,7 @@ def audit(spec: Spec, will_load: bool = True) -> None:
     must_exist = will_load and not spec.adopted
     if not spec.model.is_random:
         framework.check_weights(spec.target, must_exist, eagle_method=None)
-    if spec.speculation and spec.speculation.draft:
+    if spec.speculation and spec.has_draft_model:
         method = spec.speculation.method if spec.is_eagle else None
         framework.check_weights(spec.for_draft(), must_exist, method)
     for path in spec.preloaded_adapters.values():

@@ -61,3 +61,15 @@ class Checkpoint:
         """The Python files that the checkpoint brings, if transformers may run them."""
         is_used = self.trust_remote_code and "auto_map" in self.config
         return sorted(Path(self.path).glob("*.py")) if is_used else []
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    """A layer that drafts from the target's hidden states, and is built into its static graphs."""
+
+    draft: Checkpoint | None = None  # That of an EAGLE-3 head. An MTP head lies in the target's.
+    has_embeddings: bool = False  # Otherwise it uses the target's.
+
+    @property
+    def method(self) -> str:
+        return "eagle3" if self.draft else "mtp"

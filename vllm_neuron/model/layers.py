@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.model import miniature
+from vllm_neuron.model import draft_heads, miniature
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.locality import Locality
@@ -17,15 +17,20 @@ from vllm_neuron.model.locality import Locality
 class LayerCache(NamedTuple):
     """What one module caches. A recurrent layer has one of these for each of its states."""
 
-    kind: Literal["attention", "latent", "recurrent"]
+    kind: Literal["attention", "latent", "recurrent", "hidden"]
     module: str
     # For each token, the (heads, size) of its key and of its value, or of its latent and its
-    # rotated key. For a recurrent layer, the shape of each sequence's state.
+    # rotated key. For a recurrent layer, the shape of each sequence's state. The kind
+    # "hidden" is the target's hidden state for a draft head, and has that state's width.
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
     locality: Locality = Locality()
     shares_with: int | None = None  # The index of an earlier one whose keys and values it reads.
     copies: int = 1  # How many neighbouring cores compute the same keys and values.
+
+    @property
+    def is_of_draft_head(self) -> bool:
+        return self.module.partition(".")[0] == draft_heads.NAME
 
     @property
     def bytes_per_token(self) -> int:

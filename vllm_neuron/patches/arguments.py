@@ -149,7 +149,13 @@ def _for_vllm(args: Any, given: dict[str, Any]) -> Any:
 
 
 def _speculative_config(config: dict[str, Any]) -> dict[str, Any]:
-    if config.get("method") == "draft_model" and (0, 13) <= versions.RELEASE < (0, 15):
-        # These releases refuse draft models. Their scheduler only needs to expect drafts.
+    """Presents some methods as n-grams, for which vLLM's scheduler does nothing but expect drafts.
+
+    Releases 0.13 and 0.14 refuse draft models. For a draft head, vLLM would look for a model class
+    of its own, and cache fewer blocks because its heads read one token ahead.
+    """
+    method = config.get("method")
+    is_refused = method == "draft_model" and (0, 13) <= versions.RELEASE < (0, 15)
+    if is_refused or method == "mtp" or (method == "eagle3" and not versions.IS_V0):
         return {"method": "ngram", "num_speculative_tokens": config.get("num_speculative_tokens")}
     return config

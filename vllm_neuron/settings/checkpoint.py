@@ -17,7 +17,7 @@ from huggingface_hub.errors import EntryNotFoundError
 
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import AdapterError, UnsupportedError
-from vllm_neuron.model import text_config
+from vllm_neuron.model import draft_heads, text_config
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.text_config import overridden
 from vllm_neuron.model.weights import formats
@@ -49,6 +49,8 @@ def read_config(path: str, revision: str | None = None, token: Any = None) -> di
             f"{path} has no readable config.json ({error}). "
             "Give a hub id or a folder in Hugging Face's format."
         ) from error
+    if isinstance(config, dict) and config.get("speculators_model_type") == "eagle3":
+        config = draft_heads.from_speculators(config)
     if not isinstance(config, dict) or "model_type" not in config:
         raise UnsupportedError(f"The config.json of {path} has no model_type.")
     return config

@@ -111,9 +111,16 @@ def why_unsupported(spec: Spec) -> str | None:
         if spec.takes_prompt_embeds:
             return "it takes no prompt embeddings"
         return """it takes no images; --limit-mm-per-prompt '{"image": 0}' serves only text"""
+    if spec.speculation and spec.framework != STATIC:
+        if spec.asks_for_draft_head:
+            return "it runs no MTP head"
+        if spec.is_eagle and spec.lora:
+            return "its EAGLE is one fused graph, and takes no LoRA"
+        if spec.is_eagle and "speculators_model_type" in spec.draft.config:
+            return "it cannot read an EAGLE-3 head in the speculators format"
     framework = frameworks.get(spec.framework)
     objection = framework.why_unsupported(spec.target)
-    has_draft = spec.speculation and spec.speculation.draft
+    has_draft = spec.has_draft_model
     if not objection and has_draft and (of_draft := framework.why_unsupported(spec.for_draft())):
         return f"for the draft {spec.draft.path}, {of_draft}"
     return objection

@@ -13,6 +13,7 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.protocol import NOTHING_TO_FUSE
 from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.weights import head_weights
 from vllm_neuron.model.weights.files import Weights
 from vllm_neuron.settings import cache, memory_budget
 from vllm_neuron.settings.checkpoint import describe, download, read_config
@@ -35,7 +36,23 @@ def with_method(user_args: Mapping[str, Any]) -> dict[str, Any]:
             config["method"] = _method(str(config["model"]), config.get("revision"), user_args)
         except UnsupportedError:  # The draft is refused later, together with any other faults.
             config["method"] = "draft_model"
+    if str(config.get("method")).endswith("mtp"):  # vLLM once had a name for each family's head.
+        config["method"] = "mtp"
+        config["num_speculative_tokens"] = config.get("num_speculative_tokens", 1)
+    elif config.get("method") == "eagle3" and "num_speculative_tokens" not in config:
+        config["num_speculative_tokens"] = _suggested_tokens(config, user_args.get("hf_token"))
     return config
+
+
+def _suggested_tokens(config: Mapping[str, Any], token: Any) -> int:
+    """A head in the speculators format says how many drafts it was made for."""
+    try:
+        saved = read_config(str(config["model"]), config.get("revision"), token)
+        return int(saved["speculators_config"]["proposal_methods"][0]["speculative_tokens"])
+    except (LookupError, TypeError) as error:
+        raise UnsupportedError(
+            "EAGLE-3 needs model and num_speculative_tokens in --speculative-config."
+        ) from error
 
 
 def _method(path: str, revision: str | None, user_args: Mapping[str, Any]) -> str:
@@ -75,8 +92,17 @@ def read(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
     if method in ("ngram", "[ngram]"):
         lookup = resolved.prompt_lookup_min, resolved.prompt_lookup_max
         speculation = Speculation("ngram", tokens, None, False, *lookup)
+    elif method == "mtp":
+        if asked.get("model") not in (None, config.model_config.model):
+            raise UnsupportedError(
+                "An MTP head is read from the served checkpoint. Remove model from "
+                "--speculative-config."
+            )
+        speculation = Speculation(method, tokens)
     elif method in ("draft_model", "eagle", "eagle3"):
         path = asked.get("model") or resolved.model
+        if path == "ngram":  # patches/arguments.py told vLLM so.
+            raise UnsupportedError(f"The method {method} needs a model in --speculative-config.")
         draft = describe(path, asked.get("revision"), config.model_config)
         sizes = spec.model.config.get("vocab_size"), draft.config.get("vocab_size")
         if sizes[0] != sizes[1]:
@@ -84,17 +110,21 @@ def read(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
                 f"The draft model {path} has a vocabulary of {sizes[1]} tokens and the target "
                 f"one of {sizes[0]}. Use a draft with the target's tokenizer."
             )
-        if method != "draft_model" and (spec.lora or fused is False):
+        if (method == "eagle" and spec.lora) or (method != "draft_model" and fused is False):
             raise UnsupportedError(
                 "EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram."
             )
         speculation = Speculation(method, tokens, draft, fused=method != "draft_model")
         if method == "draft_model":
             speculation = replace(speculation, is_draft_recurrent=is_recurrent(draft))
+        elif method == "eagle3":
+            where = user_args.get("download_dir"), user_args.get("hf_token")
+            has_own = head_weights.has_embeddings(download(draft, *where).path)
+            speculation = replace(speculation, has_own_embeddings=has_own)
     else:
         raise UnsupportedError(
             f"The speculative method {method} is not supported on Neuron. "
-            "Use draft_model, ngram, eagle or eagle3."
+            "Use draft_model, ngram, mtp, eagle or eagle3."
         )
     return replace(spec, speculation=speculation, overrides=overrides)
 
@@ -118,7 +148,7 @@ def _refuse_unsupported(spec: Spec, asked: Mapping[str, Any], length: Any, token
 def fused_if_possible(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
     """Returns the Spec with fused speculation on, if that is possible and not turned off."""
     asked = user_args["override_neuron_config"].get("enable_fused_speculation")
-    if not spec.speculation or spec.is_eagle or asked is False:
+    if not spec.speculation or spec.is_eagle or spec.asks_for_draft_head or asked is False:
         return spec
     fused = replace(spec, speculation=replace(spec.speculation, fused=True))
     part = fused.parts().get(Part.FUSED)

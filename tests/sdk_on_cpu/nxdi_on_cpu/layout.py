@@ -67,10 +67,16 @@ def _rewrite(hlo: Message, attribute: str) -> list[int]:
 
 
 class LayoutTransformation:
-    """The program that gives the weights their new layout as they load."""
+    """The program that gives the weights their new layout as they load.
+
+    NxD describes only the priority graph's weights to it, so here it returns no others.
+    """
 
     def __init__(self, neff: bytes, metaneff: bytes, local_ranks: int) -> None:
         entry = entry_computation(pickle.loads(neff))
+        self._known = {
+            each.checkpoint_key.decode() for each in pickle.loads(metaneff).input_tensors
+        }
         calls = {each.id for each in entry.instructions if each.opcode == "call"}
         outputs = zip(
             pickle.loads(metaneff).output_tensors, root_instruction(entry).operand_ids, strict=True
@@ -82,6 +88,7 @@ class LayoutTransformation:
             {
                 name: each.as_subclass(RelaidWeight) if name in self._changed else each
                 for name, each in checkpoint.items()
+                if name in self._known
             }
             for checkpoint in checkpoints
         ]

@@ -29,7 +29,7 @@ from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.graph.parallel.splitting import split_layers
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.shapes import Graph
-from vllm_neuron.model import fixed_rope
+from vllm_neuron.model import draft_heads, fixed_rope
 from vllm_neuron.model.architecture import ModelDims
 
 _Kind = tuple[object, ...]  # It is equal for layers that do the same work.
@@ -55,6 +55,9 @@ class GraphCounter:
         model, layout = self._short_copy(prepared_meta_model(part), cache_layout(part))
         cores, plan = self._counting_collectives(), sharding.plan_of(part)
         self._decoder = Decoder(model)
+        if head := draft_heads.of(model):
+            head.register_forward_pre_hook(lambda *_: self._counter.forget_reads())
+            head.register_forward_hook(lambda *_: self._counter.counts.update(layers=1))
         with torch.device("meta"):
             fixed_rope.fix(model, part.model.config, part.max_len)
             joins_head = not support.has_exact_sampler(part)
@@ -96,6 +99,7 @@ class GraphCounter:
                 copies[id(layer)] = hollow = copy.copy(layer)
                 repeat = functools.partial(self._repeat, kind)
                 vars(hollow).update(_modules={}, _parameters={}, _buffers={}, forward=repeat)
+        kept += [each for each in layout.layers if each.cache.is_of_draft_head]
         model = copy.deepcopy(shared, copies)
         for kind, index in firsts.items():
             layer = model.get_submodule(prefix)[index]

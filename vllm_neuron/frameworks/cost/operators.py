@@ -31,7 +31,12 @@ class OperatorCounter(TorchDispatchMode):
         # These hold on to their tensors, so that no other gets the same address.
         self._weights = {_address(each): each for each in weights}
         self._cache = {_address(each): each for each in cache}
-        self._unread = set(self._weights)
+        self._stored = list(self._weights)
+        self.forget_reads()
+
+    def forget_reads(self) -> None:
+        """A weight counts as read once, unless this is called before it is used again."""
+        self._unread = set(self._stored)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, operator = func(*args, **kwargs or {}), func.overloadpacket

@@ -6,27 +6,30 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import PLAIN_GRAPHS, GraphSpec
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework
 from vllm_neuron.frameworks.static import support, transformers_version
-from vllm_neuron.frameworks.static.graph import encoder, layer_caches, recurrent_states
+from vllm_neuron.frameworks.static.graph import draft_head, encoder, layer_caches, recurrent_states
 from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.memory import StaticEstimate
 from vllm_neuron.frameworks.static.runtime.encoder import TowerEstimate
+from vllm_neuron.model import draft_heads
 from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.locality import Locality
-from vllm_neuron.model.weights import cache_scales
+from vllm_neuron.model.weights import cache_scales, head_weights
 from vllm_neuron.model.weights.decoder_weights import headers
 from vllm_neuron.model.weights.files import has_weights
 from vllm_neuron.model.weights.validation import compare, converts_on_load
 
 
 class StaticGraphs(Framework):
-    own_fallbacks = *choice.FALLBACKS, recurrent_states.FALLBACK
+    own_fallbacks = draft_head.FALLBACK, *choice.FALLBACKS, recurrent_states.FALLBACK
 
     def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
@@ -74,6 +77,11 @@ class StaticGraphs(Framework):
         # checked when it is loaded.
         if not (comparison.missing and part.model.is_plain and converts_on_load(model)):
             comparison.require_match()
+        if (head := part.draft_head) and (
+            must_exist or has_weights((head.draft or part.model).path)
+        ):
+            with torch.device("meta"):
+                head_weights.tensors(draft_heads.make(model, head), head, part.model)
 
     def build(self, part: GraphSpec, folder: Path, work: Path) -> None:
         from vllm_neuron.frameworks.static import load

@@ -34,8 +34,8 @@ class StaticEstimate(MemoryEstimate):
             size for name, size in _weights(self._model, plan, part) if is_owned(name)
         )
         if part.task.generates:
-            layers = cache_layout(part).attending
-            reads = tuple(map(_cache_read, layers))
+            layout = cache_layout(part)
+            layers, reads = layout.layers, tuple(map(_cache_read, layout.attending))
             self.per_token = sum(each.cache.bytes_per_token // each.sharers for each in layers)
         else:  # On a core its activations are in the scratchpad. On the host they count as a layer.
             reads = ()
@@ -67,7 +67,8 @@ class StaticEstimate(MemoryEstimate):
     def graphs(self, part: GraphSpec) -> list[Bucket]:
         if not part.task.generates:
             return [Bucket("embed", *each) for each in PoolerShapes(part).batches]
-        return list(map(Bucket._make, GraphShapes(part).graphs()))
+        shapes = GraphShapes(part)
+        return list(map(Bucket._make, shapes.graphs() + shapes.drafters()))
 
     def slot_cache_positions(self, part: GraphSpec) -> int:
         """Only a pooling model asks, whose activations count as its cache in CPU mode."""

@@ -14,8 +14,8 @@ from vllm_neuron.frameworks.static.graph.attention import choice
 from vllm_neuron.frameworks.static.graph.layers import int8, moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.parallel import sharding
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
-from vllm_neuron.model import fixed_rope
-from vllm_neuron.model.architecture import has_recurrent_layers
+from vllm_neuron.model import draft_heads, fixed_rope
+from vllm_neuron.model.architecture import attends_itself, has_recurrent_layers, shared_meta_model
 from vllm_neuron.towers.registry import served_tower
 
 # The values of ``layer_types`` that we know.
@@ -37,7 +37,9 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
     if spec.cache_dtype and not spec.task.generates:
         yield "a pooling model keeps no cache; remove --kv-cache-dtype"
     if spec.is_eagle:
-        yield "EAGLE needs NxDI; use a draft model or ngram"
+        yield "the first EAGLE needs NxDI; use EAGLE-3, a draft model or ngram"
+    if objection := _why_no_draft_head(spec):
+        yield f"{objection}; choose another method in --speculative-config, such as ngram"
     if not spec.task.generates and (spec.lora or spec.lookahead):
         yield "a pooling model takes neither LoRA nor speculation; remove the flag"
     if (base := fixed_rope.base_length(spec.model.config, "dynamic")) and spec.max_len > base:
@@ -81,6 +83,17 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
                 yield f"each core has only a part of {name}; tap the module around it"
 
 
+def _why_no_draft_head(spec: GraphSpec) -> str | None:
+    if not (spec.draft_head and spec.task.generates):
+        return None
+    if spec.stages:
+        return "a draft head cannot run in a pipeline"
+    model = shared_meta_model(spec.model)
+    if attends_itself(model) or choice.has_older_attention(spec):
+        return "a draft head needs a model that attends through transformers' attention functions"
+    return draft_heads.why_unsupported(spec.draft_head, model)
+
+
 def _unknown_layers(model: Any, spec: GraphSpec) -> Iterator[str]:
     has_state = spec.task.generates and has_recurrent_layers(model)
     for layer in model.modules():
@@ -121,4 +134,5 @@ def joins_by_sums(spec: GraphSpec) -> bool:
 
 def reads_rank(spec: GraphSpec) -> bool:
     """Whether the graphs have a weight that tells each core which one it is."""
-    return has_exact_sampler(spec) or joins_by_sums(spec) or choice.divides_cache(spec)
+    is_shared_out = choice.divides_cache(spec) or bool(spec.draft_head and spec.tp > 1)
+    return has_exact_sampler(spec) or joins_by_sums(spec) or is_shared_out

@@ -95,6 +95,8 @@ def _decoder_names(stored: list[str], model: Any) -> dict[str, str]:
             names[head] = name
         elif name.startswith(stem):
             names[f"{root}.{name.removeprefix(stem)}"] = name
+        elif name.startswith("mtp."):
+            names[name] = name
     return names
 
 

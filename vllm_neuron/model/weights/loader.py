@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -49,17 +49,19 @@ def stream(
     checkpoint: Checkpoint,
     copied: Container[str] = (),
     is_wanted: Callable[[str], bool] = bool,
+    added: Mapping[str, Lazy] | None = None,
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Yields each tensor of the model's state, with all the names that are tied to it.
 
     ``copied`` names the layers or the parameters that the caller will copy, and not keep. A tensor
-    is read only if one of its names ``is_wanted``.
+    is read only if one of its names ``is_wanted``. ``added`` has those of modules that the
+    caller has attached to the model.
     """
     wanted, tied = model.state_dict(keep_vars=True), defaultdict(list)
     for name, tensor in wanted.items():
         tied[id(tensor)].append(name)
     stored = {respelled(name): each for name, each in lazy_tensors(checkpoint).items()}
-    stored = converted(model, stored)
+    stored = converted(model, stored) | dict(added or {})
     # A checkpoint of the base model has no prefix, and one with a head has.
     prefixes = f"{model.base_model_prefix}.", "model."
 
@@ -76,7 +78,7 @@ def stream(
     if missing := [name for name, source in sources.items() if source is None]:
         if not checkpoint.is_plain:
             raise _lacking(checkpoint, missing)
-        sources = dict(_through_transformers(model, checkpoint))
+        sources = {**_through_transformers(model, checkpoint), **(added or {})}
     trimmer = Trimmer()
     for names in tied.values():
         source, like = sources.pop(names[0]), wanted[names[0]]
@@ -95,9 +97,14 @@ def stream(
         yield names, trimmer.after(_values(source, like.dtype, is_copied))
 
 
-def fill(model: Any, checkpoint: Checkpoint, is_wanted: Callable[[str], bool] = bool) -> Any:
+def fill(
+    model: Any,
+    checkpoint: Checkpoint,
+    is_wanted: Callable[[str], bool] = bool,
+    added: Mapping[str, Lazy] | None = None,
+) -> Any:
     """Reads the checkpoint's weights into a model from ``empty_model``, and returns the model."""
-    for names, tensor in stream(model, checkpoint, (), is_wanted):
+    for names, tensor in stream(model, checkpoint, (), is_wanted, added):
         parameter = torch.nn.Parameter(tensor, requires_grad=False)
         for name in names:
             owner, _, leaf = name.rpartition(".")

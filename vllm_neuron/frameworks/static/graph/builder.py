@@ -47,7 +47,7 @@ def examples(spec: GraphSpec, module: Any) -> dict[str, dict[str, Tensor]]:
     if not spec.task.generates:
         return PoolerShapes(spec).examples()
     inputs, shapes = InputBuilder(spec), GraphShapes(spec)
-    made = {graph.tag: inputs(graph, []) for graph in shapes.graphs()}
+    made = {graph.tag: inputs(graph, []) for graph in shapes.graphs() + shapes.drafters()}
     for graph in shapes.samplers():
         made[graph.tag] = inputs.for_sampler(graph, [], module.exact_sampler.counts.shape[1])[0]
     return made
@@ -148,7 +148,7 @@ def _require_static_decoder(decoder: Decoder, spec: GraphSpec) -> None:
     """A traced write copies its buffer, so this call gets a cache of one block and two slots."""
     whole, inputs = decoder.cache, InputBuilder(spec)(GraphShapes(spec).graphs()[0], [])
     indices = {"slot_mapping", "block_table", "window_tables", "state_indices", "snapshots"}
-    for name in indices & inputs.keys():
+    for name in (indices | {"previous_slots"}) & inputs.keys():
         inputs[name].zero_()
     decoder.cache = KVCache(whole.layout, 1, 2, whole.cores)
     decoder.cache.is_traced = True

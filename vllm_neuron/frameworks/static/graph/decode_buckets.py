@@ -35,12 +35,10 @@ def dense(spec: GraphSpec, block: int) -> dict[int, list[int]]:
 def paged(spec: GraphSpec, layout: CacheLayout, longest_row: int) -> dict[int, list[int]]:
     """Returns the lengths by batch size, for graphs whose rows share one list of pages."""
     page, row = layout.page_size, round_up(longest_row, layout.page_size)
-    # Only rows that share a prefix can list more than a core has room for.
-    most = max(min(_LONGEST_LIST, CORE_BYTES // max(layout.bytes_per_token, 1)), row)
     batches, usual = _batches(spec, round_up(spec.max_len, layout.block_size))
 
     def lengths(batch: int) -> list[int]:
-        longest = min(row, round_up(-(-most // batch), page))
+        longest = _longest_average(layout, row, batch)
         if batch == usual:
             return _rounded(spec.decode_buckets or _geometric(spec, _SHORTEST, row), page, longest)
         if batch == spec.slots:
@@ -54,12 +52,37 @@ def paged(spec: GraphSpec, layout: CacheLayout, longest_row: int) -> dict[int, l
     return {batch: lengths(batch) for batch in batches}
 
 
+def drafting(spec: GraphSpec, layout: CacheLayout) -> dict[int, list[int]]:
+    """Returns the lengths by batch size, for the graphs that draft. All of those read pages.
+
+    Drafts pay mostly for a few rows, so a full batch gets only two lengths.
+    """
+    page, row = layout.page_size, round_up(spec.max_len, layout.page_size)
+    if spec.cpu:
+        return {at + 1: list(range(page, row + 1, page)) for at in range(spec.slots)}
+
+    def lengths(batch: int) -> list[int]:
+        longest = _longest_average(layout, row, batch)
+        return _rounded(_geometric(spec, _SHORTEST, longest, 4), page, longest)
+
+    few = spec.slots if spec.few_buckets else min(_FEW_ROWS, spec.slots)
+    full = {spec.slots: lengths(spec.slots)[::-2][:2][::-1]} if few < spec.slots else {}
+    return {few: lengths(few)} | full
+
+
 def gathers_experts(spec: GraphSpec, rows: int) -> bool:
     model = prepared_meta_model(spec)
     block = next(filter(moe.is_stacked, model.modules()), None)
     if not (block and block.method is moe.Method.FASTEST):
         return False
     return moe.gathering_wins(rows * experts_per_token(model.config), block.num_experts)
+
+
+def _longest_average(layout: CacheLayout, row: int, batch: int) -> int:
+    """Returns the context length of a batch's longest list of pages."""
+    # Only rows that share a prefix can list more than a core has room for.
+    most = max(min(_LONGEST_LIST, CORE_BYTES // max(layout.bytes_per_token, 1)), row)
+    return min(row, round_up(-(-most // batch), layout.page_size))
 
 
 def _batches(spec: GraphSpec, longest: int) -> tuple[list[int], int]:

@@ -14,13 +14,16 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph.attention import hugging_face, llama4
 from vllm_neuron.frameworks.static.graph.attention.backend import AttentionBackend
 from vllm_neuron.frameworks.static.graph.attention.dense import DenseAttention
+from vllm_neuron.frameworks.static.graph.attention.drafting import DraftAttention
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
 from vllm_neuron.frameworks.static.graph.attention.paged import PagedAttention
 from vllm_neuron.frameworks.static.graph.context import ForwardContext, current
+from vllm_neuron.frameworks.static.graph.draft_head import HeadRunner
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.frameworks.static.graph.parallel import stage
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs, SamplerInputs
+from vllm_neuron.model import draft_heads
 from vllm_neuron.model.architecture import attends_itself
 from vllm_neuron.sampling.graph_ops import take_rows
 
@@ -41,6 +44,8 @@ class Decoder(torch.nn.Module):
             hugging_face.patch(model)
             llama4.patch(model)
         self._taps: list[str] = []
+        head = draft_heads.of(model)
+        self._drafter = HeadRunner(model, head) if head else None
         if has_head:
             self.watch_head()
 
@@ -79,6 +84,8 @@ class Decoder(torch.nn.Module):
         inputs_embeds: Tensor | None = None,
         mm_positions: Tensor | None = None,
         hidden_states: Tensor | None = None,
+        previous_slots: Tensor | None = None,
+        draft_positions: Tensor | None = None,
         token_masks: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns the outputs of signature.py. NxD wants every input spelled out here."""
@@ -95,7 +102,11 @@ class Decoder(torch.nn.Module):
             named = {"input_ids": input_ids.long(), "position_ids": inputs.positions.long()}
             own = hugging_face.own_attention_inputs(self.model) if self.attends_itself else {}
             with KnownOperators() if self.cache.is_traced else nullcontext():
-                output = stage.run(self.model, hidden_states, **{"use_cache": False} | named | own)
+                if self._drafter and draft_positions is not None:
+                    return (self._drafter.drafts(context),)
+                with self._drafter.caching(context, input_ids) if self._drafter else nullcontext():
+                    options = {"use_cache": False} | named | own
+                    output = stage.run(self.model, hidden_states, **options)
         finally:
             current.reset(token)
         if not self.has_head:
@@ -106,6 +117,8 @@ class Decoder(torch.nn.Module):
         return logits, *(context.tapped[name] for name in self._taps)
 
     def _backend(self, inputs: DecoderInputs) -> AttentionBackend:
+        if inputs.draft_positions is not None:
+            return DraftAttention(self.cache, inputs)
         if inputs.pages is not None or inputs.window_pages is not None:
             return PagedAttention(self.cache, inputs)
         if self.has_bidirectional_tokens and inputs.mm_positions is not None:

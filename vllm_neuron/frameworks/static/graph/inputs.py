@@ -39,7 +39,8 @@ class InputBuilder:
 
     def __call__(self, graph: Graph, rows: Sequence[Row]) -> dict[str, Tensor]:
         """Returns the inputs by name. The batch's rows after ``rows`` are padding."""
-        batch, width = graph.batch, graph.width
+        # The width of a graph that drafts is the number of its drafts.
+        batch, width = graph.batch, 1 if graph.kind == "draft" else graph.width
         input_ids, positions = np.zeros((2, batch, width), np.int32)
         adapters = np.zeros(batch, np.int32)
         logits_indices = np.zeros((batch, graph.logits_per_row), np.int32)
@@ -54,10 +55,16 @@ class InputBuilder:
         ]
         has_pages = self._decodes_over_pages and graph.is_decode
         metadata = self._metadata.paged if has_pages else self._metadata.dense
-        inputs = DecoderInputs(
-            *map(torch.from_numpy, (input_ids, positions, adapters, logits_indices)),
-            **metadata(cached, *graph[1:]),
-        )
+        first = map(torch.from_numpy, (input_ids, positions, adapters, logits_indices))
+        if graph.kind == "draft":
+            made = self._metadata.drafting(cached, batch, graph.context_len)
+        else:
+            made = metadata(cached, *graph[1:])
+        if self._spec.draft_head:
+            made["previous_slots"] = self._metadata.previous_slots(cached, batch)
+        inputs = DecoderInputs(*first, **made)
+        if graph.kind == "draft":
+            return self._for_drafts(inputs, rows, graph.width).by_name()
         if self.states:
             inputs = inputs._replace(**self.states.inputs(rows, batch))
         if not self._spec.is_first_stage:
@@ -87,6 +94,16 @@ class InputBuilder:
             return row.block_tables
         count = shapes.blocks_per_slot(self._spec)
         return [range(row.slot * count, (row.slot + 1) * count)]
+
+    def _for_drafts(self, inputs: DecoderInputs, rows: Sequence[Row], count: int) -> DecoderInputs:
+        positions = inputs.positions + torch.arange(count, dtype=torch.int32)
+        if self.tower.rotary_axes:
+            on_axes = np.zeros((*positions.shape, ROTARY.stop), np.int32)
+            for index, row in enumerate(rows):
+                shift = row.embedded.shift if row.embedded else 0
+                on_axes[index] = text_positions(row.start, row.start + count, shift)
+            inputs = inputs._replace(mm_positions=torch.from_numpy(on_axes))
+        return inputs._replace(draft_positions=positions)
 
     def _hidden_states(self, graph: Graph, rows: Sequence[Row]) -> Tensor:
         hidden = np.zeros((graph.batch, graph.width, self._embeddings.shape[1]), np.float32)

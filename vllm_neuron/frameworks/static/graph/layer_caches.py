@@ -31,7 +31,7 @@ from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.parallel.shards import Shard, evenly
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
-from vllm_neuron.model import miniature
+from vllm_neuron.model import draft_heads, miniature
 from vllm_neuron.model.layers import LayerCache
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.model.weights import cache_scales
@@ -72,14 +72,16 @@ def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
     whole, is_owned = _recorded(prepared_meta_model(spec)), stage.owns(spec)
     narrow = cache_scales.DTYPES.get(spec.cache_dtype or "")
     own = [index for index, layer in enumerate(whole) if is_owned(layer.module)]
-    return [
-        (_on_one_core(layer, plan) if plan else layer)._replace(
-            dtype=layer.dtype if layer.kind == "recurrent" else narrow or layer.dtype,
-            locality=localities[(miniature.layer_of(layer.module) or 0) % len(localities)],
+
+    def completed(layer: LayerCache) -> LayerCache:
+        locality = localities[(miniature.layer_of(layer.module) or 0) % len(localities)]
+        return (_on_one_core(layer, plan) if plan else layer)._replace(
+            dtype=layer.dtype if layer.kind in ("recurrent", "hidden") else narrow or layer.dtype,
+            locality=Locality() if layer.is_of_draft_head else locality,
             shares_with=None if layer.shares_with is None else layer.shares_with - own[0],
         )
-        for layer in map(whole.__getitem__, own)
-    ]
+
+    return [completed(whole[index]) for index in own]
 
 
 def _on_one_core(layer: LayerCache, plan: Plan) -> LayerCache:
@@ -93,6 +95,8 @@ def _on_one_core(layer: LayerCache, plan: Plan) -> LayerCache:
         return whole * of.width // of.whole if of else whole
 
     first, *rest = layer.shapes[0]
+    if layer.kind == "hidden":
+        return layer._replace(shapes=((-(-first // plan.tp),),))
     if layer.kind == "recurrent" and len(rest) == 1:  # A convolution's last inputs.
         return layer._replace(
             shapes=((first, part(rest[0], shard("conv1d.weight", "conv.weight"))),)
@@ -156,6 +160,11 @@ class _Recorder(KVCache):
 
     def gather(self, index: int, table: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return self._stored[index]
+
+    def exchange_hidden(self, index: int, hidden: Tensor, inputs: DecoderInputs) -> Tensor:
+        layer = LayerCache("hidden", draft_heads.NAME, ((hidden.shape[2],),), hidden.dtype)
+        self.layout.layers.append(PlacedLayer(layer, 0, False, (), 1))
+        return hidden
 
     def state_buffers(self, index: int, shape: tuple[int, ...], dtype: torch.dtype) -> list[str]:
         layer = placed_state(LayerCache("recurrent", self._running[-1], (shape,), dtype), index, 1)

@@ -13,8 +13,9 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.attention import mla
 from vllm_neuron.frameworks.static.graph.layers import moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.layers.moe import Method
+from vllm_neuron.model import draft_heads
 from vllm_neuron.model.architecture import meta_model, shared_meta_model
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.checkpoint import Checkpoint, DraftHead
 
 
 def prepare(model: Any, spec: GraphSpec) -> Any:
@@ -24,7 +25,8 @@ def prepare(model: Any, spec: GraphSpec) -> Any:
 
 def prepared_meta_model(spec: GraphSpec) -> Any:
     """Returns the prepared model on the meta device. It is shared, so callers keep its shapes."""
-    fields = json.dumps(asdict(spec.model), default=str)
+    head = spec.draft_head and asdict(spec.draft_head)
+    fields = json.dumps([asdict(spec.model), head], default=str)
     return _cached_meta_model(fields, spec.dtype, expert_method(spec))
 
 
@@ -47,10 +49,15 @@ def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
 
 @functools.lru_cache(maxsize=4)
 def _cached_meta_model(fields: str, dtype: str, method: Method | None) -> Any:
-    checkpoint = Checkpoint(**json.loads(fields))
+    target, head = json.loads(fields)
+    checkpoint = Checkpoint(**target)
     model, kind = None, getattr(torch, dtype)
     if method and checkpoint.config["model_type"] in moe_weights.TYPES_UNDER_TRANSFORMERS_4:
         model = moe_weights.static_copy(shared_meta_model(checkpoint), kind, method)
     if model is None:
         model = meta_model(checkpoint, kind)
+    if head:
+        draft = head["draft"] and Checkpoint(**head["draft"])
+        with torch.device("meta"):
+            draft_heads.attached(model, DraftHead(**head | {"draft": draft}))
     return _prepare(model, checkpoint.task.generates, method)

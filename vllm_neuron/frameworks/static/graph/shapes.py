@@ -29,9 +29,9 @@ _PACKED_PROMPTS = 4  # A compiled graph takes up to this many short prompts in o
 class Graph(NamedTuple):
     """The kind and the input shape of one graph."""
 
-    kind: str  # "decode", "verify", "prefill", "score", or "sample" for the sampler alone
+    kind: str  # "decode", "verify", "prefill", "score", "draft", or "sample" for the sampler alone
     batch: int
-    # The number of tokens in each row.
+    # The number of tokens in each row, or of the drafts that it gets.
     width: int
     # The number of cache positions that each row attends to. With the paged attention backend it is
     # their average, since the rows share one list of pages.
@@ -44,7 +44,7 @@ class Graph(NamedTuple):
     @property
     def logits_per_row(self) -> int:
         """The number of positions in each row that the graph returns logits for."""
-        return 1 if self.kind == "prefill" else self.width
+        return 1 if self.kind in ("prefill", "draft") else self.width
 
     @property
     def tag(self) -> str:
@@ -66,6 +66,9 @@ class GraphShapes:
         self._has_head, self.is_paged = spec.is_last_stage, choice.decodes_over_pages(spec)
         self._layout = cache_layout(spec)
         self._metadata = MetadataBuilder(self._layout, scratch_block(spec))
+        self._draft_context_lens = {}
+        if spec.draft_head:
+            self._draft_context_lens = decode_buckets.drafting(spec, self._layout)
         self._sampler_batches = []
         if support.has_exact_sampler(spec):
             self._sampler_batches = covering([] if spec.few_buckets else [_FEW_MASKS], spec.slots)
@@ -132,7 +135,20 @@ class GraphShapes:
 
     def drafts(self, rows: Sequence[Row]) -> list[tuple[Graph, Sequence[Row]]]:
         """Returns the calls in which the draft head continues these Rows."""
-        return self.decodes(rows)
+        pages = sum(self._metadata.pages_of(row.start, row.end) for row in rows)
+        for batch, lens in self._draft_context_lens.items():
+            needed = -(-pages // batch) * self._layout.page_size
+            if batch >= len(rows) and needed <= lens[-1]:
+                return [(Graph("draft", batch, self.verify_width - 1, fit(lens, needed)), rows)]
+        by_length = sorted(rows, key=lambda row: row.end)
+        return self.drafts(by_length[::2]) + self.drafts(by_length[1::2])
+
+    def drafters(self) -> list[Graph]:
+        return [
+            Graph("draft", batch, self.verify_width - 1, context_len)
+            for batch, context_lens in self._draft_context_lens.items()
+            for context_len in context_lens
+        ]
 
     def context_len(self, rows: Sequence[Row], batch: int) -> int:
         """Returns the shortest context_len with which a decode of that batch holds these Rows."""
@@ -181,7 +197,7 @@ class GraphShapes:
         return [Graph("sample", at, width, 0) for width in widths for at in self._sampler_batches]
 
     def graphs(self) -> list[Graph]:
-        """Lists every graph that runs the model, beginning with a full decode.
+        """Lists every graph that runs the target, beginning with a full decode.
 
         If two graphs have inputs of the same shapes, only the first is listed, and it serves for
         both.

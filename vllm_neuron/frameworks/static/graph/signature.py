@@ -38,6 +38,9 @@ class DecoderInputs(NamedTuple):
     inputs_embeds: Tensor | None = None  # [B, T, features]: vectors in place of some tokens.
     mm_positions: Tensor | None = None  # [B, T, 6], as in interface.Embedded.
     hidden_states: Tensor | None = None  # [B, T, features], from a pipeline's previous stage.
+    # [B, 2]: the block and the offset of the position before each row's first, for a draft head.
+    previous_slots: Tensor | None = None
+    draft_positions: Tensor | None = None  # [B, drafts]. Only a graph that drafts has them.
 
     @classmethod
     def of_prompt(cls, length: int) -> DecoderInputs:
@@ -45,7 +48,8 @@ class DecoderInputs(NamedTuple):
         at, zero = torch.arange(length)[None], torch.zeros(1, dtype=torch.long)
         slot_mapping = torch.stack([0 * at, at], 2)[None]
         made = cls(at + 1, at, zero, at, slot_mapping, zero[None])
-        return made._replace(state_indices=zero.expand(1, 2), query_lens=zero + length)
+        pair = zero.expand(1, 2)
+        return made._replace(state_indices=pair, query_lens=zero + length, previous_slots=pair)
 
     def by_name(self) -> dict[str, Tensor]:
         return {name: each for name, each in self._asdict().items() if each is not None}

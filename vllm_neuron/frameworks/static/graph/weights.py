@@ -10,12 +10,16 @@ from torch import Tensor
 
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.parallel import stage
-from vllm_neuron.model.weights import loader
+from vllm_neuron.model import draft_heads
+from vllm_neuron.model.weights import head_weights, loader
+from vllm_neuron.model.weights.lazy import Lazy
 
 
 def empty_model(spec: GraphSpec) -> Any:
     """Returns the model with its parameters on the meta device, and its buffers real."""
-    return loader.empty_model(spec.model, getattr(torch, spec.dtype))
+    model = loader.empty_model(spec.model, getattr(torch, spec.dtype))
+    with loader.parameters_on_meta():
+        return draft_heads.attached(model, spec.draft_head)
 
 
 def stream(
@@ -25,7 +29,7 @@ def stream(
 
     ``copied`` names the layers or the parameters that the caller will copy, and not keep.
     """
-    return loader.stream(model, spec.model, copied, stage.owns(spec))
+    return loader.stream(model, spec.model, copied, stage.owns(spec), _of_head(model, spec))
 
 
 def fill(model: Any, spec: GraphSpec) -> Any:
@@ -33,4 +37,12 @@ def fill(model: Any, spec: GraphSpec) -> Any:
 
     A pipeline's stage reads and keeps only its own layers.
     """
-    return stage.keep_own_layers(loader.fill(model, spec.model, stage.owns(spec)), spec)
+    loader.fill(model, spec.model, stage.owns(spec), _of_head(model, spec))
+    return stage.keep_own_layers(model, spec)
+
+
+def _of_head(model: Any, spec: GraphSpec) -> dict[str, Lazy]:
+    if not spec.draft_head:
+        return {}
+    tensors = head_weights.tensors(draft_heads.of(model), spec.draft_head, spec.model)
+    return {f"{draft_heads.NAME}.{name}": each for name, each in tensors.items()}

@@ -102,7 +102,7 @@ def _compiler_bytes(spec: GraphSpec, module: Any, tag: str, first_input: Tensor)
 def _flags(spec: GraphSpec, tag: str, has_experts: bool) -> str:
     flags, chosen = [_FLAGS], os.environ.get("NEURON_CC_FLAGS", "")
     is_left_to_us = not (cc_flags.LEVEL.search(chosen) or "--tensorizer-options" in chosen)
-    if is_left_to_us and support.is_tuned(spec) and tag.startswith(("decode", "verify")):
+    if is_left_to_us and support.is_tuned(spec) and tag.startswith(("decode", "verify", "draft")):
         flags.append(_DECODE_FLAGS)
     if spec.cache_dtype:
         flags.append(_FP8_FLAGS)
@@ -124,8 +124,20 @@ def load(spec: GraphSpec, folder: str) -> Device:
     plan, shards = core_weights.read(spec)
     graphs = NxDModel.load(str(Path(folder, _FILE)))
     graphs.set_weights(shards)
+    _add_missing_weights(graphs, shards)
     graphs.to_neuron()
     return device_for(_Compiled(graphs, spec.tp, "async" if is_async else "ranked"), spec, plan)
+
+
+def _add_missing_weights(graphs: Any, shards: list[dict[str, Tensor]]) -> None:
+    """Loads the weights that only other graphs than the first one read, such as a draft head's.
+
+    NxD loads the weights through a program that changes their layout, and describes only the first
+    graph's to it. The others keep their layout, but nothing says that this program passes them on.
+    """
+    if missing := shards[0].keys() - graphs.weights[0].keys():
+        rest = torch.ops.neuron._parallel_load([{n: each[n] for n in missing} for each in shards])
+        graphs.weights = [one | other for one, other in zip(graphs.weights, rest, strict=True)]
 
 
 class _Compiled:

@@ -34,7 +34,7 @@ from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
 from vllm_neuron.frameworks.static.memory import StaticEstimate
-from vllm_neuron.frameworks.static.runtime.outputs import HiddenOutput, Output
+from vllm_neuron.frameworks.static.runtime.outputs import DraftOutput, HiddenOutput, Output
 from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.sampling.types import ExactSampling
 
@@ -79,7 +79,7 @@ class StaticDevice(Device):
         is_async, self._has_head = support.is_tuned(spec), spec.is_last_stage
         self._queue = CallQueue(ASYNC_CALLS if is_async else 1)
         # In CPU mode nothing is compiled, and the smallest shape is the fastest.
-        graphs = [] if spec.cpu else shapes.graphs() + shapes.samplers()
+        graphs = [] if spec.cpu else shapes.graphs() + shapes.drafters() + shapes.samplers()
         self._choice = BucketChoice(map(Bucket._make, graphs))
         self._choice.measure(self._padding_call)
         self.capabilities = Capabilities(
@@ -93,6 +93,7 @@ class StaticDevice(Device):
             max_top_k=1,
             feeds_back_tokens=is_async,
             keeps_last_tokens=is_async,
+            has_draft_head=bool(spec.draft_head),
             has_exact_sampler=is_async,
             applies_masks=is_async,
             prefill_chunk=min(shapes.widths[-1], spec.paging.chunk)
@@ -102,11 +103,15 @@ class StaticDevice(Device):
 
     def submit(self, rows: list[Row]) -> Pending:
         shapes, inputs, calls = self._shapes, self._inputs, StepCalls(self._queue)
+        if rows and rows[0].mode is Mode.PROPOSE_DRAFTS:  # Such Rows come in a step of their own.
+            for graph, together in shapes.drafts(rows):
+                self._draft(graph, together, calls)
+            return partial(calls.results, rows)
         if not self._has_head:
             rows = [replace(row, outputs=Outputs.NOTHING) for row in rows]
         if inputs.sizes:
             exact_sampler.restart_counts(rows, self.runtime.states, inputs.sizes, self._queue.wait)
-        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows come in a step of their own.
+        if rows and rows[0].mode is Mode.SAMPLE:  # So do these.
             self._sample(rows, calls)
             return partial(calls.results, rows)
         if decodes := list(filter(self._is_decode, rows)):
@@ -207,6 +212,13 @@ class StaticDevice(Device):
             for position, snapshot in row.saves:
                 self._starts[states.of_snapshot(snapshot)] = range(position, position + 1)
 
+    def _draft(self, smallest: Graph, rows: Sequence[Row], calls: StepCalls) -> None:
+        chosen = self._choice.choose(Bucket(*smallest), *smallest[1:], rows[0].in_largest_graph)
+        graph = Graph(*chosen)
+        real, positions = len(rows) * graph.width, graph.batch * graph.width
+        self.graph_counts.count(graph.kind, graph.context_len, real, positions)
+        self._start(rows, calls, self._inputs(graph, rows))
+
     def _sample(self, rows: list[Row], calls: StepCalls) -> None:
         smallest = Bucket(*self._shapes.sampler(rows))
         width, is_largest = smallest.width, rows[0].in_largest_graph
@@ -224,8 +236,10 @@ class StaticDevice(Device):
         indices = {row.slot: index for index, row in enumerate(rows)}
         calls.start(rows, launch, lambda output, row: output.take(indices[row.slot], row))
 
-    def _launch(self, *inputs: Mapping[str, Tensor]) -> Output | HiddenOutput:
+    def _launch(self, *inputs: Mapping[str, Tensor]) -> Output | HiddenOutput | DraftOutput:
         tensors = self.runtime.run(*inputs)
+        if "draft_positions" in inputs[0]:
+            return DraftOutput(tensors)
         return Output(tensors, self._inputs.sizes) if self._has_head else HiddenOutput(tensors)
 
     def _padding_call(self, bucket: Bucket) -> Callable[[], object]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 
 from torch import Tensor
 
 from vllm_neuron.device.interface import Result, Row
 from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.static.graph.draft_head import NO_DRAFT
 from vllm_neuron.frameworks.static.graph.signature import DecoderOutputs
 from vllm_neuron.sampling.graph_format import Sizes, summary_of
 from vllm_neuron.sampling.types import Logits
@@ -66,6 +68,22 @@ class HiddenOutput:
 
     def take(self, index: int, row: Row) -> Result:
         return Result(hidden=self._hidden[index, : len(row.tokens)])
+
+
+class DraftOutput:
+    """The output of one call of a graph that drafts."""
+
+    def __init__(self, tensors: Sequence[Sequence[Tensor]]) -> None:
+        self._on_device = tensors[0][0]  # Every core has the same values.
+
+    @cached_property
+    def _drafts(self) -> Logits:
+        return self._on_device.cpu().numpy()
+
+    def take(self, index: int, row: Row) -> Result:
+        """The drafts end before the first that is no token, which a NaN is not either."""
+        tokens = takewhile(lambda each: each > NO_DRAFT, self._drafts[index].tolist())
+        return Result(list(map(int, tokens)))
 
 
 def _take_greedy(result: Result, logits: Logits) -> None:

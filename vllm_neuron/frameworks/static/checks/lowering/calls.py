@@ -93,6 +93,12 @@ def _of_decoder(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
             elif spec.snapshots:
                 rows[0].saves = [(rows[0].end, 0)]
             yield Call(graph.tag, inputs(graph, rows), rows)
+    for graph in GraphShapes(spec).drafters() * 2:  # These go on from what the others have cached.
+        rows = []
+        for slot in range(max(graph.batch - 1, 1)):
+            row = Row(slot, int(chance.integers(1, 9)), _tokens(spec, chance, 1), Outputs.TOKEN)
+            rows.append(_completed(row, made := made + 1, spec, inputs, graph, chance))
+        yield Call(graph.tag, inputs(graph, rows), rows)
 
 
 def _completed(
@@ -119,7 +125,7 @@ def _completed(
         places = text_positions(row.start, row.end, shift=number % 3)
         places[::2, IS_EMBEDDED] = 1
         row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + inputs.tower.deep_layers))
-    if inputs.sizes and graph.kind != "score":
+    if inputs.sizes and graph.kind not in ("score", "draft"):
         sampling = _SAMPLINGS[number % len(_SAMPLINGS)]
         if penalties := sampling.penalties:
             settled = _tokens(spec, chance, 1)

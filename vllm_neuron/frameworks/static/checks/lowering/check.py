@@ -49,7 +49,7 @@ def check(spec: GraphSpec) -> dict[str, Any]:
         if objection := support.why_unsupported(spec):
             raise UnsupportedError(f"It cannot run as static graphs: {objection}.")
         equivalence.require(spec)
-        if not spec.stages:
+        if not (spec.stages or spec.draft_head):  # A head names the target's layers by number.
             spec = replace(spec, model=with_few_layers(spec.model))
     graphs = tracing.lower(spec)
     problems = _unloaded_weights(spec, graphs)

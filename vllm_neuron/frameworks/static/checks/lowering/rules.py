@@ -22,7 +22,7 @@ _LACKING = """
     get-dimension-size complex real imag rng-bit-generator
 """.split()
 _MOVES = "reshape", "broadcast", "transpose", "convert"
-_DECODERS = "decode", "verify", "prefill", "score"
+_DECODERS = "decode", "verify", "prefill", "score", "draft"
 _LANES = 128
 _SMALL_PIECE, _MOST_SMALL_PIECES = 2048, 4096
 _LARGE_ROW = 1 << 16

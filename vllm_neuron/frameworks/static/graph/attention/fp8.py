@@ -22,6 +22,8 @@ def scales(checkpoint: Checkpoint, caches: Sequence[LayerCache]) -> Tensor:
     stored = cache_scales.for_the_chip(checkpoint)
 
     def of(cache: LayerCache) -> list[float]:
+        if cache.is_of_draft_head:
+            return [1.0, 1.0]
         owner = cache if cache.shares_with is None else caches[cache.shares_with]
         sides = "kk" if cache.kind == "latent" else "kv"
         return [stored.get((layer_of(owner.module) or 0, side), 1.0) for side in sides]

@@ -13,7 +13,8 @@ from torch import Tensor
 from vllm_neuron.frameworks.static.graph.attention import fp8
 from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout, Placement
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
-from vllm_neuron.sampling.graph_ops import split, with_slots_written
+from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
+from vllm_neuron.sampling.graph_ops import one_hot, split, with_slots_written
 
 
 class KVCache(torch.nn.Module):
@@ -81,6 +82,29 @@ class KVCache(torch.nn.Module):
             held = list(split(both, [each.shape[3] for each in held]))
         key, value = (each.reshape(len(table), -1, *each.shape[2:]) for each in held)
         return key.transpose(1, 2), value.transpose(1, 2)
+
+    def exchange_hidden(self, index: int, hidden: Tensor, inputs: DecoderInputs) -> Tensor:
+        """Stores hidden states [B, T, width], and returns [B, 1, width] from before each row.
+
+        Each core holds a share of the width. A row may follow one that the same call stores.
+        """
+        assert inputs.previous_slots is not None
+        ((name, (block_size, share), *_),) = self.layout.layers[index].placements
+        buffer, rows, cores = self.get_buffer(name), hidden.flatten(0, 1), self.cores
+        if is_split := share < hidden.shape[2]:
+            padded = torch.nn.functional.pad(rows, (0, share * cores.count - hidden.shape[2]))
+            is_own = one_hot(cores.rank()[0], cores.count)[:, None]
+            rows = torch.where(is_own, padded.unflatten(1, (-1, share)), 0).sum(1)
+        written, read = (
+            (each[..., 0] * block_size + each[..., 1]).flatten().long()
+            for each in (inputs.slot_mapping[0], inputs.previous_slots)
+        )
+        by_slot = buffer.view(-1, share)
+        by_slot = (by_slot.index_copy if self.is_traced else by_slot.index_copy_)(0, written, rows)
+        if self.is_traced:
+            setattr(self, name, by_slot.view(buffer.shape))
+        before = by_slot.index_select(0, read)[:, None]
+        return cores.join(before)[..., : hidden.shape[2]] if is_split else before
 
     def state_buffers(self, index: int, shape: tuple[int, ...], dtype: torch.dtype) -> list[str]:
         """``shape`` and ``dtype`` are the state's, which layer_caches.py learns from this call."""

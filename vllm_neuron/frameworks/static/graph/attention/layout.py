@@ -70,6 +70,9 @@ class CacheLayout:
                 layers.append(layers[cache.shares_with]._replace(cache=cache))
             elif cache.kind == "recurrent":
                 layers.append(placed_state(cache, index, pending_tokens))
+            elif cache.kind == "hidden":
+                states_of_block = Placement("hidden_states", (block_size, *cache.shapes[0]))
+                layers.append(PlacedLayer(cache, 0, False, (states_of_block,), 1))
             else:
                 own = [at for at, each in enumerate(groups) if each == cache.locality]
                 own = own or [groups.index(_FULL)]
@@ -99,7 +102,7 @@ class CacheLayout:
 
     @functools.cached_property
     def attending(self) -> list[PlacedLayer]:
-        return [each for each in self.layers if each.cache.kind != "recurrent"]
+        return [each for each in self.layers if each.cache.kind in ("attention", "latent")]
 
     @functools.cached_property
     def local_groups(self) -> list[int]:
@@ -123,7 +126,9 @@ class CacheLayout:
     @functools.cached_property
     def bytes_per_token(self) -> int:
         """What a core reads of each position in the layers that attend to a whole sequence."""
-        whole = (each for each in self.attending if not each.is_local)
+        whole = (
+            each for each in self.attending if not (each.is_local or each.cache.is_of_draft_head)
+        )
         return sum(each.cache.bytes_per_token // each.sharers for each in whole)
 
 
@@ -165,11 +170,15 @@ def _sharers(copies: int, block_size: int) -> int:
 
 
 def _shared_buffers(layers: Sequence[PlacedLayer]) -> dict[str, Placement]:
-    """Moves keys and values into the buffers of other groups, the largest first."""
+    """Moves keys and values into the buffers of other groups, the largest first.
+
+    A draft head shares none, so that its values can never reach the target's layers.
+    """
     wanted = {
         one.buffer: (one, layer.group, layer.cache.dtype)
         for layer in layers
-        for one in (layer.placements if layer.cache.kind != "recurrent" else ())
+        if layer.cache.kind != "recurrent" and not layer.cache.is_of_draft_head
+        for one in layer.placements
     }
     moved: dict[str, Placement] = {}
     # For each buffer, its values in a block, and how many of those each group has taken.

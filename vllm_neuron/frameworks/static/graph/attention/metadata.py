@@ -85,6 +85,25 @@ class MetadataBuilder:
             made["window_tables"], made["window_pages"] = lists
         return {name: torch.from_numpy(each) for name, each in made.items()}
 
+    def drafting(
+        self, rows: Sequence[CachedRow], batch: int, context_len: int
+    ) -> dict[str, Tensor]:
+        """A graph that drafts reads the pages before each row's start, and writes only padding."""
+        before = [CachedRow(row.start - 1, row.start, row.tables[:1]) for row in rows]
+        count = batch * -(-context_len // self._page)
+        tables, pages = self._pages(before, [0] * len(rows), [0], count)
+        made = {"slot_mapping": self._slot_mapping([], batch, 1), "block_table": tables[0]}
+        return {name: torch.from_numpy(each) for name, each in (made | {"pages": pages}).items()}
+
+    def previous_slots(self, rows: Sequence[CachedRow], batch: int) -> Tensor:
+        """Padding and a sequence's first Row get the scratch block's first position."""
+        slots = np.tile(np.array([self._scratch, 0], np.int32), (batch, 1))
+        for index, row in enumerate(rows):
+            if row.start:
+                at, offset = divmod(row.start - 1, self._block)
+                slots[index] = row.tables[0][at], offset
+        return torch.from_numpy(slots)
+
     def window_len(self, width: int) -> int:
         """Returns the most positions in the blocks that a row of that width sees in a window."""
         reach = max(each.size for each in self._localities) + width - 1

@@ -48,6 +48,16 @@ class PagedAttention:
         self, layer: PlacedLayer, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
         """Takes queries of [B, heads, T, size], and pages of [P, key heads, positions, size]."""
+        mixed, log_sums = self._over_cache(layer, scoring, query, key, value)
+        if scoring.sinks is not None:  # A sink counts once for a row, however many pages it has.
+            mixed = mixed * (log_sums - scoring.sinks.reshape(-1, 1, 1)).sigmoid()
+        # The query's own NaN was kept out of the list, and must still show in its row.
+        return (mixed + _poison(query)).to(value.dtype)
+
+    def _over_cache(
+        self, layer: PlacedLayer, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the results, and the logarithms of their softmaxes' sums as [B, heads, T, 1]."""
         batch, heads, width, _ = query.shape
         grouped = query.reshape(batch, key.shape[1], -1, query.shape[3])
         if layer.sharers > 1:
@@ -55,11 +65,7 @@ class PagedAttention:
         mixed, log_sums = _over_pages(grouped, key, value, *self._masks_of(layer), scoring)
         if layer.sharers > 1:
             mixed, log_sums = self._merged(mixed, log_sums, layer.sharers)
-        mixed, log_sums = (each.reshape(batch, heads, width, -1) for each in (mixed, log_sums))
-        if scoring.sinks is not None:  # A sink counts once for a row, however many pages it has.
-            mixed = mixed * (log_sums - scoring.sinks.reshape(-1, 1, 1)).sigmoid()
-        # The query's own NaN was kept out of the list, and must still show in its row.
-        return (mixed + _poison(query)).to(value.dtype)
+        return mixed.reshape(batch, heads, width, -1), log_sums.reshape(batch, heads, width, -1)
 
     def _masks_of(self, layer: PlacedLayer) -> tuple[Tensor, Tensor]:
         """Returns which pages each row has, as [B, P], and what each sees, as [P, T, positions]."""
@@ -78,6 +84,8 @@ class PagedAttention:
             offsets = torch.arange(width, device=pages.device, dtype=pages.dtype)
             queries = (first_queries[:, None] + offsets)[..., None]
             visible = layer.cache.locality.visible(queries, keys[:, None], queries)
+            if layer.cache.is_of_draft_head:  # No hidden state comes before position 0.
+                visible = visible & (keys[:, None] > 0)
             self._masks[kind] = one_hot(rows, batch).T, visible
         return self._masks[kind]
 
@@ -111,7 +119,7 @@ def _over_pages(
     of such small pieces are slow. Zero times NaN is NaN, so nothing but finite values enters them.
     """
     (batch, key_heads, group, _), pages = query.shape, len(key)
-    by_page = is_own.T.to(query.dtype) @ _finite(query).flatten(1)
+    by_page = is_own.T.to(query.dtype) @ finite(query).flatten(1)
     # The compiler has crashed on scores of four dimensions (NCC_INLA001), so heads become rows.
     scores = scoring.of(by_page.view(pages * key_heads, group, -1), key.flatten(0, 1)).float()
     visible = visible[:, None].expand(-1, key_heads * group // visible.shape[1], -1, -1)
@@ -121,7 +129,7 @@ def _over_pages(
     log_sums = (log_sums + _poison(mixed)).view(pages, -1).T[:, None]
     weights, log_sums = _softmax(torch.where(is_own, log_sums, _HIDDEN), -1)
     weights = torch.where(is_own, weights, 0.0).to(value.dtype)  # A padding row has no page.
-    mixed = weights @ _finite(mixed).view(pages, key_heads * group, -1).transpose(0, 1)
+    mixed = weights @ finite(mixed).view(pages, key_heads * group, -1).transpose(0, 1)
     mixed, log_sums = (
         each.transpose(0, 1).reshape(batch, key_heads, group, -1) for each in (mixed, log_sums)
     )
@@ -140,7 +148,7 @@ def _is_finite(values: Tensor) -> Tensor:
     return values.abs() <= torch.full_like(values, torch.finfo(values.dtype).max)
 
 
-def _finite(values: Tensor) -> Tensor:
+def finite(values: Tensor) -> Tensor:
     return torch.where(_is_finite(values), values, 0.0)
 
 

@@ -28,6 +28,8 @@ def attach(decoder: Any, tower: Tower) -> None:
 def _merged(index: int, _: Any, inputs: Any, states: Tensor) -> Tensor:
     """The first of a token's vectors replaces its embedding, and later ones are added to layers."""
     given, width = current.get().inputs, states.shape[2]
+    if given.draft_positions is not None:  # Drafts are text.
+        return states
     assert given.inputs_embeds is not None and given.mm_positions is not None
     vectors = given.inputs_embeds[..., index * width : (index + 1) * width]
     is_embedded = given.mm_positions[..., IS_EMBEDDED, None] > 0
