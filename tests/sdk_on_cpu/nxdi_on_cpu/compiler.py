@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import pickle
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,13 +75,17 @@ def trace(builder: Any, initialize_model_weights: bool = False, **_: Any) -> Pro
     program = _program(builder)
     runtime = Runtime(program)
     graphs = list(_traced(builder, runtime))
+    first, last = graphs[0].tag, graphs[-1].tag
+    if runtime.output_counts[first] != runtime.output_counts[last]:
+        raise RuntimeError(f"NxD traces a call of {last}, and packs its outputs as {first}'s")
     priority = [graph for graph in graphs if graph.is_priority]
     rest = [graph for graph in graphs if not graph.is_priority]
     if len(priority) > 1:
         tags = " and ".join(graph.tag for graph in priority)
         raise RuntimeError(f"{tags} would each choose a layout for the weights")
     for graph in priority:
-        program.relaid = _relaid(builder, runtime.parameters(graph.tag), model_builder)
+        weights = runtime.parameters(graph.tag), runtime.parameters(last)
+        program.relaid = _relaid(builder, *weights, model_builder)
         builder._mark_weight_in_priority_hlo(
             graph.traced.weight_name_to_idx.keys() - program.relaid
         )
@@ -151,13 +154,16 @@ def _traced(builder: Any, runtime: Runtime) -> Iterator[_Graph]:
             yield _Graph(tag, bucket, bucket == entry.priority_model_idx, folder, traced)
 
 
-def _relaid(builder: Any, parameters: dict[str, Any], library: Any) -> frozenset[str]:
-    """The weights that the compiler may lay out anew. SDK 2.25 exempts names, and not patterns."""
+def _relaid(
+    builder: Any, parameters: dict[str, Any], of_last: dict[str, Any], library: Any
+) -> frozenset[str]:
+    """The weights that the compiler may lay out anew.
+
+    SDK 2.25 exempts names. Later ones take patterns, and match them in the last graph alone.
+    """
     exempt = builder.weights_to_skip_layout_optimization
-    if not hasattr(library, "_check_weight_name_regex"):
-        exempt = [f"{re.escape(name)}$" for name in exempt]
+    if match := getattr(library, "_check_weight_name_regex", None):
+        exempt = match(exempt, of_last)
     return frozenset(
-        name
-        for name, each in parameters.items()
-        if each.dim() > 1 and not any(re.match(pattern, name) for pattern in exempt)
+        name for name, each in parameters.items() if each.dim() > 1 and name not in exempt
     )

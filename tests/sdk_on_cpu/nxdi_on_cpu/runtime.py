@@ -81,6 +81,7 @@ class Runtime:
         self.weights: list[dict[str, Tensor]] = []
         self.state: list[dict[str, Tensor]] = []  # KV cache and other aliased tensors
         self.last_graph: tuple[str, int] | None = None  # Tag and bucket index, for tests.
+        self.output_counts: dict[str, int] = {}  # Of the graphs that were traced, by tag.
         self._program = program
         self._queue = AsyncQueue()
         self._calls: Counter[int] = Counter()
@@ -126,6 +127,8 @@ class Runtime:
             with torch.no_grad(), XlaTypes(), ShapesOnly(), _autocast_anywhere():
                 outputs = module(*(each.to("meta") for each in example))
             _check_aliases(outputs, aliases)
+            count = 1 if isinstance(outputs, Tensor) else len(outputs)
+            self.output_counts[tag] = count - len(aliases)
             return this_rank.launched
 
         try:
@@ -141,10 +144,12 @@ class Runtime:
         self.weights = [{k: v.detach().clone() for k, v in c.items()} for c in checkpoints]
         self.state = [{} for _ in checkpoints]
         for graphs, weights, state in zip(self._ranks, self.weights, self.state, strict=True):
-            for graph in graphs.values():
+            for index, graph in enumerate(graphs.values()):
                 module, aliases = graph.get(0)
                 for name, param in list(module.named_parameters()):
                     if param in aliases:
+                        if index and name not in state:
+                            raise RuntimeError(f"NxD makes only the first graph's state: no {name}")
                         value = state.setdefault(name, torch.zeros_like(param, device="cpu"))
                     elif name in weights and not weights[name].is_meta:
                         value = weights[name]
@@ -181,6 +186,8 @@ class Runtime:
         tag, bucket, dtypes = self._program.routes[shapes]
         if [t.dtype for t in ranked[0]] != dtypes:
             raise TypeError(f"{tag} was compiled for {dtypes}, not {[t.dtype for t in ranked[0]]}")
+        if [shapes_of(each) for each in ranked] != [shapes] * len(self._ranks):
+            raise ValueError(f"{tag} needs inputs of the same shapes for each of its ranks")
         self.last_graph = tag, bucket
         faults.reached(f"graph {tag}")
         seed = self._seed(ranked[0][0])

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 PREFILL = "context_encoding_model"
+MASKS = "masked_sampling_model"  # The product's graphs that only sample.
 _SLOTS, _SAMPLING = 3, 4  # Positions among a graph's inputs.
 _IS_GREEDY, _PENALTIES = 2, slice(9, 12)  # Columns of the input of the product's exact sampler.
 _FAULTS = {
     "exact",
+    "masks",
     "tokens",
     "greedy",
     "logits",
@@ -41,6 +43,9 @@ def inputs(tag: str, given: Sequence[Tensor]) -> Sequence[Tensor]:
         raise RuntimeError("Failed to execute the model status=1004 message=Execution failed")
     if _fault() == "numerical" and tag != PREFILL:
         raise RuntimeError("Failed to execute the model status=1003 message=Numerical Error")
+    if tag == MASKS:
+        ids, settings, masks = given
+        return [ids, settings, masks.roll(1, -1) if _fault() == "masks" else masks]
     sampling = given[_SAMPLING].clone()
     if _fault() == "greedy" and sampling.shape[1] == 3:  # NxDI's top-k, top-p and temperature.
         sampling.fill_(1)
@@ -59,7 +64,7 @@ def outputs(tag: str, config: Any, given: Sequence[Tensor], made: list[Tensor]) 
     logits = next((each for each in made if each.is_floating_point()), None)
     if fault == "tokens" and tokens is not None:
         tokens.copy_((tokens + 1) % size)
-    if tag == PREFILL:
+    if tag in (PREFILL, MASKS):
         return made
     if fault == "nan" and logits is not None:
         logits.fill_(torch.nan)

@@ -16,6 +16,7 @@ from neuronx_distributed.trace import model_builder
 
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.compiler import cache, cc_flags, host_memory, nxd_pool
+from vllm_neuron.frameworks.nxdi.support import MASK_GRAPHS
 
 
 def compile_model(model: Any, spec: GraphSpec, folder: Path, work: Path) -> None:
@@ -32,6 +33,8 @@ def compile_model(model: Any, spec: GraphSpec, folder: Path, work: Path) -> None
     def describe(tag: str, bucket: int, work_dir: Path, **_: Any) -> tuple[str, int, Path, int]:
         ids, mask, *_others = model.get_builder().model_collection[tag].example_inputs[bucket]
         memory = host_memory.for_text(spec, ids.numel(), max(ids.shape[-1], mask.shape[-1]))
+        if tag == MASK_GRAPHS:
+            memory = host_memory.for_weights(0, ids.numel())
         return tag, bucket, work_dir, memory
 
     with (

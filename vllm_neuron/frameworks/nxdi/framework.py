@@ -31,7 +31,7 @@ from vllm_neuron.frameworks.nxdi import (
     support,
 )
 from vllm_neuron.frameworks.nxdi.memory import NxdiEstimate
-from vllm_neuron.frameworks.protocol import Description, Framework, QuantizedCheckpoint
+from vllm_neuron.frameworks.protocol import Description, Framework, OwnFallback, QuantizedCheckpoint
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.frameworks.runtime import speculative
 from vllm_neuron.model.architecture import meta_model
@@ -48,6 +48,16 @@ _QUANTIZING = "quantization_type", "quantization_dtype", "modules_to_not_convert
 
 
 class Nxdi(Framework):
+    own_fallbacks = (
+        OwnFallback(
+            support.HOST_MASKS,
+            "The host samples requests with a grammar or other limits on their tokens, so their "
+            "steps do not overlap.",
+            support.applies_masks,
+            cures=(support.MASK_GRAPHS,),
+        ),
+    )
+
     def why_unsupported(self, spec: GraphSpec) -> str | None:
         return support.why_unsupported(spec)
 

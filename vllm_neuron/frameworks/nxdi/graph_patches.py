@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from neuronx_distributed.parallel_layers.mappings import _gather_along_dim
@@ -20,7 +20,7 @@ from torch import Tensor
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import support
 from vllm_neuron.frameworks.nxdi.paged_buckets import prefill_pairs
-from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.runtime import exact_sampler, kept_logits
 from vllm_neuron.sampling import in_graph
 from vllm_neuron.sampling.graph_format import Sizes
 
@@ -37,7 +37,7 @@ def sampler_sizes(spec: GraphSpec) -> Sizes | None:
 class Wrapper(ModelWrapper):
     def __init__(self, spec: GraphSpec, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._sizes = sampler_sizes(spec)
+        self._spec, self._sizes = spec, sampler_sizes(spec)
         self.masks_prefix = bool(spec.paging and support.has_additions(spec))
         self._is_paged_prefill = self.masks_prefix and self.neuron_config.is_prefill_stage
         if self._is_paged_prefill:
@@ -52,7 +52,7 @@ class Wrapper(ModelWrapper):
 
     def get_model_instance(self) -> Any:
         return _Instance(
-            self._sizes, self.masks_prefix, self.model_cls, self.config, **self.model_init_kwargs
+            self._spec, self.masks_prefix, self.model_cls, self.config, **self.model_init_kwargs
         )
 
     def pad_inputs(self, *inputs: Any, **options: Any) -> Any:
@@ -62,10 +62,11 @@ class Wrapper(ModelWrapper):
 
 class _Instance(DecoderModelInstance):
     def __init__(
-        self, sizes: Sizes | None, masks_prefix: bool, *arguments: Any, **options: Any
+        self, spec: GraphSpec, masks_prefix: bool, *arguments: Any, **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
-        self._sizes, self._masks_prefix = sizes, masks_prefix
+        self._spec, self._masks_prefix = spec, masks_prefix
+        self._has_sampler = support.has_exact_sampler(spec)
         config = self.neuron_config
         self._lacks_logits = config.on_device_sampling_config and not config.output_logits
 
@@ -75,15 +76,15 @@ class _Instance(DecoderModelInstance):
             for layer in self.module.modules():
                 if shipped := getattr(layer, "perform_prefix_prefill", None):
                     layer.perform_prefix_prefill = partial(_attend_after_prefix, layer, shipped)
-        if self._sizes:
-            self.module.exact_sampler = _Sampler(self.module, self._sizes)
+        if self._has_sampler:
+            self.module.exact_sampler = _ModelSampler(self.module, self._spec)
         elif self._lacks_logits:
             self.module.first_logits = _FirstLogits(self.module)
 
     def get(self, bucket_rank: int | None, **options: Any) -> tuple[Any, dict[Tensor, int]]:
         """Returns the module, and for each tensor of its state the output that replaces it."""
         module, aliases = super().get(bucket_rank, **options)
-        if self._sizes:
+        if self._has_sampler:
             aliases = self.input_output_aliases = module.exact_sampler.join(aliases)
         elif self._lacks_logits:
             aliases = self.input_output_aliases = {each: at + 1 for each, at in aliases.items()}
@@ -112,34 +113,72 @@ class _FirstLogits:
         return [outputs[0], logits, *outputs[1:]]
 
 
-class _Call(NamedTuple):
-    logits: Tensor
-    sampled: in_graph.Sampled
+class Sampler(torch.nn.Module):
+    """The exact sampler with its state. NxD takes a parameter for state if an output replaces it."""
+
+    def __init__(self, spec: GraphSpec, group: Any, width: int | None = None) -> None:
+        """``group`` has the cores that share the vocabulary. If it is None, ``width`` is needed."""
+        super().__init__()
+        sizes = sampler_sizes(spec)
+        assert sizes
+        self.sizes, self._group = sizes, group
+        self._cores: int = group.size() if group else 1
+        width = width or -(-sizes.vocabulary // self._cores)
+        state = in_graph.State.zeros(sizes, width)._asdict()
+        self._keeps_logits = support.applies_masks(spec)
+        if self._keeps_logits:
+            state["logits"] = kept_logits.zeros(sizes, spec.lookahead + 1, width)
+        for name, tensor in state.items():
+            self.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+
+    def aliases(self, first: int) -> dict[Tensor, int]:
+        """Returns the output that replaces each tensor of the state, from output ``first`` on."""
+        return {tensor: index for index, tensor in enumerate(self.parameters(), first)}
+
+    def forward(
+        self,
+        logits: Tensor,
+        ids: Tensor,
+        settings: Tensor,
+        rank: Tensor,
+        masks: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Returns the tokens, their summary, and the new state."""
+        # With expert parallelism, several groups of cores each hold the whole vocabulary.
+        shard = in_graph.Shard(rank % self._cores, self._gather)
+        sampled = in_graph.sample(logits, ids, settings, self._state(), shard, self.sizes, masks)
+        state = list(sampled.state)
+        if self._keeps_logits:
+            state.append(kept_logits.written(self.logits, logits, settings, self.sizes))
+        return sampled.tokens, sampled.summary, state
+
+    def _state(self) -> in_graph.State:
+        return in_graph.State(self.counts, self.last_tokens)
+
+    def _gather(self, values: Tensor) -> Any:
+        if self._cores == 1:
+            return values
+        return _gather_along_dim(values, 1, process_group=self._group)
 
 
-class _Sampler(torch.nn.Module):
-    """Holds the exact sampler's state, and puts the sampler in the place of NxDI's.
+class _ModelSampler(Sampler):
+    """Puts the exact sampler in the place of NxDI's.
 
     The graph's outputs become: NxDI's own results, this core's logits unless those results have the
     whole logits, the sampler's summary, NxDI's state, and the sampler's state.
     """
 
-    def __init__(self, graph: Any, sizes: Sizes) -> None:
-        super().__init__()
+    def __init__(self, graph: Any, spec: GraphSpec) -> None:
         model = getattr(graph, "target_model", graph)  # A fused graph's draft model stays greedy.
         head = model.lm_head
-        self._sizes = sizes
-        self._group = None if head.gather_output else head.tensor_parallel_group
-        self._cores = self._group.size() if self._group else 1
+        if head.gather_output:
+            super().__init__(spec, None, head.output_size)
+        else:
+            super().__init__(spec, head.tensor_parallel_group)
         self._adds_logits = not graph.neuron_config.output_logits
-        width = -(-sizes.vocabulary // self._cores) if self._group else head.output_size
-        self.counts, self.last_tokens = (
-            torch.nn.Parameter(each, requires_grad=False)
-            for each in in_graph.State.zeros(sizes, width)
-        )
         self._results = 0  # How many of NxDI's outputs come before its state.
         self._ids: Tensor
-        self._call: _Call
+        self._call: tuple[Tensor, Tensor, list[Tensor]]
         model._sample_on_device = partial(self._sample, model)
         model.register_forward_pre_hook(self._feed_back)
         graph.register_forward_hook(self._add_outputs)
@@ -148,11 +187,7 @@ class _Sampler(torch.nn.Module):
         """Returns NxDI's aliases of its state, moved past our outputs, and those of our own."""
         self._results = min(aliases.values())
         moved = {state: index + 1 + self._adds_logits for state, index in aliases.items()}
-        end = max(moved.values()) + 1
-        return moved | {self.counts: end, self.last_tokens: end + 1}
-
-    def _state(self) -> in_graph.State:
-        return in_graph.State(self.counts, self.last_tokens)
+        return moved | self.aliases(max(moved.values()) + 1)
 
     def _feed_back(self, _: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         self._ids = in_graph.fed_back(inputs[_IDS], inputs[_SETTINGS], self._state())
@@ -161,20 +196,14 @@ class _Sampler(torch.nn.Module):
     def _sample(
         self, model: Any, logits: Tensor, settings: Tensor, is_wide: bool, _: bool
     ) -> Tensor:
-        # With expert parallelism, several groups of cores each hold the whole vocabulary.
-        index = model.rank_util.get_rank() % self._cores
-        shard = in_graph.Shard(index, self._gather)
-        sampled = in_graph.sample(logits, self._ids, settings, self._state(), shard, self._sizes)
-        self._call = _Call(logits, sampled)
-        return sampled.tokens if is_wide else sampled.tokens[:, 0]
-
-    def _gather(self, values: Tensor) -> Any:
-        if self._cores == 1:
-            return values
-        return _gather_along_dim(values, 1, process_group=self._group)
+        tokens, summary, state = self.forward(
+            logits, self._ids, settings, model.rank_util.get_rank()
+        )
+        self._call = logits, summary, state
+        return tokens if is_wide else tokens[:, 0]
 
     def _add_outputs(self, _: Any, inputs: Any, outputs: list[Tensor]) -> list[Tensor]:
-        logits, (_, summary, state) = self._call
+        logits, summary, state = self._call
         del self._call, self._ids
         added = [logits, summary] if self._adds_logits else [summary]
         return [*outputs[: self._results], *added, *outputs[self._results :], *state]

@@ -20,7 +20,7 @@ from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import GraphError
 from vllm_neuron.frameworks.compiler import cc_flags
-from vllm_neuron.frameworks.nxdi import compiling, fp8_cache, support, warm_up, weights
+from vllm_neuron.frameworks.nxdi import compiling, fp8_cache, masking, support, warm_up, weights
 from vllm_neuron.frameworks.nxdi.config import inference_config, model_class
 from vllm_neuron.frameworks.nxdi.contiguous import ContiguousGraphs
 from vllm_neuron.frameworks.nxdi.fused import FusedGraphs, fused_config
@@ -80,6 +80,8 @@ def _create(spec: GraphSpec) -> Any:
         # change it. This release can exempt weights only by the tracer's internal names, so we give
         # no graph priority, and all weights keep their layout.
         model.token_generation_model.priority_model_idx = None
+    if support.applies_masks(spec):
+        masking.add_to(model, spec)
     return model
 
 

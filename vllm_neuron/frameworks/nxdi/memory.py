@@ -15,6 +15,7 @@ from vllm_neuron.frameworks.memory.aws_libraries import (
 from vllm_neuron.frameworks.memory.estimate import sampler_state_bytes
 from vllm_neuron.frameworks.nxdi import fp8_cache, support
 from vllm_neuron.frameworks.nxdi.paged_buckets import paged_buckets, prefill_pairs
+from vllm_neuron.frameworks.runtime import mask_graphs
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.model.architecture import ModelDims, itemsize
 from vllm_neuron.model.checkpoint import Checkpoint
@@ -42,11 +43,13 @@ class NxdiEstimate(LibraryEstimate):
         return self._adapter_tables + part.slots * self._adapter_copy
 
     def buffers(self, part: GraphSpec) -> int:
-        """EAGLE keeps the target's last hidden states, and the exact sampler its counts."""
+        """EAGLE keeps the target's last hidden states, and the exact sampler its counts and logits."""
         states = (part.slots + 1) * part.verify_width * self._states
         has_sampler = self._is_target and support.has_exact_sampler(part)
-        counts = sampler_state_bytes(part, share(self.vocabulary, part.tp)) if has_sampler else 0
-        return states * self.hidden * itemsize(part.dtype) + counts
+        width = share(self.vocabulary, part.tp)
+        counts = sampler_state_bytes(part, width) if has_sampler else 0
+        logits = mask_graphs.kept_bytes(part, width) if support.applies_masks(part) else 0
+        return states * self.hidden * itemsize(part.dtype) + counts + logits
 
     def slot_cache_positions(self, part: GraphSpec) -> int:
         groups = part.overrides.get("attention_dp_degree", 1)

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from vllm_neuron.device.buckets import at_or_below, fit
-from vllm_neuron.device.interface import Device, Outputs, Pending, Result, Row
+from vllm_neuron.device.interface import Device, Mode, Outputs, Pending, Result, Row
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.nxdi import support, warm_up
 from vllm_neuron.frameworks.nxdi.calls import Output, padded
@@ -52,6 +52,8 @@ class PagedDevice(Loaded, Device):
 
     def submit(self, rows: list[Row]) -> Pending:
         self.prepare(rows)
+        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows come in a step of their own.
+            return self.sample(rows)
         step = StepCalls(self.queue)
         if decodes := [row for row in rows if not row.is_prefill]:
             step.start(decodes, partial(self._decode, decodes), _take_by_slot)

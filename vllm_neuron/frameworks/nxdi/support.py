@@ -15,6 +15,8 @@ from vllm_neuron.model.config import load_config, with_classic_rope
 from vllm_neuron.model.layers import configured_locality
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
+MASK_GRAPHS = "masked_sampling_model"  # NxD's name for the graphs of masking.py.
+HOST_MASKS = "host masks"  # The step of the fallback chain that does without them.
 _MAIN_RELEASE = (0, 8)
 _Config = dict[str, Any]  # config.json, as ``_settings`` returns it.
 
@@ -215,6 +217,17 @@ def has_additions(spec: GraphSpec) -> bool:
 
 def has_exact_sampler(spec: GraphSpec) -> bool:
     return has_additions(spec) and _wants_exact_sampler(spec)
+
+
+def applies_masks(spec: GraphSpec) -> bool:
+    """Whether this part keeps its logits on the device, and has graphs that sample them under masks.
+
+    They keep steps overlapping, which needs asynchronous calls, and which neither a fused graph nor
+    the vLLM of releases before 0.8 does.
+    """
+    may_overlap = spec.overrides.get("async_mode", True) and not spec.is_fused
+    is_wanted = may_overlap and release() >= (0, 8) and HOST_MASKS not in spec.fallbacks
+    return bool(is_wanted and has_exact_sampler(spec))
 
 
 def _wants_exact_sampler(spec: GraphSpec) -> bool:

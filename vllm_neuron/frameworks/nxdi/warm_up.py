@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from vllm_neuron.errors import GraphError
+from vllm_neuron.frameworks.nxdi import masking
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ def bucket_choice(model: Any) -> BucketChoice:
 
 def buckets_of(graph: Any) -> list[Bucket]:
     """Returns the buckets of one of NxDI's wrappers of graphs, in NxDI's order."""
+    if isinstance(graph, masking.Wrapper):
+        return graph.buckets
     config = graph.neuron_config
     if graph.tag != _PREFILL:
         # A paged graph's buckets are pairs, of which the context length is the second.

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -64,6 +64,12 @@ class Graphs(Protocol):
     def close(self) -> None: ...
 
 
+@runtime_checkable
+class _AppliesMasks(Protocol):
+    def sample(self, rows: list[Row]) -> Pending:
+        """Runs Rows of Mode.SAMPLE."""
+
+
 class FixedBatchDevice(Device):
     """Turns any list of Rows into prefills of one sequence and decodes of the whole batch."""
 
@@ -81,6 +87,9 @@ class FixedBatchDevice(Device):
 
     def submit(self, rows: list[Row]) -> Pending:
         self._graphs.prepare(rows)
+        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows come in a step of their own.
+            assert isinstance(self._graphs, _AppliesMasks)
+            return self._graphs.sample(rows)
         parts = StepCalls(self._graphs.queue)
         self._extend([row for row in rows if row.start], parts)
         for row in rows:
@@ -116,9 +125,7 @@ class FixedBatchDevice(Device):
                 batch = long_rows[:1]
             else:
                 batch = [row for row in rows if len(row.tokens) > 1 or not _needs_top_k(row)]
-            # If a Row samples only its last token, and not greedily, that token is held back. The
-            # exact sampler expects it to come first, and a library's is greedy in the verify graph.
-            calls = [split(r, min(width, max(len(r.tokens) - _is_random(r), 1))) for r in batch]
+            calls = [split(r, min(width, max(len(r.tokens) - _holds_back(r), 1))) for r in batch]
             self._decode([head for head, _ in calls], width, parts)
             served = {row.slot for row in batch}
             rows = [row for row in rows if row.slot not in served]
@@ -167,6 +174,15 @@ class FixedBatchDevice(Device):
 def _is_random(row: Row) -> bool:
     """Whether the Row asks for a token that is sampled at random, and not greedily."""
     return row.outputs.tokens and not row.outputs.every_position and row.sampling != GREEDY
+
+
+def _holds_back(row: Row) -> bool:
+    """Whether the Row's last token must come first in a call.
+
+    That is where the exact sampler expects a lone position that it draws for or keeps, and a
+    library's sampler is greedy in the verify graph.
+    """
+    return _is_random(row) or row.outputs == Outputs.KEPT
 
 
 def _needs_top_k(row: Row) -> bool:
