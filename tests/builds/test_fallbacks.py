@@ -23,6 +23,7 @@ from vllm_neuron.device.spec import (
     Speculation,
 )
 from vllm_neuron.engine.startup import StartError, Startup
+from vllm_neuron.frameworks.nxdi.support import HOST_MASKS, MASK_GRAPHS
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
 
@@ -79,10 +80,16 @@ def paged(llama):
     ("variable", "fault", "steps"),
     [
         ("COMPILE_FAILS", "paged", [SLOT_CACHE]),
-        ("COMPILE_FAILS", "exact", [PLAIN_GRAPHS]),
+        ("COMPILE_FAILS", f"{MASK_GRAPHS}:70", [HOST_MASKS]),
+        ("COMPILE_FAILS", "exact", [HOST_MASKS, PLAIN_GRAPHS]),
         # The code names the remedy, so the paged cache stays.
-        ("COMPILE_FAILS", "exact,sampler", [PLAIN_GRAPHS, HOST_SAMPLING]),
-        ("COMPILE_FAILS", "nxdi", [PLAIN_GRAPHS, SLOT_CACHE, HOST_SAMPLING, OTHER_FRAMEWORK]),
+        ("COMPILE_FAILS", "exact,sampler", [HOST_MASKS, PLAIN_GRAPHS, HOST_SAMPLING]),
+        (
+            "COMPILE_FAILS",
+            "nxdi",
+            [HOST_MASKS, PLAIN_GRAPHS, SLOT_CACHE, HOST_SAMPLING, OTHER_FRAMEWORK],
+        ),
+        pytest.param("WRONG", "masks-raises", [HOST_MASKS], marks=pytest.mark.slow),
         ("WRONG", "exact", [PLAIN_GRAPHS]),
         ("WRONG", "tokens", [PLAIN_GRAPHS, HOST_SAMPLING]),
         ("WRONG", "paged-logits", [PLAIN_GRAPHS, SLOT_CACHE]),
@@ -102,7 +109,8 @@ def test_a_start_falls_back_and_the_next_compiles_nothing(
     assert (machine.capabilities.max_top_k == 0) == (steps[-1] == HOST_SAMPLING)
     has_ours = PLAIN_GRAPHS not in steps or OTHER_FRAMEWORK in steps
     assert machine.capabilities.has_exact_sampler == has_ours
-    assert ("The host samples" in log.text) == (HOST_SAMPLING in steps)
+    assert machine.capabilities.applies_masks == (has_ours and steps != [HOST_MASKS])
+    assert ("The host samples, so" in log.text) == (HOST_SAMPLING in steps)
     assert machine.serve(paged, llama, may_compile=False) == steps
     assert (machine.compiled, machine.spec) == (0, first)
 
@@ -131,8 +139,8 @@ def test_all_three_crashes_reach_another_machine_through_the_shared_cache(machin
     with machine.startup(spec, {}, shared=shared) as startup:
         startup.compile()
     steps = [each.step for each in startup.report.fallbacks]
-    assert sorted(steps) == sorted([PLAIN_GRAPHS, SLOT_CACHE, NO_ATTENTION_KERNEL, HOST_SAMPLING])
-    assert machine.compiled <= 4 * 2 + 7  # Each doomed build costs a graph of each kind at most.
+    assert {*steps} == {HOST_MASKS, PLAIN_GRAPHS, SLOT_CACHE, NO_ATTENTION_KERNEL, HOST_SAMPLING}
+    assert machine.compiled <= 5 * 2 + 7  # Each doomed build costs a graph of each kind at most.
     elsewhere = machine.folder / "elsewhere"
     assert machine.serve(spec, model, cache=elsewhere, shared=shared, may_compile=False) == steps
     assert machine.serve(spec, model, cache=elsewhere, may_compile=False) == steps
@@ -144,9 +152,10 @@ def test_all_three_crashes_reach_another_machine_through_the_shared_cache(machin
 def test_a_named_folder_gets_the_build_that_worked_and_serves_alone(machine, llama):
     spec, named = make_spec(NXDI, llama, max_len=64), machine.folder / "named"
     machine.set("SDK_ON_CPU_COMPILE_FAILS", "exact,sampler")
-    assert machine.serve(spec, llama, artifacts=named) == [PLAIN_GRAPHS, HOST_SAMPLING]
+    steps = [HOST_MASKS, PLAIN_GRAPHS, HOST_SAMPLING]
+    assert machine.serve(spec, llama, artifacts=named) == steps
     empty = machine.folder / "empty"
-    assert machine.serve(spec, llama, artifacts=named, cache=empty) == [PLAIN_GRAPHS, HOST_SAMPLING]
+    assert machine.serve(spec, llama, artifacts=named, cache=empty) == steps
     assert machine.compiled == 0
     machine.set("SDK_ON_CPU_WRONG", "logits")
     with pytest.raises(StartError, match=r"disagree by.*NEURON_COMPILED_ARTIFACTS"):
@@ -219,10 +228,12 @@ def test_wrong_logits_never_serve(machine, llama, fault, cause):
         machine.serve(make_spec(NXDI, llama, max_len=64), llama)
 
 
-@pytest.mark.parametrize(("fault", "step"), [("paged", SLOT_CACHE), ("exact", PLAIN_GRAPHS)])
-def test_a_remembered_failure_can_be_tried_again(machine, paged, llama, fault, step):
+@pytest.mark.parametrize(
+    ("fault", "steps"), [("paged", [SLOT_CACHE]), ("exact", [HOST_MASKS, PLAIN_GRAPHS])]
+)
+def test_a_remembered_failure_can_be_tried_again(machine, paged, llama, fault, steps):
     machine.set("SDK_ON_CPU_COMPILE_FAILS", fault)
-    assert machine.serve(paged, llama) == [step]
+    assert machine.serve(paged, llama) == steps
     machine.set("VLLM_NEURON_FALLBACKS", "0")
     with pytest.raises(StartError, match="VLLM_NEURON_FALLBACKS=0"):
         machine.serve(paged, llama)

@@ -36,9 +36,12 @@ class OwnFallback(NamedTuple):
     step: str  # The name that the compile cache and the reports store.
     cost: str  # A sentence that tells the user what is given up.
     applies: Callable[[GraphSpec], bool]  # Whether it would change this part's graphs.
-    # It is tried first after a failure that names one of these compiler codes. It is also tried,
-    # before the usual steps, after any failure that no step is known to cure.
-    cures: tuple[str, ...] = ()
+    cures: tuple[
+        str, ...
+    ] = ()  # It is tried first if a failure names one of these codes or graphs.
+    # It is also tried, before the usual steps, after a failure at one of these stages that no step
+    # is known to cure.
+    stages: tuple[str, ...] = "compile", "load", "check"
     changes: str = "graphs"  # The line of the start-up summary that it changes, such as "cache".
 
 

@@ -233,7 +233,7 @@ class FallbackChain:
         elif known and (aimed := [step for step in known.steps if step in steps]):
             return cures + aimed  # The other steps would fail in the same way.
         elif failure.graph != "sampler":
-            steps = [each.step for each in own] + steps
+            steps = [each.step for each in own if failure.stage in each.stages] + steps
         return list(dict.fromkeys(cures + first + steps))
 
     def _own_step(self, spec: Spec, own: OwnFallback, failure: Failure) -> tuple[Spec, Fallback]:

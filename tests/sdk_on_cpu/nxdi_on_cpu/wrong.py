@@ -16,6 +16,7 @@ _IS_GREEDY, _PENALTIES = 2, slice(9, 12)  # Columns of the input of the product'
 _FAULTS = {
     "exact",
     "masks",
+    "masks-raises",
     "tokens",
     "greedy",
     "logits",
@@ -39,13 +40,13 @@ def _fault() -> str:
 
 
 def inputs(tag: str, given: Sequence[Tensor]) -> Sequence[Tensor]:
-    if _fault() == "raises" and tag != PREFILL:
+    if _fault() == ("masks-raises" if tag == MASKS else "raises") and tag != PREFILL:
         raise RuntimeError("Failed to execute the model status=1004 message=Execution failed")
-    if _fault() == "numerical" and tag != PREFILL:
-        raise RuntimeError("Failed to execute the model status=1003 message=Numerical Error")
     if tag == MASKS:
         ids, settings, masks = given
         return [ids, settings, masks.roll(1, -1) if _fault() == "masks" else masks]
+    if _fault() == "numerical" and tag != PREFILL:
+        raise RuntimeError("Failed to execute the model status=1003 message=Numerical Error")
     sampling = given[_SAMPLING].clone()
     if _fault() == "greedy" and sampling.shape[1] == 3:  # NxDI's top-k, top-p and temperature.
         sampling.fill_(1)

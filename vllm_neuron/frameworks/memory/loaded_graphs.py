@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from vllm_neuron.frameworks.runtime import mask_graphs
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 
 LOAD_LIMIT = int(15.9 * 2**30)  # A load failed when the core's total reached this.
@@ -85,6 +86,8 @@ class Layers:
 
     def instructions(self, graph: Bucket) -> int:
         tokens = graph.batch * graph.width
+        if graph.kind == mask_graphs.KIND:  # It has no layer. We take its sampler for a dense one.
+            return _DENSE[0] + _DENSE[1] * tokens
         kinds = (self.dense, _DENSE), (self.with_experts, _WITH_EXPERTS)
         instructions = sum(count * (fixed + each * tokens) for count, (fixed, each) in kinds)
         for read in self.reads:

@@ -33,7 +33,7 @@ from vllm_neuron.frameworks.nxdi import (
 from vllm_neuron.frameworks.nxdi.memory import NxdiEstimate
 from vllm_neuron.frameworks.protocol import Description, Framework, OwnFallback, QuantizedCheckpoint
 from vllm_neuron.frameworks.registry import NXDI
-from vllm_neuron.frameworks.runtime import speculative
+from vllm_neuron.frameworks.runtime import mask_graphs, speculative
 from vllm_neuron.model.architecture import meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights.decoder_weights import headers
@@ -54,7 +54,8 @@ class Nxdi(Framework):
             "The host samples requests with a grammar or other limits on their tokens, so their "
             "steps do not overlap.",
             support.applies_masks,
-            cures=(support.MASK_GRAPHS,),
+            cures=(support.MASK_GRAPHS, f"The graph {mask_graphs.KIND} "),
+            stages=("compile", "load"),  # These graphs cannot make the model's logits wrong.
         ),
     )
 

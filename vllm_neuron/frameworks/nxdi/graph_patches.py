@@ -114,7 +114,11 @@ class _FirstLogits:
 
 
 class Sampler(torch.nn.Module):
-    """The exact sampler with its state. NxD takes a parameter for state if an output replaces it."""
+    """The exact sampler. Its state is in parameters, each of which an output replaces."""
+
+    counts: Tensor
+    last_tokens: Tensor
+    logits: Tensor  # It is there only if other graphs apply masks.
 
     def __init__(self, spec: GraphSpec, group: Any, width: int | None = None) -> None:
         """``group`` has the cores that share the vocabulary. If it is None, ``width`` is needed."""

@@ -1,7 +1,7 @@
 """Adds graphs to an NxDI model that only sample, under masks, from the logits that it has kept.
 
 NxD chooses a graph by the shapes of its inputs, and binds state and weights to it by their names.
-So these graphs hold no layer of the model, and share the sampler's state by giving it the same name.
+So these graphs hold no layer of the model, and share the sampler's state by its name alone.
 """
 
 from __future__ import annotations

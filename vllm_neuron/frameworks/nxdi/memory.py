@@ -43,13 +43,17 @@ class NxdiEstimate(LibraryEstimate):
         return self._adapter_tables + part.slots * self._adapter_copy
 
     def buffers(self, part: GraphSpec) -> int:
-        """EAGLE keeps the target's last hidden states, and the exact sampler its counts and logits."""
+        """EAGLE keeps the target's last hidden states, and the exact sampler counts and logits."""
         states = (part.slots + 1) * part.verify_width * self._states
         has_sampler = self._is_target and support.has_exact_sampler(part)
         width = share(self.vocabulary, part.tp)
         counts = sampler_state_bytes(part, width) if has_sampler else 0
         logits = mask_graphs.kept_bytes(part, width) if support.applies_masks(part) else 0
         return states * self.hidden * itemsize(part.dtype) + counts + logits
+
+    def graphs(self, part: GraphSpec) -> list[Bucket]:
+        samplers = mask_graphs.buckets(part) if support.applies_masks(part) else []
+        return super().graphs(part) + samplers
 
     def slot_cache_positions(self, part: GraphSpec) -> int:
         groups = part.overrides.get("attention_dp_degree", 1)

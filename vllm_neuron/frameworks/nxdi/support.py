@@ -220,10 +220,10 @@ def has_exact_sampler(spec: GraphSpec) -> bool:
 
 
 def applies_masks(spec: GraphSpec) -> bool:
-    """Whether this part keeps its logits on the device, and has graphs that sample them under masks.
+    """Whether this part keeps its logits on the device, for graphs that sample them under masks.
 
-    They keep steps overlapping, which needs asynchronous calls, and which neither a fused graph nor
-    the vLLM of releases before 0.8 does.
+    Their purpose is to let steps overlap. Steps never do with synchronous calls, in a fused graph,
+    or on the vLLM that goes with releases before 0.8.
     """
     may_overlap = spec.overrides.get("async_mode", True) and not spec.is_fused
     is_wanted = may_overlap and release() >= (0, 8) and HOST_MASKS not in spec.fallbacks
