@@ -110,7 +110,7 @@ def test_a_start_falls_back_and_the_next_compiles_nothing(
     has_ours = PLAIN_GRAPHS not in steps or OTHER_FRAMEWORK in steps
     assert machine.capabilities.has_exact_sampler == has_ours
     assert machine.capabilities.applies_masks == (has_ours and steps != [HOST_MASKS])
-    assert ("The host samples, so" in log.text) == (HOST_SAMPLING in steps)
+    assert ("The host samples" in log.text) == (HOST_SAMPLING in steps)
     assert machine.serve(paged, llama, may_compile=False) == steps
     assert (machine.compiled, machine.spec) == (0, first)
 

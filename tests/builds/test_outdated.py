@@ -26,6 +26,7 @@ from vllm_neuron.cli import caches, compile
 from vllm_neuron.device.spec import PLAIN_GRAPHS, SLOT_CACHE
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.nxdi.support import HOST_MASKS
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.machine import hardware
 from vllm_neuron.settings.resolve import spec_of
@@ -118,7 +119,8 @@ def test_the_new_build_may_fall_back_from_what_the_old_one_had(restore, llama, m
     monkeypatch.setenv("SDK_ON_CPU_COMPILE_FAILS", "exact,paged")
     for _ in range(2):  # The second run repeats the steps that the first stored in the subfolder.
         report = compile.compile_only([llama.path], wants_newest=True).data
-        assert [each["step"] for each in report["fallbacks"]] == [PLAIN_GRAPHS, SLOT_CACHE]
+        steps = [each["step"] for each in report["fallbacks"]]
+        assert steps == [HOST_MASKS, PLAIN_GRAPHS, SLOT_CACHE]
         assert report["builds"] == [str(artifacts.successor(folder))]
 
 

@@ -131,7 +131,7 @@ def test_a_cache_is_halved_until_the_build_loads(machine, limits, llama, name, l
 
 
 def test_a_build_with_too_many_graphs_gets_few(machine, limits, llama):
-    with limits.core(graphs=2):
+    with limits.core(graphs=3):
         assert machine.serve(make_spec(NXDI, llama, max_len=256), llama) == [FEW_BUCKETS]
 
 

@@ -127,8 +127,9 @@ def test_a_doomed_build_stops_at_one_graph_of_each_kind(any_spec, builder, llama
     (failed,) = (graph for graph in tried if doomed in graph)
     assert "ERROR" in Path(failed, jobs.LOG).read_text()
     assert not any(SMALL_PREFILL in graph for graph in tried)
-    # Beside a prefill and a decode come NxDI's priority graph, or the static graph for scoring.
-    assert len(tried) == (2 if any_spec.framework == TNX else 3)
+    # Beside a prefill and a decode come the graph that applies masks, and either NxDI's priority
+    # graph or the static graph for scoring.
+    assert len(tried) == (2 if any_spec.framework == TNX else 4)
     if is_static:
         assert "_256/" in failed
     monkeypatch.delenv(FAILS)
@@ -247,7 +248,7 @@ def test_a_users_own_cache_is_used_and_never_emptied(spec, builder, tmp_path, mo
     builder.fail(spec)
     monkeypatch.delenv(FAILS)
     builder.build(spec)
-    assert lock.exists() and len(list(tmp_path.glob("theirs/*/*/model.neff"))) == 4
+    assert lock.exists() and len(list(tmp_path.glob("theirs/*/*/model.neff"))) == 5
     assert os.environ[compiler_cache.VARIABLE] == "theirs"
 
 

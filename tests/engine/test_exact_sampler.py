@@ -6,6 +6,7 @@ import torch
 import transformers
 from scipy import stats
 
+from tests.engine.test_options import grammar
 from tests.support import engines, sdk
 from tests.support.engines import PAGED, Request, metric, params
 from tests.support.models import prompt
@@ -120,6 +121,36 @@ def test_steps_overlap_from_the_prefill_on(engine):
     assert not any(row.outputs.logits for row in engine.rows)
 
 
+def test_the_device_samples_a_json_schema_as_the_host_does(engine):
+    if not engine.worker.model_runner.stepper.device.capabilities.applies_masks:
+        assert sdk.IS_V0
+        pytest.skip("NxDI 0.5 gets no graphs that apply masks")
+    schema = {"type": "array", "items": {"enum": ["red", "green", 7, None]}, "minItems": 9}
+
+    def run(**options):
+        options |= grammar(json=schema) | {"ignore_eos": False}
+        settings = [{}, {"seed": 1, **SETTINGS[2]}, {"seed": 2, **SETTINGS[4]}]
+        before = [sampled_rows(each) for each in ("device", "host")]
+        plain, *masked = engine.run(
+            Request(prompt(6), params(4)),
+            *(
+                Request(prompt(5 + n, n), params(10, **each, **options), n)
+                for n, each in enumerate(settings)
+            ),
+        )
+        engine.assert_greedy(plain)
+        after = [sampled_rows(each) for each in ("device", "host")]
+        return [each.tokens for each in masked], np.subtract(after, before).tolist()
+
+    tokens, counts = run()
+    assert counts == [34, 0] and len(set(map(tuple, tokens))) == 3
+    if getattr(engine.llm.llm_engine.vllm_config.scheduler_config, "async_scheduling", False):
+        decodes = [row for row in engine.rows if row.outputs.kept and not row.is_prefill]
+        assert len(decodes) >= 27 and all(row.tokens == [LAST_SAMPLED] for row in decodes)
+    # A bias of zero changes nothing, except that the host has to sample.
+    assert run(logit_bias={5: 0.0}) == (tokens, [4, 30])
+
+
 def test_a_row_that_needs_the_host_copies_only_its_own_logits(engine, monkeypatch):
     if sdk.IN_CHILD or sdk.IS_REAL:
         pytest.skip("needs the stand-in in this process")
@@ -129,7 +160,7 @@ def test_a_row_that_needs_the_host_copies_only_its_own_logits(engine, monkeypatc
     monkeypatch.setattr(
         DeviceTensor, "cpu", lambda self: (copied.append(self.numel()), copy(self))[1]
     )
-    rare = Request(prompt(7), params(6, allowed_token_ids=[3, 4, 5]))
+    rare = Request(prompt(7), params(6, logit_bias=dict.fromkeys([3, 4, 5], 100)))
     engine.run(rare, *(Request(prompt(5, n), params(6, **SETTINGS[2])) for n in range(3)))
     share = 512 // engine.spec.tp
     assert set(rare.tokens) <= {3, 4, 5}

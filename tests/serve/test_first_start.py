@@ -62,7 +62,8 @@ def test_compile_falls_back_and_cache_show_tells_it(llama, tmp_path):
         return subprocess.check_output(command, env=env | {CRASH: "exact,sampler"}, text=True)
 
     report = json.loads(run("compile", llama.path, "--max-model-len", "64", "--json"))
-    assert [each["step"] for each in report["fallbacks"]] == ["plain graphs", "host sampling"]
+    steps = ["host masks", "plain graphs", "host sampling"]
+    assert [each["step"] for each in report["fallbacks"]] == steps
     shown = run("cache", "show", Path(report["builds"][0]).name)
     assert f"Fallback: {HOST}" in shown and "NCC_IXCG856" in shown
 

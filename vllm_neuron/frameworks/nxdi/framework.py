@@ -51,8 +51,8 @@ class Nxdi(Framework):
     own_fallbacks = (
         OwnFallback(
             support.HOST_MASKS,
-            "The host samples requests with a grammar or other limits on their tokens, so their "
-            "steps do not overlap.",
+            "Requests with a grammar or other limits on their tokens are sampled on the host, so "
+            "steps do not overlap while one runs.",
             support.applies_masks,
             cures=(support.MASK_GRAPHS, f"The graph {mask_graphs.KIND} "),
             stages=("compile", "load"),  # These graphs cannot make the model's logits wrong.
