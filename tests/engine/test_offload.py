@@ -19,10 +19,12 @@ from tests.support.engines import Request, configure, engine, metric, params
 from tests.support.features import NGRAM
 from tests.support.models import prompt
 from tests.support.pictures import drawn, with_processor
+from tests.support.server import serve
 from vllm_neuron.compat import versions
 from vllm_neuron.errors import StartError
 from vllm_neuron.frameworks.registry import NXDI, STATIC
 from vllm_neuron.machine import hardware
+from vllm_neuron.settings import offload
 from vllm_neuron.settings.resolve import spec_of
 
 pytestmark = pytest.mark.skipif(
@@ -41,7 +43,10 @@ def gemma(models):
     return models.get("gemma2", **GEMMA, sliding_window=12)
 
 
-@pytest.fixture(scope="module", params=["full", "windows"])
+# The connector of 0.16 takes one cache group, so there windows add little to the first case.
+@pytest.fixture(
+    scope="module", params=["full", pytest.param("windows", marks=[pytest.mark.slow] * IS_OLDER)]
+)
 def running(request, llama, gemma):
     model, arguments = (llama, OFFLOAD) if request.param == "full" else (gemma, WINDOWS)
     with engine(model, **arguments) as started:
@@ -113,10 +118,10 @@ def test_the_metrics_tell_the_host_from_the_device(running):
 
 
 def test_a_preempted_request_is_copied_back(running):
-    requests = [Request(prompt(27 + seed, 20 + seed), params(70)) for seed in range(4)]
+    requests = [Request(prompt(20 + seed, 20 + seed), params(24)) for seed in range(4)]
     with preemptions(running) as preempted:
         running.assert_greedy(*running.run(*requests))
-    least = sum(len(each.prompt) + 69 for each in requests)
+    least = sum(len(each.prompt) + 23 for each in requests)
     assert preempted.called and computed(running) <= least + 2 * BLOCK * preempted.call_count
 
 
@@ -256,6 +261,18 @@ def test_compiled_graphs_on_two_cores_and_a_killed_child(llama, gemma, has_windo
 
 
 @pytest.mark.slow
+def test_a_server_publishes_our_metrics_and_the_connectors(llama, tmp_path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in OFFLOAD.items()]
+    with serve(llama.path, "cpu", tmp_path, "--served-model-name=m", *flags) as server:
+        for tokens in prompt(50), prompt(120, 1), prompt(120, 2), prompt(50):
+            assert server.complete(tokens, 2) == llama.greedy(tokens, 2)
+        names = "vllm:kv_offload_total_bytes_total", "vllm:kv_offload_store_bytes_total"
+        assert server.metric(names[not IS_OLDER]) > 0
+        assert server.metric("vllm:external_prefix_cache_hits_total") == 48
+        assert server.metric("neuron:positions_total", kind="real") == 340 + 4 - 48
+
+
+@pytest.mark.slow
 def test_the_check_at_start_finds_a_runtime_that_ignores_offsets(llama):
     with (
         pytest.raises(StartError, match=r"copied to the host and back.*--kv-offloading-size"),
@@ -297,3 +314,10 @@ def test_refusals(llama, arguments, words, monkeypatch, tmp_path):
 def test_a_recurrent_model_is_refused(models):
     with pytest.raises(ValueError, match="recurrent states"):
         configure(tiny(models, "qwen3_next"), **OFFLOAD)
+
+
+def test_another_release_is_refused(llama, monkeypatch):
+    config = configure(llama, **OFFLOAD)
+    monkeypatch.setattr(versions, "RELEASE", (0, 24, 0))
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.16 or 0\.35"):
+        offload.read(spec_of(config), config)
