@@ -2,9 +2,12 @@
 
 import pytest
 
-from tests.support.devices import NGRAM, conforms, make_spec
+from tests.support.devices import NGRAM, conforms, make_spec, opened
+from tests.support.models import prompt
+from vllm_neuron.device.interface import Mode, Outputs, Row
 from vllm_neuron.device.spec import PLAIN_GRAPHS
 from vllm_neuron.frameworks.registry import NXDI
+from vllm_neuron.sampling.types import ExactSampling, TokenMask
 
 BUILDS = {
     "slots": {},
@@ -45,6 +48,25 @@ def test_padded_heads_and_vocabulary(models, sampling):
         "llama", vocab_size=515, hidden_size=72, num_attention_heads=9, num_key_value_heads=3
     )
     conforms(make_spec(NXDI, model, tp=2, sampling=sampling, max_len=64), model)
+
+
+def test_a_prompt_that_ends_in_the_scoring_graph_keeps_its_last_logits(llama):
+    spec = make_spec(
+        NXDI, llama, slots=5, max_len=64, scoring_width=8, overrides={"max_context_length": 16}
+    )
+    prompts = [prompt(17 + slot, slot) for slot in range(spec.slots)]
+    with opened(spec) as device:
+        device.submit([Row(slot, 0, each, Outputs.KEPT) for slot, each in enumerate(prompts)])()
+        rows, expected = [], []
+        for slot, each in enumerate(prompts):
+            best, second = llama.logits(each)[-1].topk(2).indices.tolist()
+            sampling = ExactSampling((), masks=[TokenMask(banned=[best])])
+            rows.append(
+                Row(slot, len(each) - 1, each[-1:], Outputs.TOKEN, sampling, mode=Mode.SAMPLE)
+            )
+            expected.append([second])
+        for count in 2, 5:  # Each of these has a graph of its own.
+            assert [each.tokens for each in device.submit(rows[-count:])()] == expected[-count:]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
