@@ -117,8 +117,8 @@ def agent_steps(budget: int, whole_chunks: bool, interval: int = 1) -> list[Step
     """24 agents share a prefix of 4,096 tokens, and each takes 10 turns with a tool.
 
     As in vLLM, a step's ``budget`` of tokens goes to decodes first. Nothing is preempted. With
-    ``whole_chunks``, a prompt's tokens wait until they fill a call, as they do in our engine. A turn
-    resumes at a multiple of ``interval``, as it does from a recurrent model's snapshots.
+    ``whole_chunks``, a prompt's tokens wait until they fill a call, as they do in our engine. A
+    turn resumes at a multiple of ``interval``, as it does from a recurrent model's snapshots.
     """
     pick = random.Random(1)
 

@@ -42,6 +42,9 @@ ELSEWHERE = {
     "vllm serve .* --distributed-executor-backend ray": (
         "serve/test_ray_pipeline.py::test_two_stages_on_their_own_cores_until_one_dies"
     ),
+    "vllm serve Qwen/Qwen3.5-27B": (
+        "serve/test_agents.py::test_both_clients_call_a_tool_and_find_their_history_cached"
+    ),
     "python examples/ray_serve.py": (
         "serve/test_ray_serve.py::test_two_replicas_hold_their_own_cores"
     ),

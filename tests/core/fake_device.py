@@ -73,6 +73,7 @@ class FakeDevice(Device):
         self.losses = self.computed = 0
         self._spec = spec
         self._adapters = {}
+        self._host = {}  # The cells of each block in host memory, which outlast the device.
         self.full_clears = -1  # The one below does not count.
         self.clear_cache()
 
@@ -90,6 +91,16 @@ class FakeDevice(Device):
         self._uncollected = deque()
         self._last_sampled = {}
         self._counts = {}  # The prompt and the settled output, by mode and slot.
+
+    def copy_blocks(self, copies):
+        self._count_call()
+        assert not self._uncollected, "a copy overtakes the calls that are queued"
+        cache, offsets = self._caches["target"], range(self._spec.block_size)
+        for block, host_block in copies.saves:
+            self._host[host_block] = [cache[block, at] for at in offsets]
+            assert not any(map(math.isnan, self._host[host_block]))
+        for block, host_block in copies.loads:
+            cache.update(((block, at), self._host[host_block][at]) for at in offsets)
 
     def spoil(self, block):
         """Puts a NaN in a block, as a fault of the memory would."""

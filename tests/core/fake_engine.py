@@ -2,7 +2,7 @@
 
 It shares a block as soon as a full one is scheduled, knows an adapter by its name alone, and learns
 nothing of restarts, unless a request is lost. With overlap, it launches a step before it has the
-last one's tokens.
+last one's tokens. With a cache in host memory, it trusts a save as soon as it has asked for it.
 """
 
 from collections import Counter, deque
@@ -21,6 +21,7 @@ from vllm_neuron.model.locality import Locality
 from vllm_neuron.towers.base import Tower
 
 NULL = 0
+ON_HOST = -1  # In a table, until the request gets a block to load into.
 
 
 def grammar(tokens):
@@ -66,10 +67,14 @@ class Blocks:
         self._free = deque(range(1, spec.num_blocks))
         self._users = Counter()
         self._contents = {}
+        self._host_size = spec.offload_bytes  # A block takes one byte here.
+        self._host = {}  # The host's block for each content, with the least recently used first.
+        self.saves, self.loads = [], []  # Those of the step that is being scheduled.
 
     def hit(self, request):
         """Gives the request the blocks of its longest cached prefix."""
-        by_content = {content: block for block, content in self._contents.items()}
+        by_content = dict.fromkeys(self._host, ON_HOST)
+        by_content |= {content: block for block, content in self._contents.items()}
         reads = self._shares and not request.skips_cache
         for count in range((len(request.tokens) - 1) // self.size * reads, -1, -1):
             request.tables = [
@@ -79,7 +84,7 @@ class Blocks:
             ]
             if not any(None in table for table in request.tables):
                 break
-        for block in filter(None, chain(*request.tables)):
+        for block in (each for each in chain(*request.tables) if each > NULL):
             if not self._users[block]:
                 self._free.remove(block)
             self._users[block] += 1
@@ -94,31 +99,63 @@ class Blocks:
                 self._give_back(table[index], self._free.appendleft)
                 table[index] = NULL
         missing = max(-(-length // self.size) - len(request.tables[0]), 0)
-        if missing * len(self._groups) > len(self._free):
+        to_load = [
+            (group, index)
+            for group, table in enumerate(request.tables)
+            for index, block in enumerate(table)
+            if block == ON_HOST
+        ]
+        if missing * len(self._groups) + len(to_load) > len(self._free):
             return False
+        for group, index in to_load:
+            request.tables[group][index] = block = self._take()
+            self._contents[block] = content = self._content(request, group, index)
+            self._host[content] = self._host.pop(content)
+            self.loads.append((block, self._host[content]))
         full = min(length, len(request.tokens)) // self.size
         for group, table in enumerate(request.tables):
             for _ in range(missing):
-                table.append(block := self._free.popleft())
-                self._contents.pop(block, None)
-                self._users[block] += 1
+                table.append(self._take())
             for index in range(request.hashed, full):
                 if table[index] != NULL:
                     self._contents[table[index]] = self._content(request, group, index)
+                    self._save(request, table[index])
         request.hashed = max(request.hashed, full)
         return True
 
     def free(self, request):
         for table in request.tables:
             while table:
-                self._give_back(table.pop(), self._free.append)
+                # With a cache on the host, two in three go first, so that it is often needed.
+                goes_first = self._host_size and table[-1] % 3
+                add = self._free.appendleft if goes_first else self._free.append
+                self._give_back(table.pop(), add)
 
     def evict(self, blocks):
         for block in blocks:
             self._contents.pop(block, None)
 
+    def _take(self):
+        block = self._free.popleft()
+        self._contents.pop(block, None)
+        self._users[block] += 1
+        return block
+
+    def _save(self, request, block):
+        if (content := self._contents[block]) in self._host:
+            return
+        host_block = len(self._host)
+        if host_block == self._host_size:
+            busy = {pair[-1] for pair in (*self.loads, *self.saves)}
+            oldest = next((each for each, at in self._host.items() if at not in busy), None)
+            if oldest is None:
+                return
+            host_block = self._host.pop(oldest)
+        self._host[content] = host_block
+        self.saves.append((request, block, host_block))
+
     def _give_back(self, block, add):
-        if block != NULL:
+        if block > NULL:
             self._users[block] -= 1
             if not self._users[block]:
                 add(block)
@@ -135,6 +172,7 @@ class FakeEngine:
         self._spec, self._overlaps = spec, overlaps
         self._blocks = Blocks(spec)
         self._in_flight = deque()
+        self._offload = self.stepper.offload_to("host") if spec.offload_bytes else None
 
     @property
     def is_idle(self):
@@ -156,6 +194,11 @@ class FakeEngine:
         if not self._spec.paging:  # A slot cache takes whole prompts.
             budget = self._spec.max_len * self._spec.slots
         works = self._schedule(budget)
+        if self._offload:
+            for request, *pair in self._blocks.saves:
+                self._offload.save_later(request.sequence, [pair])
+            self._offload.copy(works.values(), self._blocks.loads)
+            self._blocks.saves, self._blocks.loads = [], []
         if works:
             step = self.stepper.launch(list(works.values()))
             self._in_flight.append((step, list(works)))

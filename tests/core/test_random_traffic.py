@@ -55,6 +55,9 @@ CACHES = {
     "only-a-window": (Paging(BLOCK, 11, 8, (Locality(window=3),)), {"clears_blocks": True}),
     "chunks": (Paging(BLOCK, 22, 8, (Locality(), Locality(chunk=8))), {}),
 }
+# How many blocks these caches have in host memory. The windows' cache often has to evict there.
+HOST_BLOCKS = {"paged-offload": 40, "windows-offload": 24}
+CACHES |= {name: CACHES[name.removesuffix("-offload")] for name in HOST_BLOCKS}
 SAMPLERS = {
     "host": {},
     "library": {"max_top_k": 4},
@@ -93,6 +96,7 @@ COMBINATIONS = [
     and (each[1] in ("host", "exact") or not CACHES[each[0]][1].get("is_recurrent"))
     and (each[1] == "exact" or each[2] != "head")
     and (each[1] in ("host", "exact") or not has_windows(each[0]))  # As on static graphs.
+    and ((each[1] == "exact" and each[2] != "draft") or each[0] not in HOST_BLOCKS)
 ]
 
 OPTIONS = {
@@ -267,6 +271,7 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
     capabilities = replace(capabilities, fuses_exact_sampler=fuses)
     spec = Spec("fake", Checkpoint("m", {}), "float32", MAX_LEN, SLOTS)
     spec = replace(spec, paging=paging, speculation=speculation, lora=Lora(2, 8))
+    spec = replace(spec, offload_bytes=HOST_BLOCKS.get(cache, 0))
     with tempfile.TemporaryDirectory() as folder:
         traffic = Traffic(
             spec, capabilities, overlaps and drafts in ("plain", "head"), Path(folder)

@@ -126,6 +126,7 @@ SIGNS = {
     "v1._stop_inside_drafts": on_v1(
         lambda: lacks("_trim_surplus_tokens", "v1/engine/output_processor.py")
     ),
+    "v1._overlap_beside_draft_heads": lambda: "EagleModelTypes" in source("config/vllm.py"),
     "v1._record_our_stats": on_v1(lambda: lacks("logger_plugin", "v1/engine/llm_engine.py")),
     "v1._finish_steps_on_demand": on_v1(
         lambda: "async_output_thread" in source("v1/executor/uniproc_executor.py")

@@ -53,7 +53,8 @@ def test_chunks_preemption_and_a_lost_device(models, where, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("where", "model_type"), [("cpu", "granitemoehybrid"), ("static", "qwen3_5_text")]
+    ("where", "model_type"),
+    [("cpu", "granitemoehybrid"), pytest.param("static", "qwen3_5_text", marks=pytest.mark.slow)],
 )
 def test_conversations_resume_from_snapshots_beside_drafts(models, where, model_type):
     ngram = {

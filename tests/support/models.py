@@ -45,13 +45,13 @@ def prompt(length, seed=0):
     return [chance.randrange(2, VOCABULARY) for _ in range(length)]
 
 
-def tokenizer():
+def tokenizer(size=VOCABULARY):
     """Byte-level, so that it can spell any text and any grammar."""
     core = tokenizers.ByteLevelBPETokenizer()
     chance = random.Random(0)
     words = ["".join(chance.choices("etaoinshrdlu", k=chance.randint(2, 6))) for _ in range(3000)]
     core.train_from_iterator(
-        [" ".join(words)], VOCABULARY, special_tokens=["<zero>", "</s>"], show_progress=False
+        [" ".join(words)], size, special_tokens=["<zero>", "</s>"], show_progress=False
     )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core._tokenizer, eos_token="</s>", chat_template=TEMPLATE

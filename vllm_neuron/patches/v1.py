@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request
@@ -24,6 +24,7 @@ def install() -> None:
     _identify_images()
     v1_failures.keep_embedding_errors()
     _stop_inside_drafts()
+    _overlap_beside_draft_heads()
     _record_our_stats()
     _finish_steps_on_demand()
     ray_executor.install()
@@ -97,6 +98,15 @@ def _identify_images() -> None:
             for each in request.mm_features
         ]
         return original(request, block_hasher)  # A front end's hashes would have the UUIDs.
+
+
+@needed_by("0.13.0", "0.16.0", "0.24.0")
+def _overlap_beside_draft_heads() -> None:
+    """vLLM takes a draft head for n-grams, with which it would refuse async scheduling."""
+    from vllm.config import vllm as config
+
+    if hasattr(config, "EagleModelTypes"):  # Only that check reads this name.
+        config.EagleModelTypes = Literal[config.EagleModelTypes, "ngram"]
 
 
 @needed_by("0.13.0", "0.16.0", "0.24.0")

@@ -282,7 +282,9 @@ def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:
     if not spec.task.generates and not versions.IS_V0:
         # A pooling request takes only one step, so there is nothing to overlap.
         config.scheduler_config.async_scheduling = False
-    if spec.speculation and not (versions.IS_V0 or spec.has_draft_head):
+    # Before 0.16, vLLM would refuse penalties and grammars with both drafts and async scheduling.
+    overlaps_beside_drafts = spec.has_draft_head and versions.RELEASE >= (0, 16)
+    if spec.speculation and not (versions.IS_V0 or overlaps_beside_drafts):
         if user_args.get("async_scheduling"):
             raise UnsupportedError(
                 "Drafts are made from the last step's tokens, so --async-scheduling cannot go "

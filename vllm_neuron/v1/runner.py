@@ -119,9 +119,9 @@ class NeuronModelRunner(RunnerBase):
             self.stepper, step, list(self._works), new_ids, all_drafts, self._admitted
         )
 
-    def take_draft_token_ids(self) -> DraftTokenIds | None:
+    def take_draft_token_ids(self) -> DraftTokenIds:
         if self._overlaps:  # They came with the last step's output.
-            return None
+            return DraftTokenIds([], [])
         drafts = self.stepper.drafter.propose([work.sequence for work in self._works.values()])
         return DraftTokenIds(list(self._works), drafts)
 

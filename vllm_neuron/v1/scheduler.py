@@ -45,7 +45,8 @@ class _Additions:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._awaits_drafts, self._unanswered = False, 0
+        self._awaits_drafts = False
+        self._have_drafts: deque[bool] = deque()  # For each step that has yet to be answered.
         if self.connector:
             from vllm_neuron.compat import offloading  # Only some releases can import this.
 
@@ -53,11 +54,13 @@ class _Additions:
 
     def schedule(self: Any, *args: Any, **kwargs: Any) -> Any:
         budget = self.max_num_scheduled_tokens
-        if self._awaits_drafts and self._unanswered:
+        # After a step with drafts, nobody knows yet where its requests go on.
+        if any(each or self._awaits_drafts for each in self._have_drafts):
             self.max_num_scheduled_tokens = 0
         scheduled = super().schedule(*args, **kwargs)  # type: ignore[misc]
         self.max_num_scheduled_tokens = budget
-        self._unanswered += bool(scheduled.num_scheduled_tokens)
+        if scheduled.num_scheduled_tokens:
+            self._have_drafts.append(bool(scheduled.scheduled_spec_decode_tokens))
         for request_id in scheduled.num_scheduled_tokens if self.num_spec_tokens else ():
             self.requests[request_id].spec_token_ids = []
         for new in scheduled.scheduled_new_reqs:
@@ -88,7 +91,7 @@ class _Additions:
         _report_hits(self, getattr(output, "reused", {}))
         by_client = super().update_from_output(scheduled, output)  # type: ignore[misc]
         if scheduled.num_scheduled_tokens:
-            self._unanswered -= 1
+            self._have_drafts.popleft()
             self._awaits_drafts = (drafts := getattr(output, "drafts", None)) is not None
             if drafts:
                 self.update_draft_token_ids(drafts)
