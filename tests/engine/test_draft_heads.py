@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="needs vLLM 0.16 or later")
 @pytest.fixture(scope="module")
 def engine(models):
     """With transformers 5 it is an MTP head in CPU mode, and otherwise a compiled EAGLE-3."""
-    arguments = features.engine_arguments({"chunks"}) | {"enable_lora": False}
+    arguments = features.engine_arguments({"chunks"}) | {"enable_lora": False, "num_gpu_blocks_override": 12}
     if sdk.IN_CHILD:
         model, where = heads.mtp(models, "qwen3_next", is_good=True), "cpu"
         config = {"method": "qwen3_next_mtp"}
@@ -59,7 +59,7 @@ def test_grammars_and_sampling_through_hits_chunks_and_preemption(engine):
     for case in cases:
         grammar = case.regex and StructuredOutputsParams(regex=case.regex)
         options = SamplingParams(structured_outputs=grammar, **case.options)
-        requests.append(Request(case.prompt, options, arrives=2 * case.index))
+        requests.append(Request(case.prompt, options, arrives=case.index))
     before = metric("vllm:num_preemptions_total")
     for case, request in zip(cases, engine.run(*requests), strict=True):
         by_token = zip(request.completion.logprobs or (), request.tokens, strict=False)
