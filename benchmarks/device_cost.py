@@ -58,13 +58,13 @@ LOADS = {
 }
 
 
-def sized(name: str, length: int, slots: int) -> Spec:
+def sized(name: str, length: int, slots: int, **changes: Any) -> Spec:
     """Returns the Spec that the engine would make for the model's text on static graphs."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         wanted = reading.read(folder, {}).with_sizes(length, slots)
         flags = wanted.flags | {"override_neuron_config": {}}
-        return sizing.sized(replace(wanted.spec, tp=CORES), flags, [STATIC], True)
+        return sizing.sized(replace(wanted.spec, **{"tp": CORES} | changes), flags, [STATIC], True)
 
 
 def calls(model: CostModel, steps: Sequence[Step]) -> Counter[Work]:

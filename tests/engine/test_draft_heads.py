@@ -15,7 +15,10 @@ pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="needs vLLM 0.16 or later")
 @pytest.fixture(scope="module")
 def engine(models):
     """With transformers 5 it is an MTP head in CPU mode, and otherwise a compiled EAGLE-3."""
-    arguments = features.engine_arguments({"chunks"}) | {"enable_lora": False, "num_gpu_blocks_override": 12}
+    arguments = features.engine_arguments({"chunks"}) | {
+        "enable_lora": False,
+        "num_gpu_blocks_override": 12,
+    }
     if sdk.IN_CHILD:
         model, where = heads.mtp(models, "qwen3_next", is_good=True), "cpu"
         config = {"method": "qwen3_next_mtp"}

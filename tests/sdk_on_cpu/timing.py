@@ -6,6 +6,7 @@ measurements of a device.
 
 from __future__ import annotations
 
+import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +20,8 @@ from torch import Tensor
 
 CALL_SECONDS = float(os.environ.get("SDK_ON_CPU_CALL_MS", 6)) / 1e3
 # A graph that only samples takes about as long as its barrier. This is that of one chip.
-SAMPLER_SECONDS = float(os.environ.get("SDK_ON_CPU_SAMPLER_MS", 0.15)) / 1e3
+SAMPLER_SECONDS = 0.15e-3
+KIND_MS = json.loads(os.environ.get("SDK_ON_CPU_KIND_MS", "{}"))
 POSITION_SECONDS = 0.02e-3  # For each position of a prefill, padding included.
 BYTES_PER_SECOND = 8e9  # From the device to the host.
 _WIDEST_DECODE = 16  # A graph that takes more tokens in a row than this is a prefill.
@@ -32,6 +34,7 @@ class _Device:
 
     def __init__(self) -> None:
         self.free_at = 0.0
+        self.kind = ""  # That of the static graph which is about to run.
         self._log = Path(os.environ[simulated_clock.VARIABLE], "calls").open("a", buffering=1)  # noqa: SIM115
 
     def run(self, compute: Callable[..., Any], graphs: Any, ranked: Sequence[Any]) -> Any:
@@ -43,6 +46,7 @@ class _Device:
             )
             if len(ranked[0]) == _SAMPLER_INPUTS:
                 seconds = SAMPLER_SECONDS
+            seconds = KIND_MS.get(self.kind, seconds * 1e3) / 1e3
             print(os.getpid(), seconds, file=self._log)
         self.free_at = max(self.free_at, simulated_clock.now()) + seconds
         return outputs
@@ -59,6 +63,8 @@ def _fetch(tensors: Sequence[Tensor], ready_at: float) -> None:
 
 
 def install() -> None:
+    from neuronx_distributed import NxDModel
+
     time.perf_counter = simulated_clock.now  # A pipeline's stage times its calls with this.
     device = _Device()
     for graphs in Runtime, SPMDModel:
@@ -69,6 +75,13 @@ def install() -> None:
         AsyncQueue.add,
         DeviceTensor.cpu,
     )
+
+    route = NxDModel.router
+
+    def route_and_note(self: Any, *arguments: Any) -> Any:
+        tags = route(self, *arguments)
+        device.kind = tags[0].partition("_")[0]
+        return tags
 
     def forward_and_copy(self: Any, inputs: Any) -> Any:
         outputs = forward(self, inputs)
@@ -90,7 +103,7 @@ def install() -> None:
         return cpu(self)
 
     Runtime.forward, SPMDModel.forward_ranked = forward_and_copy, forward_and_wait
-    AsyncQueue.add, DeviceTensor.cpu = add_when_ready, copy
+    AsyncQueue.add, DeviceTensor.cpu, NxDModel.router = add_when_ready, copy, route_and_note
 
 
 def _timed(device: _Device, compute: Callable[..., Any]) -> Callable[..., Any]:

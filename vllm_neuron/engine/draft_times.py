@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 # What the host spends on a step and on each of its rows, as benchmarks/draft_heads.py finds.
 _HOST_MS, _HOST_ROW_MS = 1.5, 0.1
 # A call that is not queued behind another waits for the whole barrier.
-_UNQUEUED = replace(MEASURED, queued_barrier_ms=math.inf)
+UNQUEUED = replace(MEASURED, queued_barrier_ms=math.inf)
 _LENGTHS = 1024, 8192
 
 
@@ -26,7 +26,7 @@ def step_times(model: CostModel, rows: int, length: int) -> StepTimes:
     lengths, host = [length] * rows, _HOST_MS + rows * _HOST_ROW_MS
     calls = model.draft(lengths) + model.verify(lengths)
     plain = max(model.decode_ms(lengths), host)
-    return StepTimes(rows, length, plain, host + sum(map(_UNQUEUED.ms, calls)))
+    return StepTimes(rows, length, plain, host + sum(map(UNQUEUED.ms, calls)))
 
 
 def policy_for(spec: Spec) -> DraftPolicy | None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_neuron.frameworks.runtime import kept_logits
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.graph.signature import SamplerInputs
 from vllm_neuron.sampling import in_graph
 from vllm_neuron.sampling.graph_format import Sizes
-from vllm_neuron.sampling.graph_ops import arange, with_slots_written
 
 
 class Sampler(torch.nn.Module):
@@ -19,9 +19,7 @@ class Sampler(torch.nn.Module):
 
     counts: Tensor
     last_tokens: Tensor
-    # Each slot's latest logits, by position. A mask is known only after the model's call has begun,
-    # so a second call samples from these.
-    logits: Tensor
+    logits: Tensor  # The table of kept_logits.py.
 
     def __init__(self, sizes: Sizes, cores: Collectives | None) -> None:
         """``cores`` is None if each core gets all of the logits."""
@@ -30,8 +28,8 @@ class Sampler(torch.nn.Module):
         state = in_graph.State.zeros(sizes, -(-sizes.vocabulary // self._cores.count))
         for name, tensor in state._asdict().items():
             self.register_buffer(name, tensor)
-        rows, width = state.counts.shape
-        self.register_buffer("logits", torch.zeros(rows * sizes.positions, width))
+        width = state.counts.shape[1]
+        self.register_buffer("logits", kept_logits.zeros(sizes, sizes.positions, width))
 
     def fed_back(self, ids: Tensor, settings: Tensor) -> Tensor:
         return in_graph.fed_back(ids, settings, in_graph.State(self.counts, self.last_tokens))
@@ -45,18 +43,12 @@ class Sampler(torch.nn.Module):
     def sample_kept(self, inputs: SamplerInputs, rank: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the kept logits and their summary under the masks, as the decoder's graphs do."""
         ids, settings, masks = inputs
-        logits = self.logits.index_select(0, self._places(settings, ids.shape[1]))
-        logits = logits.reshape(*ids.shape, -1)
+        logits = kept_logits.read(self.logits, settings, self.sizes, ids.shape[1])
         self._keep(logits, settings)  # NxD would take a buffer that is only read for a weight.
         return logits, self._summary(logits, ids, settings, rank, masks)
 
     def _keep(self, logits: Tensor, settings: Tensor) -> None:
-        places = self._places(settings, logits.shape[1])
-        self.logits = with_slots_written(self.logits, places, logits.flatten(0, 1))
-
-    def _places(self, settings: Tensor, positions: int) -> Tensor:
-        firsts = settings[:, :1] * self.sizes.positions
-        return (firsts + arange(positions, settings)).flatten().long()
+        self.logits = kept_logits.written(self.logits, logits, settings, self.sizes)
 
     def _summary(
         self,
