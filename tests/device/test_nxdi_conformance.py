@@ -50,6 +50,7 @@ def test_padded_heads_and_vocabulary(models, sampling):
     conforms(make_spec(NXDI, model, tp=2, sampling=sampling, max_len=64), model)
 
 
+@pytest.mark.slow
 def test_a_prompt_that_ends_in_the_scoring_graph_keeps_its_last_logits(llama):
     spec = make_spec(
         NXDI, llama, slots=5, max_len=64, scoring_width=8, overrides={"max_context_length": 16}
