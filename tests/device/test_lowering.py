@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import sdk
+from tests.support import heads, sdk
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, tiny
 from tests.support.classifiers import classifier
 from tests.support.devices import NGRAM
 from tests.support.pictures import FAMILIES, seeing
 from vllm_neuron import frameworks
 from vllm_neuron.cli import check
-from vllm_neuron.device.spec import FEW_BUCKETS, PLAIN_GRAPHS, Lora, Paging, Part, Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, PLAIN_GRAPHS, Lora, Paging, Part, Spec, Speculation
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.checks.lowering.rules import RULES
 from vllm_neuron.settings.checkpoint import read_checkpoint
@@ -120,7 +120,28 @@ def test_cache_groups_divided_caches_and_snapshots(models):
     hybrid = spec_of(tiny(models, "qwen3_5_text").checkpoint, speculation=NGRAM)
     specs["snapshots"] = replace(hybrid, paging=Paging(8, 60, 64, snapshots=2))
     specs["8 bits"] = spec_of(tiny(models, "llama").checkpoint, cache_dtype="fp8")
-    assert_all_pass(specs)
+    specs["deepseek_v3"] = replace(specs["deepseek_v3"], speculation=Speculation("mtp", 2))
+    assert "draft_3x2_256" in assert_all_pass(specs)["deepseek_v3"]["graphs"]
+
+
+@needs_5
+@pytest.mark.slow
+def test_draft_heads(models, llama):
+    """Five drafts from a real vocabulary must still take few wide operators."""
+    mixture, head = (
+        tiny(models, "qwen3_5_moe_text").checkpoint,
+        heads.eagle3(llama, "narrow", [0, 2]),
+    )
+    sizes = {"vocab_size": 40_003, "num_experts": 32}
+    specs = {
+        "mtp": spec_of(mixture, sizes, speculation=Speculation("mtp", 5)),
+        "eagle3": spec_of(head.checkpoint, speculation=head.speculation(3), cache_dtype="fp8"),
+        "plain": spec_of(
+            head.checkpoint, speculation=head.speculation(1), slots=1, fallbacks={PLAIN_GRAPHS}
+        ),
+    }
+    for report in assert_all_pass(at_both_degrees(specs)).values():
+        assert any(tag.startswith("draft") for tag in report["graphs"])
 
 
 @pytest.mark.slow

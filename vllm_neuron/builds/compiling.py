@@ -33,7 +33,6 @@ _KINDS = {
     "prefill": "context|prefill",
     "decode": "token.gen|decode|verify|speculat",
     "score": "score",
-    "draft": r"\bdraft_\d",
 }
 
 

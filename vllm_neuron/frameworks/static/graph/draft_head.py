@@ -30,6 +30,7 @@ FALLBACK = OwnFallback(
     NO_DRAFT_HEAD,
     "The draft head is left out, so there is no speculation and each step gives one token.",
     lambda spec: bool(spec.draft_head),
+    cures=("The graph draft",),
 )
 NO_DRAFT = -1  # A graph gives this in place of a token if the head's logits are not finite.
 _HIDDEN_STATES = -2  # Their place among the cache's layers, just before the head's attention.
