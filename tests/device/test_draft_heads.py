@@ -347,7 +347,7 @@ def test_what_a_head_cannot_go_with_is_refused(models, llama):
     assert "another hidden size" in objection(
         model, model=models.get("llama", hidden_size=32).checkpoint
     )
-    assert "attention functions" in objection(model, model=tiny(models, "gptj").checkpoint)
+    assert "attention functions" in objection(model, model=tiny(models, "codegen").checkpoint)
 
 
 def test_the_key_knows_the_head(llama):

@@ -58,11 +58,12 @@ class StaticEstimate(MemoryEstimate):
 
     def buffers(self, part: GraphSpec) -> int:
         """A core is counted with the whole vocabulary, since some models cannot split it."""
+        rank = 4 * support.reads_rank(part)
         if not support.has_exact_sampler(part):
-            return 0
+            return rank
         vocabulary: int = self._model.config.get_text_config().vocab_size
         logits = (part.slots + 1) * (part.lookahead + 1) * vocabulary * 4
-        return sampler_state_bytes(part, vocabulary) + logits + 4
+        return sampler_state_bytes(part, vocabulary) + logits + rank
 
     def graphs(self, part: GraphSpec) -> list[Bucket]:
         if not part.task.generates:

@@ -22,6 +22,7 @@ class ForwardContext:
     cache: KVCache
     attention: AttentionBackend
     tapped: dict[str, Tensor] = field(default_factory=dict)
+    for_draft_head: dict[int, Tensor] = field(default_factory=dict)  # By the head's taps.
     _layers_seen: int = 0
 
     def next_layer(self) -> int:

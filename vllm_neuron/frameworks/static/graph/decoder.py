@@ -104,9 +104,9 @@ class Decoder(torch.nn.Module):
             with KnownOperators() if self.cache.is_traced else nullcontext():
                 if self._drafter and draft_positions is not None:
                     return (self._drafter.drafts(context),)
-                with self._drafter.caching(context, input_ids) if self._drafter else nullcontext():
-                    options = {"use_cache": False} | named | own
-                    output = stage.run(self.model, hidden_states, **options)
+                output = stage.run(self.model, hidden_states, **{"use_cache": False} | named | own)
+                if self._drafter:
+                    self._drafter.cache(context, input_ids)
         finally:
             current.reset(token)
         if not self.has_head:

@@ -8,8 +8,7 @@ can: after a prefix hit, rejected drafts or a copy back from the host.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,7 @@ from vllm_neuron.device.spec import NO_DRAFT_HEAD
 from vllm_neuron.frameworks.protocol import OwnFallback
 from vllm_neuron.frameworks.static.graph.attention.backend import Scoring
 from vllm_neuron.frameworks.static.graph.attention.paged import finite
-from vllm_neuron.frameworks.static.graph.context import ForwardContext
+from vllm_neuron.frameworks.static.graph.context import ForwardContext, current
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.model import draft_heads
 from vllm_neuron.sampling.graph_ops import BELOW_ALL, constant, in_groups
@@ -35,41 +34,37 @@ FALLBACK = OwnFallback(
 NO_DRAFT = -1  # A graph gives this in place of a token if the head's logits are not finite.
 _HIDDEN_STATES = -2  # Their place among the cache's layers, just before the head's attention.
 _QUERY_LAYERS = "q_proj", "q_a_proj", "q_b_proj"
+_FINAL = -1  # The tap for the input of the target's output head.
 _LANES = 128
 
 
 class HeadRunner:
     def __init__(self, model: Any, head: draft_heads.Head) -> None:
         self._model, self._head = model, head
-        self._layers = draft_heads.decoder_layers(model)
         self._rotary = head.rotary_emb or model.base_model.rotary_emb
+        layers = draft_heads.decoder_layers(model)
+        for tap in head.taps:
+            if tap < len(layers):
+                layers[tap].register_forward_pre_hook(partial(_keep_input, tap), with_kwargs=True)
+            else:
+                layers[-1].register_forward_hook(partial(_keep_output, tap))
+        if not head.taps:  # It must come before the hook that drops most positions.
+            model.get_output_embeddings().register_forward_pre_hook(
+                partial(_keep_input, _FINAL), prepend=True, with_kwargs=True
+            )
 
-    @contextmanager
-    def caching(self, context: ForwardContext, input_ids: Tensor) -> Iterator[None]:
-        """Taps the target while it runs in the block, and then caches what a draft will need."""
-        tapped: list[Tensor] = []
-
-        def keep_input(_: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-            tapped.append(args[0] if args else named["hidden_states"])
-
-        def keep_output(_: Any, args: Any, output: Any) -> None:
-            tapped.append(output if isinstance(output, Tensor) else output[0])
-
-        with ExitStack() as hooks:
-            readers = [self._layers[at] for at in self._head.taps if at < len(self._layers)]
-            for module in readers if self._head.taps else [self._model.get_output_embeddings()]:
-                hooks.enter_context(
-                    module.register_forward_pre_hook(keep_input, prepend=True, with_kwargs=True)
-                )
-            if len(self._layers) in self._head.taps:
-                hooks.enter_context(self._layers[-1].register_forward_hook(keep_output))
-            yield
+    def cache(self, context: ForwardContext, input_ids: Tensor) -> None:
+        """Stores what a draft will need of the tokens that the target has just run."""
+        tapped = [context.for_draft_head[tap] for tap in self._head.taps or [_FINAL]]
         hidden = finite(self._head.hidden_state(tapped))
         before = context.cache.exchange_hidden(context.next_layer(), hidden, context.inputs)
         hidden = torch.cat([before, hidden[:, :-1]], 1) if hidden.shape[1] > 1 else before
         rope = self._rotary(hidden, context.inputs.positions.long())
         context.attention = _OnlyStoring(context)
-        with _without_queries(self._head.layer.self_attn), suppress(_Stored):
+        for name, layer in self._head.layer.self_attn.named_children():
+            if name in _QUERY_LAYERS and not isinstance(layer.forward, _QueriesIfNeeded):
+                layer.forward = _QueriesIfNeeded(layer)
+        with suppress(_Stored):
             self._head(self._embedded(input_ids), hidden, rope)
 
     def drafts(self, context: ForwardContext) -> Tensor:
@@ -117,22 +112,27 @@ class _OnlyStoring:
         raise _Stored
 
 
-@contextmanager
-def _without_queries(attention: Any) -> Iterator[None]:
-    """The layer's code makes its queries first, so their projections give zeros in the block."""
+class _QueriesIfNeeded:
+    """The layer's code makes its queries first, so their projections give zeros when unneeded."""
 
-    def zeros(width: int, states: Tensor) -> Tensor:
-        return states.new_zeros(*states.shape[:-1], width)
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._forward = layer, layer.forward
 
-    layers = [each for name, each in attention.named_children() if name in _QUERY_LAYERS]
-    forwards = [each.forward for each in layers]
-    for layer in layers:  # Every parameter of a linear layer has a row for each output.
-        layer.forward = partial(zeros, len(next(layer.parameters())))
-    try:
-        yield
-    finally:
-        for layer, forward in zip(layers, forwards, strict=True):
-            layer.forward = forward
+    def __call__(self, states: Tensor) -> Tensor:
+        if isinstance(current.get().attention, _OnlyStoring):
+            # Every parameter of a linear layer has a row for each output.
+            return states.new_zeros(*states.shape[:-1], len(next(self._layer.parameters())))
+        queries: Tensor = self._forward(states)
+        return queries
+
+
+def _keep_input(tap: int, _: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+    if context := current.get(None):
+        context.for_draft_head[tap] = args[0] if args else named["hidden_states"]
+
+
+def _keep_output(tap: int, _: Any, args: Any, output: Any) -> None:
+    _keep_input(tap, _, (output,) if isinstance(output, Tensor) else output, {})
 
 
 def _likeliest(logits: Tensor, vocabulary: int, cores: Collectives) -> tuple[Tensor, Tensor]:
