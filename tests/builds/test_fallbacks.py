@@ -125,6 +125,13 @@ def test_static_graphs_fall_back_to_sampling_on_the_host(machine, llama):
     assert not (machine.capabilities.has_exact_sampler or machine.capabilities.keeps_last_tokens)
 
 
+def test_wrong_masks_are_left_to_the_host_without_another_build(machine, llama, log):
+    machine.set("SDK_ON_CPU_WRONG", "masks")
+    assert machine.serve(make_spec(NXDI, llama, max_len=64), llama) == []
+    assert machine.capabilities.has_exact_sampler and not machine.capabilities.applies_masks
+    assert "The graph that applies masks is wrong" in log.text
+
+
 def test_a_doubted_sampler_is_switched_off_where_nothing_may_be_compiled(machine, paged, llama):
     assert machine.serve(paged, llama) == []
     machine.set("SDK_ON_CPU_WRONG", "greedy")

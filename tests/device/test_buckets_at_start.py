@@ -236,7 +236,7 @@ def test_the_largest_fused_graph_is_checked(llama, faults):
         take = device.graph_counts.take
         device.graph_counts.take = lambda: counted.extend(take())
         report = startup.check(device, spec)
-    assert not (report.logits_fault or report.sampler_fault)
+    assert not (report.logits_fault or report.sampler_fault or report.mask_fault)
     assert {"fused-prefill 256", "fused-decode 256"} <= set(counted)
 
 

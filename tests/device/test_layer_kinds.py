@@ -196,7 +196,7 @@ def test_a_recurrent_state_goes_through_chunks_snapshots_and_rejections(
     )
     with opened(spec) as device:
         report = startup.check(device, spec)
-        assert not (report.logits_fault or report.sampler_fault)
+        assert not (report.logits_fault or report.sampler_fault or report.mask_fault)
         assert max(report.differences.values()) < 1e-3
         checker = Checker(device, spec, model.hf)
         for case in *generation.CASES, *sampler.CASES * (model_type == "qwen3_next"):

@@ -50,6 +50,7 @@ class CheckReport:
     logits_fault: str | None = None  # If this is set, the build must not serve.
     # If this is set, the build may serve only if the host samples.
     sampler_fault: str | None = None
+    mask_fault: str | None = None  # If this is set, the host must sample whatever needs a mask.
     # If this is set, the build may serve only if the host encodes the images.
     tower_fault: str | None = None
     # If this is set, the whole cache must be cleared whenever a part of it would be.
@@ -332,7 +333,7 @@ class _Checker:
                 <= self.report.tolerance
             ):
                 fault = "it does not keep the logits that are to be masked"
-            self.report.sampler_fault = self.report.sampler_fault or fault
+            self.report.mask_fault = self.report.mask_fault or fault
 
     def _check_fed_back_token(self, tokens: list[int], start: int) -> None:
         """A decode must give the same logits whether its token is fed back or sent by the host.

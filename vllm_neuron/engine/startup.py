@@ -207,6 +207,12 @@ class Startup:
         if fault := check.clearing_fault:
             device.capabilities = replace(device.capabilities, clears_blocks=False)
             logger.warning("A NaN will empty the whole prefix cache, because %s.", fault)
+        if fault := check.mask_fault:
+            device.capabilities = replace(device.capabilities, applies_masks=False)
+            logger.warning(
+                "The graph that applies masks is wrong: %s. Requests with a grammar or other "
+                "limits on their tokens are sampled on the host, which is slower.", fault,
+            )  # fmt: skip
         if check.sampler_fault:
             self._sample_on_host(device, f"The device's sampler is wrong: {check.sampler_fault}.")
         logger.info("The device passed the check at start in %.1f s.", check.seconds)

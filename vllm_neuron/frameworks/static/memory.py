@@ -10,6 +10,7 @@ from typing import Any
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate, sampler_state_bytes
 from vllm_neuron.frameworks.memory.loaded_graphs import CacheRead, Layers
+from vllm_neuron.frameworks.runtime import mask_graphs
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.attention.layout import PlacedLayer
@@ -62,8 +63,8 @@ class StaticEstimate(MemoryEstimate):
         if not support.has_exact_sampler(part):
             return rank
         vocabulary: int = self._model.config.get_text_config().vocab_size
-        logits = (part.slots + 1) * (part.lookahead + 1) * vocabulary * 4
-        return sampler_state_bytes(part, vocabulary) + logits + rank
+        kept = mask_graphs.kept_bytes(part, vocabulary)
+        return sampler_state_bytes(part, vocabulary) + kept + rank
 
     def graphs(self, part: GraphSpec) -> list[Bucket]:
         if not part.task.generates:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY, Row, text_positions
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.runtime import exact_sampler, mask_graphs
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import shapes
 from vllm_neuron.frameworks.static.graph.attention import choice
@@ -79,15 +79,9 @@ class InputBuilder:
     def for_sampler(self, graph: Graph, rows: Sequence[Row], width: int) -> list[dict[str, Tensor]]:
         """Returns each core's inputs of a graph that only samples, from ``width`` logits a core."""
         assert self.sizes
-        input_ids = np.zeros((graph.batch, graph.width), np.int32)
-        for index, row in enumerate(rows):
-            input_ids[index, : len(row.tokens)] = row.tokens
-        settings = exact_sampler.settings(self.sizes, graph.batch, enumerate(rows))
-        masks = exact_sampler.masks(self.sizes, width, graph.batch, graph.width, rows)
-        return [
-            SamplerInputs(torch.from_numpy(input_ids), settings, masks[rank % len(masks)])._asdict()
-            for rank in range(self._spec.tp)
-        ]
+        cores = self._spec.tp
+        by_rank = mask_graphs.inputs(self.sizes, graph.batch, graph.width, rows, width, cores)
+        return [SamplerInputs(*each)._asdict() for each in by_rank]
 
     def _tables(self, row: Row) -> Sequence[Sequence[int]]:
         if self._spec.paging:

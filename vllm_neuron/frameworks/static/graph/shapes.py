@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets, round_up
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.frameworks.runtime import mask_graphs
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import decode_buckets
 from vllm_neuron.frameworks.static.graph.attention import choice
@@ -22,7 +23,6 @@ _CPU_STEP = 4
 # On a CPU, reading the weights for one more call takes as long as computing this many positions.
 _CALL_COST = 24
 _LONG_CONTEXT = 16384
-_FEW_MASKS = 4  # Often only a few of a batch's rows have masks.
 _PACKED_PROMPTS = 4  # A compiled graph takes up to this many short prompts in one call.
 
 
@@ -69,9 +69,7 @@ class GraphShapes:
         self._draft_context_lens = {}
         if spec.draft_head:
             self._draft_context_lens = decode_buckets.drafting(spec, self._layout)
-        self._sampler_batches = []
-        if support.has_exact_sampler(spec):
-            self._sampler_batches = covering([] if spec.few_buckets else [_FEW_MASKS], spec.slots)
+        self._samplers = mask_graphs.buckets(spec) if support.has_exact_sampler(spec) else []
 
         def context_lens(sizes: Sequence[int]) -> list[int]:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
@@ -187,14 +185,8 @@ class GraphShapes:
             return None
         return self.prefill(max(counts), end, scores)._replace(batch=len(rows))
 
-    def sampler(self, rows: Sequence[Row]) -> Graph:
-        """Returns the graph that samples these Rows under their masks."""
-        width = self.verify_width if any(len(row.tokens) > 1 for row in rows) else 1
-        return Graph("sample", fit(self._sampler_batches, len(rows)), width, 0)
-
     def samplers(self) -> list[Graph]:
-        widths = sorted({1, self.verify_width})
-        return [Graph("sample", at, width, 0) for width in widths for at in self._sampler_batches]
+        return [Graph(*each) for each in self._samplers]
 
     def graphs(self) -> list[Graph]:
         """Lists every graph that runs the target, beginning with a full decode.

@@ -23,7 +23,7 @@ from vllm_neuron.device.interface import (
 )
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.runtime import exact_sampler
+from vllm_neuron.frameworks.runtime import exact_sampler, mask_graphs
 from vllm_neuron.frameworks.runtime.block_copies import BlockCopier
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket, BucketChoice
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS, CallQueue
@@ -67,7 +67,7 @@ class StaticDevice(Device):
     """The Device for a model that generates text, with either a slot cache or a paged cache."""
 
     def __init__(self, runtime: Runtime, spec: GraphSpec, adapters: AdapterTable | None) -> None:
-        self.runtime = runtime
+        self.runtime, self._spec = runtime, spec
         self.graph_counts = GraphCounts()
         self._shapes = shapes = GraphShapes(spec)
         self._inputs = InputBuilder(spec)
@@ -220,11 +220,7 @@ class StaticDevice(Device):
         self._start(rows, calls, self._inputs(graph, rows))
 
     def _sample(self, rows: list[Row], calls: StepCalls) -> None:
-        smallest = Bucket(*self._shapes.sampler(rows))
-        width, is_largest = smallest.width, rows[0].in_largest_graph
-        graph = Graph(*self._choice.choose(smallest, len(rows), width, largest=is_largest))
-        real = sum(len(row.tokens) for row in rows)
-        self.graph_counts.count(graph.kind, graph.batch, real, graph.batch * graph.width)
+        graph = Graph(*mask_graphs.choose(self._spec, rows, self._choice, self.graph_counts))
         self._start(rows, calls, *self._sampler_inputs(graph, rows))
 
     def _sampler_inputs(self, graph: Graph, rows: Sequence[Row]) -> list[dict[str, Tensor]]:
@@ -244,7 +240,7 @@ class StaticDevice(Device):
 
     def _padding_call(self, bucket: Bucket) -> Callable[[], object]:
         graph = Graph(*bucket)
-        is_sampler = graph.kind == "sample"
+        is_sampler = graph.kind == mask_graphs.KIND
         inputs = self._sampler_inputs(graph, []) if is_sampler else [self._inputs(graph, [])]
         # Taking a result waits for the call.
         return lambda: self._launch(*inputs).take(0, Row(0, 0, [0], Outputs.NOTHING))
