@@ -42,6 +42,7 @@ from vllm_neuron.settings import framework
 from vllm_neuron.settings.fallbacks import FallbackChain
 from vllm_neuron.towers.base import Tower
 
+pytestmark = pytest.mark.skipif(sdk.IS_V0, reason="these are for transformers 4.57 and 5")
 needs_5 = pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
 slow = pytest.mark.slow
 DRAFTS, BLOCK = 3, 8
@@ -347,7 +348,8 @@ def test_what_a_head_cannot_go_with_is_refused(models, llama):
     assert "another hidden size" in objection(
         model, model=models.get("llama", hidden_size=32).checkpoint
     )
-    assert "attention functions" in objection(model, model=tiny(models, "codegen").checkpoint)
+    if not sdk.IN_CHILD:  # Under transformers 4, GPT-J attends in its own code.
+        assert "attention functions" in objection(model, model=tiny(models, "gptj").checkpoint)
 
 
 def test_the_key_knows_the_head(llama):

@@ -117,11 +117,10 @@ def test_cache_groups_divided_caches_and_snapshots(models):
         groups = frameworks.get(STATIC).cache_groups(spec.target)
         specs[name] = replace(spec, paging=Paging(8, 60, 64, groups))
     specs["gpt_oss"] = replace(specs["gpt_oss"], speculation=NGRAM)
-    hybrid = spec_of(tiny(models, "qwen3_5_text").checkpoint, speculation=NGRAM)
+    hybrid = spec_of(tiny(models, "qwen3_5_text").checkpoint, speculation=Speculation("mtp", 3))
     specs["snapshots"] = replace(hybrid, paging=Paging(8, 60, 64, snapshots=2))
     specs["8 bits"] = spec_of(tiny(models, "llama").checkpoint, cache_dtype="fp8")
-    specs["deepseek_v3"] = replace(specs["deepseek_v3"], speculation=Speculation("mtp", 2))
-    assert "draft_3x2_256" in assert_all_pass(specs)["deepseek_v3"]["graphs"]
+    assert "draft_3x3_128" in assert_all_pass(specs)["snapshots"]["graphs"]
 
 
 @needs_5
@@ -140,7 +139,10 @@ def test_draft_heads(models, llama):
             head.checkpoint, speculation=head.speculation(1), slots=1, fallbacks={PLAIN_GRAPHS}
         ),
     }
-    for report in assert_all_pass(at_both_degrees(specs)).values():
+    specs, latent = at_both_degrees(specs), tiny(models, "deepseek_v3").checkpoint
+    divided = {"tp": 2, "divides_cache": True, "paging": Paging(8, 60, 64)}
+    specs["divided"] = spec_of(latent, speculation=Speculation("mtp", 2), **divided)
+    for report in assert_all_pass(specs).values():
         assert any(tag.startswith("draft") for tag in report["graphs"])
 
 

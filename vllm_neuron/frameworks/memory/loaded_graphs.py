@@ -12,7 +12,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from vllm_neuron.frameworks.runtime import mask_graphs
@@ -49,7 +49,7 @@ class CacheRead(NamedTuple):
     def values(self, graph: Bucket) -> int:
         """Returns how many cached values a core attends to in one call."""
         seen = min(graph.context_len, self.window + graph.width if self.window else math.inf)
-        sharers = self.sharers if graph.kind in ("decode", "verify") else 1
+        sharers = self.sharers if graph.kind in ("decode", "verify", "draft") else 1
         return graph.batch * int(seen) * self.key_heads * self.head_values // sharers
 
 
@@ -88,6 +88,12 @@ class Layers:
         tokens = graph.batch * graph.width
         if graph.kind == mask_graphs.KIND:  # It has no layer. We take its sampler for a dense one.
             return _DENSE[0] + _DENSE[1] * tokens
+        if graph.kind == "draft":  # It runs the head's one layer for each draft, on the last cache.
+            has_experts = int(self.with_experts > 0)
+            head = replace(
+                self, dense=1 - has_experts, with_experts=has_experts, reads=self.reads[-1:]
+            )
+            return graph.width * head.instructions(graph._replace(kind="decode", width=1))
         kinds = (self.dense, _DENSE), (self.with_experts, _WITH_EXPERTS)
         instructions = sum(count * (fixed + each * tokens) for count, (fixed, each) in kinds)
         for read in self.reads:
