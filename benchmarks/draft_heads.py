@@ -2,6 +2,8 @@
 
 The first table is the cost model's. For the second, a real engine serves a tiny model on the
 simulated clock, whose calls take as long as the cost model says for the first table's first model.
+In its last row a call with drafts takes 2.8 decodes, as foxl-ai/kiln measured on Trn1 for 8 rows,
+and the engine is not told.
 """
 
 from __future__ import annotations
@@ -9,6 +11,8 @@ from __future__ import annotations
 import json
 import random
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +50,7 @@ def cost_models(name: str, cores: int) -> tuple[CostModel, CostModel]:
 def counted_gain(plain: CostModel, with_head: CostModel, rows: int) -> str:
     times, alone = step_times(with_head, rows, LENGTH), plain.decode_ms([LENGTH] * rows)
     gain = alone * tokens_per_step(ACCEPTANCE, DRAFTS) / times.with_drafts
-    if DraftPolicy([times], DRAFTS).pays([LENGTH] * rows):
+    if DraftPolicy([times], DRAFTS, is_timed=False).pays([LENGTH] * rows):
         return f"{gain:.2f}"
     return f"{alone / times.plain:.2f}, without drafts ({gain:.2f} with)"
 
@@ -55,10 +59,11 @@ def tokens_a_second(model: str, rows: int, times: StepTimes | None, answers: Any
     """With ``times`` the head runs, and then gets each of the known ``answers`` right or wrong."""
     from vllm import SamplingParams
 
+    time.perf_counter = simulated_clock.now  # The engine times its steps with this.
     config = times and {"method": "mtp", "num_speculative_tokens": DRAFTS}
     sizes = {"max_num_seqs": rows, "max_model_len": 512, "speculative_config": config}
     prompts = [prompt(8, each) for each in range(rows)]
-    count = 400 if rows == 1 else 60
+    count = 400 if rows == 1 else 120
     with harness.opened(model, **sizes) as llm:
         if times:
             (worker,) = llm.collective_rpc(lambda worker: worker)
@@ -84,7 +89,7 @@ def tokens_a_second(model: str, rows: int, times: StepTimes | None, answers: Any
     return (marks[-1][0] - marks[0][0]) / (marks[-1][1] - marks[0][1]), tokens
 
 
-def simulated(model: str, plain: CostModel, with_head: CostModel, rows: int) -> list[Any]:
+def simulated(model: str, plain: CostModel, with_head: CostModel, rows: int) -> Iterator[Any]:
     lengths, times = [LENGTH] * rows, step_times(with_head, rows, LENGTH)
 
     def run(kinds: dict[str, float], *arguments: Any) -> Any:
@@ -98,9 +103,10 @@ def simulated(model: str, plain: CostModel, with_head: CostModel, rows: int) -> 
         "verify": sum(map(UNQUEUED.ms, with_head.verify(lengths))),
         "draft": sum(map(UNQUEUED.ms, with_head.draft(lengths))),
     }
-    after, same = run(kinds, times, answers)
-    assert same == answers
-    return [rows, *kinds.values(), before, after, after / before]
+    for each in [kinds, kinds | {"verify": 2.8 * kinds["decode"]}][: 1 + (rows > 1)]:
+        after, same = run(each, times, answers)
+        assert same == answers
+        yield [rows, *each.values(), before, after, after / before]
 
 
 def main() -> None:
@@ -113,7 +119,8 @@ def main() -> None:
     harness.print_table(["Model", "Cores", *(f"{each} rows" for each in BATCHES)], rows)
     with tempfile.TemporaryDirectory() as folder:
         tiny = heads.mtp(Models(Path(folder)), "qwen3_5_text").path
-        rows = [simulated(tiny, *models[LAYOUTS[0]], rows) for rows in (1, BATCHES[-1])]
+        pair = models[LAYOUTS[0]]
+        rows = [row for count in (1, BATCHES[-1]) for row in simulated(tiny, *pair, count)]
     header = ["Rows", "Decode ms", "Verify ms", "Draft ms", "Tokens/s", "With the head", "Gain"]
     harness.print_table(header, rows)
 

@@ -278,7 +278,7 @@ def test_each_request_gets_its_own_answer(cache, sampler, drafts, events, overla
         )
         # A head drafts for a lone row, and so starts and stops all the time.
         times = [StepTimes(1, MAX_LEN, 1, 1), StepTimes(SLOTS, MAX_LEN, 1, 9)]
-        traffic.engine.stepper.drafter.policy = DraftPolicy(times, 3)
+        traffic.engine.stepper.drafter.policy = DraftPolicy(times, 3, is_timed=False)
         for name, *arguments in events:
             if not (name == "kill" and may_crash(events)):
                 getattr(traffic, name)(*arguments)

@@ -29,7 +29,8 @@ def engine(models):
     with engines.engine(model, where, speculative_config=config, **arguments) as running:
         drafter = running.worker.model_runner.stepper.drafter
         assert bool(drafter.policy) == (where == "static")
-        drafter.policy = DraftPolicy([StepTimes(2, 128, 1, 0.5), StepTimes(4, 128, 1, 9)], 3)
+        estimates = [StepTimes(2, 128, 1, 0.5), StepTimes(4, 128, 1, 9)]
+        drafter.policy = DraftPolicy(estimates, 3, is_timed=False)
         yield running
 
 

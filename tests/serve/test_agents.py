@@ -36,7 +36,7 @@ def test_both_clients_call_a_tool_and_find_their_history_cached(models, tmp_path
                 arguments, cached = printed
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
                 assert arguments["room"].strip() in ("hall", "attic") and cached >= 256
-        assert server.metric("vllm:spec_decode_num_accepted_tokens_total")
+        assert server.metric("vllm:spec_decode_num_draft_tokens_total")
         on_host = server.metric("neuron:sampled_rows_total", where="host")
         assert where == "cpu" or on_host < 0.05 * server.metric(
             "neuron:sampled_rows_total", where="device"

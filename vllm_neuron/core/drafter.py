@@ -40,16 +40,21 @@ class Drafter:
             drafts |= self._ask({each: self._planner.for_draft_head(each) for each in rest})
         return [drafts.get(sequence, [])[: rooms[sequence]] for sequence in sequences]
 
-    def review(self, works: list[Work], outcomes: list[Outcome]) -> None:
+    def review(self, works: list[Work], outcomes: list[Outcome], seconds: float) -> None:
         """Decides from a finished step whether a draft head is to draft for the next one."""
         if not self._device.capabilities.has_draft_head:
             return
-        decodes = [pair for pair in zip(works, outcomes, strict=True) if pair[1].tokens]
-        self.uses_head = bool(decodes)
-        if self.policy and decodes:
-            most = self._spec.lookahead
-            self.policy.note([len(got.tokens) for work, got in decodes if len(work.drafts) == most])
-            self.uses_head = self.policy.pays([work.end for work, _ in decodes])
+        given = [pair for pair in zip(works, outcomes, strict=True) if pair[1].tokens]
+        self.uses_head = bool(given)
+        if not (self.policy and given):
+            return
+        most, lengths = self._spec.lookahead, [work.end for work, _ in given]
+        self.policy.note_tokens(
+            [len(got.tokens) for work, got in given if len(work.drafts) == most]
+        )
+        if all(work.resumed_at == work.end - 1 for work in works):
+            self.policy.note_time(lengths, any(work.drafts for work in works), 1e3 * seconds)
+        self.uses_head = self.policy.pays(lengths)
 
     def stop_drafting(self, sequences: list[Sequence]) -> None:
         """Blames the faults so far on these sequences' drafts, and gives them no more."""

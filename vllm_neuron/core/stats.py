@@ -65,10 +65,12 @@ class TimedDevice(DeviceWrapper):
         """Restarts the clock, so that idle time since the last step is not counted."""
         self._step_started, self._device_seconds = time.perf_counter(), 0.0
 
-    def end_step(self) -> None:
+    def end_step(self) -> float:
+        """Returns the seconds since the last step ended."""
         seconds = time.perf_counter() - self._step_started
         self.stats.steps.append((self._device_seconds, seconds - self._device_seconds))
         self.resume()
+        return seconds
 
     def take(self) -> dict[str, Any]:
         """Returns the statistics, and starts again from zero."""

@@ -320,9 +320,8 @@ class Stepper:
                 self.drafter.stop_drafting(drafted)
         step.pending, step.done = None, True
         self._in_flight.popleft()
-        self.drafter.review(step.works, step.outcomes)
         self._recovery.note_step()
-        self.timed_device.end_step()
+        self.drafter.review(step.works, step.outcomes, self.timed_device.end_step())
 
     def _complete_alone(self, work: Work, outcome: Outcome, crashes: int) -> None:
         """Runs one Work by itself, and fails its request if it keeps causing a fault."""
