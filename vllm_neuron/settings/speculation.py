@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -40,19 +41,12 @@ def with_method(user_args: Mapping[str, Any]) -> dict[str, Any]:
         config["method"] = "mtp"
         config["num_speculative_tokens"] = config.get("num_speculative_tokens", 1)
     elif config.get("method") == "eagle3" and "num_speculative_tokens" not in config:
-        config["num_speculative_tokens"] = _suggested_tokens(config, user_args.get("hf_token"))
+        # A head in the speculators format says how many drafts it was made for.
+        with suppress(LookupError, TypeError, UnsupportedError):
+            saved = read_config(config["model"], config.get("revision"), user_args.get("hf_token"))
+            proposal = saved["speculators_config"]["proposal_methods"][0]
+            config["num_speculative_tokens"] = proposal["speculative_tokens"]
     return config
-
-
-def _suggested_tokens(config: Mapping[str, Any], token: Any) -> int:
-    """A head in the speculators format says how many drafts it was made for."""
-    try:
-        saved = read_config(str(config["model"]), config.get("revision"), token)
-        return int(saved["speculators_config"]["proposal_methods"][0]["speculative_tokens"])
-    except (LookupError, TypeError) as error:
-        raise UnsupportedError(
-            "EAGLE-3 needs model and num_speculative_tokens in --speculative-config."
-        ) from error
 
 
 def _method(path: str, revision: str | None, user_args: Mapping[str, Any]) -> str:
