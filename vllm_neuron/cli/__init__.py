@@ -45,6 +45,9 @@ def plan_(
         str | None, typer.Option(help="The default is the model's half precision.")
     ] = None,
     quantization: Annotated[str | None, typer.Option(help="neuron_quant: 8-bit weights.")] = None,
+    speculative_config: Annotated[
+        str | None, typer.Option(help="As for `vllm serve`. It counts in memory, not in speed.")
+    ] = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     goal: Annotated[str | None, typer.Option(help="latency or throughput.")] = None,
@@ -81,6 +84,7 @@ def plan_(
             "max_num_seqs": max_num_seqs,
             "dtype": dtype,
             "quantization": quantization,
+            "speculative_config": speculative_config,
             "revision": revision,
             "trust_remote_code": trust_remote_code or None,
         }

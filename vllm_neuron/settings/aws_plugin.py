@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from vllm_neuron.errors import UnsupportedError, require_known
 from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
-from vllm_neuron.settings import paging
+from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.settings import framework, paging
 from vllm_neuron.settings.overrides import fold_into_flags
 
 logger = logging.getLogger(__name__)
@@ -90,8 +92,16 @@ def _respell_top_k(overrides: dict[str, Any]) -> None:
         logger.info("on_device_sampling_config's global_top_k is read as NxDI's global_topk.")
 
 
+def needs_static_graphs(user_args: Mapping[str, Any], frameworks: list[str]) -> bool:
+    """Whether the user asks for EAGLE-3 with prefix caching, and static graphs may give both."""
+    config = user_args.get("speculative_config")
+    is_eagle3 = isinstance(config, dict) and config.get("method") == "eagle3"
+    is_allowed = STATIC in frameworks and not user_args.get(HAS_LIBRARY_KEYS)
+    return is_eagle3 and is_allowed and bool(user_args.get("enable_prefix_caching"))
+
+
 def _prefer_eagle_to_paging(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
-    """Turns prefix caching off under EAGLE, which no framework here can combine with it.
+    """Turns prefix caching off under NxDI's EAGLE, which cannot be combined with it.
 
     A draft model or ngram keeps its refusal, since the static graphs run those over a paged cache.
     """
@@ -99,6 +109,8 @@ def _prefer_eagle_to_paging(overrides: dict[str, Any], user_args: dict[str, Any]
     is_eagle = overrides.get("enable_eagle_speculation")
     is_eagle = is_eagle or speculation.get("method") in ("eagle", "eagle3")
     if not (speculation and is_eagle and user_args.get("enable_prefix_caching")):
+        return
+    if needs_static_graphs(user_args, framework.candidates(user_args.get("model_impl"))):
         return
     logger.warning(
         "Prefix caching is off, although it was asked for, because our EAGLE graph cannot read a "

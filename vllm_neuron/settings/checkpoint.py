@@ -86,11 +86,6 @@ def read_checkpoint(
     )
 
 
-def describe(path: str, revision: str | None, model_config: Any) -> Checkpoint:
-    """Returns the Checkpoint of a draft model. ``model_config`` is the target's ModelConfig."""
-    return read_checkpoint(path, revision, model_config.trust_remote_code, model_config.hf_token)
-
-
 def describe_target(model: Any) -> Checkpoint:
     """Returns the served model's Checkpoint. ``model`` is its ModelConfig or its EngineArgs."""
     if callable(model.hf_overrides):

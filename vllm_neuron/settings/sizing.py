@@ -32,6 +32,7 @@ def sized(
     ``user_args`` holds the user's engine arguments. ``check_cores`` runs before memory is counted,
     because a wrong number of cores is the better error.
     """
+    names = [STATIC] if aws_plugin.needs_static_graphs(user_args, names) else names
     spec = framework.choose(spec, names)
     if check_cores:
         check_cores(spec)

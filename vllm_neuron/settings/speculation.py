@@ -17,7 +17,7 @@ from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights import head_weights
 from vllm_neuron.model.weights.files import Weights
 from vllm_neuron.settings import cache, memory_budget
-from vllm_neuron.settings.checkpoint import describe, download, read_config
+from vllm_neuron.settings.checkpoint import download, read_checkpoint, read_config
 
 logger = logging.getLogger(__name__)
 
@@ -82,45 +82,55 @@ def read(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
         method = "eagle3"
     elif eagle and method != "eagle3":
         method = "eagle"
+    if (method == "eagle" and spec.lora) or (method in ("eagle", "eagle3") and fused is False):
+        raise UnsupportedError(
+            "EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram."
+        )
     tokens = resolved.num_speculative_tokens
     if method in ("ngram", "[ngram]"):
         lookup = resolved.prompt_lookup_min, resolved.prompt_lookup_max
         speculation = Speculation("ngram", tokens, None, False, *lookup)
-    elif method == "mtp":
-        if asked.get("model") not in (None, config.model_config.model):
+    else:
+        # patches/arguments.py presents some methods to vLLM as ngram.
+        path = asked.get("model") or (resolved.model if resolved.method != "ngram" else None)
+        completed = {**asked, "method": method, "model": path, "num_speculative_tokens": tokens}
+        speculation = with_weights(spec.model, completed, user_args)
+    return replace(spec, speculation=speculation, overrides=overrides)
+
+
+def with_weights(
+    target: Checkpoint, asked: Mapping[str, Any], user_args: Mapping[str, Any]
+) -> Speculation:
+    """Describes a draft model or a head. ``asked`` has its method and its number of drafts."""
+    method, path, tokens = asked["method"], asked.get("model"), asked["num_speculative_tokens"]
+    if method == "mtp":
+        if path not in (None, target.path):
             raise UnsupportedError(
                 "An MTP head is read from the served checkpoint. Remove model from "
                 "--speculative-config."
             )
-        speculation = Speculation(method, tokens)
-    elif method in ("draft_model", "eagle", "eagle3"):
-        path = asked.get("model") or resolved.model
-        if path == "ngram":  # patches/arguments.py told vLLM so.
-            raise UnsupportedError(f"The method {method} needs a model in --speculative-config.")
-        draft = describe(path, asked.get("revision"), config.model_config)
-        sizes = spec.model.config.get("vocab_size"), draft.config.get("vocab_size")
-        if sizes[0] != sizes[1]:
-            raise UnsupportedError(
-                f"The draft model {path} has a vocabulary of {sizes[1]} tokens and the target "
-                f"one of {sizes[0]}. Use a draft with the target's tokenizer."
-            )
-        if (method == "eagle" and spec.lora) or (method != "draft_model" and fused is False):
-            raise UnsupportedError(
-                "EAGLE is one fused graph, and takes no LoRA. Use a draft model or ngram."
-            )
-        speculation = Speculation(method, tokens, draft, fused=method != "draft_model")
-        if method == "draft_model":
-            speculation = replace(speculation, is_draft_recurrent=is_recurrent(draft))
-        elif method == "eagle3":
-            where = user_args.get("download_dir"), user_args.get("hf_token")
-            has_own = head_weights.has_embeddings(download(draft, *where).path)
-            speculation = replace(speculation, has_own_embeddings=has_own)
-    else:
+        return Speculation(method, tokens)
+    if method not in ("draft_model", "eagle", "eagle3"):
         raise UnsupportedError(
             f"The speculative method {method} is not supported on Neuron. "
             "Use draft_model, ngram, mtp, eagle or eagle3."
         )
-    return replace(spec, speculation=speculation, overrides=overrides)
+    if not path:
+        raise UnsupportedError(f"The method {method} needs a model in --speculative-config.")
+    token = user_args.get("hf_token")
+    draft = read_checkpoint(path, asked.get("revision"), target.trust_remote_code, token)
+    sizes = target.config.get("vocab_size"), draft.config.get("vocab_size")
+    if sizes[0] != sizes[1]:
+        raise UnsupportedError(
+            f"The draft model {path} has a vocabulary of {sizes[1]} tokens and the target "
+            f"one of {sizes[0]}. Use a draft with the target's tokenizer."
+        )
+    if method == "draft_model":
+        return Speculation(method, tokens, draft, is_draft_recurrent=is_recurrent(draft))
+    has_own = method == "eagle3" and head_weights.has_embeddings(
+        download(draft, user_args.get("download_dir"), token).path
+    )
+    return Speculation(method, tokens, draft, fused=True, has_own_embeddings=has_own)
 
 
 def _refuse_unsupported(spec: Spec, asked: Mapping[str, Any], length: Any, tokens: int) -> None:

@@ -5,18 +5,19 @@ vLLM takes longer to import that and to inspect a model than all the rest of `pl
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_neuron.compat import versions
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import Spec, Speculation
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.model import rope
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights import formats
-from vllm_neuron.settings import cache, environment, features, pooling
+from vllm_neuron.settings import cache, environment, features, pooling, speculation
 from vllm_neuron.settings.checkpoint import has_file, read_checkpoint
 from vllm_neuron.towers.registry import why_no_images
 
@@ -79,8 +80,24 @@ def read(model: str, user_args: dict[str, Any]) -> Wanted:
         scoring_width=environment.SCORING_WIDTH.get() or 0,
         quantization=flags.get("quantization") and _eight_bits(),
         takes_images=sees,
+        speculation=_speculation(checkpoint, flags.get("speculative_config")),
     )
     return Wanted(spec, flags, longest, lacks_processor=could_see and not sees)
+
+
+def _speculation(target: Checkpoint, text: str | None) -> Speculation | None:
+    if not text:
+        return None
+    try:
+        asked = speculation.with_method({"speculative_config": json.loads(text)})
+        method, tokens = asked.get("method") or asked["model"], asked["num_speculative_tokens"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            "--speculative-config takes a JSON object with a method and num_speculative_tokens."
+        ) from error
+    if method in ("ngram", "[ngram]"):
+        return Speculation("ngram", tokens)
+    return speculation.with_weights(target, asked, {})
 
 
 def _eight_bits() -> str:
