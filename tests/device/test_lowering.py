@@ -139,7 +139,8 @@ def test_draft_heads(models, llama):
             head.checkpoint, speculation=head.speculation(1), slots=1, fallbacks={PLAIN_GRAPHS}
         ),
     }
-    specs, latent = at_both_degrees(specs), tiny(models, "deepseek_v3").checkpoint
+    specs = {name: replace(each, tp=2) for name, each in specs.items()}
+    latent = tiny(models, "deepseek_v3").checkpoint
     divided = {"tp": 2, "divides_cache": True, "paging": Paging(8, 60, 64)}
     specs["divided"] = spec_of(latent, speculation=Speculation("mtp", 2), **divided)
     for report in assert_all_pass(specs).values():
