@@ -20,7 +20,7 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import differences
 from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.registry import NXDI, STATIC
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.checkpoint import Checkpoint, DraftHead
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.model.text_config import overridden
@@ -62,9 +62,13 @@ OTHER_VALUES = {
         "takes_images": True, "takes_prompt_embeds": True, "adopted": Adopted(True, False),
         "fallbacks": frozenset({"a new step"}), "newer_transformers": True, "stages": [],
         "stage": 0, "role": Role.TOWER, "lookahead": 3, "fused_draft": DRAFT,
-        "suppressed_count": 1, "divides_cache": True,
+        "suppressed_count": 1, "divides_cache": True, "draft_head": DraftHead(),
+        "states_per_slot": 3,
     },
-    Paging: {"block_size": 16, "num_blocks": 500, "chunk": 256, "groups": (Locality(window=8),)},
+    Paging: {
+        "block_size": 16, "num_blocks": 500, "chunk": 256, "groups": (Locality(window=8),),
+        "snapshots": 2,
+    },
     Lora: {"max_loras": 2, "max_rank": 16, "target_modules": ["q_proj"]},
 }  # fmt: skip
 

@@ -20,7 +20,11 @@ SPEC = SPECS["static paged"]
 UNKNOWN = Failure("compile", "It failed.")
 SLOWER = OwnFallback("slower sums", "Sums take longer.", lambda part: True)
 LARGER = OwnFallback(
-    "larger cache", "The cache is larger.", lambda part: bool(part.paging), ("NCC_NEW001",), "cache"
+    "larger cache",
+    "The cache is larger.",
+    lambda part: bool(part.paging),
+    ("NCC_NEW001",),
+    changes="cache",
 )
 TOO_NEW = replace(UNKNOWN, cause='The compiler said: "[NCC_NEW001] No."')
 # The usual cache fits into this, and one of twice its size does not.

@@ -14,7 +14,7 @@ import pytest
 from vllm_neuron.device.interface import Embedded, Mode, Outputs, Result, Row, text_positions
 from vllm_neuron.device.spec import Adopted, Lora, Paging, Spec, Speculation
 from vllm_neuron.ipc import wire
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.model.checkpoint import Checkpoint, DraftHead
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.sampling.types import ExactSampling, LibrarySampling, Logprobs
 
@@ -59,16 +59,19 @@ def test_half_a_message_is_the_end():
 def test_a_spec():
     model = Checkpoint("m", {"model_type": "llama"}, "main", True, "mean", {}, {}, "token", [1])
     model = replace(model, is_random=True)
-    paging = Paging(16, 9, 64, (Locality(), Locality(chunk=32)))
+    paging = Paging(16, 9, 64, (Locality(), Locality(chunk=32)), 2)
     shared = (
         "framework", model, "float32", 256, 4, 2, True, "host", paging, True, [32], [64], 8,
         Lora(2, 8, ["q_proj"]), "s8", "fp8", {"fused_qkv": True}, ["model.layers.0"], True, True,
         Adopted(True, False), frozenset({"plain graphs"}), True, [3, 4], 1,
     )  # fmt: skip
-    spec = Spec(*shared, Speculation("eagle", 3, model, True, 1, 2), [3], {"a": "/a"})
-    for each in spec, spec.target, model, spec.speculation, spec.lora, paging:
+    spec = Spec(
+        *shared, Speculation("eagle", 3, model, True, 1, 2, True, True), [3], {"a": "/a"}, 9
+    )
+    part = replace(spec.target, draft_head=DraftHead(model, True), states_per_slot=3)
+    for each in spec, part, part.draft_head, model, spec.speculation, spec.lora, paging:
         assert_no_default(each)
-    for each in spec, spec.target:
+    for each in spec, part:
         assert type(each).from_dict(through_json(each.to_dict())) == each
 
 
@@ -77,9 +80,10 @@ def test_a_spec():
     [LibrarySampling(5, 0.9, 0.7), ExactSampling(0.3, 0.7, 5, 0.9, 0.1, True, 2, "raw", [7])],
 )
 def test_a_row(sampling):
-    outputs = Outputs(True, True, True, True)
+    outputs = Outputs(True, True, True, True, True)
     row = Row(1, 2, [3, 4], outputs, sampling, 5, [6, 7], prefix=[8, 9], mode=Mode.DRAFT_AND_VERIFY)
     row.other_blocks, row.other_blocks_from = [[10]], 1
+    row.restores, row.saves = 1, [(3, 0)]
     row.second_text, row.in_largest_graph = [1, 2], True
     vectors = np.arange(6, dtype=np.float32).reshape(2, 3)
     row.embedded = Embedded(-3, text_positions(2, 4), vectors.T)

@@ -36,9 +36,8 @@ class OwnFallback(NamedTuple):
     step: str  # The name that the compile cache and the reports store.
     cost: str  # A sentence that tells the user what is given up.
     applies: Callable[[GraphSpec], bool]  # Whether it would change this part's graphs.
-    cures: tuple[
-        str, ...
-    ] = ()  # It is tried first if a failure names one of these codes or graphs.
+    # It is tried first if a failure names one of these codes or graphs.
+    cures: tuple[str, ...] = ()
     # It is also tried, before the usual steps, after a failure at one of these stages that no step
     # is known to cure.
     stages: tuple[str, ...] = "compile", "load", "check"
