@@ -17,7 +17,7 @@ def engine(models):
     """With transformers 5 it is an MTP head in CPU mode, and otherwise a compiled EAGLE-3."""
     arguments = features.engine_arguments({"chunks"}) | {
         "enable_lora": False,
-        "num_gpu_blocks_override": 12,
+        "num_gpu_blocks_override": 10,
     }
     if sdk.IN_CHILD:
         model, where = heads.mtp(models, "qwen3_next", is_good=True), "cpu"
