@@ -109,9 +109,8 @@ class Planner:
         """
         sequence, end = work.sequence, work.end
         penalties = self._penalty_update(sequence, end)
-        sampling = sequence.sampler.exact_sampling(end, 1 + len(work.drafts), penalties)
         masks = sequence.sampler.masks(sequence.tokens, work.drafts, work.grammar)
-        sampling = sampling._replace(masks=masks, reports_masked=work.grammar is not None)
+        sampling = sequence.sampler.exact_sampling(end, len(masks), penalties, masks)
         outputs = Outputs.ALL_TOKENS if work.drafts else Outputs.TOKEN
         tokens = [sequence.tokens[end - 1], *work.drafts]
         return Row(kept.slot, end - 1, tokens, outputs, sampling, mode=Mode.SAMPLE)

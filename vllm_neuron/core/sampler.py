@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -87,7 +88,11 @@ class Sampler:
         return token, self.report(logits, token)
 
     def exact_sampling(
-        self, length: int, positions: int = 1, penalties: PenaltyUpdate | None = None
+        self,
+        length: int,
+        positions: int = 1,
+        penalties: PenaltyUpdate | None = None,
+        masks: Sequence[TokenMask] = (),
     ) -> ExactSampling:
         """Returns what the exact sampler needs to sample as this does after ``length`` tokens."""
         options, first = self._options, length - self._prompt_len
@@ -101,7 +106,7 @@ class Sampler:
         count = -1 if options.logprob_tokens else options.logprobs
         return ExactSampling(
             uniforms, options.temperature, *filters, count, options.logprobs_mode,
-            options.suppressed_tokens, penalties,
+            options.suppressed_tokens, penalties, masks, options.has_grammar,
         )  # fmt: skip
 
     def masks(

@@ -116,6 +116,8 @@ class Summary(NamedTuple):
 
 
 _SCALARS = len(Summary._fields)
+# Every row of every step needs these, so they are read without making a Summary.
+TOKEN, IS_DECIDED, LOG_TOTAL = map(Summary._fields.index, ("token", "is_decided", "log_total"))
 
 
 def summary_of(values: Sequence[float]) -> Summary:
@@ -128,21 +130,24 @@ def logprobs_of(values: Sequence[float], sampling: ExactSampling) -> Logprobs | 
     if count is None or not 0 <= count <= MOST_LOGPROBS:
         return None
     logits, ids = values[_SCALARS:-MOST_LOGPROBS], values[-MOST_LOGPROBS:]
-    best = list(zip(logits, ids, strict=True))
+    # They come in falling order, but a tie with the last one that is wanted may have a lower id.
+    tied = count + logits[count:].count(logits[count - 1]) if count else 0
+    best = list(zip(logits[:tied], ids, strict=False))
     scale, shift = 1.0, summary.log_total
     if sampling.logprobs_mode.startswith("processed") and sampling.temperature:
         if not summary.kept_weight:
             return None
         lowest = summary.lowest_logit, summary.lowest_id
-        best = [each if each >= lowest else (LOWEST, each[1]) for each in best]
+        listed = zip(logits, ids, strict=True)
+        best = [each if each >= lowest else (LOWEST, each[1]) for each in listed]
         scale = sampling.temperature
         shift = logits[0] / scale + math.log(summary.kept_weight)
     if not sampling.logprobs_mode.endswith("logprobs"):
         shift = 0.0
     best.sort(key=lambda each: (-each[0], each[1]))
-    listed = [(summary.logit, summary.token), *best[:count]]
+    chosen = [(summary.logit, summary.token), *best[:count]]
     return Logprobs(
-        [int(token) for _, token in listed],
-        [logit / scale - shift if logit > LOWEST / 1e3 else -math.inf for logit, _ in listed],
+        [int(token) for _, token in chosen],
+        [logit / scale - shift if logit > LOWEST / 1e3 else -math.inf for logit, _ in chosen],
         int(summary.rank),
     )

@@ -14,7 +14,7 @@ from vllm_neuron.device.interface import LAST_SAMPLED, Result, Row
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling import graph_format
-from vllm_neuron.sampling.graph_format import FOLD, MASK_BITS, Sizes
+from vllm_neuron.sampling.graph_format import FOLD, IS_DECIDED, LOG_TOTAL, MASK_BITS, Sizes
 from vllm_neuron.sampling.types import MOST_SUPPRESSED, ExactSampling, Logits
 
 COUNTS = "exact_sampler.counts"  # The name of the sampler's counts among a graph's state.
@@ -101,14 +101,13 @@ def complete(result: Result, row: Row, summaries: Sequence[Sequence[float]]) -> 
     """Adds to a Result what the sampler's summaries say of its tokens, one summary for each."""
     sampling = row.sampling if isinstance(row.sampling, ExactSampling) else _GREEDY
     for index, values in enumerate(summaries):
-        summary = graph_format.summary_of(values)
-        if not math.isfinite(summary.log_total):
+        if not math.isfinite(values[LOG_TOTAL]):
             result.is_finite = False
         elif result.undecided_from is None:
             logprobs = None
-            if sampling.logprobs is not None and summary.is_decided:
+            if sampling.logprobs is not None and values[IS_DECIDED]:
                 logprobs = graph_format.logprobs_of(values, sampling)
             if logprobs:
                 result.logprobs.append(logprobs)
-            elif sampling.logprobs is not None or not summary.is_decided:
+            elif sampling.logprobs is not None or not values[IS_DECIDED]:
                 result.undecided_from = index

@@ -41,15 +41,16 @@ class InputBuilder:
         """Returns the inputs by name. The batch's rows after ``rows`` are padding."""
         # The width of a graph that drafts is the number of its drafts.
         batch, width = graph.batch, 1 if graph.kind == "draft" else graph.width
-        input_ids, positions = np.zeros((2, batch, width), np.int32)
-        adapters = np.zeros(batch, np.int32)
-        logits_indices = np.zeros((batch, graph.logits_per_row), np.int32)
-        for index, row in enumerate(rows):
-            count = len(row.tokens)
-            input_ids[index, :count] = row.tokens
-            positions[index, :count] = np.arange(row.start, row.end)
-            adapters[index] = 0 if row.adapter is None else row.adapter + 1
-            logits_indices[index] = count - 1
+        padding = batch - len(rows)
+        counts = np.array([len(row.tokens) for row in rows] + [0] * padding, np.int32)[:, None]
+        starts = np.array([row.start for row in rows] + [0] * padding, np.int32)[:, None]
+        offsets = np.arange(width, dtype=np.int32)
+        is_real, input_ids = offsets < counts, np.zeros((batch, width), np.int32)
+        input_ids[is_real] = [token for row in rows for token in row.tokens]
+        positions = (starts + offsets) * is_real
+        indices = [0 if row.adapter is None else row.adapter + 1 for row in rows]
+        adapters = np.array(indices + [0] * padding, np.int32)
+        logits_indices = np.maximum(counts - 1, 0).repeat(graph.logits_per_row, 1)
         cached = [
             CachedRow(row.start, row.end, self._tables(row), row.other_blocks_from) for row in rows
         ]

@@ -13,7 +13,7 @@ from vllm_neuron.device.interface import Result, Row
 from vllm_neuron.frameworks.runtime import exact_sampler
 from vllm_neuron.frameworks.static.graph.draft_head import NO_DRAFT
 from vllm_neuron.frameworks.static.graph.signature import DecoderOutputs
-from vllm_neuron.sampling.graph_format import Sizes, summary_of
+from vllm_neuron.sampling.graph_format import TOKEN, Sizes
 from vllm_neuron.sampling.types import Logits
 
 
@@ -23,31 +23,30 @@ class Output:
     def __init__(self, tensors: Sequence[Sequence[Tensor]], sizes: Sizes | None) -> None:
         """``sizes`` are those of the graph's exact sampler, if it has one."""
         self._outputs = DecoderOutputs.of(tensors, has_summary=bool(sizes))
-        self._sizes = sizes
+        self._sizes, self._positions = sizes, self._outputs.logits[0].shape[1]
 
     @cached_property
-    def _summary(self) -> Logits | None:
+    def _summaries(self) -> list[list[list[float]]]:
+        """By row and position. Lists are quicker than an array to take apart."""
         summary = self._outputs.summary
-        return None if summary is None else summary.cpu().numpy()
+        return [] if summary is None else summary.cpu().numpy().tolist()
 
     def take(self, index: int, row: Row) -> Result:
         """Returns the Result for ``row``, which ran as batch row ``index``."""
-        summary = self._summary  # This waits for the call, whatever the Row asks for.
-        last = min(len(row.tokens), self._outputs.logits[0].shape[1])
-        wanted = slice(0 if row.outputs.every_position else last - 1, last)
-        result = Result()
-        if row.outputs.tokens:
-            if summary is None or last > summary.shape[1]:
+        summaries = self._summaries  # This waits for the call, whatever the Row asks for.
+        outputs, last, result = row.outputs, min(len(row.tokens), self._positions), Result()
+        wanted = slice(0 if outputs.every_position else last - 1, last)
+        if outputs.tokens:
+            if not summaries or last > len(summaries[index]):
                 _take_greedy(result, self._logits(index)[wanted])
             else:
-                summaries = summary[index, wanted].tolist()
-                result.tokens = [int(summary_of(each).token) for each in summaries]
-                exact_sampler.complete(result, row, summaries)
-        if row.outputs.logits or result.undecided_from is not None:
+                own = summaries[index][wanted]
+                result.tokens = [int(each[TOKEN]) for each in own]
+                exact_sampler.complete(result, row, own)
+        if outputs.logits or result.undecided_from is not None:
             result.logits = self._logits(index)[wanted]
-        result.tapped = [
-            each.cpu().numpy()[index, : len(row.tokens)] for each in self._outputs.taps
-        ]
+        for each in self._outputs.taps:
+            result.tapped.append(each.cpu().numpy()[index, : len(row.tokens)])
         return result
 
     def _logits(self, index: int) -> Logits:
