@@ -7,6 +7,7 @@ from tests.support.architectures import tiny
 from tests.support.engines import Request, metric, params
 from tests.support.models import prompt
 from vllm_neuron.builds import key
+from vllm_neuron.settings import paging, prebuilt
 from vllm_neuron.settings.resolve import spec_of
 
 pytestmark = pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
@@ -92,6 +93,40 @@ def test_conversations_resume_from_snapshots_beside_drafts(models, where, model_
         assert turn(first[:556] + prompt(30, 3))[1] == 544
         assert turn(system + prompt(40, 4))[1] == 256
         assert turn(system + prompt(50, 5))[1] == 416
+
+
+def test_snapshots_beside_adapters_sleep_and_a_recurrent_draft_model(models):
+    from vllm.lora.request import LoRARequest
+
+    model = tiny(models, "qwen3_5_text")
+    adapted = model.with_adapter("snapshots", 1, r=2, target_modules=["in_proj_qkv", "up_proj"])
+    draft = {"model": model.perturbed("draft", 0.002).path, "num_speculative_tokens": 3}
+    features = {"enable_lora": True, "enable_sleep_mode": True, "speculative_config": draft}
+    with engines.engine(model, **features) as running:
+
+        def cached(reference, **extra):
+            (request,) = running.run(Request(prompt(200), params(10), extra=extra))
+            running.assert_greedy(request, model=reference)
+            return request.output.num_cached_tokens
+
+        before = metric("vllm:spec_decode_num_accepted_tokens_total")
+        adapter = {"lora_request": LoRARequest("a", 1, adapted.path)}
+        assert [cached(model), cached(adapted, **adapter)] == [0, 0]
+        assert [cached(model), cached(adapted, **adapter)] == [160, 160]
+        assert metric("vllm:spec_decode_num_accepted_tokens_total") > before
+        running.llm.sleep()
+        running.llm.wake_up()
+        assert [cached(model), cached(model)] == [0, 160]
+
+
+def test_a_build_keeps_its_number_of_snapshots_under_other_limits(models):
+    model, sizes = tiny(models, "qwen3_5_text"), {"max_model_len": 64, "max_num_seqs": 4}
+    built = spec_of(engines.configure(model, "static", **sizes))
+    fields = key.of_graphs(built.target, str).fields
+    flags = {"kv_cache_memory_bytes": 1000, "num_gpu_blocks_override": built.num_blocks}
+    assert built.snapshots == 16 and paging.laid_out(built, 32, flags).snapshots == 2
+    flags[prebuilt.CACHE] = prebuilt.BuiltCache.of(fields)
+    assert paging.laid_out(built, 32, flags).snapshots == 16
 
 
 def test_only_a_model_that_needs_transformers_5_gets_it(models, monkeypatch):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_neuron.checks.startup import TOLERANCES, CheckReport
+from vllm_neuron.checks.probe import TOLERANCES, CheckReport
 from vllm_neuron.device.interface import Device, Row
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DeviceLostError

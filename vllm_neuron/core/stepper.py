@@ -7,7 +7,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from vllm_neuron.core import overlap
+from vllm_neuron.core import overlap, pooling
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.drafter import Drafter
@@ -171,24 +171,7 @@ class Stepper:
         self, prompts: list[list[int]], second_texts: list[tuple[int, ...]] | None = None
     ) -> list[Logits | RequestError]:
         """Returns each prompt's ``Result.pooled``, or the error that fails its request."""
-        pairs = zip(prompts, second_texts or [()] * len(prompts), strict=True)
-        rows = [
-            Row(slot, 0, prompt, Outputs.POOLED, second_text=second)
-            for slot, (prompt, second) in enumerate(pairs)
-        ]
-        self.timed_device.resume()
-        embeddings, crashes = None, 0
-        while embeddings is None:
-            self._recovery.require_device()
-            try:
-                embeddings = self._pooled(rows)
-            except FAULTS as fault:
-                crashes += isinstance(fault, DeviceLostError)
-                if self._recovery.recover(fault):
-                    embeddings = [self._pooled_alone(row, crashes) for row in rows]
-        self._recovery.note_step()
-        self.timed_device.end_step()
-        return embeddings
+        return pooling.run(self.timed_device, self._recovery, prompts, second_texts)
 
     @property
     def adapters(self) -> Adapters:
@@ -231,17 +214,6 @@ class Stepper:
     def close(self) -> None:
         self._chooser.close()
         self.device.close()
-
-    def _pooled(self, rows: list[Row]) -> list[Logits | RequestError]:
-        results = self.timed_device.submit(rows)()
-        return [each.pooled.copy() for each in results if each.pooled is not None]
-
-    def _pooled_alone(self, row: Row, crashes: int) -> Logits | RequestError:
-        """After a fault the Rows run alone, so that only the cause fails."""
-        try:
-            return self._recovery.run_alone(lambda: self._pooled([row]), row.tokens, crashes)[0]
-        except RequestError as error:
-            return error
 
     def _can_follow(self, last: Step, works: list[Work]) -> bool:
         if last.pending is None or last.misfed:

@@ -31,6 +31,7 @@ class BuiltCache(NamedTuple):
     groups: tuple[Locality, ...]
     divides_cache: bool
     fallbacks: frozenset[str]  # Those in force that change how much memory the cache takes.
+    snapshots: int | None = None  # A build of an earlier release has no such count.
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> BuiltCache:
@@ -41,12 +42,14 @@ class BuiltCache(NamedTuple):
             tuple(Locality(*each) for each in fields.get("groups", [()])),
             bool(fields.get("divides_cache")),
             frozenset(step for step in steps if field_of(step) in fields),
+            fields.get("snapshots"),
         )
 
     def applied(self, spec: Spec) -> Spec:
-        """Returns the Spec with these groups in its paged cache."""
+        """Returns the Spec with these groups and snapshots in its paged cache."""
         assert spec.paging
-        return replace(spec, paging=replace(spec.paging, groups=self.groups))
+        snapshots = spec.paging.snapshots if self.snapshots is None else self.snapshots
+        return replace(spec, paging=replace(spec.paging, groups=self.groups, snapshots=snapshots))
 
     def afresh(self) -> BuiltCache:
         """Returns a cache of the same size, for graphs that have not fallen back."""
