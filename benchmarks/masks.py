@@ -1,8 +1,9 @@
 """The time of a step in which some rows have masks, over the time of the model's call.
 
 It runs on the simulated clock, where the call that applies the masks costs the barrier of one chip.
-The arguments choose the columns, `static` and `nxdi`. With `designs` it instead compares three ways
-to apply masks on the cost model, which needs transformers 5: VLLM=0.35.0.
+The arguments choose the columns. `static` and `nxdi` run the graphs. With `-warm` after the name,
+each graph repeats its first outputs. Those suit no schema, so the grammar then allows any text.
+With `designs` it compares three ways to apply masks on the cost model, which needs VLLM=0.35.0.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from vllm_neuron.frameworks.cost.model import CostModel
 from vllm_neuron.frameworks.cost.rates import MEASURED, Work
 from vllm_neuron.frameworks.registry import NXDI, STATIC
 
-BATCH, _ROUNDS, _STEPS = 32, 3, 8
+BATCH, _ROUNDS = 32, 3
 _CALL = {"id": {"type": "integer"}, "tool": {"enum": ["read", "write"]}, "text": {"type": "string"}}
 SCHEMA = {"type": "object", "properties": _CALL, "required": list(_CALL)}
 _LAYOUTS = [("meta-llama/Llama-3.1-8B", each) for each in (2, 8, 24)]
@@ -29,32 +30,42 @@ _HOST_ROW_MS, _PLANNING_MS, _WRONG_GUESSES = 1.0, 2.0, 0.1
 _FRAMEWORKS = {"static": STATIC, "nxdi": NXDI}
 
 
-def batches() -> dict[str, list[dict[str, Any]]]:
+def batches(is_warm: bool) -> dict[str, list[dict[str, Any]]]:
     from vllm.sampling_params import StructuredOutputsParams
 
     def with_schema(count: int, name: str) -> list[dict[str, Any]]:
-        own = [{"structured_outputs": StructuredOutputsParams(json=SCHEMA)} for _ in range(count)]
+        grammar: dict[str, Any] = {"regex": r"[\s\S]*"} if is_warm else {"json": SCHEMA}
+        own = [{"structured_outputs": StructuredOutputsParams(**grammar)} for _ in range(count)]
         return [SETTINGS[name] | each for each in own + [{}] * (BATCH - count)]
 
     lists = {"allowed_token_ids": list(range(2, 999)), "bad_words": ["w5 w6"], "min_tokens": 15}
-    return {
+    masked = {
         "No masks": [SETTINGS["Llama"]] * BATCH,
         "A schema in 1 row, greedy": with_schema(1, "Greedy"),
         "A schema in 1 row, sampled": with_schema(1, "Llama"),
         "A schema in 32 rows, greedy": with_schema(BATCH, "Greedy"),
         "A schema in 32 rows, sampled": with_schema(BATCH, "Llama"),
         "Lists of tokens in 1 row": [SETTINGS["Llama"] | lists, *[SETTINGS["Llama"]] * (BATCH - 1)],
-        "5 logprobs in 32 rows": [SETTINGS["Greedy with 5 logprobs"]] * BATCH,
     }
+    # In a long run the client falls behind with logprobs, and no longer sees each step end.
+    logprobs = {"5 logprobs in 32 rows": [SETTINGS["Greedy with 5 logprobs"]] * BATCH}
+    return masked if is_warm else masked | logprobs
 
 
-def ratios(model: str) -> dict[str, float]:
+def ratios(model: str, is_warm: bool) -> dict[str, float]:
+    steps = 60 if is_warm else 8
     with harness.opened(model, max_num_seqs=BATCH, max_model_len=128) as llm:
         rounds = [
-            {name: harness.step_ms(llm, each, _STEPS) for name, each in batches().items()}
+            {name: harness.step_ms(llm, each, steps) for name, each in batches(is_warm).items()}
             for _ in range(_ROUNDS)
         ]
     return {name: min(each[name] for each in rounds) / DEVICE_MS for name in rounds[0]}
+
+
+def column(model: str, name: str) -> dict[str, float]:
+    framework, _, warm = name.partition("-")
+    variables = {"VLLM_NEURON_FRAMEWORK": _FRAMEWORKS[framework], "SDK_ON_CPU_REPEATS": warm}
+    return harness.timed(variables, ratios, model, bool(warm))
 
 
 def designs(name: str, cores: int) -> list[Any]:
@@ -76,12 +87,10 @@ def main(*names: str) -> None:
         harness.print_table([*header, "A guess, 1 row", "32 rows"], rows)
         return
     with harness.wide_llama() as model:
-        columns = {
-            name: harness.timed({"VLLM_NEURON_FRAMEWORK": _FRAMEWORKS[name]}, ratios, model)
-            for name in names or _FRAMEWORKS
-        }
-    loads = next(iter(columns.values()))
-    rows = [[name, *(each[name] for each in columns.values())] for name in loads]
+        names = names or tuple(each + mode for each in _FRAMEWORKS for mode in ("", "-warm"))
+        columns = {name: column(model, name) for name in names}
+    loads = max(columns.values(), key=len)
+    rows = [[name, *(each.get(name, "") for each in columns.values())] for name in loads]
     harness.print_table(["Requests", *columns], rows)
 
 

@@ -21,6 +21,9 @@ from torch import Tensor
 CALL_SECONDS = float(os.environ.get("SDK_ON_CPU_CALL_MS", 6)) / 1e3
 # A graph that only samples takes about as long as its barrier. This is that of one chip.
 SAMPLER_SECONDS = 0.15e-3
+# Computing a graph empties the CPU's caches, which slows the host down as no device would. With
+# this set, each graph runs only once, and then repeats its outputs.
+REPEATS = bool(os.environ.get("SDK_ON_CPU_REPEATS"))
 KIND_MS = json.loads(os.environ.get("SDK_ON_CPU_KIND_MS", "{}"))
 POSITION_SECONDS = 0.02e-3  # For each position of a prefill, padding included.
 BYTES_PER_SECOND = 8e9  # From the device to the host.
@@ -34,13 +37,16 @@ class _Device:
 
     def __init__(self) -> None:
         self.free_at = 0.0
+        self._repeated: dict[Any, Any] = {}
         self.kind = ""  # That of the static graph which is about to run.
         self._log = Path(os.environ[simulated_clock.VARIABLE], "calls").open("a", buffering=1)  # noqa: SIM115
 
     def run(self, compute: Callable[..., Any], graphs: Any, ranked: Sequence[Any]) -> Any:
         with simulated_clock.stopped():
-            outputs = compute(graphs, ranked)
-            ids = ranked[0][0]
+            ids, shapes = ranked[0][0], (id(graphs), *(each.shape for each in ranked[0]))
+            outputs = self._repeated.get(shapes) or compute(graphs, ranked)
+            if REPEATS:
+                self._repeated[shapes] = outputs
             seconds = CALL_SECONDS + POSITION_SECONDS * ids.numel() * (
                 ids.shape[1] > _WIDEST_DECODE
             )

@@ -17,6 +17,7 @@ from vllm_neuron.builds.failures import Failure, Fallback
 from vllm_neuron.builds.key import Key
 from vllm_neuron.builds.loader import BuildLoader
 from vllm_neuron.checks import encoder, startup
+from vllm_neuron.checks.probe import CheckReport
 from vllm_neuron.device.interface import Capabilities, Device
 from vllm_neuron.device.spec import HOST_SAMPLING, HOST_TOWER, PLAIN_GRAPHS, Build, Part, Spec
 from vllm_neuron.errors import DeviceLostError, GraphError, StartError, UnsupportedError
@@ -51,7 +52,7 @@ class StartReport:
 
     fallbacks: list[Fallback] = field(default_factory=list)
     builds: list[str] = field(default_factory=list)  # The folder of each part's build.
-    check: startup.CheckReport | None = None
+    check: CheckReport | None = None
     # The device's capabilities as it was loaded, before a wrong sampler was switched off.
     built_capabilities: Capabilities | None = None
 
@@ -218,7 +219,7 @@ class Startup:
         logger.info("The device passed the check at start in %.1f s.", check.seconds)
         return device
 
-    def _check_tower(self, device: Device, report: startup.CheckReport) -> None:
+    def _check_tower(self, device: Device, report: CheckReport) -> None:
         on_host = self.spec.after(HOST_TOWER).parts()[Part.VISION]
         with closing(frameworks.get(on_host.framework).load(on_host, None)) as host_tower:
             encoder.check(device, host_tower, self.spec, report)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -31,14 +32,20 @@ def sizes(spec: GraphSpec, positions: int) -> Sizes:
 
 def settings(sizes: Sizes, batch: int, placed: Iterable[tuple[int, Row]] = ()) -> torch.Tensor:
     """Returns the sampler's input for a batch, given each Row with its index in that batch."""
-    lines = [graph_format.encode(sizes, sizes.slots, _GREEDY, 0)] * batch
+    lines = [_greedy_line(sizes, sizes.slots)] * batch
     for index, row in placed:
-        # The graph also needs the slot to keep logits, and to look up a token that is fed back.
-        if row.outputs.tokens or row.outputs.kept or row.tokens[0] == LAST_SAMPLED:
-            sampling = row.sampling if isinstance(row.sampling, ExactSampling) else _GREEDY
+        if row.outputs.tokens and isinstance(row.sampling, ExactSampling):
             token = row.tokens[0 if row.outputs.every_position else -1]
-            lines[index] = graph_format.encode(sizes, row.slot, sampling, token)
+            lines[index] = graph_format.encode(sizes, row.slot, row.sampling, token)
+        # The graph also needs the slot to keep logits, and to look up a token that is fed back.
+        elif row.outputs.tokens or row.outputs.kept or row.tokens[0] == LAST_SAMPLED:
+            lines[index] = _greedy_line(sizes, row.slot)
     return torch.from_numpy(np.array(lines, np.float32))
+
+
+@functools.cache
+def _greedy_line(sizes: Sizes, slot: int) -> list[float]:
+    return graph_format.encode(sizes, slot, _GREEDY, 0)
 
 
 def masks(
