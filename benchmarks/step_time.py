@@ -23,7 +23,7 @@ POSITION_MS = 0.02
 _ROUNDS = 3
 ONE_ON_HOST = {"temperature": 0.6, "top_p": 0.9, "logit_bias": {5: 1.0}}
 TARGETS = dict(zip(SETTINGS, (1.05, 1.1, 1.1, 1.1, 1.1, 1.15), strict=True)) | {
-    "Llama, and one row that needs the host": "",
+    "Llama, and one row with a logit_bias": "",
     "Mixed serving": 1.45,
     "Of that, the device is busy for": "",
 }

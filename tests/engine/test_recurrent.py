@@ -7,7 +7,9 @@ from tests.support.architectures import tiny
 from tests.support.engines import Request, metric, params
 from tests.support.models import prompt
 from vllm_neuron.builds import key
-from vllm_neuron.settings import paging, prebuilt
+from vllm_neuron.device.spec import NO_SNAPSHOTS
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.settings import memory_budget, paging, prebuilt
 from vllm_neuron.settings.resolve import spec_of
 
 pytestmark = pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
@@ -119,14 +121,21 @@ def test_snapshots_beside_adapters_sleep_and_a_recurrent_draft_model(models):
         assert [cached(model), cached(model)] == [0, 160]
 
 
-def test_a_build_keeps_its_number_of_snapshots_under_other_limits(models):
+def test_snapshots_give_way_to_the_cache_unless_a_build_has_them(models):
     model, sizes = tiny(models, "qwen3_5_text"), {"max_model_len": 64, "max_num_seqs": 4}
     built = spec_of(engines.configure(model, "static", **sizes))
-    fields = key.of_graphs(built.target, str).fields
-    flags = {"kv_cache_memory_bytes": 1000, "num_gpu_blocks_override": built.num_blocks}
-    assert built.snapshots == 16 and paging.laid_out(built, 32, flags).snapshots == 2
-    flags[prebuilt.CACHE] = prebuilt.BuiltCache.of(fields)
-    assert paging.laid_out(built, 32, flags).snapshots == 16
+    without = Footprint.of(built.after(NO_SNAPSHOTS)).cache
+    each = (Footprint.of(built).cache - without) // 16
+
+    def snapshots(room, **stored):
+        flags = sizes | stored | {"num_gpu_blocks_override": built.num_blocks}
+        flags["kv_cache_memory_bytes"] = without + room * each
+        spec = paging.laid_out(built, 32, flags)
+        return paging.filled(spec, flags, memory_budget.for_flags(spec, flags)).snapshots
+
+    assert [snapshots(room) for room in (0, 7, 99)] == [0, 3, 16]
+    cache = prebuilt.BuiltCache.of(key.of_graphs(built.target, str).fields)
+    assert snapshots(20, **{prebuilt.CACHE: cache}) == 16
 
 
 def test_only_a_model_that_needs_transformers_5_gets_it(models, monkeypatch):

@@ -15,7 +15,7 @@ from vllm_neuron.frameworks.cost.rates import MEASURED
 
 logger = logging.getLogger(__name__)
 
-# What the host spends on a step and on each of its rows, as benchmarks/draft_heads.py finds.
+# What the host spends on a step and on each of its rows. benchmarks/step_time.py shows as much.
 _HOST_MS, _HOST_ROW_MS = 1.5, 0.1
 # A call that is not queued behind another waits for the whole barrier.
 UNQUEUED = replace(MEASURED, queued_barrier_ms=math.inf)

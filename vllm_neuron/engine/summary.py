@@ -77,7 +77,9 @@ def _cache(config: Any, spec: Spec, capabilities: Capabilities) -> str:
         text = "a fixed slot for each sequence"
     text += f", {gib(capabilities.cache_bytes)}" + " in 8 bits" * capabilities.has_8_bit_cache
     text += ", with prefix caching" * bool(config.cache_config.enable_prefix_caching)
-    text += f" and {spec.snapshots} snapshots of recurrent states" * bool(spec.snapshots)
+    if config.cache_config.enable_prefix_caching and capabilities.is_recurrent:
+        text += f" and {spec.snapshots} snapshots of recurrent states"
+        text += ", so no prefix is reused" * (not spec.snapshots)
     return text + f" and {gib(spec.offload_bytes)} more on the host" * bool(spec.offload_bytes)
 
 

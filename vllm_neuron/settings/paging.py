@@ -13,7 +13,6 @@ from typing import Any
 
 from vllm_neuron import frameworks
 from vllm_neuron.builds.compiling import HOST_COPIES_OF_CACHE
-from vllm_neuron.device.interface import SAVES_PER_CALL
 from vllm_neuron.device.spec import Paging, Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
@@ -31,6 +30,7 @@ _LEAST_PIECE_BYTES = 2048
 _SHORT_SEQUENCE = 512
 # A conversation keeps two or three snapshots. They get at most this share of the memory.
 _SNAPSHOTS_PER_SLOT, _SNAPSHOT_SHARE = 4, 0.1
+_FEW_SNAPSHOTS = 4  # One agent needs these, so they may use the margin for errors of the estimate.
 _MOST_BLOCKS = 2**18  # vLLM keeps Python objects for each block, and this many take about 100 MB.
 
 
@@ -104,7 +104,6 @@ def laid_out(spec: Spec, block: int, user_args: Mapping[str, Any]) -> Spec:
     """Returns the Spec with blocks of this size, and with just enough of them for one sequence."""
     chunk = user_args.get("max_num_batched_tokens", max(_DEFAULT_CHUNK, 2 * spec.slots))
     single = replace(spec, paging=Paging(block, 0, min(chunk, spec.max_len)))
-    single = _with_snapshots(single, user_args)
     built = _built(user_args)
     chosen = built.applied(single) if built else cache_groups.with_groups(single, user_args)
     # In one group, a sequence usually takes fewer blocks, which are larger.
@@ -125,7 +124,11 @@ def with_room(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
 
 
 def filled(spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget) -> Spec:
-    """Returns the Spec with the user's number of blocks, or else with as many as fit and help."""
+    """Returns the Spec with the user's number of blocks, or else with as many as fit and help.
+
+    A recurrent model gets its snapshots first.
+    """
+    spec = _with_snapshots(spec, user_args, memory)
     fewest, running = blocks_for(1, spec, user_args), blocks_for(spec.slots, spec, user_args)
     if "num_gpu_blocks_override" not in user_args:
         if (most := memory.most_blocks(spec)) <= running:
@@ -150,16 +153,27 @@ def why_this_size(spec: Spec, user_args: Mapping[str, Any]) -> str:
     return f"{enough}, and for prefixes {bound}" if blocks > running else enough
 
 
-def _with_snapshots(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
-    """Gives a recurrent model room for the states that its prefix hits need."""
-    assert spec.paging
-    if user_args.get("enable_prefix_caching") is False or not is_recurrent(spec.model):
+def _with_snapshots(spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget) -> Spec:
+    """Gives a recurrent model room for the states that its prefix hits need.
+
+    They get at most half of what its smallest cache leaves, so it fits as it would without them.
+    """
+    is_built = (built := _built(user_args)) and built.snapshots is not None
+    if is_built or user_args.get("enable_prefix_caching") is False or not is_recurrent(spec.model):
         return spec
-    room = _SNAPSHOT_SHARE * memory_budget.budget(spec, user_args)
-    room = min(room, user_args.get("kv_cache_memory_bytes", math.inf) / 4)
+    blocks = user_args.get("num_gpu_blocks_override") or with_room(spec, user_args).num_blocks
+
+    def having(count: int) -> Spec:
+        assert spec.paging
+        return replace(spec, paging=replace(spec.paging, snapshots=count))
+
+    def fit_twice(count: int) -> bool:
+        keeps_margin = count > _FEW_SNAPSHOTS and not spec.cpu
+        return memory.most_blocks(having(2 * count), keeps_margin=keeps_margin) >= blocks
+
     size = max(cache_layout(each).bytes_per_slot for each in spec.target.by_stage())
-    count = min(_SNAPSHOTS_PER_SLOT * spec.slots, max(int(room // size), SAVES_PER_CALL))
-    return replace(spec, paging=replace(spec.paging, snapshots=count))
+    share = int(_SNAPSHOT_SHARE * memory_budget.budget(spec, user_args) // size)
+    return having(memory_budget.largest(min(_SNAPSHOTS_PER_SLOT * spec.slots, share), fit_twice))
 
 
 def _with_prefixes(
