@@ -197,7 +197,7 @@ class FakeEngine:
         if self._offload:
             for request, *pair in self._blocks.saves:
                 self._offload.save_later(request.sequence, [pair])
-            self._offload.copy(works.values(), self._blocks.loads)
+            self._offload.copy(works.values(), self._blocks.loads, not self.running)
             self._blocks.saves, self._blocks.loads = [], []
         if works:
             step = self.stepper.launch(list(works.values()))

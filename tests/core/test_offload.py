@@ -36,6 +36,7 @@ class Server:
         self.engine.waiting += requests
         while not self.engine.is_idle:
             self.engine.step(16)
+        self.engine.step(16)  # vLLM takes one more, to tell the worker what has finished.
         assert [each.output for each in requests] == [alone(e, "greedy", None)[0] for e in requests]
         return self.device.computed - before
 

@@ -52,6 +52,24 @@ def test_it_drafts_for_few_rows_and_overlaps_the_steps_of_many(engine):
     assert engine.spec.cpu or all(each == [LAST_SAMPLED] for each in full)
 
 
+@pytest.mark.parametrize("steps", [6, 7])  # Every second step is empty, and waits for the last.
+def test_a_reset_of_the_prefix_cache_loses_no_token(engine, steps, monkeypatch):
+    core, count = engine.llm.llm_engine, iter(range(10**6))
+    step = core.step
+
+    def reset_once():
+        if next(count) == steps:
+            assert engine.llm.reset_prefix_cache(reset_running_requests=True)
+        return step()
+
+    def answer():
+        return engine.run(Request(prompt(6), params(12, temperature=2.0, seed=1)))[0].tokens
+
+    expected = answer()
+    monkeypatch.setattr(core, "step", reset_once)
+    assert answer() == expected and len(set(expected)) > 6
+
+
 def test_grammars_and_sampling_through_hits_chunks_and_preemption(engine):
     from vllm.sampling_params import StructuredOutputsParams
 

@@ -57,14 +57,17 @@ class Offload:
             if held is not None:
                 self._host.offer(block, held)
 
-    def copy(self, works: Collection[Work], loads: Collection[Pair] = ()) -> Copied:
-        """Makes the copies that must or should come before these works are launched."""
+    def copy(self, works: Collection[Work], loads: Collection[Pair], is_idle: bool) -> Copied:
+        """Makes the copies that must or should come before these works are launched.
+
+        If the engine ``is_idle``, no request waits for them, so all that are due are made.
+        """
         if not (loads or self._host.sources):
             return Copied()
         urgent = {block for block, _ in loads}.union(*map(self._contents.scheduled_blocks, works))
         sources = self._sources()
         has_many = sum(map(self._contents.is_checked, sources)) >= self._at_once
-        if not (loads or has_many or (sources and not works) or urgent & sources.keys()):
+        if not (loads or has_many or (sources and is_idle) or urgent & sources.keys()):
             return Copied()
         self._drain()
         ready = {
@@ -73,7 +76,7 @@ class Offload:
             if self._contents.is_checked(block)
         }
         to_load = {host_block for _, host_block in loads}
-        saves = dict(islice(ready.items(), self._at_once if works else None))
+        saves = dict(islice(ready.items(), None if is_idle else self._at_once))
         for contents, (block, host_block) in ready.items():
             if block in urgent or host_block in to_load:
                 saves[contents] = block, host_block

@@ -71,8 +71,8 @@ class Snapshots:
         position, index = 0, None
         for key in sorted([*self._kept, *self._expendable], reverse=True):
             # A Row may run at once, before the decodes that have been planned.
-            is_taken = self._kept.get(key) not in self._from_decodes
-            if is_taken and key.position <= hit and key == self._key(sequence, key.position):
+            is_written = self._kept.get(key, self._expendable.get(key)) not in self._from_decodes
+            if is_written and key.position <= hit and key == self._key(sequence, key.position):
                 position, index = key.position, self._keep(key)
                 break
         wanted = [hit // self._block * self._block] if hit - position > FEW_TOKENS else []
@@ -102,7 +102,7 @@ class Snapshots:
     def _in_answer(self, sequence: Sequence, row: Row, progress: _Progress) -> None:
         """The Row's own token may be a guess, so the snapshot is of the state before it."""
         is_due = row.start // self._interval > progress.latest // self._interval
-        is_due = is_due and row.start > FEW_TOKENS and len(self._from_decodes) < SAVES_PER_CALL
+        is_due = is_due and row.start >= FEW_TOKENS and len(self._from_decodes) < SAVES_PER_CALL
         if is_due:
             progress.latest = row.start
         # A hit is made of full blocks, so the last snapshot is of no use until its block is full.

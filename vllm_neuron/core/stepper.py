@@ -38,8 +38,8 @@ class Step:
     number: int = 0  # Each submission has a higher one than the last.
     # This is None until the step is submitted, and again after a fault has voided it.
     pending: Pending | None = None
-    # The call that samples the Rows which need masks, and the indices of their works.
-    masking: tuple[Pending, list[int]] | None = None
+    # Once its masks are made, the call that applies them, if any, and the indices of those works.
+    masking: tuple[Pending | None, list[int]] | None = None
     runs_one_by_one: bool = False  # Whether each work must go to the device in a call of its own.
     crashes: int = 0  # How many times the device crashed during this step.
     # A decode whose cache was lost usually runs again as a prefill, which might not repeat the
@@ -261,7 +261,8 @@ class Stepper:
             for index, row in step.rows.items()
             if row.outputs.kept and not (work := step.works[index]).sequence.ended
         }
-        step.masking = self.timed_device.submit(list(rows.values())) if rows else list, list(rows)
+        pending = self.timed_device.submit(list(rows.values())) if rows else None
+        step.masking = pending, list(rows)
 
     def _results(self, step: Step) -> dict[int, Result]:
         """Waits for the step, and returns each Row's Result by the index of its work."""
@@ -271,10 +272,8 @@ class Stepper:
             self._submit_masks(step)
         assert step.pending and step.masking
         results = dict(zip(step.rows, step.pending(), strict=True))
-        pending, indices = step.masking
-        return (
-            _lasting(results) | dict(zip(indices, pending(), strict=True)) if indices else results
-        )
+        masked, indices = step.masking
+        return _lasting(results) | dict(zip(indices, masked(), strict=True)) if masked else results
 
     def _finish_oldest(self) -> None:
         """Completes the oldest step in flight. After a fault, it runs the step again."""

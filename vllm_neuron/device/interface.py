@@ -76,7 +76,7 @@ class Mode(IntEnum):
 
     PLAIN = 0  # The target model runs it.
     # The draft model runs it, in its own cache, and returns draft tokens. For a draft head it has
-    # only the sequence's last token, all before which are cached, and comes in a step of such Rows.
+    # only the sequence's last token, all before which are cached, and is submitted with its like.
     PROPOSE_DRAFTS = 1
     DRAFT_AND_VERIFY = 2  # The fused graph runs it, and returns the tokens that it accepts.
     ENCODE = 3  # The tower runs its ``encoder_inputs``, and returns ``Result.encoded``.

@@ -36,7 +36,8 @@ class OffloadWorker:
         saves, loads = offloading.jobs(metadata)
         for job in saves:
             self._offload.save_later(sequences.get(job.request_id), job.pairs)
-        copied = self._offload.copy(works, [pair for job in loads for pair in job.pairs])
+        is_idle = all(each.ended for each in sequences.values())
+        copied = self._offload.copy(works, [pair for job in loads for pair in job.pairs], is_idle)
         each = copied.seconds / max(copied.saved + copied.loaded, 1)
         saved, loaded = (
             offloading.Transfer(count * self._block_bytes, count * each)
@@ -52,7 +53,7 @@ class OffloadWorker:
         if offloading.IS_OLDER:
             self._offload.forget()
         else:
-            self._offload.copy(works=())
+            self._offload.copy((), (), is_idle=True)
 
     def close(self) -> None:
         self._memory.close()

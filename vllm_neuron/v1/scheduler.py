@@ -54,18 +54,26 @@ class _Additions:
 
     def schedule(self: Any, *args: Any, **kwargs: Any) -> Any:
         budget = self.max_num_scheduled_tokens
-        # After a step with drafts, nobody knows yet where its requests go on.
-        if any(each or self._awaits_drafts for each in self._have_drafts):
+        # A step in flight must be answered first if it has drafts, or is to bring the next ones.
+        if self._have_drafts and (any(self._have_drafts) or self._awaits_drafts):
             self.max_num_scheduled_tokens = 0
         scheduled = super().schedule(*args, **kwargs)  # type: ignore[misc]
         self.max_num_scheduled_tokens = budget
         if scheduled.num_scheduled_tokens:
             self._have_drafts.append(bool(scheduled.scheduled_spec_decode_tokens))
         for request_id in scheduled.num_scheduled_tokens if self.num_spec_tokens else ():
-            self.requests[request_id].spec_token_ids = []
+            self.requests[request_id].spec_token_ids = []  # vLLM has put placeholders there.
         for new in scheduled.scheduled_new_reqs:
             compat.restore_prompt_embeds(new, self.requests[new.req_id])
         return scheduled
+
+    def reset_prefix_cache(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Before 0.35, vLLM would drop each request's next token, even with no step in flight."""
+        answered = [each for each in self.running if not each.num_output_placeholders]
+        is_reset = super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
+        for request in answered:
+            compat.expect_no_tokens(request)
+        return is_reset
 
     def update_draft_token_ids(self: Any, proposed: Any) -> None:
         for request_id, drafts in zip(proposed.req_ids, proposed.draft_token_ids, strict=True):

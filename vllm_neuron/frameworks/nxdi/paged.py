@@ -52,7 +52,7 @@ class PagedDevice(Loaded, Device):
 
     def submit(self, rows: list[Row]) -> Pending:
         self.prepare(rows)
-        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows come in a step of their own.
+        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows are submitted by themselves.
             return self.sample(rows)
         step = StepCalls(self.queue)
         if decodes := [row for row in rows if not row.is_prefill]:

@@ -87,7 +87,7 @@ class FixedBatchDevice(Device):
 
     def submit(self, rows: list[Row]) -> Pending:
         self._graphs.prepare(rows)
-        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows come in a step of their own.
+        if rows and rows[0].mode is Mode.SAMPLE:  # Such Rows are submitted by themselves.
             assert isinstance(self._graphs, _AppliesMasks)
             return self._graphs.sample(rows)
         parts = StepCalls(self._graphs.queue)

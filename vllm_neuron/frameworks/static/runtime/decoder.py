@@ -103,7 +103,7 @@ class StaticDevice(Device):
 
     def submit(self, rows: list[Row]) -> Pending:
         shapes, inputs, calls = self._shapes, self._inputs, StepCalls(self._queue)
-        if rows and rows[0].mode is Mode.PROPOSE_DRAFTS:  # Such Rows come in a step of their own.
+        if rows and rows[0].mode is Mode.PROPOSE_DRAFTS:  # Such Rows are submitted by themselves.
             for graph, together in shapes.drafts(rows):
                 self._draft(graph, together, calls)
             return partial(calls.results, rows)
