@@ -1,12 +1,11 @@
 """The commands know a checkpoint's format from its small files, before any weights are there."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.settings.checkpoint import describe
+from vllm_neuron.settings.checkpoint import read_checkpoint
 
 
 @pytest.fixture
@@ -33,7 +32,6 @@ def test_plan_takes_a_known_format_and_the_flag_that_names_it(run, modelopt):
 
 
 def test_a_draft_is_read_like_a_target(modelopt):
-    settings = SimpleNamespace(hf_token=None, trust_remote_code=False)
-    assert describe(str(modelopt("FP8")), None, settings).stored_format["method"] == "modelopt"
+    assert read_checkpoint(str(modelopt("FP8"))).stored_format["method"] == "modelopt"
     with pytest.raises(UnsupportedError, match="INT4_AWQ format"):
-        describe(str(modelopt("INT4_AWQ")), None, settings)
+        read_checkpoint(str(modelopt("INT4_AWQ")))
