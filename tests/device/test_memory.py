@@ -42,6 +42,8 @@ def assert_close(spec):
     margin = 1.15 if spec.framework == TNX else 1.05
     if spec.framework == TNX and spec.model.config["num_attention_heads"] % spec.tp:
         margin = 1.6  # With heads that the cores do not divide, the estimate for TNX is too high.
+    if spec.framework == STATIC and spec.tp > 2:
+        margin = 1.06  # Each core is counted with the sampler's tables for the whole vocabulary.
     assert held <= memory.estimate(spec) <= margin * held
 
 
