@@ -228,7 +228,8 @@ def test_one_instance_holds_many_long_conversations(
     option = Sizer(wanted).option(INSTANCES["inf2.48xlarge"], 24)
     assert option.conversations >= conversations and option.weight_type == "bfloat16"
     assert option.divides_cache and not option.has_few_buckets
-    assert 0.9 <= option.conversations * values * 4 / (24 * option.cache_bytes_per_core) <= 1
+    least = 0.8 if "Qwen3.5" in name else 0.9  # Its cache has snapshots too.
+    assert least <= option.conversations * values * 4 / (24 * option.cache_bytes_per_core) <= 1
 
 
 @pytest.mark.parametrize(("in_replicas", "cores"), [(69, 24), (75, 8)])

@@ -298,4 +298,5 @@ def test_bfloat16(models, model_type):
     )
     with closing(device_for(Eager(module), spec.target, Plan(1))) as device:
         report = startup.check(device, spec)
-    assert not (report.logits_fault or report.sampler_fault) and len(report.differences) == 3
+    assert not (report.logits_fault or report.sampler_fault)
+    assert len(report.differences) == 3 + device.capabilities.is_recurrent
