@@ -199,9 +199,14 @@ def expect_no_tokens(request: Any) -> None:
     """Tells async scheduling that the steps in flight will give this request no tokens."""
     if request.status == RequestStatus.PREEMPTED:
         request.num_output_placeholders = 0
+    discard_outputs(request, 0)
+
+
+def discard_outputs(request: Any, count: int) -> None:
+    """Has async scheduling drop the request's tokens in that many of its next outputs."""
     for name in "discard_latest_async_tokens", "async_tokens_to_discard":  # To 0.16, and in 0.24.
         if hasattr(request, name):
-            setattr(request, name, 0)
+            setattr(request, name, count)
 
 
 def compilation_times(seconds: float) -> Any:

@@ -68,11 +68,13 @@ class _Additions:
         return scheduled
 
     def reset_prefix_cache(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Before 0.35, vLLM would drop each request's next token, even with no step in flight."""
-        answered = [each for each in self.running if not each.num_output_placeholders]
+        """Before 0.35, vLLM would drop more of a request's outputs than it has steps in flight."""
+        steps = len(self._have_drafts)
+        stale = [(each, min(each.num_output_placeholders, steps)) for each in self.running]
         is_reset = super().reset_prefix_cache(*args, **kwargs)  # type: ignore[misc]
-        for request in answered:
-            compat.expect_no_tokens(request)
+        for request, count in stale:
+            if request.status == RequestStatus.PREEMPTED:
+                compat.discard_outputs(request, count)
         return is_reset
 
     def update_draft_token_ids(self: Any, proposed: Any) -> None:
