@@ -49,6 +49,11 @@ class Step:
     misfed: set[Sequence] = field(default_factory=set)
     done: bool = False
 
+    @property
+    def keeps_logits(self) -> bool:
+        """Whether the device keeps some row's logits, to sample from them once its mask comes."""
+        return any(row.outputs.kept for row in self.rows.values())
+
 
 class Stepper:
     """Turns the scheduler's work into calls of a Device, and their results into tokens.
@@ -131,7 +136,7 @@ class Stepper:
         The model is already running. The masks depend on the earlier steps' tokens, so those steps
         are finished first. The next step can then follow this one as it follows any other.
         """
-        if not any(row.outputs.kept for row in step.rows.values()):
+        if not step.keeps_logits:
             return
         while not step.done and self._in_flight[0] is not step:
             self._finish_oldest()
@@ -218,7 +223,7 @@ class Stepper:
     def _can_follow(self, last: Step, works: list[Work]) -> bool:
         if last.pending is None or last.misfed:
             return False
-        if last.masking is None and any(row.outputs.kept for row in last.rows.values()):
+        if last.masking is None and last.keeps_logits:
             return False
         running = [(last.works[index], row) for index, row in last.rows.items()]
         return overlap.can_follow(self.device.capabilities, running, works)
