@@ -59,7 +59,7 @@ OTHER_VALUES = {
         "tp": 2, "cpu": True, "sampling": "host", "paging": None, "prefill_buckets": [128],
         "decode_buckets": [128], "scoring_width": 8, "lora": None, "quantization": "s8",
         "cache_dtype": "fp8", "overrides": {"fused_qkv": True}, "taps": ["model.norm"],
-        "takes_images": True, "takes_prompt_embeds": True, "adopted": Adopted(True, False),
+        "takes_media": True, "takes_prompt_embeds": True, "adopted": Adopted(True, False),
         "fallbacks": frozenset({"a new step"}), "newer_transformers": True, "stages": [],
         "stage": 0, "role": Role.TOWER, "lookahead": 3, "fused_draft": DRAFT,
         "suppressed_count": 1, "divides_cache": True, "draft_head": DraftHead(),
@@ -95,7 +95,7 @@ def test_static_graphs_do_not_follow_the_scheduler_or_the_sampling_mode():
 
 
 def test_what_only_the_host_needs_reaches_no_part():
-    spec = replace(SPECS["static"], takes_images=True, speculation=Speculation("ngram", 3))
+    spec = replace(SPECS["static"], takes_media=True, speculation=Speculation("ngram", 3))
     drafting = replace(spec, speculation=Speculation("draft_model", 3, DRAFT))
     other = replace(drafting, preloaded_adapters={"a": "/a"}).after(HOST_TOWER)
     assert other.target == spec.target

@@ -1,6 +1,5 @@
 """A vision tower that does not compile, or computes wrongly, moves to the host."""
 
-import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,21 +7,19 @@ import pytest
 
 from tests.builds.test_fallbacks import Machine
 from tests.device.test_any_model import compiled
-from tests.device.test_images import Session
-from tests.ipc.test_child import child
 from tests.support import sdk
-from tests.support.devices import opened
 from tests.support.pictures import seeing
-from vllm_neuron.device.interface import Row
-from vllm_neuron.device.spec import HOST_TOWER
+from tests.support.sessions import Session
+from vllm_neuron.device.spec import HOST_TOWER, SMALLER_TOWER
 from vllm_neuron.errors import StartError
 from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.static.graph import encoder
 
 pytestmark = [
     pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults"),
     pytest.mark.skipif(sdk.IS_V0, reason="images need vLLM 0.13 or later"),
 ]
-SIZES = {"takes_images": True, "max_len": 64, "slots": 1, "prefill_buckets": [32]}
+SIZES = {"takes_media": True, "max_len": 64, "slots": 1, "prefill_buckets": [32]}
 
 
 @pytest.fixture
@@ -48,7 +45,7 @@ def steps(startup):
 @pytest.mark.parametrize(
     ("model_type", "fault", "cause"),
     [
-        ("smolvlm", "tower", "the vision tower and the host's disagree by"),
+        ("smolvlm", "tower", "the tower and the host's disagree by"),
         ("qwen3_vl", "tower-nan", "not finite"),
         ("mistral3", "tower-raises", "status=1004"),
     ],
@@ -57,7 +54,7 @@ def test_a_wrong_tower_never_serves(machine, models, model_type, fault, cause):
     model = seeing(models, model_type)
     sound = serve(machine, model)
     assert not steps(sound)
-    assert sound.report.check.differences["the vision tower and the host's"] < 1e-4
+    assert sound.report.check.differences["the tower and the host's"] < 1e-4
     machine.set("SDK_ON_CPU_WRONG", fault)
     doubted = serve(machine, model)
     assert steps(doubted) == [HOST_TOWER] and cause in doubted.report.fallbacks[0].cause
@@ -98,13 +95,13 @@ def test_a_check_that_fails_with_random_weights_is_not_held_against_real_ones(ma
     assert not steps(serve(machine, model))
 
 
-def test_the_hosts_tower_has_no_time_limit_in_a_child(machine, models):
-    model = seeing(models, "llava")
-    spec = replace(compiled(model, **SIZES), fallbacks={HOST_TOWER})
-    with opened(spec, python=sdk.child_python()) as device:
-        device._step_timeout = 1
-        (frozen := child()).suspend()
-        threading.Timer(3, frozen.resume).start()
-        image, tokens = model.image(1, 1, 1)
-        row = Row.to_encode(image)
-        assert len(device.submit([row])()[0].encoded) == tokens
+def test_a_tower_that_is_too_large_keeps_its_small_graphs(machine, models, monkeypatch):
+    """The host then encodes only the images that those cannot take."""
+    model, spec = seeing(models, "qwen2_vl"), SIZES | {"max_len": 256}
+    monkeypatch.setattr(encoder, "_MOST_PATCHES", (1024, 512))
+    machine.set("SDK_ON_CPU_COMPILE_FAILS", "vision_256:NCC_EVRF007")
+    with machine.startup(compiled(model, **spec), {}) as startup, closing(startup.open()) as device:
+        session = Session(device, startup.spec, model)
+        session.answer(session.add(0, (1, 8, 16)), more=1)
+        session.answer(session.add(0, (2, 9, 15)), more=1)
+    assert steps(startup) == [SMALLER_TOWER] and session.encoded == 1

@@ -246,10 +246,10 @@ def test_the_head_reads_a_prompts_vectors_and_its_rotary_positions(models, monke
     assert result.tokens == model.drafts(tokens, DRAFTS)
 
 
-def test_eagle3_on_a_model_that_takes_images(models):
+def test_eagle3_on_a_model_that_takes_media(models):
     model = heads.eagle3(multimodal(models, "qwen3_vl"), "plain", [0, 1])
     spec = spec_of(model)
-    with opened(replace(spec, takes_images=True)) as device:
+    with opened(replace(spec, takes_media=True)) as device:
         assert_drafts_match(device, spec, model)
 
 

@@ -15,6 +15,7 @@ from tests.support.devices import NGRAM, make_spec, opened
 from tests.support.models import prompt, save
 from vllm_neuron.checks import startup
 from vllm_neuron.core.options import Options
+from vllm_neuron.core.pooling import Prompt
 from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Outputs, Row
@@ -135,7 +136,7 @@ def test_an_overflow_in_float16_is_an_error_on_every_route(llama):
 def test_an_embedding_that_is_not_finite_fails_alone(poisoned):
     spec = replace(make_spec(STATIC, poisoned), model=replace(poisoned.checkpoint, pooling="last"))
     with opened(spec) as device:
-        good, bad = Stepper(device, spec).embed([[5, 6, 7], [5, POISON]])
+        good, bad = Stepper(device, spec).embed([Prompt([5, 6, 7]), Prompt([5, POISON])])
     expected = poisoned.hf.model(torch.tensor([[5, 6, 7]]))[0][0, -1]
     assert good[0] == pytest.approx(expected.detach().numpy(), abs=1e-4)
     assert isinstance(bad, RequestError)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import heads, sdk
+from tests.support import heads, sdk, sounds
 from tests.support.architectures import ARCHITECTURES, NEWER_ARCHITECTURES, tiny
 from tests.support.classifiers import classifier
 from tests.support.devices import NGRAM
@@ -72,13 +72,26 @@ def test_gathered_experts_towers_and_poolers(models, tmp_path):
     specs = {"experts": spec_of(mixture, count, stages=[1, 1], stage=0)}
     specs["embedder"] = spec_of(replace(models.get("qwen3").checkpoint, pooling="mean"), max_len=32)
     for name in "qwen3_vl", "gemma3":
-        seer = spec_of(seeing(models, name).checkpoint, takes_images=True, max_len=32)
-        specs[f"{name} tower"] = seer.parts()[Part.VISION]
+        seer = spec_of(seeing(models, name).checkpoint, takes_media=True, max_len=32)
+        specs[f"{name} tower"] = seer.parts()[Part.TOWER]
     specs = at_both_degrees(specs)
     specs["bert"] = spec_of(replace(models.get("bert").checkpoint, pooling="mean"), max_len=32)
     labeller = classifier(tmp_path, "modernbert", labels=3).checkpoint
     specs["classifier"] = spec_of(replace(labeller, pooling="own", classifier="sequence"))
     assert_all_pass(specs)
+
+
+@needs_5
+def test_the_newer_towers_and_what_takes_their_vectors(models):
+    def parts(model, **changes):
+        return spec_of(model.checkpoint, takes_media=True, max_len=32, **changes).parts()
+
+    specs = {f"whisper {part.name}": each for part, each in parts(sounds.whisper(models)).items()}
+    specs["qwen3_asr"] = parts(sounds.qwen_asr(models))[Part.TOWER]
+    specs |= {name: parts(seeing(models, name))[Part.TOWER] for name in ("gemma4", "llama4")}
+    embedder = parts(seeing(models, "gemma3"), prefill_buckets=[32])[Part.TARGET]
+    specs["embedder"] = replace(embedder, model=replace(embedder.model, pooling="mean"))
+    assert "cross_1x20_0" in assert_all_pass(specs)["whisper TARGET"]["graphs"]
 
 
 @pytest.mark.slow
@@ -100,7 +113,7 @@ def test_the_sampler_adapters_stages_and_fallbacks(models):
         "8 bits, paged": spec_of(
             mixture, quantization="s8", paging=Paging(8, 20, 64), taps=["model.norm"]
         ),
-        "images, plain": spec_of(seer, takes_images=True, fallbacks={PLAIN_GRAPHS}),
+        "images, plain": spec_of(seer, takes_media=True, fallbacks={PLAIN_GRAPHS}),
     }
     specs = at_both_degrees(specs)
     specs["long, plain"] = spec_of(llama, max_len=300, fallbacks={PLAIN_GRAPHS, FEW_BUCKETS})
@@ -152,8 +165,11 @@ def test_every_architecture(models):
     names = NEWER_ARCHITECTURES if sdk.IN_CHILD else ARCHITECTURES
     specs = {name: spec_of(tiny(models, name).checkpoint) for name in names}
     for name in FAMILIES:
-        spec = spec_of(seeing(models, name).checkpoint, takes_images=True)
+        spec = spec_of(seeing(models, name).checkpoint, takes_media=True)
         specs |= {f"{name} {part.name}": each for part, each in spec.parts().items()}
+    embedder = replace(seeing(models, "qwen3_vl").checkpoint, pooling="last")
+    specs["embedder"] = spec_of(embedder, takes_media=True, tp=2)
+    specs["whisper"] = spec_of(sounds.whisper(models).checkpoint, takes_media=True)
     assert_all_pass(specs)
 
 

@@ -149,7 +149,6 @@ def test_the_decoder_is_audited(models, tmp_path, fault):
     [
         ("mllama", "attend to the image inside its decoder"),
         ("paligemma", "in both directions"),
-        ("whisper", "encoder-decoder model whisper"),
         ("t5", "encoder-decoder model t5"),
         ("clip", "is no causal decoder"),
         ("git", "describes no decoder by itself"),

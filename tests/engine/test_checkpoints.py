@@ -45,7 +45,9 @@ def described(folder, config):
 def test_a_quantized_multimodal_checkpoint_serves_text_and_refuses_media(models, tmp_path, log):
     """The folder has no processor's files, so vLLM would fail if it loaded one."""
     model = quantized(multimodal(models, "gemma3"), "gptq-desc-act", tmp_path / "gptq")
-    with engine(model, quantization="gptq", limit_mm_per_prompt={"image": 1}) as running:
+    with pytest.raises(ValueError, match=r"asks for image input.*need the model's processor"):
+        configure(model, limit_mm_per_prompt={"image": 1})
+    with engine(model, quantization="gptq") as running:
         data = {"image": PICTURE, "video": np.zeros((2, 28, 28, 3)), "audio": (np.zeros(99), 16000)}
         for (name, part), medium in zip(media_parts().items(), data.items(), strict=True):
             with pytest.raises(BadRequest, match=f"This request has {name}"):

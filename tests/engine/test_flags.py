@@ -25,7 +25,8 @@ from vllm_neuron.settings.resolve import spec_of
 FIELDS = {field.name: field for field in dataclasses.fields(AsyncEngineArgs)}
 REMEDIES = flags.REFUSED | {name: remedy for name, (_, remedy) in flags.LIMITED.items()}
 IDLE = sorted(FIELDS.keys() & ignored_flags.REASONS)
-FOR_IMAGES = sorted(FIELDS.keys() & flags.REFUSED_WITH_IMAGES)
+MEDIA_REMEDIES = flags.REFUSED_WITH_MEDIA | flags.REFUSED_WITH_VIDEO
+FOR_IMAGES = sorted(FIELDS.keys() & MEDIA_REMEDIES)
 NOTICE = "have no effect on Neuron"
 # These flags are refused only with such a value, or beside such other flags.
 REFUSED_AS = {
@@ -83,7 +84,7 @@ def plain(line):
 def test_every_flag_is_accounted_for():
     if sdk.VLLM not in releases.TESTED and versions.RELEASE < (0, 35):
         pytest.skip("only the tested releases, and newer ones, are classified")
-    judged = {*REMEDIES, *flags.REFUSED_WITH_IMAGES, *ignored_flags.REASONS}
+    judged = {*REMEDIES, *MEDIA_REMEDIES, *ignored_flags.REASONS}
     unknown = sorted(set(FIELDS) - judged - {*BY_US, *BY_VLLM})
     assert not unknown, "Read where vLLM uses each. See tests/support/engine_flags.py."
     counts = Counter([*judged, *BY_US, *BY_VLLM])
@@ -117,8 +118,8 @@ def test_a_flag_for_images_asks_nothing_of_a_text_model(line, plain, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FOR_IMAGES)
 def test_a_flag_for_images_is_refused_if_the_model_takes_them(models, name):
-    with pytest.raises(ValueError, match=re.escape(flags.REFUSED_WITH_IMAGES[name])):
-        configure(with_processor(models, "qwen2_5_vl")[0], **{name: True})
+    with pytest.raises(ValueError, match=re.escape(MEDIA_REMEDIES[name])):
+        configure(with_processor(models, "qwen2_5_vl")[0], **{name: "rate" not in name or 0.5})
 
 
 @pytest.mark.parametrize("name", IDLE)

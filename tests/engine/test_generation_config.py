@@ -50,6 +50,18 @@ def test_suppressed_tokens(llama, tmp_path, where, speculates):
     assert where == "cpu" or all(by_device)
 
 
+def test_tokens_that_an_answer_must_not_begin_with(llama, tmp_path):
+    tokens = prompt(7)
+    first = llama.greedy(tokens, 1)
+    others = llama.greedy(
+        tokens, 3, lambda done, logits: logits.index_fill(0, torch.tensor(first), -99)
+    )
+    model = with_settings(llama, tmp_path, begin_suppress_tokens=[*first, others[1]])
+    with engine(model, max_model_len=64) as running:
+        (request,) = running.run(Request(tokens, params(3)))
+    assert request.tokens == others
+
+
 def test_settings_of_published_checkpoints_are_accepted(llama, tmp_path):
     usual = {
         "do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.9, "max_length": 4096,
@@ -66,7 +78,7 @@ def test_settings_of_published_checkpoints_are_accepted(llama, tmp_path):
         {"no_repeat_ngram_size": 3},
         {"forced_bos_token_id": 0},
         {"bad_words_ids": [[3, 4]]},
-        {"begin_suppress_tokens": [3]},
+        {"min_length": 3},
         {"top_h": 0.4},
         {"num_beams": 4},
     ],

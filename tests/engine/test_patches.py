@@ -46,7 +46,8 @@ PLATFORM, LAUNCHER, V0_ENGINE = (
     "engine/*.py",
 )
 MODEL_CONFIG = "config.py" if RELEASE == "0.9.2" else "config/model.py"
-HAS_PIPELINES = versions.RELEASE >= (0, 16)
+WHISPER, SPEECH = "model_executor/models/whisper.py", "entrypoints/**/speech_to_text/**/*.py"
+HAS_PIPELINES = HAS_SPEECH = versions.RELEASE >= (0, 16)
 # For each patch, the sign in vLLM's source that the fault or the missing hook is still there.
 SIGNS = {
     "arguments.install": lambda: lacks("args", PLATFORM, "check_and_update_config"),
@@ -78,7 +79,14 @@ SIGNS = {
     ),
     "media._load_no_processor": lambda: "multimodal" in source(MODEL_CONFIG, "ModelConfig"),
     "media._keep_covered_images": lambda: "strip_covered" in source("v1/core/sched/output.py"),
-    "media._limit_images": on_v1(lambda: lacks("max_model_len", "multimodal/parse.py")),
+    "media._limit_media": on_v1(lambda: lacks("max_model_len", "multimodal/parse.py")),
+    "speech._mend_prompts": lambda: HAS_SPEECH and lacks("is_multilingual", WHISPER),
+    "speech._mend_segments": lambda: (
+        HAS_SPEECH and lacks("duration", SPEECH, "_get_verbose_segments")
+    ),
+    "speech._check_files": lambda: HAS_SPEECH and "librosa.load(" in source(SPEECH),
+    "speech._detect_language": lambda: HAS_SPEECH and lacks("_detect_language", SPEECH),
+    "speech._begin_with_previous_text": lambda: HAS_SPEECH and "<|prev|>" in source(WHISPER),
     "api_key._guard_every_route": lambda: "url_path.startswith(" in source("entrypoints/**/*.py"),
     "api_key._refuse_other_front_ends": lambda: '"grpc"' in source("entrypoints/cli/serve.py"),
     "ports.bind_torchs_stores": lambda: lacks(
@@ -122,7 +130,7 @@ SIGNS = {
     "v0_failures.install": lambda: "InputProcessingError" in source("worker/model_runner_base.py"),
     "v1._admit_requests": on_v1(lambda: lacks("lora_request", PLATFORM, "validate_request")),
     "v1._snapshot_adapters": on_v1(lambda: ".lora_name" in source("v1/core/kv_cache_utils.py")),
-    "v1._identify_images": on_v1(lambda: ".identifier" in source("v1/core/kv_cache_utils.py")),
+    "v1._identify_media": on_v1(lambda: ".identifier" in source("v1/core/kv_cache_utils.py")),
     "v1._stop_inside_drafts": on_v1(
         lambda: lacks("_trim_surplus_tokens", "v1/engine/output_processor.py")
     ),

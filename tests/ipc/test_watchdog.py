@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from vllm_neuron.device.interface import Capabilities, GraphCounts, Row
+from vllm_neuron.device.interface import Capabilities, GraphCounts
 from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.ipc.process import Child
 from vllm_neuron.ipc.watchdog import WatchedDevice
@@ -82,14 +82,6 @@ def test_neither_idling_nor_many_calls_in_a_row_count_as_a_hang():
 
 def test_a_limit_beyond_the_timers_range():
     assert WatchedDevice(SlowDevice(), 1e30).submit([1])() == [1]
-
-
-def test_a_tower_on_the_host_may_take_its_time():
-    slow = SlowDevice()
-    slow.submit = lambda rows: time.sleep(3) or (lambda: ["vectors"])
-    device = WatchedDevice(slow, 1, host_tower=True)
-    assert device.submit([Row.to_encode({})])() == ["vectors"]
-    device.close()
 
 
 def stopped_child():

@@ -97,7 +97,9 @@ def blocks():
         ),
         "refused-variables": bullets(by_remedy(flags.REFUSED_VARIABLES)),
         "refused-flags": bullets(refused + limited),
-        "refused-with-images": bullets(by_remedy(flags.REFUSED_WITH_IMAGES, flag)),
+        "refused-with-images": bullets(
+            by_remedy(flags.REFUSED_WITH_MEDIA | flags.REFUSED_WITH_VIDEO, flag)
+        ),
         "flags-without-effect": bullets(by_remedy(ignored_flags.REASONS, flag)),
         "keys-as-flags": paragraph(
             f"`{key}` (`{flag(name)}`)" for key, name in overrides.AS_FLAGS.items()

@@ -52,13 +52,13 @@ TRIED_ELSEWHERE = {
         "/pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank".split(),
         "tests/engine/test_pooling.py",
     ),
+    **dict.fromkeys(
+        ["/v1/audio/transcriptions", "/v1/audio/translations"], "tests/serve/test_speech.py"
+    ),
 }
 # A server here never has these, or they do not depend on the backend.
 IRRELEVANT = {
-    **dict.fromkeys(
-        ["/v1/audio/transcriptions", "/v1/audio/translations", "/v1/realtime"],
-        "Only a speech model has it, and those are refused at start.",
-    ),
+    "/v1/realtime": "Only a model that hears a stream has it, and those get no audio here.",
     **dict.fromkeys(
         ["/v1/fault_tolerance/apply", "/v1/fault_tolerance/status"],
         "It needs --enable-fault-tolerance, which is refused at start.",

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import transformers
 from PIL import Image
@@ -26,6 +27,10 @@ def picture(height, width):
         ("llava", {}),
         ("gemma3", {}),
         ("gemma3", CROPS),
+        ("gemma4", {}),
+        ("gemma4", {"max_soft_tokens": 140}),
+        ("llama4", {}),
+        ("llama4", {"max_patches": 4, "resize_to_max_canvas": True}),
         ("mistral3", {}),
         ("mistral3", {"size": {"longest_edge": 40}}),
         ("qwen2_5_vl", {}),
@@ -40,6 +45,28 @@ def test_tokens(models, model_type, options):
     for size, cost in zip(SIZES, counted, strict=True):
         made = processor(text=placeholder, images=[picture(*size)], **copy.deepcopy(options))
         assert list(made["input_ids"][0]).count(config.image_token_id) == cost.tokens, size
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample_frames": False},
+        {"do_sample_frames": True, "fps": 1},
+        {"do_sample_frames": False, "size": {"shortest_edge": 64, "longest_edge": 1024}},
+    ],
+)
+def test_a_videos_tokens(models, model_type, options):
+    model, _ = with_processor(models, model_type)
+    processor = transformers.AutoProcessor.from_pretrained(model.path).video_processor
+    for frames, size in (5, (16, 16)), (24, (100, 37)), (13, (47, 96)):
+        metadata = {"total_num_frames": frames, "fps": 3}
+        video = np.zeros((frames, *size, 3), np.uint8)
+        made = processor([video], video_metadata=[metadata], **copy.deepcopy(options))
+        counted = tower_for(model.hf.config).video_tokens(
+            processor, options, frames, size, metadata
+        )
+        assert counted == len(made["pixel_values_videos"]) // 4
 
 
 @pytest.mark.parametrize("name", ["Idefics3", "SmolVLM"])

@@ -112,7 +112,7 @@ def _key(kind: str, spec: GraphSpec, fields: Fields) -> Key:
 
 def _spelled(part: GraphSpec) -> dict[str, Fields]:
     """Returns, for each field of a GraphSpec that users know by other names, its key fields."""
-    sees = part.takes_images or part.is_tower
+    sees = part.takes_media or part.is_tower
     layers = part.stage is not None and part.stage_layers
     paging, lora = (asdict(each) if each else {} for each in (part.paging, part.lora))
     overrides = {k: v for k, v in part.overrides.items() if k not in _IGNORED_OVERRIDES}
@@ -136,7 +136,7 @@ def _spelled(part: GraphSpec) -> dict[str, Fields]:
         "cache_dtype": {"override.kv_cache_dtype": part.cache_dtype} if part.cache_dtype else {},
         "overrides": _prefixed("override", overrides),
         "role": {"fused_speculation" if part.is_fused else "images": role} if role else {},
-        "takes_images": {"images": "decoder"} if part.takes_images else {},
+        "takes_media": {"images": "decoder"} if part.takes_media else {},
         "takes_prompt_embeds": {"enable_prompt_embeds": part.takes_prompt_embeds or None},
         "suppressed_count": {"suppressed_tokens": part.suppressed_count or None},
         "fallbacks": {field_of(step): True for step in part.fallbacks},

@@ -1,4 +1,4 @@
-"""The part of the check at start that compares a compiled vision tower with the host's.
+"""The part of the check at start that compares a compiled tower with the host's.
 
 Some towers have a single graph, so they cannot be compared with themselves as a decoder is. They
 are small enough for the host to be their reference.
@@ -18,7 +18,7 @@ from vllm_neuron.errors import DeviceLostError
 from vllm_neuron.towers.base import Inputs
 from vllm_neuron.towers.registry import tower_of
 
-_COMPARISON = "the vision tower and the host's"
+_COMPARISON = "the tower and the host's"
 
 
 def check(device: Device, host_tower: Device, spec: Spec, report: CheckReport) -> None:
@@ -31,7 +31,7 @@ def check(device: Device, host_tower: Device, spec: Spec, report: CheckReport) -
         except DeviceLostError:  # The child may have been killed from outside.
             outputs = [_encoded(device, each) for each in samples]
     except (IndexError, RuntimeError) as error:
-        report.tower_fault = f"running its vision tower failed ({error})"
+        report.tower_fault = f"running its tower failed ({error})"
     else:
         _judge(outputs, expected, TOLERANCES[spec.dtype], report)
     device.graph_counts.take()  # These calls served no request, so they stay out of the metrics.
@@ -40,7 +40,7 @@ def check(device: Device, host_tower: Device, spec: Spec, report: CheckReport) -
 
 def _judge(outputs: list[Any], expected: Any, tolerance: float, report: CheckReport) -> None:
     if not all(np.isfinite(each).all() for each in outputs):
-        report.tower_fault = "its vision tower's outputs are not finite"
+        report.tower_fault = "its tower's outputs are not finite"
         return
     difference = max(_difference(each[-len(expected) :], expected) for each in outputs)
     report.differences[_COMPARISON] = difference

@@ -10,6 +10,7 @@ import numpy as np
 
 from vllm_neuron.device.interface import Device, Outputs, Result, Row
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.model import encoder_states
 from vllm_neuron.model.config import load_config
 from vllm_neuron.sampling.types import Logits
 
@@ -35,7 +36,7 @@ class CheckReport:
     # If this is set, the build may serve only if the host samples.
     sampler_fault: str | None = None
     mask_fault: str | None = None  # If this is set, the host must sample whatever needs a mask.
-    # If this is set, the build may serve only if the host encodes the images.
+    # If this is set, the build may serve only if the host runs the tower.
     tower_fault: str | None = None
     # If this is set, the whole cache must be cleared whenever a part of it would be.
     clearing_fault: str | None = None
@@ -109,6 +110,8 @@ class Probe:
         self, slot: int, tokens: list[int], start: int, end: int, outputs: Outputs | None = None
     ) -> Row:
         row = Row(slot, start, tokens[start:end], outputs or self._outputs)
+        if start == 0:  # Each sequence has its own. Their first tokens may be the same.
+            row.encoder_states = encoder_states.made_up(self.spec.model, sum(tokens[:2]))
         if self.spec.paging:
             # Slot 0 takes the highest-numbered blocks, and the other slot takes the lowest.
             order = range(self.spec.num_blocks)[:: 1 if slot else -1]

@@ -19,7 +19,7 @@ from vllm_neuron.frameworks.static import transformers_version
 from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import pooling
 from vllm_neuron.settings.checkpoint import read_checkpoint
-from vllm_neuron.towers.registry import why_no_images
+from vllm_neuron.towers.registry import why_no_tower
 
 
 def check(
@@ -28,9 +28,10 @@ def check(
     checkpoint = read_checkpoint(model, revision, trust)
     checkpoint = replace(checkpoint, pooling="mean") if embeds else pooling.expected(checkpoint)
     max_len = pooling.longest(checkpoint, max_len)
-    max_len = min(max_len, checkpoint.config.get("max_position_embeddings") or max_len)
-    images = checkpoint.task.generates and not why_no_images(checkpoint)
-    spec = Spec(STATIC, checkpoint, "bfloat16", max_len, slots=3, tp=degree, takes_images=images)
+    limits = "max_position_embeddings", "max_target_positions"
+    max_len = min(max_len, *(checkpoint.config.get(each) or max_len for each in limits))
+    has_tower = not (why_no_tower(checkpoint) or checkpoint.classifier)
+    spec = Spec(STATIC, checkpoint, "bfloat16", max_len, slots=3, tp=degree, takes_media=has_tower)
     report, *others = lower(list(spec.parts().values()))
     for tower in others:
         for name in "graphs", "problems":

@@ -12,6 +12,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from vllm_neuron import frameworks
 from vllm_neuron.cli import comparing, compile, sampler_timing, system_info
 from vllm_neuron.cli.output import Report, table
@@ -178,6 +180,14 @@ def _for_people(data: dict[str, Any]) -> list[Any]:
     return [*parts, *(steps or ["The start needed no fallback."])]
 
 
+def _prompt(spec: Spec, slot: int) -> dict[str, Any]:
+    text = {"prompt_token_ids": [1, 2 + slot % 50]}
+    if not spec.model.encoder_positions:
+        return text
+    silence = {"prompt": "", "multi_modal_data": {"audio": np.zeros(1000, np.float32)}}
+    return {"encoder_prompt": silence, "decoder_prompt": text}
+
+
 def _time(engine: Any, spec: Spec, kind: str) -> dict[str, float] | None:
     """Times the decode steps of a full batch through the whole engine.
 
@@ -191,10 +201,10 @@ def _time(engine: Any, spec: Spec, kind: str) -> dict[str, float] | None:
         names = "device_step_seconds_sum", "host_step_seconds_sum", "host_step_seconds_count"
         return [values.get(f"neuron:{name}", 0.0) for name in names]
 
-    count = min(_SETTLING_STEPS + _TIMED_STEPS, spec.max_len - 3)
+    count = min(_SETTLING_STEPS + _TIMED_STEPS, spec.max_len - 4)
     for slot in range(spec.slots):
         params = SamplingParams(max_tokens=count, ignore_eos=True, **_KINDS[kind])
-        engine.add_request(f"{kind}-{slot}", {"prompt_token_ids": [1, 2 + slot % 50]}, params)
+        engine.add_request(f"{kind}-{slot}", _prompt(spec, slot), params)
     for _ in range(_SETTLING_STEPS):
         if engine.has_unfinished_requests():
             engine.step()

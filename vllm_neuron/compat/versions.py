@@ -39,9 +39,9 @@ def set_scheduler_limits(scheduler: Any, spec: Spec, budget: int, is_chunked: bo
     scheduler.max_num_seqs = spec.slots
     scheduler.max_num_batched_tokens = budget
     scheduler.enable_chunked_prefill = is_chunked
-    if spec.takes_images:  # We keep the images' vectors ourselves, so vLLM need not ration them.
-        scheduler.encoder_cache_size = spec.max_len * spec.slots
-        scheduler.max_num_encoder_input_tokens = spec.max_len * spec.slots
+    if spec.takes_media:  # We keep the towers' vectors ourselves, so vLLM need not ration them.
+        vectors = max(spec.max_len, spec.model.encoder_positions) * spec.slots
+        scheduler.encoder_cache_size = scheduler.max_num_encoder_input_tokens = vectors
     if IS_V0:
         scheduler.max_model_len = spec.max_len
         scheduler.chunked_prefill_enabled = is_chunked

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from vllm_neuron.core.options import Options
+from vllm_neuron.core.pooling import Prompt
 from vllm_neuron.core.sequence import Work
 from vllm_neuron.core.stepper import Stepper
 
@@ -14,7 +15,7 @@ def probe(stepper: Stepper, generates: bool) -> str | None:
     """Returns what went wrong, or None. A lost device is restarted, as for any other request."""
     try:
         if not generates:
-            (result,) = stepper.embed([[_TOKEN]])
+            (result,) = stepper.embed([Prompt([_TOKEN])])
             return str(result) if isinstance(result, Exception) else None
         sequence = stepper.admit([_TOKEN], 1, Options(seed=0))
         for table in sequence.block_tables:

@@ -32,6 +32,7 @@ class Options:
     allowed_tokens: Sequence[int] = ()
     bad_words: Sequence[Sequence[int]] = ()
     suppressed_tokens: Sequence[int] = ()  # The model's own settings rule these out.
+    suppressed_first: Sequence[int] = ()  # They rule these out as an answer's first token.
     min_tokens: int = 0
     max_tokens: int | None = None
     stop_tokens: Collection[int] = ()  # These are banned until min_tokens is reached.
@@ -54,14 +55,14 @@ class Options:
     @property
     def is_plain_greedy(self) -> bool:
         """Whether the argmax of the raw logits is all that the request needs."""
-        is_edited = self._edits_logits() or self.min_tokens or self.thinking
+        is_edited = self._edits_logits() or self.masked_at_first or self.thinking
         wants_logprobs = self.logprobs is not None or self.prompt_logprobs is not None
         return self.is_greedy and not (is_edited or wants_logprobs)
 
     @property
     def suits_exact_sampler(self) -> bool:
         """Whether the exact sampler can do all that the request needs, if it is given the masks."""
-        has_lists = self.allowed_tokens or self.bad_words or self.min_tokens
+        has_lists = self.allowed_tokens or self.bad_words or self.masked_at_first
         is_raw = self.logprobs is not None and self.logprobs_mode.startswith("raw")
         return not (
             self.logit_bias
@@ -82,6 +83,11 @@ class Options:
     def has_masks(self) -> bool:
         """Whether some tokens are ruled out at every position, even once min_tokens is met."""
         return bool(self.has_grammar or self.allowed_tokens or self.bad_words)
+
+    @property
+    def masked_at_first(self) -> int:
+        """For how many of an answer's first tokens some further ones are ruled out."""
+        return max(self.min_tokens, bool(self.suppressed_first))
 
     @property
     def has_penalties(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vllm_neuron.core.media import Encoder
+from vllm_neuron.core.encoder import Encoder
 from vllm_neuron.core.prompt_logprobs import SCORING_CHUNK, Scoring
 from vllm_neuron.core.sequence import SampledBy, Sequence, Work
 from vllm_neuron.core.slot_table import SlotTable
@@ -16,11 +16,11 @@ class LostError(Exception):
 
 
 class Planner:
-    def __init__(self, device: Device, slots: SlotTable, lookahead: int) -> None:
+    def __init__(self, device: Device, slots: SlotTable, encoder: Encoder, lookahead: int) -> None:
         self._device = device
         self._lookahead = lookahead
         self._slots = slots
-        self._encoder = Encoder(device)
+        self._encoder = encoder
         self._windows = slots.windows
 
     def plan(self, work: Work, scoring: Scoring, keeps_decode: bool = False) -> Row | None:
@@ -187,13 +187,15 @@ class Planner:
         return row
 
     def _placed(self, sequence: Sequence, slot: int, start: int, end: int, outputs: Outputs) -> Row:
-        """Makes a Row with the sequence's tokens, adapter, images and blocks."""
+        """Makes a Row with the sequence's tokens, adapter, media and blocks."""
         # The slice is empty when steps overlap and the device is still sampling this token.
         tokens = sequence.tokens[start:end] or [LAST_SAMPLED]
         row = Row(slot, start, tokens, outputs, sequence.library_sampling)
         if sequence.adapter:
             row.adapter = self._slots.adapter_row(sequence.adapter, sequence.last_step)
-        if sequence.media:
+        if sequence.media and sequence.media.attended:
+            row.encoder_states = None if start else sequence.media.attended.encoded(self._encoder)
+        elif sequence.media:
             row.embedded = sequence.media.embedded(start, end, self._encoder)
         if self._slots.block_contents:
             row.blocks = sequence.blocks
@@ -222,7 +224,7 @@ def _sampler_for(work: Work, applies_masks: bool) -> SampledBy | None:
 
 def _needs_mask(work: Work) -> bool:
     options = work.sequence.options
-    return options.has_masks or work.end - work.sequence.prompt_len < options.min_tokens
+    return options.has_masks or work.end - work.sequence.prompt_len < options.masked_at_first
 
 
 def _outputs_for(work: Work, sampled_by: SampledBy) -> Outputs:

@@ -21,7 +21,7 @@ def route(
     suits_fused = options.is_plain_greedy or (
         capabilities.fuses_exact_sampler
         and options.suits_exact_sampler
-        and not (options.has_masks or options.min_tokens or options.thinking)
+        and not (options.has_masks or options.masked_at_first or options.thinking)
         and options.prompt_logprobs is None
     )
     if capabilities.has_fused_speculation and suits_fused:

@@ -146,9 +146,10 @@ class Sampler:
         return scores
 
     def _banned(self, tokens: list[int], drafts: list[int]) -> list[int]:
-        """Returns the tokens that bad_words and min_tokens rule out after these."""
+        """Returns the tokens that are ruled out after these, and not at every position."""
         options, generated = self._options, len(tokens) + len(drafts) - self._prompt_len
         banned = list(options.stop_tokens) if generated < options.min_tokens else []
+        banned += () if generated else options.suppressed_first
         for *prefix, last in options.bad_words:
             count = len(prefix)
             if count <= generated and (not count or (tokens[-count:] + drafts)[-count:] == prefix):

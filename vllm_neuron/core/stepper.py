@@ -11,6 +11,7 @@ from vllm_neuron.core import overlap, pooling
 from vllm_neuron.core.adapter_files import Adapter
 from vllm_neuron.core.adapters import Adapters
 from vllm_neuron.core.drafter import Drafter
+from vllm_neuron.core.encoder import Encoder
 from vllm_neuron.core.offload import Offload
 from vllm_neuron.core.options import Options
 from vllm_neuron.core.outcomes import Job, TokenChooser, decided_count
@@ -73,7 +74,8 @@ class Stepper:
         self.timed_device = TimedDevice(checked)
         self._slots = SlotTable(checked, spec)
         self._recovery = Recovery(checked, spec, self._forget_device, self._slots.block_contents)
-        self._planner = Planner(self.timed_device, self._slots, spec.lookahead)
+        self.encoder = Encoder(self.timed_device, spec)
+        self._planner = Planner(self.timed_device, self._slots, self.encoder, spec.lookahead)
         self.drafter = Drafter(self.timed_device, spec, self._recovery, self._planner)
         self._chooser = TokenChooser()
         self._in_flight: deque[Step] = deque()
@@ -172,11 +174,9 @@ class Stepper:
         assert contents
         return Offload(self.timed_device, contents, self._recovery, self.drain, path)
 
-    def embed(
-        self, prompts: list[list[int]], second_texts: list[tuple[int, ...]] | None = None
-    ) -> list[Logits | RequestError]:
+    def embed(self, prompts: list[pooling.Prompt]) -> list[Logits | ValueError]:
         """Returns each prompt's ``Result.pooled``, or the error that fails its request."""
-        return pooling.run(self.timed_device, self._recovery, prompts, second_texts)
+        return pooling.run(self.timed_device, self._recovery, self.encoder, prompts)
 
     @property
     def adapters(self) -> Adapters:
@@ -218,6 +218,7 @@ class Stepper:
 
     def close(self) -> None:
         self._chooser.close()
+        self.encoder.close()
         self.device.close()
 
     def _can_follow(self, last: Step, works: list[Work]) -> bool:

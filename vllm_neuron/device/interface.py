@@ -98,7 +98,7 @@ def text_positions(start: int, end: int, shift: int = 0) -> NDArray[np.int32]:
 
 
 class Embedded(NamedTuple):
-    """What a Row needs if its prompt has images, or embeddings in place of tokens."""
+    """What a Row needs if its prompt has media, or embeddings in place of tokens."""
 
     shift: int  # For a token past ``mm_positions``, this is added to its position to give RoPE's.
     mm_positions: NDArray[np.int32] | None = None  # A line for each of its tokens in the prompt.
@@ -142,6 +142,9 @@ class Row:
     mode: Mode = Mode.PLAIN
     embedded: Embedded | None = None
     encoder_inputs: Mapping[str, Any] | None = None  # The processor's arrays, for Mode.ENCODE.
+    # [positions, width]: what a decoder with cross-attention attends to. A Row at position 0 gives
+    # them to its slot, and zeros if it has none.
+    encoder_states: Logits | None = None
     # If a pooled prompt is a pair of texts, the start and the end of the tokens of type 1.
     second_text: Sequence[int] = ()
     hidden: Logits | None = None  # In a pipeline, what the stage before made of these tokens.
@@ -225,6 +228,7 @@ class Capabilities:
     can_choose_graphs: bool = False
     # Whether ``clear_cache`` can clear some blocks of a paged cache, and keep the others.
     clears_blocks: bool = False
+    largest_tower_bucket: int = 0  # It is 0 if there is no tower, or none that is compiled.
     has_8_bit_weights: bool = False
     has_8_bit_cache: bool = False
     # How many steps it can work on at once, if the host knows all of their tokens.

@@ -17,6 +17,7 @@ NO_ATTENTION_KERNEL = "no attention kernel"
 SEPARATE_DRAFT = "separate draft"
 HOST_SAMPLING = "host sampling"
 OTHER_FRAMEWORK = "other framework"
+SMALLER_TOWER = "smaller tower"
 HOST_TOWER = "host tower"
 SHORTER_PREFILL = "shorter prefill"
 HIGH_INSTRUCTION_LIMIT = "high instruction limit"
@@ -55,14 +56,14 @@ class Part(Enum):
     TARGET = ""
     DRAFT = "draft"
     FUSED = "fused"  # The target and its draft model in one graph.
-    VISION = "vision"
+    TOWER = "vision"  # An audio tower's build has this folder too.
 
 
 class Role(str, Enum):
     """What a part's graphs compute. The value of a fused role is vLLM's name for the method."""
 
     MODEL = "model"  # One model by itself, whether it is a target or a draft.
-    TOWER = "tower"  # A vision tower.
+    TOWER = "tower"  # It turns images, video or audio into vectors.
     FUSED_DRAFT = "draft_model"
     FUSED_EAGLE = "eagle"
     FUSED_EAGLE3 = "eagle3"
@@ -148,7 +149,7 @@ class _Settings:
     cache_dtype: str | None = None  # E4M3 or E5M2. None means the model's dtype.
     overrides: dict[str, Any] = field(default_factory=dict)  # The library's own settings.
     taps: list[str] = field(default_factory=list)  # Modules whose outputs the graphs return too.
-    takes_images: bool = False
+    takes_media: bool = False  # Whether a tower runs, for images, video or audio.
     takes_prompt_embeds: bool = False
     adopted: Adopted | None = None
     # The steps of the fallback chain that are in force, apart from those that only change a size
@@ -229,7 +230,7 @@ class _Settings:
     @property
     def takes_vectors(self) -> bool:
         """Whether the decoder's graphs can take vectors in place of tokens."""
-        return self.takes_images or self.takes_prompt_embeds
+        return (self.takes_media and not self.model.encoder_positions) or self.takes_prompt_embeds
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the fields in types that JSON can hold."""
@@ -288,7 +289,7 @@ class GraphSpec(_Settings):
             overrides["attn_kernel_enabled"] = False
         sampling = "host" if is_plain and self.sampling == "host" else "device"
         alone = replace(self.unfused(), paging=None, lookahead=0, lora=None, quantization=None)
-        alone = replace(alone, cache_dtype=None, takes_images=False, takes_prompt_embeds=False)
+        alone = replace(alone, cache_dtype=None, takes_media=False, takes_prompt_embeds=False)
         alone = replace(alone, divides_cache=False)  # Its collectives would slow every draft.
         return replace(alone, model=self.draft, sampling=sampling, overrides=overrides)
 
@@ -310,13 +311,20 @@ class Spec(_Settings):
         if whole.role is Role.FUSED_DRAFT:
             parts[Part.DRAFT] = self.for_draft()
             parts |= {Part.FUSED: whole} if self.is_fused else {}
-        if self.takes_images:  # Few settings change the tower, so it is told of few.
-            sizes = self.framework, self.model, self.dtype, self.max_len, 1, self.tp, self.cpu
-            tower = GraphSpec(*sizes, role=Role.TOWER, newer_transformers=self.newer_transformers)
-            if self.host_tower:  # Many CPUs are slow in 16 bits.
-                tower = replace(tower, cpu=True, tp=1, dtype="float32")
-            parts[Part.VISION] = tower
+        if self.takes_media and HOST_TOWER not in self.fallbacks:
+            parts[Part.TOWER] = self._tower()
         return parts
+
+    def _tower(self) -> GraphSpec:
+        """Few settings change the tower, so it is told of few."""
+        sizes = self.framework, self.model, self.dtype, self.max_len, 1, self.tp, self.cpu
+        tower = GraphSpec(*sizes, role=Role.TOWER, newer_transformers=self.newer_transformers)
+        return tower.after(*self.fallbacks & {SMALLER_TOWER})
+
+    @property
+    def tower_on_host(self) -> GraphSpec:
+        """The tower as the engine's own process runs it. Many CPUs are slow in 16 bits."""
+        return replace(self._tower(), cpu=True, tp=1, dtype="float32")
 
     def compiled_parts(self) -> dict[Part, GraphSpec]:
         """Returns the parts that need a build, which those on the host do not."""
@@ -353,7 +361,7 @@ class Spec(_Settings):
         if self.speculation and self.asks_for_draft_head:
             head, draft = DraftHead(draft, self.speculation.has_own_embeddings), None
         shared = {each.name: getattr(self, each.name) for each in fields(_Settings)}
-        shared["fallbacks"] = self.fallbacks - {HOST_TOWER}
+        shared["fallbacks"] = self.fallbacks - {SMALLER_TOWER, HOST_TOWER}
         return GraphSpec(
             **shared,
             role=Role(self.speculation.method) if self.speculation and draft else Role.MODEL,
@@ -362,10 +370,6 @@ class Spec(_Settings):
             draft_head=head if self.has_draft_head else None,
             suppressed_count=len(self.suppressed_tokens),
         )
-
-    @property
-    def host_tower(self) -> bool:
-        return HOST_TOWER in self.fallbacks
 
     @property
     def lookahead(self) -> int:

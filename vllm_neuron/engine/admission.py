@@ -33,13 +33,14 @@ _NEEDS_LOGITS: dict[str, Any] = {
 _MEDIA = {"image": "an image", "video": "a video", "audio": "audio"}
 
 
-def why_no_media(names: Iterable[str], takes_images: bool) -> str | None:
-    """Says why a request is refused, if one of these keys or types of its parts names a medium."""
-    words = {word for name in names for word in name.split("_")} - {"image" * takes_images}
+def why_no_media(names: Iterable[str], served: Sequence[str]) -> str | None:
+    """Says why a request is refused, if a key or a type of its parts names another modality."""
+    words = {word for name in names for word in name.split("_")}.difference(served)
     if not (found := [text for word, text in _MEDIA.items() if word in words]):
         return None
-    served = "text and images" if takes_images else "text. Its log says why, if the model has more"
-    return f"This request has {' and '.join(found)}, and this server takes only {served}."
+    taken = " and ".join(["text", *(each.replace("image", "images") for each in served)])
+    hint = "" if served else " Its log says why, if the model has more."
+    return f"This request has {' and '.join(found)}, and this server takes only {taken}.{hint}"
 
 
 def validator_of(vllm_config: Any) -> RequestValidator:
@@ -92,7 +93,7 @@ class RequestValidator:
             self._require_device_sampler(params)
 
     def check_vectors(self, request: Any) -> None:
-        """Raises ValueError if a V1 request's images or prompt embeddings cannot be served."""
+        """Raises ValueError if a V1 request's media or prompt embeddings cannot be served."""
         params = request.sampling_params
         if (embeddings := request.prompt_embeds) is not None:
             if not self._spec.takes_prompt_embeds:
@@ -102,8 +103,10 @@ class RequestValidator:
                 raise ValueError(f"prompt_embeds must be finite, and of shape [tokens, {width}].")
             if params.prompt_logprobs is not None:
                 raise ValueError("Prompt embeddings have no tokens to give prompt_logprobs for.")
+        if self._tower.is_attended and not request.mm_features:
+            raise ValueError("Whisper answers only about audio. Send a clip with the prompt.")
         for feature in request.mm_features or ():
-            if self._tower.bidirectional_tokens and params.prompt_logprobs is not None:
+            if self._tower.bidirectional_tokens and params and params.prompt_logprobs is not None:
                 raise ValueError(
                     "This model's image tokens attend to later ones, so a prompt with an image has "
                     "no prompt_logprobs."
@@ -111,20 +114,22 @@ class RequestValidator:
             inputs = feature.data.get_data() if feature.data else {}
             fields = self._tower.fields.get(feature.modality)
             if not fields or fields[0] not in inputs:
-                raise ValueError("Beside its text, a prompt may have only images as pictures.")
+                raise ValueError(
+                    f"Send the {feature.modality} itself, and not its embeddings or id."
+                )
             place = feature.mm_position
             count = place.length if place.is_embed is None else int(place.is_embed.sum())
             if not self._tower.fits(inputs, count):
                 raise ValueError(
-                    f"The vision tower cannot make {count} tokens of pixels of the shape "
-                    f"{list(inputs[fields[0]].shape)}. Leave the sizes of tiles and patches "
-                    "to the model's processor."
+                    f"The tower cannot make {count} tokens of {feature.modality} input of shape "
+                    f"{list(inputs[fields[0]].shape)}. {self._tower.size_advice}"
                 )
         # vLLM lets this length pass for a multimodal model, and then never finishes the prompt.
-        if self._spec.takes_images and len(request.prompt_token_ids or ()) >= self._spec.max_len:
+        is_full = len(request.prompt_token_ids or ()) >= self._spec.max_len
+        if self._spec.takes_media and params and is_full:
             raise ValueError(
                 f"The prompt leaves no room for an answer within max_model_len "
-                f"({self._spec.max_len}). Shorten it, or send smaller images."
+                f"({self._spec.max_len}). Shorten it, or send smaller media."
             )
 
     def _require_device_sampler(self, params: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_neuron.compat import versions
+from vllm_neuron.core.media import Media
+from vllm_neuron.core.pooling import Prompt
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
@@ -23,6 +26,7 @@ from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights.decoder_weights import lazy_tensors
 from vllm_neuron.model.weights.lazy import Lazy, Stored
 from vllm_neuron.settings import pooling, sentence_modules
+from vllm_neuron.towers.registry import modalities_of
 
 _normalized = partial(functional.normalize, dim=-1)
 
@@ -31,6 +35,8 @@ def supported_tasks(spec: Spec) -> tuple[str, ...]:
     """Returns vLLM's names of the tasks that the model serves. vLLM opens its routes by them."""
     from vllm.tasks import POOLING_TASKS
 
+    if spec.takes_media and modalities_of(spec.model) == ["audio"] and spec.task.generates:
+        return ("transcription",) if spec.model.encoder_positions else ("generate", "transcription")
     scores = "score" in POOLING_TASKS and pooling.has_one_label(spec.model)
     return (spec.task.value, "score") if scores else (spec.task.value,)
 
@@ -56,16 +62,17 @@ class Pooler:
             self._activation = pooling.activation(checkpoint, model_config)
 
     def run(
-        self, stepper: Stepper, requests: list[tuple[list[int], Any]]
+        self, stepper: Stepper, requests: Sequence[tuple[list[int], Any, Media | None]]
     ) -> list[Tensor | Exception]:
-        """Takes prompts with their PoolingParams, and returns an output or an error for each."""
-        results = stepper.embed(
-            [list(prompt) for prompt, _ in requests],
-            [() if versions.IS_V0 else _second_text(params, prompt) for prompt, params in requests],
-        )
+        """Takes prompts with their PoolingParams and media. Returns outputs or errors."""
+        prompts = [
+            Prompt(list(tokens), () if versions.IS_V0 else _second_text(params, tokens), media)
+            for tokens, params, media in requests
+        ]
+        results = stepper.embed(prompts)
         return [
             each if isinstance(each, Exception) else self._output(torch.from_numpy(each), params)
-            for each, (_, params) in zip(results, requests, strict=True)
+            for each, (_, params, _) in zip(results, requests, strict=True)
         ]
 
     def _output(self, values: Tensor, params: Any) -> Tensor:

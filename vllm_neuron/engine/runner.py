@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm_neuron import frameworks
@@ -20,7 +21,7 @@ from vllm_neuron.engine import draft_times, summary
 from vllm_neuron.engine.adapters import snapshot_of
 from vllm_neuron.engine.pooling import Pooler
 from vllm_neuron.engine.profiling import Profiler
-from vllm_neuron.engine.startup import Startup
+from vllm_neuron.engine.startup import Startup, host_tower
 from vllm_neuron.frameworks.validation import audit
 from vllm_neuron.ipc.watchdog import WatchedDevice
 from vllm_neuron.machine import exit_with_parent
@@ -56,7 +57,7 @@ class TimedLoader(BuildLoader):
         device, seconds = super().load(spec, builds), self._load_options.step_timeout
         if self._load_options.python or seconds == math.inf:  # A child has a limit of its own.
             return device
-        return WatchedDevice(device, seconds, spec.host_tower)
+        return WatchedDevice(device, seconds)
 
 
 class RunnerBase:
@@ -103,6 +104,8 @@ class RunnerBase:
             follow_fallback(self.vllm_config, spec)
         replica = versions.replica_index(self.vllm_config.parallel_config)
         self.stepper = self.stepper_class(device, spec, self.model_config.seed, replica)
+        if spec.takes_media:
+            self.stepper.encoder.use_on_host(partial(host_tower, spec))
         self.stepper.drafter.policy = draft_times.policy_for(spec)
         self.stepper.timed_device.stats.builds = dict(self._loader.store.sources)
         for path in spec.preloaded_adapters.values():

@@ -36,6 +36,11 @@ _FP8_CACHE = (
 )
 
 
+def host_tower(spec: Spec) -> Device:
+    """Loads the model's tower in this process, to run on the CPU."""
+    return frameworks.get(spec.framework).load(spec.tower_on_host, None)
+
+
 class _CheckError(GraphError):
     """The check at start found a fault, and knows more of it than a GraphError says."""
 
@@ -172,7 +177,7 @@ class Startup:
             raise self._giving_up(failure.cause)
         if not self._may_fall_back:
             raise self._giving_up(failure.cause, "VLLM_NEURON_FALLBACKS=0 rules out other builds.")
-        needs_build = failure.part != Part.VISION.name
+        needs_build = failure.part != Part.TOWER.name
         if needs_build and (folder := self._loader.artifacts_build(self.spec)):
             remedy = f"NEURON_COMPILED_ARTIFACTS ({folder}) rules out others. Name an empty folder."
             raise self._giving_up(failure.cause, remedy)
@@ -203,7 +208,7 @@ class Startup:
                 advice = _FP8_CACHE * device.capabilities.has_8_bit_cache
                 raise _CheckError(check.logits_fault, advice)
             raise _CheckError(f"its sampler is wrong: {check.sampler_fault}", graph="sampler")
-        if Part.VISION in self.spec.compiled_parts():
+        if Part.TOWER in self.spec.compiled_parts():
             self._check_tower(device, check)
         if fault := check.clearing_fault:
             device.capabilities = replace(device.capabilities, clears_blocks=False)
@@ -220,13 +225,12 @@ class Startup:
         return device
 
     def _check_tower(self, device: Device, report: CheckReport) -> None:
-        on_host = self.spec.after(HOST_TOWER).parts()[Part.VISION]
-        with closing(frameworks.get(on_host.framework).load(on_host, None)) as host_tower:
-            encoder.check(device, host_tower, self.spec, report)
+        with closing(host_tower(self.spec)) as reference:
+            encoder.check(device, reference, self.spec, report)
         if report.tower_fault:
             with suppress(RuntimeError):
                 device.close()
-            raise _CheckError(report.tower_fault, part=Part.VISION.name)
+            raise _CheckError(report.tower_fault, part=Part.TOWER.name)
 
     def _may_replace_sampler(self) -> bool:
         """Whether these builds have our exact sampler, and plain graphs could take their place.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_neuron import frameworks
@@ -34,7 +35,7 @@ class LocalFactory:
         with _sdk_environment():
             framework = frameworks.get(spec.framework)
             devices = {name: framework.load(*build) for name, build in builds.items()}
-        tower = devices.pop(Part.VISION, None)
+        tower = devices.pop(Part.TOWER, None)
         device = devices[Part.TARGET]
         if Part.DRAFT in devices:
             device = SpeculativeDevice(spec.target, devices)
@@ -68,10 +69,11 @@ def _build_environment() -> AbstractContextManager[None]:
 class DeviceWithTower(DeviceWrapper):
     def __init__(self, decoder: Device, tower: Device) -> None:
         super().__init__(decoder)
-        self._tower = tower
+        self._tower, largest = tower, tower.capabilities.largest_tower_bucket
+        self.capabilities = replace(self.capabilities, largest_tower_bucket=largest)
 
     def submit(self, rows: list[Row]) -> Pending:
-        """Images come in calls of their own, while no step is running."""
+        """Media come in calls of their own, while no step is running."""
         if rows[0].mode is not Mode.ENCODE:
             return self.device.submit(rows)
         pending = self._tower.submit(rows)

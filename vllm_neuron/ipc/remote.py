@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import logging
-import math
 import time
 from typing import Any
 
-from vllm_neuron.device.interface import Device, GraphCounts, Mode, Pending, Result, Row
+from vllm_neuron.device.interface import Device, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.spec import Build, GraphSpec, Part, Spec
 from vllm_neuron.device.wrapper import DeviceWrapper
 from vllm_neuron.errors import DeviceLostError
@@ -40,7 +39,7 @@ class RemoteFactory:
     def load(self, spec: Spec, builds: dict[Part, Build]) -> Device:
         parts = {name.name: (_plain(part), folder) for name, (part, folder) in builds.items()}
         loading = "load", _plain(spec), parts
-        return RemoteDevice(self._started(spec), self._step_timeout, loading, spec.host_tower)
+        return RemoteDevice(self._started(spec), self._step_timeout, loading)
 
     def close(self) -> None:
         if self._child:
@@ -58,10 +57,8 @@ class RemoteDevice(DeviceWrapper):
 
     is_remote = True
 
-    def __init__(self, child: Child, step_timeout: float, loading: Any, host_tower: bool) -> None:
-        """With ``host_tower`` an image has no time limit, because a CPU may well need minutes."""
+    def __init__(self, child: Child, step_timeout: float, loading: Any) -> None:
         self.graph_counts = GraphCounts()
-        self._host_tower = host_tower
         self._step_timeout = step_timeout
         self._loading = loading
         self._interpreter = child.python, child.newer_transformers
@@ -73,10 +70,9 @@ class RemoteDevice(DeviceWrapper):
     def submit(self, rows: list[Row]) -> Pending:
         child = self._running()
         self._use(child.tell, "submit", rows)
-        seconds = math.inf if self._host_tower and rows[0].mode is Mode.ENCODE else None
 
         def collect() -> list[Result]:
-            written, counts = self._use(child.ask, "collect", seconds=seconds)
+            written, counts = self._use(child.ask, "collect")
             self.graph_counts.add(counts)
             results: list[Result] = child.arena.read(written)
             return results
@@ -107,9 +103,9 @@ class RemoteDevice(DeviceWrapper):
     def _forward(self, method: str, *arguments: Any) -> Any:
         return self._use(self._running().ask, "call", method, *arguments)
 
-    def _use(self, method: Any, *message: Any, seconds: float | None = None) -> Any:
+    def _use(self, method: Any, *message: Any) -> Any:
         try:
-            return method(seconds or self._step_timeout, *message)
+            return method(self._step_timeout, *message)
         except DeviceLostError:
             self._child = None
             raise

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vllm_neuron.device.interface import Device, Mode, Pending, Row
+from vllm_neuron.device.interface import Device, Pending, Row
 from vllm_neuron.device.wrapper import DeviceWrapper
 
 T = TypeVar("T")
@@ -23,14 +23,11 @@ _LONGEST_TIMEOUT = 1e9  # The timer refuses much longer ones.
 class WatchedDevice(DeviceWrapper):
     """Only the time inside a call counts, so an idle device is never taken for hung."""
 
-    def __init__(self, device: Device, seconds: float, host_tower: bool = False) -> None:
-        """With ``host_tower`` an image has no time limit, because a CPU may well need minutes."""
+    def __init__(self, device: Device, seconds: float) -> None:
         super().__init__(device)
-        self._seconds, self._host_tower = min(seconds, _LONGEST_TIMEOUT), host_tower
+        self._seconds = min(seconds, _LONGEST_TIMEOUT)
 
     def submit(self, rows: list[Row]) -> Pending:
-        if self._host_tower and rows[0].mode is Mode.ENCODE:
-            return self.device.submit(rows)
         return functools.partial(self._within_step_timeout, super().submit(rows))
 
     def profile(self, folder: str | None) -> None:

@@ -57,6 +57,12 @@ class Checkpoint:
             return Task.TOKEN_CLASSIFY
         return Task.CLASSIFY if self.classifier or self.label_tokens else Task.EMBED
 
+    @property
+    def encoder_positions(self) -> int:
+        """How many of an encoder's vectors the decoder attends to, or 0 if it stands alone."""
+        is_whisper = self.config.get("model_type") == "whisper"
+        return int(self.config.get("max_source_positions", 1500)) if is_whisper else 0
+
     def own_code(self) -> list[Path]:
         """The Python files that the checkpoint brings, if transformers may run them."""
         is_used = self.trust_remote_code and "auto_map" in self.config

@@ -17,11 +17,12 @@ from vllm_neuron.model.locality import Locality
 class LayerCache(NamedTuple):
     """What one module caches. A recurrent layer has one of these for each of its states."""
 
-    kind: Literal["attention", "latent", "recurrent", "hidden"]
+    kind: Literal["attention", "latent", "recurrent", "hidden", "cross"]
     module: str
     # For each token, the (heads, size) of its key and of its value, or of its latent and its
     # rotated key. For a recurrent layer, the shape of each sequence's state. The kind
-    # "hidden" is the target's hidden state for a draft head, and has that state's width.
+    # "hidden" is the target's hidden state for a draft head, and has that state's width. For
+    # "cross", the (heads, positions, size) of the keys and of the values of an encoder's vectors.
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
     locality: Locality = Locality()
@@ -33,12 +34,17 @@ class LayerCache(NamedTuple):
         return self.module.partition(".")[0] == draft_heads.NAME
 
     @property
+    def is_by_sequence(self) -> bool:
+        """Whether it has one size for every sequence, and so lies in slots and not in blocks."""
+        return self.kind in ("recurrent", "cross")
+
+    @property
     def bytes_per_token(self) -> int:
-        return 0 if self.kind == "recurrent" or self.shares_with is not None else self._bytes
+        return 0 if self.is_by_sequence or self.shares_with is not None else self._bytes
 
     @property
     def bytes_per_sequence(self) -> int:
-        return self._bytes if self.kind == "recurrent" else 0
+        return self._bytes if self.is_by_sequence else 0
 
     @property
     def _bytes(self) -> int:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.errors import UnsupportedError, first_line
-from vllm_neuron.model import fixed_rope, shortening
+from vllm_neuron.model import encoder_states, fixed_rope, shortening
 from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
@@ -44,8 +44,9 @@ class Miniature(NamedTuple):
 
     def output(self, model: Any, prompts: list[list[int]]) -> Tensor:
         """Returns the logits or the hidden states that the model's own code computes."""
-        ids, options = torch.tensor(prompts), {"use_cache": False}
-        options = options if self.checkpoint.task.generates else {}
+        ids = torch.tensor(prompts)
+        options = encoder_states.as_inputs(self.checkpoint, [each[0] for each in prompts], model)
+        options |= {"use_cache": False} if self.checkpoint.task.generates else {}
         output: Tensor = model(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0]
         return output
 

@@ -45,7 +45,7 @@ def with_few_layers(checkpoint: Checkpoint, fewest: int = _FEWEST_LAYERS) -> Che
             config[key] = value[:count]
     if by_layer := config.get("per_layer_config"):
         config["per_layer_config"] = {at: each for at, each in by_layer.items() if int(at) < count}
-    config[loaded.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = count
+    config |= dict.fromkeys(_spellings(loaded, "num_hidden_layers"), count)
     return replace(checkpoint, config=config)
 
 
@@ -80,7 +80,7 @@ def with_few_heads(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     # A recurrent layer's heads may have to fill the hidden size too.
     names = "hidden_size", "num_attention_heads", "mamba_n_heads"
-    scaled = {loaded.attribute_map.get(name, name) for name in names}
+    scaled = {key for name in names for key in _spellings(loaded, name)}
 
     def fewer(key: str, value: int) -> int:
         if _KEY_HEADS.fullmatch(key):
@@ -131,6 +131,12 @@ def with_small_limits(checkpoint: Checkpoint, max_len: int) -> tuple[Checkpoint,
         return small.get(value, value) if (key, value) in limits else value
 
     return _changed(checkpoint, shrunk), {each: value for value, each in small.items()}
+
+
+def _spellings(config: Any, name: str) -> set[str]:
+    """Returns a size's keys in config.json. Whisper's decoder has each of its sizes twice."""
+    key = config.attribute_map.get(name, name)
+    return {key, key.replace("encoder_", "decoder_")}
 
 
 def _by_layer(value: Any, layers: int) -> bool:

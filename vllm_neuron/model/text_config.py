@@ -39,6 +39,8 @@ _DTYPE_KEYS = "dtype", "torch_dtype"
 def decoder_config(saved: Mapping[str, Any], path: str) -> dict[str, Any] | None:
     """Returns the config that the decoder would have alone, or None if it is alone already."""
     model_type = saved["model_type"]
+    if model_type == "whisper":
+        return _whisper_decoder(saved)
     if saved.get("is_encoder_decoder"):
         raise _refusal(path, f"the encoder-decoder model {model_type}")
     section = next((saved[key] for key in SECTIONS if isinstance(saved.get(key), dict)), None)
@@ -57,6 +59,8 @@ def decoder_config(saved: Mapping[str, Any], path: str) -> dict[str, Any] | None
     text_type = text["model_type"]
     if text_type.removesuffix("_text") in PLAIN_TYPES:  # Another model has borrowed the decoder.
         text = _as_plain(text, PLAIN_TYPES[text_type.removesuffix("_text")])
+    elif model_type == "qwen3_asr":  # Its first checkpoints name three axes, which are all equal.
+        text = _as_plain(text, text_type)
     elif text_type in transformers.CONFIG_MAPPING and (
         text_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or text.get("is_encoder_decoder")
     ):
@@ -66,6 +70,29 @@ def decoder_config(saved: Mapping[str, Any], path: str) -> dict[str, Any] | None
         text = {key: value for key, value in text.items() if key not in _DTYPE_KEYS}
         text["torch_dtype"] = dtype
     return text
+
+
+def without_thinker(saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config of one of Qwen3-ASR's first checkpoints as transformers would write it."""
+    if saved["model_type"] != "qwen3_asr" or not (inner := saved.get("thinker_config")):
+        return saved
+    config = {key: value for key, value in (inner | saved).items() if value is not inner}
+    for key, model_type in ("text_config", "qwen3"), ("audio_config", "qwen3_asr_encoder"):
+        config[key] = config[key] | {"model_type": model_type}
+    return config
+
+
+def _whisper_decoder(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Whisper's config has the usual names stand for the encoder's sizes, so those follow."""
+    whole = transformers.WhisperConfig.from_dict(dict(saved))
+    sizes = {
+        f"{half}_{size}": getattr(whole, f"decoder_{size}")
+        for half in ("encoder", "decoder")
+        for size in ("layers", "attention_heads", "ffn_dim")
+    }
+    dropped = "num_hidden_layers", "architectures", "suppress_tokens", "forced_decoder_ids"
+    config = {key: value for key, value in saved.items() if key not in dropped}
+    return config | sizes | {"is_encoder_decoder": False, "begin_suppress_tokens": None}
 
 
 def with_changes(text: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,8 +142,8 @@ def _default_type(model_type: str) -> str:
 
 def _refusal(path: str, what: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{path} is {what}, and this backend runs only text decoders: Llama, Mistral, Qwen, Gemma "
-        "and the others in docs/models.md."
+        f"{path} is {what}, and this backend runs only Whisper and text decoders: Llama, Mistral, "
+        "Qwen, Gemma and the others in docs/models.md."
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Container
 from typing import Any
 
 from vllm_neuron.compat import failures
+from vllm_neuron.patches import media
 from vllm_neuron.patches.wrapping import around, needed_by, set_to
 from vllm_neuron.settings import environment
 
@@ -59,8 +60,12 @@ def _allow_any_architecture() -> None:
     def substitute(original: Any, registry: Any, architectures: Any, *args: Any, **kw: Any) -> Any:
         names = [architectures] if isinstance(architectures, str) else architectures
         known = registry.get_supported_archs()
-        if len(names) == 1 and names[0] not in known and (alike := _alike(names[0], known)):
-            architectures = [alike]
+        model_config = kw.get("model_config") or next(iter(args), None)
+        is_unknown = len(names) == 1 and names[0] not in known
+        # A model that takes media needs the processor of vLLM's own class, which vLLM finds even
+        # under the name of a classifier.
+        if is_unknown and not media.is_marked(getattr(model_config, "hf_config", None)):
+            architectures = [alike] if (alike := _alike(names[0], known)) else architectures
         return original(registry, architectures, *args, **kw)
 
     around(type(ModelRegistry), "inspect_model_cls")(substitute)

@@ -1,4 +1,4 @@
-"""Lets vLLM process images that fit, if we run the model's tower. Refuses other media by name."""
+"""Lets vLLM process the media that fit, if we run the model's tower. Refuses others by name."""
 
 from __future__ import annotations
 
@@ -14,72 +14,82 @@ from urllib3.util import parse_url
 
 from vllm_neuron.compat import media, versions
 from vllm_neuron.compat.failures import BadRequest
-from vllm_neuron.engine import image_limits
 from vllm_neuron.engine.admission import why_no_media
+from vllm_neuron.engine.media import images, limits, videos
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.text_config import OTHER_PARTS, SECTIONS
-from vllm_neuron.patches import arguments
+from vllm_neuron.patches import arguments, speech
 from vllm_neuron.patches.wrapping import around, needed_by, set_to
-from vllm_neuron.settings import images
 from vllm_neuron.settings.checkpoint import describe_target
+from vllm_neuron.settings.media import MODALITIES, modalities_in, served
 
 logger = logging.getLogger(__name__)
 
-# This is set while vLLM makes the ModelConfig of a target that takes images.
-_takes_images: ContextVar[bool] = ContextVar("vllm_neuron_takes_images", default=False)
+# This is set while vLLM makes the ModelConfig of a target that takes media.
+_takes_media: ContextVar[bool] = ContextVar("vllm_neuron_takes_media", default=False)
+_MARK = "_neuron_takes_media"  # And this is then set in its ``hf_config``.
+
+
+def is_marked(hf_config: Any) -> bool:
+    return hasattr(hf_config, _MARK)
 
 
 def install() -> None:
     _load_no_processor()
-    _limit_images()
+    _limit_media()
     _refuse_media()
     _keep_covered_images()
 
 
 @needed_by("0.9.2", "0.13.0", "0.16.0", "0.24.0", "0.35.0")
 def _load_no_processor() -> None:
-    """vLLM loads and tries out a processor for any class of its own that takes images.
+    """vLLM loads and tries out a processor for any class of its own that takes media.
 
     A limit of 0 for each modality would stop that only on later releases, and only for the classes
-    that vLLM has. So unless we take images, it inspects a text model's class.
+    that vLLM has. So unless we take media, it inspects a text model's class.
     """
     from vllm.config import ModelConfig
-    from vllm.engine.arg_utils import EngineArgs
+    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 
     @around(EngineArgs, "create_model_config")
     def decide(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        with set_to(_takes_images, _serves_images(args)):
-            return original(_for_images(args) if _takes_images.get() else args, *rest, **options)
+        modalities = _modalities(args)
+        if "audio" in modalities and isinstance(args, AsyncEngineArgs):
+            speech.install()
+        with set_to(_takes_media, bool(modalities)):
+            return original(_for_media(args, modalities) if modalities else args, *rest, **options)
 
     @around(importlib.import_module(ModelConfig.__module__), "get_config")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         config = original(*args, **kwargs)
         is_multimodal = any(getattr(config, key, None) for key in (*SECTIONS, *OTHER_PARTS))
-        if is_multimodal and not _takes_images.get():
+        if _takes_media.get():
+            setattr(config, _MARK, True)
+        elif is_multimodal:
             config.architectures = ["LlamaForCausalLM"]
         return config
 
 
-def _serves_images(args: Any) -> bool:
+def _modalities(args: Any) -> list[str]:
     try:
         checkpoint = describe_target(args)
     except UnsupportedError:
-        return False  # It is refused later, where vLLM may have the better message.
-    if not checkpoint.whole_config:
-        return False
-    if reason := images.why_off(checkpoint, args, arguments.given_so_far()):
+        return []  # It is refused later, where vLLM may have the better message.
+    modalities, reason = served(checkpoint, args, arguments.given_so_far())
+    if reason and checkpoint.whole_config:
         logger.info(
-            "Serving the text decoder (%s) of the multimodal model %s. A request with an image is "
+            "Serving the text decoder (%s) of the multimodal model %s. A request with media is "
             "refused, because %s.",
             checkpoint.config["model_type"], checkpoint.whole_config["model_type"], reason,
         )  # fmt: skip
-    return not reason
+    return modalities
 
 
-def _for_images(args: Any) -> Any:
-    """Has vLLM hand the worker finished pixels of images, and nothing of other media."""
+def _for_media(args: Any, modalities: list[str]) -> Any:
+    """Has vLLM hand the worker finished arrays of these modalities, and nothing of the others."""
     args = copy.copy(args)
-    args.limit_mm_per_prompt = {**(args.limit_mm_per_prompt or {}), "video": 0, "audio": 0}
+    others = {each: 0 for each in MODALITIES if each not in modalities}
+    args.limit_mm_per_prompt = {**(args.limit_mm_per_prompt or {}), **others}
     # That cache counts an image as sent even if its request is then refused, and the engine fails
     # on the next request with that image.
     args.mm_processor_cache_gb = 0
@@ -122,13 +132,13 @@ def _refuse_media() -> None:
 def _require_served(names: Any, owner: Any) -> None:
     """``owner`` is an object of vLLM's that knows the ModelConfig."""
     config = getattr(owner, "_tracker", owner).model_config
-    if reason := why_no_media(names, takes_images=bool(config.is_multimodal_model)):
+    if reason := why_no_media(names, modalities_in(config)):
         raise BadRequest(reason)
 
 
 @needed_by("0.13.0", "0.16.0", "0.24.0", "0.35.0")
-def _limit_images() -> None:
-    """vLLM decodes and scales all of a prompt's images, and only then looks at its length."""
+def _limit_media() -> None:
+    """vLLM decodes and scales all of a prompt's media, and only then looks at its length."""
     if versions.IS_V0:
         return
 
@@ -140,15 +150,16 @@ def _limit_images() -> None:
         _put_off_decoding(mm_parser._connector)
         parsed = original(part, mm_parser, *args, **kwargs)
         count = len(tracker._items_by_modality.get("image", ()))
-        image_limits.require_count(tracker.model_config, count)
+        images.require_count(tracker.model_config, count)
         return parsed
 
     def admit(original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(owner, *args, **kwargs)
         data, options = call.arguments["mm_data"], call.arguments.get("mm_processor_kwargs")
-        if data.get("image") is not None:
-            given = image_limits.admitted(media.processor_of(owner), data["image"], options or {})
-            call.arguments["mm_data"] = {**data, "image": given}
+        if data:
+            call.arguments["mm_data"] = limits.admitted(
+                media.processor_of(owner), data, options or {}
+            )
         return original(*call.args, **call.kwargs)
 
     for owner, name in media.prompt_processors():
@@ -164,11 +175,10 @@ def _limit_images() -> None:
 
 
 def _put_off_decoding(connector: Any) -> None:
-    """Has one chat's MediaConnector read only each image's header, until all sizes are known."""
+    """Has one chat's MediaConnector read only headers of images and videos, until all are known."""
 
     def load(original: Any, url: str, reader: Any, **options: Any) -> Any:
-        reader.load_bytes = functools.partial(image_limits.Undecoded.of, reader.load_bytes)
-        reader.load_file = lambda path: reader.load_bytes(path.read_bytes())
+        _read_headers(reader)
         if url[:4].lower() == "http":
             # vLLM 0.16 checks the domain with this parser, and would fetch with another.
             url = parse_url(url).url
@@ -176,6 +186,23 @@ def _put_off_decoding(connector: Any) -> None:
 
     for name in {"load_from_url", "load_from_url_async"} - vars(connector).keys():
         setattr(connector, name, functools.partial(load, getattr(connector, name)))
+
+
+def _read_headers(reader: Any) -> None:
+    """``reader`` is one of vLLM's MediaIO objects. That for audio has limits of its own."""
+    if hasattr(reader, "video_loader"):
+        load_base64 = reader.load_base64
+        reader.load_bytes = functools.partial(videos.undecoded, reader, reader.load_bytes)
+        reader.load_base64 = lambda kind, text: (
+            videos.undecoded_jpegs(reader, lambda: load_base64(kind, text), text)
+            if kind.lower() == "video/jpeg"
+            else load_base64(kind, text)
+        )
+    elif hasattr(reader, "image_mode"):
+        reader.load_bytes = functools.partial(images.undecoded, reader.load_bytes)
+    else:
+        return
+    reader.load_file = lambda path: reader.load_bytes(path.read_bytes())
 
 
 @needed_by("0.35.0")

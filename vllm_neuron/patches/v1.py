@@ -13,7 +13,8 @@ from vllm.v1.request import Request
 
 from vllm_neuron.compat import versions
 from vllm_neuron.compat.failures import BadRequest
-from vllm_neuron.engine import adapters, admission, metrics, pixels, pooling
+from vllm_neuron.engine import adapters, admission, metrics, pooling
+from vllm_neuron.engine.media import arrays
 from vllm_neuron.patches import ray_executor, v1_failures
 from vllm_neuron.patches.wrapping import around, needed_by
 
@@ -21,7 +22,7 @@ from vllm_neuron.patches.wrapping import around, needed_by
 def install() -> None:
     _admit_requests()
     _snapshot_adapters()
-    _identify_images()
+    _identify_media()
     v1_failures.keep_embedding_errors()
     _stop_inside_drafts()
     _overlap_beside_draft_heads()
@@ -82,7 +83,7 @@ def _snapshot_adapters() -> None:
 
 
 @needed_by("0.13.0", "0.16.0", "0.24.0", "0.35.0")
-def _identify_images() -> None:
+def _identify_media() -> None:
     """vLLM's prefix cache and its encoder cache know an image by the UUID that a client gave it.
 
     Two clients may give one UUID to different images, so the pixels' digest takes its place.
@@ -94,7 +95,7 @@ def _identify_images() -> None:
             return original(request, block_hasher, *args, **kwargs)
         request = copy.copy(request)
         request.mm_features = [
-            dataclasses.replace(each, identifier=pixels.digest_of(pixels.arrays_of(each)))
+            dataclasses.replace(each, identifier=arrays.digest_of(arrays.arrays_of(each)))
             for each in request.mm_features
         ]
         return original(request, block_hasher)  # A front end's hashes would have the UUIDs.

@@ -53,7 +53,7 @@ def read_config(path: str, revision: str | None = None, token: Any = None) -> di
         config = draft_heads.from_speculators(config)
     if not isinstance(config, dict) or "model_type" not in config:
         raise UnsupportedError(f"The config.json of {path} has no model_type.")
-    return config
+    return text_config.without_thinker(config)
 
 
 def read_checkpoint(

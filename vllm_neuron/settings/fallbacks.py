@@ -26,6 +26,7 @@ from vllm_neuron.device.spec import (
     SEPARATE_DRAFT,
     SHORTER_PREFILL,
     SLOT_CACHE,
+    SMALLER_TOWER,
     GraphSpec,
     Part,
     Spec,
@@ -33,6 +34,7 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.protocol import OwnFallback
+from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.settings import cache, environment, framework, paging, shrinking
 from vllm_neuron.settings.flag_names import flag_of
 
@@ -59,10 +61,8 @@ COSTS = {
     SEPARATE_DRAFT: "The draft model is not fused with its target, so speculation gains less.",
     HOST_SAMPLING: "The host samples, so logits are copied from the device at every step.",
     OTHER_FRAMEWORK: "{spec.framework} runs the model, which may be slower.",
-    HOST_TOWER: (
-        "The host's CPU runs the vision tower, so each new image holds up all requests for much "
-        "longer."
-    ),
+    SMALLER_TOWER: "The tower has no large graphs, so the host's CPU encodes large images, slowly.",
+    HOST_TOWER: "The host's CPU runs the tower, so each new image, video or clip is slow to start.",
     SHORTER_PREFILL: (
         "A prefill takes at most {longest_prefill} tokens, so a long prompt takes more calls."
     ),
@@ -150,6 +150,7 @@ class FallbackChain:
             SEPARATE_DRAFT: self._separate_draft,
             HOST_SAMPLING: self._host_sampling,
             OTHER_FRAMEWORK: self._other_framework,
+            SMALLER_TOWER: lambda spec: spec.after(SMALLER_TOWER),
             HOST_TOWER: lambda spec: spec.after(HOST_TOWER),
             **self._shrinker.steps,
         }
@@ -189,7 +190,7 @@ class FallbackChain:
         while OTHER_FRAMEWORK in names:
             names, spec = names[names.index(OTHER_FRAMEWORK) + 1 :], _unfused(spec)
         for step in names:
-            if step == HOST_TOWER or step in usual_steps(spec):
+            if step in (SMALLER_TOWER, HOST_TOWER) or step in usual_steps(spec):
                 spec = self._steps[step](spec)
         # The key has the last word on these. Sizing turns to few buckets without a step, and a
         # pipeline's stage that followed the last one has recorded none.
@@ -216,8 +217,12 @@ class FallbackChain:
 
     def _steps_after(self, spec: Spec, failure: Failure) -> list[str]:
         """Returns the steps that may avoid this failure, in the order to try them."""
-        if failure.part == Part.VISION.name:  # No other step changes the tower.
-            return [HOST_TOWER]
+        if failure.part == Part.TOWER.name:  # No other step changes the tower.
+            is_too_large = bool(failure.known and failure.known.is_too_large)
+            may_shrink = is_too_large and _tower_graphs(spec.after(SMALLER_TOWER)) != _tower_graphs(
+                spec
+            )
+            return [SMALLER_TOWER if may_shrink else HOST_TOWER]
         steps, known = usual_steps(spec), failure.known
         # If only the fused graph failed, the other parts have compiled.
         first = [SEPARATE_DRAFT] * (failure.part == Part.FUSED.name and SEPARATE_DRAFT in steps)
@@ -403,6 +408,11 @@ def _lost_sizes(plainer: Spec, before: Spec) -> list[str]:
 def _declared(spec: Spec) -> dict[str, OwnFallback]:
     """Returns the steps that the Spec's framework declares for itself, by their names."""
     return {each.step: each for each in frameworks.get(spec.framework).own_fallbacks}
+
+
+def _tower_graphs(spec: Spec) -> list[Bucket]:
+    part = spec.parts()[Part.TOWER]
+    return frameworks.get(part.framework).memory_estimate(part.model, part).graphs(part)
 
 
 def _decoders(spec: Spec) -> list[GraphSpec]:

@@ -70,11 +70,15 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     "lora_dtype": ((), "Adapters have the model's dtype; remove the flag."),
 }
 
-# These arguments ask nothing of a text model, so they are refused only for one that takes images.
-REFUSED_WITH_IMAGES = {
-    "enable_mm_embeds": "Send the images themselves, or use --enable-prompt-embeds.",
+# These arguments ask nothing of a text model, so they are refused only for one that takes media.
+REFUSED_WITH_MEDIA = {
+    "enable_mm_embeds": "Send the media themselves, or use --enable-prompt-embeds.",
     "enable_tower_connector_lora": "Adapters apply only to the decoder; merge it into the model.",
-    "mm_encoder_only": "One server encodes the images and answers; remove the flag.",
+    "mm_encoder_only": "One server encodes the media and answers; remove the flag.",
+}
+REFUSED_WITH_VIDEO = {
+    "video_pruning_rate": "Every token of a video is kept. Remove the flag, or set the limit for "
+    "video to 0 in --limit-mm-per-prompt.",
 }
 
 # The value of each of these arguments is a group of settings, of which only this one is judged.
@@ -125,13 +129,12 @@ def unsupported(user_args: Mapping[str, Any]) -> dict[str, str]:
     return causes
 
 
-def unsupported_for(spec: Spec, user_args: Mapping[str, Any]) -> list[str]:
+def unsupported_for(spec: Spec, user_args: Mapping[str, Any], modalities: list[str]) -> list[str]:
     """Returns the cause and remedy for each argument that is refused only with this model."""
-    causes = [
-        _cause(name, user_args[name], remedy)
-        for name, remedy in REFUSED_WITH_IMAGES.items()
-        if spec.takes_images and user_args.get(name)
-    ]
+    refused = (REFUSED_WITH_MEDIA if modalities else {}) | (
+        REFUSED_WITH_VIDEO if "video" in modalities else {}
+    )
+    causes = [_cause(n, user_args[n], remedy) for n, remedy in refused.items() if user_args.get(n)]
     # vLLM usually cuts the length to the window, and then no token ever leaves the window.
     if user_args.get("disable_sliding_window") and (
         window := configured_locality(spec.model, spec.max_len).window

@@ -12,6 +12,7 @@ from vllm_neuron.frameworks import installed, remedies
 from vllm_neuron.frameworks.registry import FRAMEWORKS, STATIC
 from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import environment, prebuilt
+from vllm_neuron.towers.registry import modalities_of
 
 logger = logging.getLogger(__name__)
 
@@ -107,9 +108,11 @@ def why_unsupported(spec: Spec) -> str | None:
         return "it cannot split a model into a pipeline's stages"
     if spec.offload_bytes and spec.framework != STATIC:
         return "it cannot copy its cache to the host; remove --kv-offloading-size"
-    if spec.takes_vectors and spec.framework != STATIC:
-        if spec.takes_prompt_embeds:
-            return "it takes no prompt embeddings"
+    if spec.takes_prompt_embeds and spec.framework != STATIC:
+        return "it takes no prompt embeddings"
+    if spec.takes_media and spec.framework != STATIC:
+        if modalities_of(spec.model) == ["audio"]:
+            return "it takes no audio"
         return """it takes no images; --limit-mm-per-prompt '{"image": 0}' serves only text"""
     if spec.speculation and spec.framework != STATIC:
         if spec.asks_for_draft_head:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
@@ -31,23 +31,36 @@ _OFF_AT_ONE = "num_beams", "typical_p", "encoder_repetition_penalty", "guidance_
 _ONLY_IN_TRANSFORMERS_5 = "top_h", "assistant_ensemble_weight"
 
 
-def suppressed_tokens(model_config: Any) -> list[int]:
-    """Returns the tokens that the model must never generate.
+class Suppressed(NamedTuple):
+    """The tokens that the model must not generate."""
 
-    Raises UnsupportedError if its settings ask for anything else that nothing would apply. The
-    files are read once, and the result travels to the worker with the ModelConfig.
+    always: list[int]
+    first: list[int]  # An answer does not begin with these.
+
+
+def suppressed(model_config: Any) -> Suppressed:
+    """Raises UnsupportedError if the settings ask for anything else that nothing would apply.
+
+    The files are read once, and the result travels to the worker with the ModelConfig.
     """
     if not hasattr(model_config, "_neuron_suppressed_tokens"):
         model_config._neuron_suppressed_tokens = _read(model_config)
-    tokens: list[int] = model_config._neuron_suppressed_tokens
+    tokens: Suppressed = model_config._neuron_suppressed_tokens
     return tokens
 
 
-def _read(model_config: Any) -> list[int]:
+def _read(model_config: Any) -> Suppressed:
     is_wanted = model_config.generation_config != "vllm"
     saved = model_config.try_get_generation_config() if is_wanted else {}
     settings = saved | (model_config.override_generation_config or {})
-    tokens = _token_ids("suppress_tokens", settings.pop("suppress_tokens", None) or [])
+    tokens, first = (
+        _token_ids(name, settings.pop(name, None) or [])
+        for name in ("suppress_tokens", "begin_suppress_tokens")
+    )
+    if (
+        model_config.is_encoder_decoder
+    ):  # These are the language and the task, which a request says.
+        settings.pop("forced_decoder_ids", None)
     words = settings.get("bad_words_ids") or []
     if isinstance(words, list) and all(isinstance(w, list) and len(w) == 1 for w in words):
         settings.pop("bad_words_ids", None)
@@ -56,7 +69,8 @@ def _read(model_config: Any) -> list[int]:
         ends = set(ends if isinstance(ends, list) else [ends])
         tokens |= _token_ids("bad_words_ids", [word[0] for word in words]) - ends
     _refuse_others(settings)
-    return sorted(token for token in tokens if 0 <= token < model_config.get_vocab_size())
+    is_token = range(model_config.get_vocab_size()).__contains__
+    return Suppressed(sorted(filter(is_token, tokens)), sorted(filter(is_token, first)))
 
 
 def _token_ids(name: str, value: Any) -> set[int]:

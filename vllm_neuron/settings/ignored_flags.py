@@ -74,12 +74,11 @@ _BY_REASON = {
         mm_processor_device mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc
         skip_mm_profiling
     """,
-    "A request with a video is refused.": "video_pruning_method video_pruning_rate",
     "They only tune a feature whose own flag is refused.": """
         all2all_backend cp_kv_cache_interleave_size cpu_offload_params dcp_comm_backend
         dcp_kv_cache_interleave_size dcp_q_replicate elastic_ep_max_dp_size enable_ep_weight_filter
         eplb_config eplb_log_balancedness eplb_step_interval eplb_window_size
-        expert_placement_strategy max_prompt_adapter_token max_prompt_adapters
+        video_pruning_method expert_placement_strategy max_prompt_adapter_token max_prompt_adapters
         multi_step_stream_outputs num_redundant_experts offload_backend offload_num_in_group
         offload_params offload_prefetch_step
     """,

@@ -34,7 +34,7 @@ def expected(checkpoint: Checkpoint) -> Checkpoint:
     classes = checkpoint.config.get("architectures") or ()
     pools = [each.endswith(("Model", "MaskedLM")) and "LMHead" not in each for each in classes]
     has_stages = Path(checkpoint.path, "modules.json").is_file()
-    embeds = (any(pools) or has_stages) and not checkpoint.whole_config
+    embeds = has_stages or (any(pools) and not checkpoint.whole_config)
     return replace(checkpoint, pooling="mean" if embeds else None)
 
 

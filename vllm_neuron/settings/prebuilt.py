@@ -137,6 +137,14 @@ def framework() -> str | None:
     return _foreign_build(folder)[0]
 
 
+def lacks_tower() -> bool:
+    """Whether there is a build of ours, whose decoder takes no media."""
+    folder = _folder()
+    return bool(
+        folder and artifacts.is_ours(folder) and "images" not in artifacts.read(folder).fields
+    )
+
+
 def adopt(spec: Spec) -> Spec:
     """Adapts the Spec to a build that one of AWS's backends made, if the folder holds one."""
     folder = _folder()

@@ -40,7 +40,9 @@ from vllm_neuron.settings import (
     step_tokens,
 )
 from vllm_neuron.settings.checkpoint import describe_target
+from vllm_neuron.settings.media import modalities_in
 from vllm_neuron.settings.overrides import gather
+from vllm_neuron.towers.registry import for_processor
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +148,8 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
             return sizing.sized(spec, user_args, names, not versions.IS_V0, share_cores)
 
         spec = precision.fitted(wanted, size)
-        if spec.suppressed_tokens and not frameworks.returns_logits(spec):
+        lacks_logits = spec.task.generates and not frameworks.returns_logits(spec)
+        if lacks_logits and any(refusals.attempt(generation.suppressed, config.model_config) or ()):
             refusals.add(
                 "The model's generation config suppresses some tokens, which graphs that return no "
                 "logits cannot do. Compile with VLLM_NEURON_SAMPLING=exact, or pass "
@@ -206,7 +209,7 @@ def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> 
         scoring_width=environment.SCORING_WIDTH.get() or 0,
         quantization=user_args.get("quantization") and (environment.QUANT_DTYPE.get() or "s8"),
         overrides=overrides,
-        takes_images=not versions.IS_V0 and bool(model.is_multimodal_model),
+        takes_media=not versions.IS_V0 and bool(model.is_multimodal_model),
         takes_prompt_embeds=bool(user_args.get("enable_prompt_embeds")),
     )
     spec = refusals.attempt(features.with_lora, spec, config, user_args) or spec
@@ -215,11 +218,14 @@ def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> 
             "--enable-prompt-embeds needs vLLM 0.13 or later, and a model that generates text."
         )
         spec = replace(spec, takes_prompt_embeds=False)
-    if spec.task.generates:
-        suppressed = refusals.attempt(generation.suppressed_tokens, model)
-        spec = replace(spec, suppressed_tokens=suppressed or [])
+    if spec.takes_media:
+        spec = replace(
+            spec, model=for_processor(checkpoint, user_args.get("mm_processor_kwargs", {}))
+        )
+    if spec.task.generates and (suppressed := refusals.attempt(generation.suppressed, model)):
+        spec = replace(spec, suppressed_tokens=suppressed.always)
     spec = refusals.attempt(features.with_cache_format, spec, user_args, model_dtype) or spec
-    refusals.add(*flags.unsupported_for(spec, user_args))
+    refusals.add(*flags.unsupported_for(spec, user_args, modalities_in(model)))
     refusals.attempt(formats.require_named, spec.model, user_args.get("stored_format"))
     if stored := spec.model.stored_format:
         logger.info("The weights are stored as %s, and are unpacked to %s.", stored["name"], dtype)

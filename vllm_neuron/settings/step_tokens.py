@@ -25,13 +25,16 @@ def fewest(spec: Spec, user_args: Mapping[str, Any]) -> int:
     decode_tokens = spec.slots * (1 + spec.lookahead)
     if is_chunked(spec, user_args):
         return decode_tokens
-    return spec.max_len + decode_tokens if spec.task.generates else spec.max_len * spec.slots
+    if not spec.task.generates:
+        return spec.max_len * spec.slots
+    # vLLM wants room in a step for as many tokens as an encoder makes.
+    return max(spec.max_len + decode_tokens, spec.model.encoder_positions)
 
 
 def budget(spec: Spec, user_args: Mapping[str, Any]) -> int:
     """Returns vLLM's ``max_num_batched_tokens``. The default gives way to flags that need more."""
     default = user_args.get("max_num_scheduled_tokens", 0)
-    if spec.takes_images and user_args.get("disable_chunked_mm_input"):
+    if spec.takes_media and user_args.get("disable_chunked_mm_input"):
         default = max(
             default, spec.max_len + spec.slots * (1 + spec.lookahead), _WHOLE_IMAGE_BUDGET
         )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from vllm_neuron.towers.base import Cost, Settings
+from vllm_neuron.towers.base import Cost, Positions, Settings
 from vllm_neuron.towers.tiles import TileTower, area
 
 
@@ -13,6 +14,9 @@ class Gemma3(TileTower):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.fewest_tokens = self.bidirectional_tokens = config.mm_tokens_per_image
+
+    def bidirectional_runs(self, positions: Positions) -> Sequence[Positions]:
+        return list(positions.reshape(-1, self.bidirectional_tokens))
 
     def _cost(self, settings: Settings, height: int, width: int) -> Cost:
         """With pan and scan, a long image is followed by crops of itself."""

@@ -17,7 +17,7 @@ _LONGEST_SIDE = 4096
 
 class Idefics3(TileTower):
     fields: ClassVar[Fields] = {"image": ("pixel_values", "pixel_attention_mask")}
-    decoder_name = "text_model"
+    other_modules = ("text_model",)
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

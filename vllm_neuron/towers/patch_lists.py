@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_neuron.device.buckets import fit, geometric_buckets
+from vllm_neuron.device.buckets import fit, round_up
+from vllm_neuron.towers.attention import attended, by_head, rotated
 from vllm_neuron.towers.base import GraphInputs, Inputs, Tower, picture
 
-_SMALLEST_BUCKET = 128
-_QUERIES_AT_ONCE = 1024  # This bounds the memory of the attention scores.
+_LANES = 128
+# A graph of up to this many patches takes little longer than reading the weights does.
+_FEW_PATCHES = 512
 _SAMPLE_TOKENS_A_SIDE = 8  # The check runs a sample on the host, whose time grows with it.
 
 
@@ -36,18 +38,36 @@ class PatchTower(Tower):
         """Returns the image's height and width in patches."""
         raise NotImplementedError
 
+    def _frames(self, inputs: Inputs) -> int:
+        """Returns how many such grids there are. Each attends only to itself."""
+        return 1
+
     def _listed(self, inputs: Inputs) -> Tensor:
-        """Returns the flattened patches, in the order of ``_places``."""
+        """Returns the flattened patches in the order of ``_places``, frame after frame."""
         raise NotImplementedError
 
     def fits(self, inputs: Inputs, tokens: int) -> bool:
         height, width = self._grid(inputs)
         is_even = not (height % self._merge or width % self._merge)
-        return is_even and tokens == height * width // self._merge**2 <= self._most_tokens
+        each = self.smallest_bucket(inputs)
+        return is_even and tokens == self._frames(inputs) * each and each <= self._most_tokens
 
-    def buckets(self, max_len: int) -> list[int]:
-        most = min(max_len, self._most_tokens)
-        return geometric_buckets(min(_SMALLEST_BUCKET, most), most)
+    def buckets(self, max_len: int, most_patches: int) -> list[int]:
+        """Each graph does at least half the work of the next, so padding never wastes more.
+
+        Attention's share of the work grows with the patches. At the rates that were measured on
+        Trn1, it equals the weights' share when there are about as many as the tower is wide.
+        """
+        per_token, width = self._merge**2, self.width_and_heads[0]
+        sizes = [min(max_len, self._most_tokens, most_patches // per_token)]
+        while (patches := sizes[0] * per_token) > _FEW_PATCHES:
+            half_work = patches * (width + patches) / 2
+            fewer = math.ceil((math.sqrt(width**2 + 4 * half_work) - width) / 2 / per_token)
+            sizes.insert(0, round_up(fewer, _LANES // per_token))
+        return sizes
+
+    def smallest_bucket(self, inputs: Inputs) -> int:
+        return int(math.prod(self._grid(inputs)) // self._merge**2)
 
     def blank(self, bucket: int) -> GraphInputs:
         count = bucket * self._merge**2
@@ -60,13 +80,13 @@ class PatchTower(Tower):
     def calls(
         self, model: Any, inputs: Inputs, buckets: Sequence[int]
     ) -> Iterator[tuple[GraphInputs, int]]:
-        patches, grid = self._listed(inputs), self._grid(inputs)
-        tokens = len(patches) // self._merge**2
-        call = self.blank(fit(buckets, tokens) if buckets else tokens)
-        call["patches"][: len(patches)] = patches
-        call["places"][: len(patches)] = self._places(*grid)
-        call["size"][:] = torch.tensor(grid)
-        yield call, tokens
+        grid, tokens = self._grid(inputs), self.smallest_bucket(inputs)
+        for patches in self._listed(inputs).split(math.prod(grid)):
+            call = self.blank(fit(buckets, tokens) if buckets else tokens)
+            call["patches"][: len(patches)] = patches
+            call["places"][: len(patches)] = self._places(*grid)
+            call["size"][:] = torch.tensor(grid)
+            yield call, tokens
 
     def _places(self, height: int, width: int) -> Tensor:
         grid = torch.stack(torch.meshgrid(*map(torch.arange, (height, width)), indexing="ij"), -1)
@@ -94,26 +114,7 @@ def embedded(patches: Tensor, convolution: Any) -> Tensor:
     return functional.linear(patches.to(weight.dtype), weight, convolution.bias)
 
 
-def rope_frequencies(base: float, size: int, beside: Tensor) -> Tensor:
-    frequencies: Tensor = base ** -(torch.arange(0, size, 2, device=beside.device).float() / size)
-    return frequencies
-
-
-def attended(parts: Any, heads: int, angles: Tensor, groups: Tensor) -> Tensor:
-    """Attention with RoPE among the patches that have the same value in ``groups``."""
-    query, key, value = (each.unflatten(1, (heads, -1)).transpose(0, 1) for each in parts)
-    cos, sin = angles.cos(), angles.sin()
-
-    def rotated(states: Tensor) -> Tensor:
-        first, second = states.float().chunk(2, -1)
-        turned = first * cos - second * sin, second * cos + first * sin
-        return torch.cat(turned, -1).to(states.dtype)
-
-    query, key, mixed = rotated(query), rotated(key), []
-    for queries, own in zip(
-        query.split(_QUERIES_AT_ONCE, 1), groups.split(_QUERIES_AT_ONCE), strict=True
-    ):
-        scores = (queries @ key.mT).float() * query.shape[2] ** -0.5
-        weights = torch.where(own[:, None] == groups, scores, -torch.inf).softmax(-1)
-        mixed.append(weights.to(value.dtype) @ value)
-    return torch.cat(mixed, 1).transpose(0, 1).flatten(1)
+def attended_with_rope(parts: Any, heads: int, angles: Tensor, groups: Tensor) -> Tensor:
+    """``parts`` are the queries, the keys and the values, each as [patches, heads x size]."""
+    query, key, value = (by_head(each, heads) for each in parts)
+    return attended(rotated(query, angles), rotated(key, angles), value, groups)

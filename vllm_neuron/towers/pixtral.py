@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from vllm_neuron.towers.attention import rope_frequencies
 from vllm_neuron.towers.base import Cost, Fields, Inputs, Settings, Size
-from vllm_neuron.towers.patch_lists import PatchTower, attended, embedded, rope_frequencies
+from vllm_neuron.towers.patch_lists import PatchTower, attended_with_rope, embedded
 
 
 class Pixtral(PatchTower):
@@ -61,7 +62,7 @@ class Pixtral(PatchTower):
         for layer in tower.transformer.layers:
             own, normed = layer.attention, layer.attention_norm(states)
             parts = own.q_proj(normed), own.k_proj(normed), own.v_proj(normed)
-            states = states + own.o_proj(attended(parts, heads, angles, groups))
+            states = states + own.o_proj(attended_with_rope(parts, heads, angles, groups))
             by_layer.append(states := states + layer.feed_forward(layer.ffn_norm(states)))
         chosen = self.config.vision_feature_layer
         chosen = [chosen] if isinstance(chosen, int) else chosen

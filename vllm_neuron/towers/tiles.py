@@ -33,7 +33,7 @@ class TileTower(Tower):
         together = math.prod(shape[:-3]) * self.bidirectional_tokens
         return together in (0, tokens) and shape[-3:] == (3, self._side, self._side)
 
-    def buckets(self, max_len: int) -> list[int]:
+    def buckets(self, max_len: int, most_patches: int) -> list[int]:
         return self._batches
 
     def blank(self, bucket: int) -> GraphInputs:

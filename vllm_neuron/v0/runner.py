@@ -82,7 +82,7 @@ class NeuronModelRunner(RunnerBase, ModelRunnerBase[Any]):
     def _embed(self, groups: list[Any]) -> Any:
         ids = [group.get_first_seq_id() for group in groups]
         prompts = [
-            (group.seq_data[sequence_id].prompt_token_ids, group.pooling_params)
+            (group.seq_data[sequence_id].prompt_token_ids, group.pooling_params, None)
             for group, sequence_id in zip(groups, ids, strict=True)
         ]
         outputs = []

@@ -1,13 +1,16 @@
-"""Takes a request's images and prompt embeddings from V1's types."""
+"""Takes a request's media and prompt embeddings from V1's types."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
+from vllm_neuron.core.encoder import Encoder, Job
 from vllm_neuron.core.media import Item, Media
-from vllm_neuron.engine import pixels
+from vllm_neuron.engine.media.arrays import arrays_of
 from vllm_neuron.towers.base import Tower
 
 
@@ -25,7 +28,29 @@ def media_of(request: Any, tower: Tower) -> Media | None:
     return Media(items, len(prompt_of(request)), tower) if items else None
 
 
+class HostJobs:
+    """Holds what the host encodes for each request, from its arrival until it has finished."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._jobs: dict[str, list[Job | None]] = {}
+
+    def unfinished(self, request: Any) -> list[Future[Any]]:
+        """Takes the scheduler's Request, and starts on any of its media that are new."""
+        jobs = self._jobs.setdefault(request.request_id, [])
+        new = request.mm_features[len(jobs) :]  # A streamed prompt grows.
+        jobs += [self._encoder.start(each.identifier, arrays_of(each)) for each in new]
+        return [job.future for job in jobs if job and not job.future.done()]
+
+    def forget(self, request_ids: Iterable[str]) -> None:
+        for each in request_ids:
+            self._jobs.pop(each, None)
+
+
 def _item(feature: Any) -> Item:
-    place, inputs = feature.mm_position, pixels.arrays_of(feature)
+    """patches/v1.py has made the identifier a digest of the arrays."""
+    place = feature.mm_position
     is_embed = np.ones(place.length) if place.is_embed is None else place.is_embed.numpy()
-    return Item(place.offset + np.flatnonzero(is_embed), None, pixels.digest_of(inputs), inputs)
+    return Item(
+        place.offset + np.flatnonzero(is_embed), None, feature.identifier, arrays_of(feature)
+    )

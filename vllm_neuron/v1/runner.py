@@ -13,8 +13,9 @@ from vllm_neuron.core.media import Media
 from vllm_neuron.core.sequence import FaultRecord, Sequence, Work
 from vllm_neuron.engine.options import options_of, thinking_of
 from vllm_neuron.engine.runner import RunnerBase
+from vllm_neuron.engine.timestamps import TimestampRules
 from vllm_neuron.towers.registry import served_tower
-from vllm_neuron.v1.media import media_of, prompt_of
+from vllm_neuron.v1.media import HostJobs, media_of, prompt_of
 from vllm_neuron.v1.outputs import PendingOutput
 from vllm_neuron.v1.processors import CustomProcessors
 
@@ -38,6 +39,8 @@ class NeuronModelRunner(RunnerBase):
         # A streamed prompt comes as a new request after each part, and then replaces its entry.
         self._requests: dict[str, tuple[Any, Media | None]] = {}
         self._tower = served_tower(self.spec)
+        self._timestamps = TimestampRules(self.model_config) if self._tower.is_attended else None
+        self.host_jobs: HostJobs | None = None
         self._faults: dict[str, FaultRecord] = {}
         self._sequences: dict[str, Sequence] = {}
         self._admitted: list[Sequence] = []  # Those that start in the step that is being launched.
@@ -49,6 +52,8 @@ class NeuronModelRunner(RunnerBase):
 
     def load_model(self) -> None:
         super().load_model()
+        if self.spec.takes_media and not self.spec.cpu:
+            self.host_jobs = HostJobs(self.stepper.encoder)
         if self.spec.offload_bytes:
             from vllm_neuron.v1.offload import OffloadWorker  # Only some releases can import this.
 
@@ -67,6 +72,8 @@ class NeuronModelRunner(RunnerBase):
     def execute_model(self, scheduled: Any) -> Any:
         if self.profiler:
             self.profiler.step()
+        if self.host_jobs:
+            self.host_jobs.forget(scheduled.finished_req_ids)
         if not self.spec.task.generates:
             return self._embed(scheduled.scheduled_new_reqs)
         self._pending = self._launch(scheduled)
@@ -126,7 +133,9 @@ class NeuronModelRunner(RunnerBase):
         return DraftTokenIds(list(self._works), drafts)
 
     def _embed(self, requests: list[Any]) -> Any:
-        prompts = [(each.prompt_token_ids, each.pooling_params) for each in requests]
+        prompts = [
+            (each.prompt_token_ids, each.pooling_params, self._media_of(each)) for each in requests
+        ]
         request_ids = [each.req_id for each in requests]
         results = self.pooler.run(self.stepper, prompts) if prompts else []
         return compat.step_output(
@@ -144,12 +153,15 @@ class NeuronModelRunner(RunnerBase):
     def _update_new(self, requests: list[Any]) -> dict[str, int]:
         """Makes a Sequence for each new request, and returns the positions where they start."""
         for request in requests:
-            media = media_of(request, self._tower) if self.spec.takes_vectors else None
-            self._requests[request.req_id] = request, media
+            self._requests[request.req_id] = request, self._media_of(request)
             # 0.35 sends a preempted request as a new one, with its output so far.
             tokens = getattr(request, "prefill_token_ids", None) or prompt_of(request)
             self._admit(request.req_id, tokens, request.block_ids)
         return {request.req_id: request.num_computed_tokens for request in requests}
+
+    def _media_of(self, request: Any) -> Media | None:
+        takes_any = self.spec.takes_media or self.spec.takes_prompt_embeds
+        return media_of(request, self._tower) if takes_any else None
 
     def _update_running(self, running: Any) -> dict[str, int]:
         """Gives known requests their new blocks, and returns the positions where they go on."""
@@ -166,6 +178,8 @@ class NeuronModelRunner(RunnerBase):
         request, media = self._requests[request_id]
         params, prompt = request.sampling_params, prompt_of(request)
         processors = self._processors.attach(request_id, params, prompt)
+        if self._timestamps:
+            processors["processors"] += self._timestamps.processors(prompt)
         thinking = thinking_of(params, self.vllm_config)
         options = options_of(params, self.model_config, thinking=thinking, **processors)
         adapter = self.adapter_of(request.lora_request)

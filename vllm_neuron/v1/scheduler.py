@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Mapping
+from concurrent import futures
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from vllm.v1.request import RequestStatus
 
 from vllm_neuron.compat import v1 as compat
 from vllm_neuron.settings.resolve import spec_of
+from vllm_neuron.v1.media import HostJobs
+
+_IDLE_SECONDS = 0.02  # A new request waits at most this long for an engine that awaits the tower.
 
 
 def extend_scheduler(scheduler_config: Any) -> None:
@@ -28,6 +32,13 @@ def extend_scheduler(scheduler_config: Any) -> None:
     chosen = scheduler_config.get_scheduler_cls()
     if not issubclass(chosen, _Additions):
         scheduler_config.scheduler_cls = _subclass_of(chosen)
+
+
+def await_host_tower(scheduler_config: Any, jobs: HostJobs) -> None:
+    """Extends that class once more, for a model whose tower the host may run."""
+    chosen = scheduler_config.get_scheduler_cls()
+    bases = (chosen,) if issubclass(chosen, _AwaitsHostTower) else (_AwaitsHostTower, chosen)
+    scheduler_config.scheduler_cls = type(chosen.__name__, bases, {"host_jobs": jobs})
 
 
 @functools.cache
@@ -118,6 +129,24 @@ class _Additions:
                 if each.scheduler_stats:  # vLLM gives them to only one of several API servers.
                     each.scheduler_stats = compat.with_our_stats(each.scheduler_stats, model, stats)
         return by_client
+
+
+class _AwaitsHostTower:
+    """Hides a waiting request from vLLM's scheduler while the host encodes its media."""
+
+    host_jobs: HostJobs
+
+    def schedule(self: Any, *args: Any, **kwargs: Any) -> Any:
+        jobs = {each: self.host_jobs.unfinished(each) for each in self.waiting if each.mm_features}
+        if not (held := [request for request, unfinished in jobs.items() if unfinished]):
+            return super().schedule(*args, **kwargs)  # type: ignore[misc]
+        self.waiting.remove_requests(held)
+        if not (self.running or self.waiting):  # A busy loop would keep the GIL from the tower.
+            futures.wait(jobs[held[0]], _IDLE_SECONDS, futures.FIRST_COMPLETED)
+        scheduled = super().schedule(*args, **kwargs)  # type: ignore[misc]
+        for request in reversed(held):
+            self.waiting.prepend_request(request)
+        return scheduled
 
 
 class PipelineScheduler(_Additions, Scheduler):

@@ -17,7 +17,7 @@ from vllm_neuron.engine.worker import SharedWorker
 from vllm_neuron.settings.resolve import spec_of
 from vllm_neuron.v1 import pipeline
 from vllm_neuron.v1.runner import NeuronModelRunner
-from vllm_neuron.v1.scheduler import extend_scheduler
+from vllm_neuron.v1.scheduler import await_host_tower, extend_scheduler
 
 
 class NeuronWorker(SharedWorker, WorkerBase):
@@ -69,6 +69,8 @@ class NeuronWorker(SharedWorker, WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.initialize_cache(kv_cache_config.num_blocks, 0)
+        if jobs := getattr(self.model_runner, "host_jobs", None):
+            await_host_tower(self.vllm_config.scheduler_config, jobs)
         count = len(self._spec.cache_groups)
         self.model_runner.group_order = compat.group_order(kv_cache_config, count)
 

@@ -19,6 +19,7 @@ from vllm_neuron.checks.conformance.block_pool import BlockPool
 from vllm_neuron.device.buckets import geometric_buckets
 from vllm_neuron.device.interface import Device, Mode, Outputs, Result, Row
 from vllm_neuron.device.spec import Spec
+from vllm_neuron.model import encoder_states
 from vllm_neuron.model.peft import Factors
 from vllm_neuron.sampling.types import ExactSampling, Logits
 
@@ -63,7 +64,10 @@ class Checker:
         vocabulary = self.reference.config.vocab_size
         tokens = [self._random.randrange(vocabulary) for _ in range(count)]
         outputs = self.usual if outputs is None else outputs
-        return self._pool.placed(Row(slot, len(before), tokens, outputs))
+        row = Row(slot, len(before), tokens, outputs)
+        if not before:
+            row.encoder_states = encoder_states.made_up(self.spec.model, tokens[0])
+        return self._pool.placed(row)
 
     def share(self, source: Row, blocks: int, slot: int) -> None:
         """Gives the slot the first ``blocks`` of a Row that starts at 0, as a prefix hit does."""
@@ -145,8 +149,9 @@ class Checker:
                 layer = self.reference.get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(partial(_adapted, factors)))
             ids = torch.tensor([tokens])
+            heard = encoder_states.as_inputs(self.spec.model, tokens[:1], self.reference)
             output = self.reference(
-                input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False
+                input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **heard
             )
         logits: Logits = output.logits[0, -count:].float().numpy()
         return logits

@@ -12,6 +12,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.frameworks.memory.footprint import gib
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.machine.instances import Instance
+from vllm_neuron.towers.registry import tower_of
 
 _SHORT_NAMES: dict[str | None, str] = {NXDI: "NxDI", TNX: "TNX", STATIC: "static"}
 _HEADER = "Cores Framework Length Seqs Weights Cache Holds ms/token Tokens/s".split()
@@ -53,12 +54,13 @@ def described(wanted: Wanted, option: Option) -> Iterator[str]:
     )
     if option.framework == STATIC:
         yield "Those are our own static graphs, which the Neuron compiler has not seen."
-    if spec.takes_images and option.layers_by_stage:
-        yield "A pipeline takes no images."
-    elif spec.takes_images:
-        yield "That counts its vision tower, of which every core holds a copy."
+    if spec.takes_media and option.layers_by_stage:
+        yield "A pipeline takes only text."
+    elif spec.takes_media:
+        kind = tower_of(spec.model).kind
+        yield f"That counts its {kind} tower, of which every core holds a copy."
     elif wanted.lacks_processor:
-        yield "It has no preprocessor_config.json, so it is served without its vision tower."
+        yield "It has no preprocessor_config.json, so it is served without its tower."
     if not spec.task.generates:
         yield f"It is served to {'classify' if spec.model.classifier else 'embed'} text."
     is_default = "max_model_len" not in wanted.flags and not option.is_cut

@@ -114,7 +114,7 @@ class Sizer:
 
     def in_one_stage(self, tp: int) -> Footprint | None:
         """Returns what a pipeline's stages would divide, or None if ``tp`` cores cannot run it."""
-        spec = replace(self.wanted.spec, framework=STATIC, tp=tp, takes_images=False)
+        spec = replace(self.wanted.spec, framework=STATIC, tp=tp, takes_media=False)
         if framework.why_unsupported(spec):
             return None
         if self.wanted.flags.get("enable_prefix_caching") is False:
@@ -127,7 +127,7 @@ class Sizer:
         wanted = self.wanted
         if sequences:
             wanted = wanted.with_sizes(wanted.spec.max_len, sequences)
-        asked = replace(wanted.spec, tp=tp, takes_images=wanted.spec.takes_images and stages == 1)
+        asked = replace(wanted.spec, tp=tp, takes_media=wanted.spec.takes_media and stages == 1)
         try:
             asked = pipeline.with_stages(asked, stages)
             spec = _as_the_engine(asked, wanted)

@@ -17,12 +17,11 @@ from vllm_neuron.model import rope
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights import formats
-from vllm_neuron.settings import cache, environment, features, pooling, speculation
+from vllm_neuron.settings import cache, environment, features, media, pooling, speculation
 from vllm_neuron.settings.checkpoint import has_file, read_checkpoint
-from vllm_neuron.towers.registry import why_no_images
+from vllm_neuron.towers.registry import why_no_tower
 
 _DTYPES = "bfloat16", "float16", "float32"
-_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 # With these kinds of RoPE scaling, max_position_embeddings is the stretched length already.
 _ALREADY_STRETCHED = "default", "llama3", "longrope", "su", "yarn"
 
@@ -34,7 +33,7 @@ class Wanted:
     spec: Spec
     flags: dict[str, Any]  # The user's flags of `vllm serve`, under EngineArgs' names.
     longest: int | None  # The most tokens that vLLM allows this model, if it has a limit.
-    lacks_processor: bool  # Whether only missing files keep the model from taking images.
+    lacks_processor: bool  # Whether only missing files keep the model from taking media.
 
     def with_8_bit_weights(self) -> Wanted:
         flags = self.flags | {"quantization": "neuron_quant"}
@@ -62,12 +61,13 @@ def read(model: str, user_args: dict[str, Any]) -> Wanted:
     if longest and length > longest and not may_exceed:
         raise ValueError(f"{model} takes {longest} tokens at most. Lower --max-model-len.")
     could_see = (
-        checkpoint.task.generates
-        and not versions.IS_V0
+        not versions.IS_V0
         and environment.FRAMEWORK.get() in (None, STATIC)
-        and not why_no_images(checkpoint)
+        and not why_no_tower(checkpoint)
     )
-    sees = could_see and any(has_file(checkpoint, name, None) for name in _PROCESSOR_FILES)
+    sees = could_see and (
+        bool(checkpoint.encoder_positions) or media.has_processor(checkpoint, None)
+    )
     spec = Spec(
         framework="",
         model=checkpoint,
@@ -79,7 +79,7 @@ def read(model: str, user_args: dict[str, Any]) -> Wanted:
         decode_buckets=environment.DECODE_BUCKETS.get(),
         scoring_width=environment.SCORING_WIDTH.get() or 0,
         quantization=flags.get("quantization") and _eight_bits(),
-        takes_images=sees,
+        takes_media=sees,
         speculation=_speculation(checkpoint, flags.get("speculative_config")),
     )
     return Wanted(spec, flags, longest, lacks_processor=could_see and not sees)
@@ -107,8 +107,7 @@ def _eight_bits() -> str:
 def _with_task(checkpoint: Checkpoint) -> Checkpoint:
     """An embedding model may name a decoder's class. Only modules.json then tells it apart."""
     checkpoint = pooling.expected(checkpoint)
-    is_decoder = checkpoint.task.generates and not checkpoint.whole_config
-    if is_decoder and has_file(checkpoint, "modules.json", None):
+    if checkpoint.task.generates and has_file(checkpoint, "modules.json", None):
         return replace(checkpoint, pooling="last")
     return checkpoint
 
@@ -122,6 +121,8 @@ def _longest(checkpoint: Checkpoint) -> int | None:
         if own and own.get("max_seq_length"):
             return int(own["max_seq_length"])
     config = load_config(checkpoint)
+    if checkpoint.encoder_positions:
+        return int(config.max_target_positions)
     if not (limit := getattr(config, "max_position_embeddings", None)):
         return None
     if "roberta" in config.model_type:  # Its positions start after the padding token's id.

@@ -29,7 +29,7 @@ class CostModel:
     """
 
     def __init__(self, spec: Spec) -> None:
-        part = replace(spec.target, stage=None, takes_images=False, takes_prompt_embeds=False)
+        part = replace(spec.target, stage=None, takes_media=False, takes_prompt_embeds=False)
         self._calls = _StaticCalls(part) if spec.framework == STATIC else _LibraryCalls(part)
 
     def decode(self, lengths: Sequence[int]) -> list[Work]:

@@ -38,8 +38,11 @@ class StaticGraphs(Framework):
         return replace(spec, newer_transformers=transformers_version.wants_newer(spec))
 
     def describe(self, spec: GraphSpec) -> Description:
+        why_no_paging = None if spec.task.generates else "a pooling model keeps no cache"
+        if spec.model.encoder_positions:
+            why_no_paging = "every token of Whisper's depends on the clip, so no prefix is shared"
         return Description(
-            why_no_paging=None if spec.task.generates else "a pooling model keeps no cache",
+            why_no_paging=why_no_paging,
             # There are no others, since these graphs use no kernel and serve both kinds of cache.
             fallbacks=[PLAIN_GRAPHS] if support.is_tuned(spec) else [],
             # These graphs always return logits, and their buckets do not follow the scheduler.
@@ -66,7 +69,7 @@ class StaticGraphs(Framework):
             return
         if part.cache_dtype:
             cache_scales.read(part.model)
-        if part.takes_images:
+        if part.takes_media:
             encoder.sources(encoder.empty_model(part), part)
         # The framework's interpreter may have another transformers than this process.
         release = installed.current().release("transformers") or (4, 0)

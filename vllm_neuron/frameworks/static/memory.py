@@ -70,7 +70,7 @@ class StaticEstimate(MemoryEstimate):
         if not part.task.generates:
             return [Bucket("embed", *each) for each in PoolerShapes(part).batches]
         shapes = GraphShapes(part)
-        return list(map(Bucket._make, shapes.graphs() + shapes.drafters()))
+        return list(map(Bucket._make, shapes.graphs() + shapes.drafters() + shapes.crosses))
 
     def slot_cache_positions(self, part: GraphSpec) -> int:
         """Only a pooling model asks, whose activations count as its cache in CPU mode."""

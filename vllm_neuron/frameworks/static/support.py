@@ -42,6 +42,8 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         yield f"{objection}; choose another method in --speculative-config, such as ngram"
     if not spec.task.generates and (spec.lora or spec.lookahead):
         yield "a pooling model takes neither LoRA nor speculation; remove the flag"
+    if spec.model.encoder_positions:
+        yield from _faults_of_whisper(spec)
     if (base := fixed_rope.base_length(spec.model.config, "dynamic")) and spec.max_len > base:
         yield (
             f"dynamic RoPE changes its frequencies past {base} tokens, which a static graph "
@@ -72,7 +74,7 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         yield f"{type(model).__name__} has no linear layers to quantize; leave quantization unset"
     if spec.tp > 1 and not sharding.can_split(model, spec):
         yield f"{type(model).__name__} has no tp_plan to split it by; set tensor_parallel_size to 1"
-    if spec.takes_images and spec.prefill_buckets:
+    if spec.takes_media and spec.prefill_buckets:
         tokens = served_tower(spec).bidirectional_tokens
         if tokens > max(spec.prefill_buckets):
             yield f"an image's {tokens} tokens must be in one call; add a prefill bucket that long"
@@ -81,6 +83,15 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         for name in spec.taps:
             if name.rpartition(".")[0] in blocks:
                 yield f"each core has only a part of {name}; tap the module around it"
+
+
+def _faults_of_whisper(spec: GraphSpec) -> Iterator[str]:
+    if not (spec.takes_media and spec.task.generates):
+        yield "Whisper only transcribes and translates, so it cannot draft, embed or classify"
+    if spec.lora:
+        yield "Whisper takes no LoRA adapters; merge yours into the model"
+    if spec.tp > 1:
+        yield "Whisper runs on one core; use --data-parallel-size for more of them"
 
 
 def _why_no_draft_head(spec: GraphSpec) -> str | None:

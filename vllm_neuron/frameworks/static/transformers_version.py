@@ -21,7 +21,7 @@ def wants_newer(spec: GraphSpec) -> bool:
     if not installed.current().newer_transformers or transformers.__version__.startswith("4."):
         return False
     # A tower should be of the same release as the processor that prepares its images.
-    return spec.takes_images or bool(_what_needs_5(spec))
+    return spec.takes_media or bool(_what_needs_5(spec))
 
 
 def why_lacking(spec: GraphSpec) -> str | None:

@@ -93,7 +93,7 @@ def _decoder_names(stored: list[str], model: Any) -> dict[str, str]:
         within = (name.removeprefix(level) for level in levels if name.startswith(level))
         if head := next((each for each in within if each.startswith(heads)), None):
             names[head] = name
-        elif name.startswith(stem):
+        elif name.startswith(stem) and not name.startswith(f"{stem}encoder."):
             names[f"{root}.{name.removeprefix(stem)}"] = name
         elif name.startswith("mtp."):
             names[name] = name

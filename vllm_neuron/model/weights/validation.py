@@ -16,7 +16,7 @@ import transformers
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
-from vllm_neuron.model.text_config import decoder_config
+from vllm_neuron.model.text_config import decoder_config, without_thinker
 from vllm_neuron.model.weights.files import Tensors, is_harmless
 
 _NUMBERED = re.compile(r"(.+?)\.(\d+)\.")
@@ -206,7 +206,7 @@ class Comparison:
         if file.is_file():
             saved = json.loads(file.read_bytes())
             if self._checkpoint.whole_config:
-                saved = decoder_config(saved, self._checkpoint.path) or saved
+                saved = decoder_config(without_thinker(saved), self._checkpoint.path) or saved
             saved = self._checkpoint.config | saved
             saved_count = load_config(replace(self._checkpoint, config=saved)).num_hidden_layers
         predictors = self._checkpoint.config.get("num_nextn_predict_layers") or 0

@@ -29,7 +29,7 @@ from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.pooler_shapes import Batch, PoolerShapes
 from vllm_neuron.frameworks.static.graph.shapes import Graph
 from vllm_neuron.frameworks.static.runtime.eager import Eager
-from vllm_neuron.model import miniature
+from vllm_neuron.model import encoder_states, miniature
 from vllm_neuron.model.architecture import shared_meta_model
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.miniature import Miniature
@@ -132,6 +132,10 @@ def _decoder_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterato
             for slot, (start, end) in enumerate(parts)
             if start < end
         ]
+        for row in (each for each in rows if each.start == 0 and spec.model.encoder_positions):
+            row.encoder_states = encoder_states.made_up(spec.model, row.tokens[0])
+            ((module, inputs, _),) = stages
+            module(**inputs.for_cross_attention(row))
         for row in rows[:1] if spec.lora else ():
             row.adapter = None if row.slot else 0
         for module, inputs, part in stages if rows else ():

@@ -36,7 +36,14 @@ from vllm_neuron.frameworks.static.graph.prepare import prepare
 from vllm_neuron.frameworks.static.graph.recurrent_states import StateRows
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes
 from vllm_neuron.model import fixed_rope
-from vllm_neuron.towers.registry import tower_of
+from vllm_neuron.towers.registry import served_tower, tower_of
+
+# The inputs that index the cache.
+_INDICES = frozenset(
+    """
+    slot_mapping block_table window_tables state_indices snapshots previous_slots encoder_rows
+    """.split()
+)
 
 
 def examples(spec: GraphSpec, module: Any) -> dict[str, dict[str, Tensor]]:
@@ -48,6 +55,7 @@ def examples(spec: GraphSpec, module: Any) -> dict[str, dict[str, Tensor]]:
         return PoolerShapes(spec).examples()
     inputs, shapes = InputBuilder(spec), GraphShapes(spec)
     made = {graph.tag: inputs(graph, []) for graph in shapes.graphs() + shapes.drafters()}
+    made |= {graph.tag: inputs.for_cross_attention(None) for graph in shapes.crosses}
     for graph in shapes.samplers():
         made[graph.tag] = inputs.for_sampler(graph, [], module.exact_sampler.counts.shape[1])[0]
     return made
@@ -59,7 +67,8 @@ def for_cpu(model: Any, spec: GraphSpec) -> Any:
     if spec.quantization:
         int8.convert(model, keeps_values=True)
     if spec.task.generates:
-        _add_cache_and_vectors(module, spec, None)
+        _add_cache(module, spec, None)
+    _add_vectors(module, spec)
     if spec.lora:
         AdapterTable(spec, Plan(1)).attach(module)
     return module
@@ -88,10 +97,11 @@ def for_tracing(model: Any, spec: GraphSpec, cores: Collectives | None = None) -
         split_layers(model, plan, cores, joins_head=not splits_logits)
     if spec.quantization:
         int8.convert(model, keeps_values=not cores)
+    _add_vectors(module, spec)
     if not spec.task.generates:
         _require_static(module, next(iter(examples(spec, module).values())))
         return module
-    _add_cache_and_vectors(module, spec, cores)
+    _add_cache(module, spec, cores)
     module.cache.is_traced = True
     _require_static_decoder(module, spec)
     if support.reads_rank(spec):
@@ -115,14 +125,18 @@ def without_buffers(model: Any) -> Any:
     return model
 
 
-def _add_cache_and_vectors(decoder: Decoder, spec: GraphSpec, cores: Collectives | None) -> None:
+def _add_cache(decoder: Decoder, spec: GraphSpec, cores: Collectives | None) -> None:
     inputs = InputBuilder(spec)
     layout = cache_layout(spec, is_split=bool(cores))
     decoder.cache = KVCache(layout, inputs.scratch + 1, len(StateRows(spec)), cores)
     if decoder.cache.scales is not None:
         decoder.cache.scales.data = fp8.scales(spec.model, layer_caches(spec))
+
+
+def _add_vectors(module: Any, spec: GraphSpec) -> None:
     if spec.takes_vectors:
-        input_embeds.attach(decoder, inputs.tower)
+        module.tower = served_tower(spec)
+        input_embeds.attach(module.model, module.tower)
 
 
 def _wrapped(model: Any, spec: GraphSpec, is_traced: bool) -> Any:
@@ -147,8 +161,7 @@ def _wrapped(model: Any, spec: GraphSpec, is_traced: bool) -> Any:
 def _require_static_decoder(decoder: Decoder, spec: GraphSpec) -> None:
     """A traced write copies its buffer, so this call gets a cache of one block and two slots."""
     whole, inputs = decoder.cache, InputBuilder(spec)(GraphShapes(spec).graphs()[0], [])
-    indices = {"slot_mapping", "block_table", "window_tables", "state_indices", "snapshots"}
-    for name in (indices | {"previous_slots"}) & inputs.keys():
+    for name in _INDICES & inputs.keys():
         inputs[name].zero_()
     decoder.cache = KVCache(whole.layout, 1, 2, whole.cores)
     decoder.cache.is_traced = True

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.interface import LAST_SEEN
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks.static.graph.attention import hugging_face, llama4
+from vllm_neuron.frameworks.static.graph.attention import cross, hugging_face, llama4
 from vllm_neuron.frameworks.static.graph.attention.backend import AttentionBackend
 from vllm_neuron.frameworks.static.graph.attention.dense import DenseAttention
 from vllm_neuron.frameworks.static.graph.attention.drafting import DraftAttention
@@ -19,6 +18,7 @@ from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
 from vllm_neuron.frameworks.static.graph.attention.paged import PagedAttention
 from vllm_neuron.frameworks.static.graph.context import ForwardContext, current
 from vllm_neuron.frameworks.static.graph.draft_head import HeadRunner
+from vllm_neuron.frameworks.static.graph.layers import input_embeds
 from vllm_neuron.frameworks.static.graph.layers.sampler import Sampler
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.frameworks.static.graph.parallel import stage
@@ -26,6 +26,7 @@ from vllm_neuron.frameworks.static.graph.signature import DecoderInputs, Sampler
 from vllm_neuron.model import draft_heads
 from vllm_neuron.model.architecture import attends_itself
 from vllm_neuron.sampling.graph_ops import take_rows
+from vllm_neuron.towers.base import Tower
 
 
 class Decoder(torch.nn.Module):
@@ -36,7 +37,7 @@ class Decoder(torch.nn.Module):
         super().__init__()
         self.model, self.has_head = model, has_head
         self.cache: KVCache
-        self.has_bidirectional_tokens = False
+        self.tower = Tower()  # The one whose vectors it takes.
         self.exact_sampler: Sampler | None = None
         self.rank: Tensor  # The weight that tells each core which one it is, if the graphs ask.
         self.attends_itself = attends_itself(model)
@@ -86,13 +87,17 @@ class Decoder(torch.nn.Module):
         hidden_states: Tensor | None = None,
         previous_slots: Tensor | None = None,
         draft_positions: Tensor | None = None,
+        encoder_rows: Tensor | None = None,
         token_masks: Tensor | None = None,
+        encoder_states: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns the outputs of signature.py. NxD wants every input spelled out here."""
         given = locals()
         if self.exact_sampler and token_masks is not None:
             masked = SamplerInputs(*(given[name] for name in SamplerInputs._fields))
             return self.exact_sampler.sample_kept(masked, self.rank)
+        if encoder_states is not None and encoder_rows is not None:
+            return (cross.store(self.model, self.cache, encoder_states, encoder_rows),)
         inputs = DecoderInputs(*(given[name] for name in DecoderInputs._fields))
         if self.exact_sampler and sampling_params is not None:
             input_ids = self.exact_sampler.fed_back(input_ids, sampling_params)
@@ -101,7 +106,8 @@ class Decoder(torch.nn.Module):
         try:
             named = {"input_ids": input_ids.long(), "position_ids": inputs.positions.long()}
             own = hugging_face.own_attention_inputs(self.model) if self.attends_itself else {}
-            with KnownOperators() if self.cache.is_traced else nullcontext():
+            operators = KnownOperators() if self.cache.is_traced else nullcontext()
+            with operators, input_embeds.given(inputs_embeds, mm_positions):
                 if self._drafter and draft_positions is not None:
                     return (self._drafter.drafts(context),)
                 output = stage.run(self.model, hidden_states, **{"use_cache": False} | named | own)
@@ -121,9 +127,7 @@ class Decoder(torch.nn.Module):
             return DraftAttention(self.cache, inputs)
         if inputs.pages is not None or inputs.window_pages is not None:
             return PagedAttention(self.cache, inputs)
-        if self.has_bidirectional_tokens and inputs.mm_positions is not None:
-            return DenseAttention(self.cache, inputs, inputs.mm_positions[..., LAST_SEEN])
-        return DenseAttention(self.cache, inputs, inputs.positions)
+        return DenseAttention(self.cache, inputs, self.tower.is_bidirectional)
 
 
 def _keep(name: str, _: torch.nn.Module, inputs: Any, output: Any) -> None:

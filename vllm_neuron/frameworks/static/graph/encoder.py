@@ -7,10 +7,9 @@ import re
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.device.spec import SMALLER_TOWER, GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.model.weights.decoder_weights import read
@@ -20,10 +19,15 @@ from vllm_neuron.model.weights.lazy import Lazy, Random, Stored
 from vllm_neuron.model.weights.loader import parameters_on_meta
 from vllm_neuron.model.weights.quantized_layers import unpacked
 from vllm_neuron.model.weights.validation import is_quantized
+from vllm_neuron.towers.base import Tower
 from vllm_neuron.towers.registry import tower_of
 
 # Releases of transformers differ in whether a name has these parts.
 _OPTIONAL = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+# The patches of the largest graph, and of that after a fallback. For a tower of 27 layers, the
+# first is about where its products and softmax alone reach the compiler's limit on instructions.
+# The second keeps it by the estimate in memory/loaded_graphs.py. The host encodes a larger image.
+_MOST_PATCHES = 10_240, 4_096
 
 
 class Encoder(torch.nn.Module):
@@ -32,15 +36,10 @@ class Encoder(torch.nn.Module):
     def __init__(self, spec: GraphSpec) -> None:
         super().__init__()
         self.tower = tower_of(spec.model)
-        # The decoder is dropped below, so it is made as small as it can be.
-        smallest = {"num_hidden_layers": 0, "vocab_size": 2, "pad_token_id": None}
-        self.tower.config.get_text_config().update(smallest)
-        self.model = transformers.AutoModel.from_config(
-            self.tower.config,
+        self.model = self.tower.make_model(
             torch_dtype=getattr(torch, spec.dtype),
             attn_implementation="sdpa" if spec.cpu else "eager",
         )
-        delattr(self.model, self.tower.decoder_name)
         graph = functools.partial(self.tower.forward, self.model)
 
         @functools.wraps(graph)  # NxD reads the names of a graph's inputs from this signature.
@@ -51,9 +50,14 @@ class Encoder(torch.nn.Module):
         self.forward = forward
 
 
+def buckets(tower: Tower, spec: GraphSpec) -> list[int]:
+    return tower.buckets(spec.max_len, _MOST_PATCHES[SMALLER_TOWER in spec.fallbacks])
+
+
 def graphs(spec: GraphSpec) -> dict[str, int]:
     """Returns each graph's bucket, by its tag."""
-    return {f"vision_{bucket}": bucket for bucket in tower_of(spec.model).buckets(spec.max_len)}
+    tower = tower_of(spec.model)
+    return {f"{tower.kind}_{bucket}": bucket for bucket in buckets(tower, spec)}
 
 
 def empty_model(spec: GraphSpec) -> Encoder:
@@ -63,25 +67,29 @@ def empty_model(spec: GraphSpec) -> Encoder:
 
 
 def sources(encoder: Encoder, spec: GraphSpec) -> dict[str, Lazy]:
-    """Returns the stored tensor for each parameter, or raises if one is missing or does not fit."""
+    """Returns the stored tensor for each weight, or raises if one is missing or does not fit."""
+    # Some weights are buffers, such as those with which Gemma 4 standardizes its vectors.
+    wanted = {k: v for k, v in encoder.model.state_dict().items() if v.is_floating_point()}
     if spec.model.is_random:  # The check at start may compare towers under two releases.
-        parameters = encoder.model.named_parameters()
-        return {name: Random(_OPTIONAL.sub("", name), each.shape) for name, each in parameters}
+        return {name: Random(_OPTIONAL.sub("", name), each.shape) for name, each in wanted.items()}
     weights, path = Weights(spec.model.path), spec.model.path
     parts = tuple(f"{name}." for name, _ in encoder.model.named_children())
-    named = {_OPTIONAL.sub("", name): name for name in weights}
+    named = {_OPTIONAL.sub("", encoder.tower.own_name(name)): name for name in weights}
     stored: Any = {
         key: Stored(weights, name) for key, name in named.items() if key.startswith(parts)
     }
     if spec.model.stored_format:
         stored = unpacked(stored, StoredFormat(**spec.model.stored_format), path)
     found = {}
-    for name, parameter in encoder.model.named_parameters():
+    for name, tensor in wanted.items():
         source = stored.get(_OPTIONAL.sub("", name))
-        if not source or tuple(source.shape) != parameter.shape or is_quantized(source.header()):
+        if not source or tuple(source.shape) != tensor.shape or is_quantized(source.header()):
+            text_alone = ", or --limit-mm-per-prompt with 0 for each kind" * (
+                not spec.model.encoder_positions
+            )
             raise UnsupportedError(
-                f"{path} has no float weight {name} of the shape {list(parameter.shape)} for its "
-                """vision tower. Use a whole checkpoint, or --limit-mm-per-prompt '{"image": 0}'."""
+                f"{path} has no float weight {name} of the shape {list(tensor.shape)} for its "
+                f"{encoder.tower.kind} tower. Use a whole checkpoint{text_alone}."
             )
         found[name] = source
     return found
@@ -89,8 +97,7 @@ def sources(encoder: Encoder, spec: GraphSpec) -> dict[str, Lazy]:
 
 def filled(spec: GraphSpec) -> Any:
     encoder = empty_model(spec)
-    for name, source in sources(encoder, spec).items():
-        owner, _, leaf = name.rpartition(".")
-        values = read(source, encoder.model.get_parameter(name).dtype)
-        setattr(encoder.model.get_submodule(owner), leaf, torch.nn.Parameter(values, False))
+    empty = encoder.model.state_dict()
+    values = {name: read(each, empty[name].dtype) for name, each in sources(encoder, spec).items()}
+    encoder.model.load_state_dict(values, strict=False, assign=True)
     return encoder

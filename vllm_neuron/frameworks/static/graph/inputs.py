@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_neuron.device.interface import IS_EMBEDDED, ROTARY, Row, text_positions
+from vllm_neuron.device.interface import ROTARY, Row, text_positions
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.runtime import exact_sampler, mask_graphs
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import shapes
 from vllm_neuron.frameworks.static.graph.attention import choice
+from vllm_neuron.frameworks.static.graph.attention.layout import STATE_POSITIONS
 from vllm_neuron.frameworks.static.graph.attention.metadata import CachedRow, MetadataBuilder
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
+from vllm_neuron.frameworks.static.graph.layers import input_embeds
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.recurrent_states import StateRows
 from vllm_neuron.frameworks.static.graph.shapes import Graph
@@ -27,7 +29,7 @@ class InputBuilder:
     def __init__(self, spec: GraphSpec) -> None:
         self._spec, layout = spec, cache_layout(spec)
         self.block_size, self.scratch = layout.block_size, shapes.scratch_block(spec)
-        self.states = StateRows(spec) if layout.states else None
+        self.states = StateRows(spec) if STATE_POSITIONS in layout.states else None
         self._metadata = MetadataBuilder(layout, self.scratch)
         self._decodes_over_pages = choice.decodes_over_pages(spec)
         self.tower = served_tower(spec)
@@ -71,7 +73,11 @@ class InputBuilder:
         if not self._spec.is_first_stage:
             inputs = inputs._replace(hidden_states=self._hidden_states(graph, rows))
         elif self._spec.takes_vectors:
-            inputs = self._with_vectors(inputs, rows)
+            vectors = input_embeds.inputs(rows, inputs.input_ids, self._embeddings, self.tower)
+            inputs = inputs._replace(**vectors)
+        if self._spec.model.encoder_positions:  # Padding reads the spare row after the slots'.
+            slots = [row.slot for row in rows] + [self._spec.slots] * padding
+            inputs = inputs._replace(encoder_rows=torch.tensor(slots, dtype=torch.int32))
         if self.sizes:
             settings = exact_sampler.settings(self.sizes, batch, enumerate(rows))
             inputs = inputs._replace(sampling_params=settings)
@@ -84,6 +90,20 @@ class InputBuilder:
         by_rank = mask_graphs.inputs(self.sizes, graph.batch, graph.width, rows, width, cores)
         return [SamplerInputs(*each)._asdict() for each in by_rank]
 
+    def for_cross_attention(self, row: Row | None) -> dict[str, Tensor]:
+        """Returns the inputs of the graph that stores a Row's ``encoder_states`` in its slot."""
+        shape = 1, self._spec.model.encoder_positions, self._embeddings.shape[1]
+        states = torch.zeros(shape, dtype=self._embeddings.dtype)
+        if row and row.encoder_states is not None:
+            states[0] = torch.tensor(row.encoder_states)
+        return {
+            "input_ids": torch.zeros(1, 1, dtype=torch.int32),  # Every graph must have these.
+            "encoder_rows": torch.tensor(
+                [row.slot if row else self._spec.slots], dtype=torch.int32
+            ),
+            "encoder_states": states,
+        }
+
     def _tables(self, row: Row) -> Sequence[Sequence[int]]:
         if self._spec.paging:
             return row.block_tables
@@ -92,7 +112,7 @@ class InputBuilder:
 
     def _for_drafts(self, inputs: DecoderInputs, rows: Sequence[Row], count: int) -> DecoderInputs:
         positions = inputs.positions + torch.arange(count, dtype=torch.int32)
-        if self.tower.rotary_axes:
+        if self.tower.has_rotary_axes:
             on_axes = np.zeros((*positions.shape, ROTARY.stop), np.int32)
             for index, row in enumerate(rows):
                 shift = row.embedded.shift if row.embedded else 0
@@ -105,19 +125,3 @@ class InputBuilder:
         for index, row in enumerate(rows):
             hidden[index, : len(row.tokens)] = row.hidden
         return torch.from_numpy(hidden).to(self._embeddings.dtype)
-
-    def _with_vectors(self, inputs: DecoderInputs, rows: Sequence[Row]) -> DecoderInputs:
-        shape, dtype = inputs.input_ids.shape, self._embeddings.dtype
-        width = self._embeddings.shape[1] * (1 + self.tower.deep_layers)
-        embeds = torch.zeros(*shape, width, dtype=dtype)
-        positions = np.zeros((*shape, ROTARY.stop), np.int32)
-        for index, row in enumerate(rows):
-            shift, given, vectors = row.embedded or (0, None, None)
-            positions[index, : len(row.tokens)] = text_positions(row.start, row.end, shift)
-            if given is not None:
-                positions[index, : len(given)] = given
-            if vectors is not None:
-                at = torch.from_numpy(np.flatnonzero(positions[index, :, IS_EMBEDDED]))
-                embeds[index, at, : vectors.shape[1]] = torch.tensor(vectors, dtype=dtype)
-                inputs.input_ids[index, at] = 0  # A placeholder may lie outside the vocabulary.
-        return inputs._replace(inputs_embeds=embeds, mm_positions=torch.from_numpy(positions))

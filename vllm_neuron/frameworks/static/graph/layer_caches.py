@@ -76,7 +76,7 @@ def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
     def completed(layer: LayerCache) -> LayerCache:
         locality = localities[(miniature.layer_of(layer.module) or 0) % len(localities)]
         return (_on_one_core(layer, plan) if plan else layer)._replace(
-            dtype=layer.dtype if layer.kind in ("recurrent", "hidden") else narrow or layer.dtype,
+            dtype=narrow if narrow and layer.kind in ("attention", "latent") else layer.dtype,
             locality=Locality() if layer.is_of_draft_head else locality,
             shares_with=None if layer.shares_with is None else layer.shares_with - own[0],
         )
@@ -132,7 +132,7 @@ class _Recorder(KVCache):
     def __init__(self, model: Any) -> None:
         super().__init__(CacheLayout.of([], block_size=1), blocks=1, states=1)
         self._modules_by_name = dict(model.named_modules())
-        self._running: list[str] = []
+        self._dtype, self._running = model.dtype, list[str]()
         self._stored: dict[int, tuple[Tensor, Tensor]] = {}
         self._states = {STATE_POSITIONS: torch.zeros(1, 1, dtype=torch.int32)}
 
@@ -172,6 +172,11 @@ class _Recorder(KVCache):
         for each in layer.placements:
             self._states[each.buffer] = torch.zeros(1, *each.shape, dtype=dtype)
         return super().state_buffers(index, shape, dtype)
+
+    def read_cross(self, index: int, shape: tuple[int, ...], rows: Tensor) -> list[Tensor]:
+        layer = LayerCache("cross", self._running[-1], (shape, shape), self._dtype)
+        self.layout.layers.append(PlacedLayer(layer, 0, False, (), 1))
+        return [torch.zeros(1, *shape, dtype=self._dtype)] * 2
 
     def read_state(self, name: str, rows: Tensor) -> Tensor:
         return self._states[name]

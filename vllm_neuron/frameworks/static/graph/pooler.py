@@ -15,11 +15,15 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from vllm_neuron.device.interface import LAST_SEEN
+from vllm_neuron.frameworks.static.graph.layers import input_embeds
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
 from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.towers.base import Tower
 
 # What takes the place of transformers' functions for masks, by name, in this thread alone.
 _replacements: ContextVar[dict[str, Any]] = ContextVar("vllm_neuron_masks")
+_Ahead = Callable[[Tensor, bool], Tensor]
 
 
 class Embedder(torch.nn.Module):
@@ -28,14 +32,28 @@ class Embedder(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.tower = Tower()  # The one whose vectors it takes.
 
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, pooling_weights: Tensor
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        pooling_weights: Tensor,
+        inputs_embeds: Tensor | None = None,
+        mm_positions: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns [B, hidden]: a weighted sum of the positions' hidden states."""
-        with KnownOperators(), traceable_masks(attention_mask, self.model.config):
+        ahead = None
+        if mm_positions is not None and self.tower.bidirectional_tokens:
+            ahead = partial(self._seen_ahead, mm_positions[:, None, :, LAST_SEEN, None])
+        masks = traceable_masks(attention_mask, self.model.config, ahead)
+        with KnownOperators(), masks, input_embeds.given(inputs_embeds, mm_positions):
             states = self.model(input_ids=input_ids.long(), attention_mask=attention_mask)[0]
         return ((pooling_weights[:, None] @ states.float())[:, 0],)
+
+    def _seen_ahead(self, last: Tensor, queries: Tensor, is_sliding: bool) -> Tensor:
+        """Returns the last key that each query sees, in an image whose tokens see each other."""
+        return last if self.tower.is_bidirectional(is_sliding) else queries
 
 
 class Classifier(torch.nn.Module):
@@ -81,14 +99,14 @@ def wrapped(model: Any, checkpoint: Checkpoint) -> Embedder | Classifier:
 
 
 @contextmanager
-def traceable_masks(padding: Tensor, config: Any) -> Iterator[None]:
+def traceable_masks(padding: Tensor, config: Any, ahead: _Ahead | None = None) -> Iterator[None]:
     """Changes how transformers makes the attention masks for prompts with this ``padding``.
 
     transformers 5 cannot tell that torch-xla traces it, and would read the mask, to drop one that
     hides nothing. Both releases look each key up in the padding, one value at a time.
     transformers 4 ignores a config's ``is_causal``.
     """
-    visible = partial(_visible, padding, getattr(config, "is_causal", True))
+    visible = partial(_visible, padding, getattr(config, "is_causal", True), ahead)
     token = _replacements.set({"is_tracing": lambda *_, **__: True, "sdpa_mask": visible})
     try:
         yield
@@ -101,7 +119,11 @@ def _replaceable(name: str, original: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def _visible(
-    padding: Tensor, is_causal: bool, mask_function: Callable[..., Tensor], **named: Any
+    padding: Tensor,
+    is_causal: bool,
+    ahead: _Ahead | None,
+    mask_function: Callable[..., Tensor],
+    **named: Any,
 ) -> Tensor:
     """Returns [B, 1, queries, keys]. As in a decoder's graphs, padding has position 0."""
     if named.get("attention_mask") is not None:  # The model may have padded its prompts further.
@@ -112,6 +134,9 @@ def _visible(
     is_allowed = allows(queries, keys[None, None, None])
     if not is_causal:
         is_allowed = is_allowed | allows(keys[None, None, None], queries)
+    if ahead:
+        last = ahead(queries, named.get("local_size") is not None)
+        is_allowed = is_allowed | ((keys > queries) & (keys <= last))
     return (is_allowed & (padding[:, None, None] > 0)).expand(-1, -1, len(keys), -1)
 
 

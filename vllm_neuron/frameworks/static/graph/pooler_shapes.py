@@ -13,7 +13,10 @@ from torch import Tensor
 from vllm_neuron.device.buckets import covering, fit, geometric_buckets
 from vllm_neuron.device.interface import Row
 from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.frameworks.static.graph.layers import input_embeds
+from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.model.config import load_config
+from vllm_neuron.towers.registry import served_tower
 
 # A call is kept small, so that the prompts that fill it are of nearly one length.
 _POSITIONS_PER_CALL = 512
@@ -38,6 +41,8 @@ class PoolerShapes:
         # RoBERTa works out positions by counting the tokens that are not this one.
         self._padding = spec.model.config.get("pad_token_id") or 0
         self._has_types = has_token_types(spec)
+        self._tower = served_tower(spec)
+        self._embeddings = prepared_meta_model(spec).get_input_embeddings().weight
         self.batches = _batches(spec)
 
     def examples(self) -> dict[str, dict[str, Tensor]]:
@@ -79,7 +84,10 @@ class PoolerShapes:
             arrays["pooling_weights"] = self._shares(shape, rows)
         elif self._has_types:
             arrays["token_type_ids"] = _types(shape, rows)
-        return {name: torch.from_numpy(each) for name, each in arrays.items()}
+        inputs = {name: torch.from_numpy(each) for name, each in arrays.items()}
+        if self._spec.takes_vectors:
+            inputs |= input_embeds.inputs(rows, inputs["input_ids"], self._embeddings, self._tower)
+        return inputs
 
     def _shares(self, shape: tuple[int, int], rows: Sequence[Row]) -> NDArray[Any]:
         """Returns each position's weight in the pooled vector."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.static.graph.attention import mla
+from vllm_neuron.frameworks.static.graph.attention import cross, mla
 from vllm_neuron.frameworks.static.graph.layers import moe_weights, recurrent
 from vllm_neuron.frameworks.static.graph.layers.moe import Method
 from vllm_neuron.model import draft_heads
@@ -44,6 +44,7 @@ def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
     if generates:
         recurrent.patch(model)
         mla.patch(model)
+        cross.patch(model)
     return model
 
 

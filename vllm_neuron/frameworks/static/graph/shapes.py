@@ -12,10 +12,11 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.runtime import mask_graphs
 from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph import decode_buckets
-from vllm_neuron.frameworks.static.graph.attention import choice
+from vllm_neuron.frameworks.static.graph.attention import choice, cross
 from vllm_neuron.frameworks.static.graph.attention.metadata import MetadataBuilder
 from vllm_neuron.frameworks.static.graph.decode_buckets import TILE
 from vllm_neuron.frameworks.static.graph.layer_caches import block_size, cache_layout
+from vllm_neuron.towers.registry import served_tower
 
 # Longer prompts run in chunks, which bounds the activations and the number of graphs.
 _LONGEST_PREFILL = 512
@@ -29,7 +30,9 @@ _PACKED_PROMPTS = 4  # A compiled graph takes up to this many short prompts in o
 class Graph(NamedTuple):
     """The kind and the input shape of one graph."""
 
-    kind: str  # "decode", "verify", "prefill", "score", "draft", or "sample" for the sampler alone
+    # "decode", "verify", "prefill", "score", "draft", "sample" for the sampler alone, or "cross"
+    # for the keys and values of cross-attention.
+    kind: str
     batch: int
     # The number of tokens in each row, or of the drafts that it gets.
     width: int
@@ -74,7 +77,10 @@ class GraphShapes:
         def context_lens(sizes: Sequence[int]) -> list[int]:
             return covering([round_up(size, self.block) for size in sizes], slot_length)
 
-        longest = min(_LONGEST_PREFILL, slot_length)
+        # An image whose tokens attend to each other must lie in one call.
+        longest = min(max(_LONGEST_PREFILL, served_tower(spec).bidirectional_tokens), slot_length)
+        positions = spec.model.encoder_positions
+        self.crosses = [Graph(cross.KIND, 1, positions, 0)] if positions else []
         # The context lengths of the decode graphs, by their batch size.
         self._decode_context_lens: dict[int, list[int]]
         self._packed: Graph | None = None
@@ -133,9 +139,8 @@ class GraphShapes:
 
     def drafts(self, rows: Sequence[Row]) -> list[tuple[Graph, Sequence[Row]]]:
         """Returns the calls in which the draft head continues these Rows."""
-        pages = sum(self._metadata.pages_of(row.start, row.end) for row in rows)
         for batch, lens in self._draft_context_lens.items():
-            needed = -(-pages // batch) * self._layout.page_size
+            needed = self._average_length(rows, batch)
             if batch >= len(rows) and needed <= lens[-1]:
                 return [(Graph("draft", batch, self.verify_width - 1, fit(lens, needed)), rows)]
         by_length = sorted(rows, key=lambda row: row.end)
@@ -152,6 +157,10 @@ class GraphShapes:
         """Returns the shortest context_len with which a decode of that batch holds these Rows."""
         if not self.is_paged:
             return max(row.end for row in rows)
+        return self._average_length(rows, batch)
+
+    def _average_length(self, rows: Sequence[Row], batch: int) -> int:
+        """Returns each row's share of a list of these Rows' pages, in positions."""
         pages = sum(self._metadata.pages_of(row.start, row.end) for row in rows)
         return -(-pages // batch) * self._layout.page_size
 

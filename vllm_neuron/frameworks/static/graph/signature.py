@@ -41,6 +41,7 @@ class DecoderInputs(NamedTuple):
     # [B, 2]: the block and the offset of the position before each row's first, for a draft head.
     previous_slots: Tensor | None = None
     draft_positions: Tensor | None = None  # [B, drafts]. Only a graph that drafts has them.
+    encoder_rows: Tensor | None = None  # [B]: each row's place among cross-attention's keys.
 
     @classmethod
     def of_prompt(cls, length: int) -> DecoderInputs:
@@ -49,7 +50,8 @@ class DecoderInputs(NamedTuple):
         slot_mapping = torch.stack([0 * at, at], 2)[None]
         made = cls(at + 1, at, zero, at, slot_mapping, zero[None])
         pair = zero.expand(1, 2)
-        return made._replace(state_indices=pair, query_lens=zero + length, previous_slots=pair)
+        made = made._replace(state_indices=pair, query_lens=zero + length)
+        return made._replace(previous_slots=pair, encoder_rows=zero)
 
     def by_name(self) -> dict[str, Tensor]:
         return {name: each for name, each in self._asdict().items() if each is not None}

@@ -5,6 +5,7 @@ All the graphs of a model share one copy of the weights and one cache.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
@@ -21,7 +22,7 @@ from vllm_neuron.frameworks.compiler import cc_flags, host_memory, nxd_pool
 from vllm_neuron.frameworks.runtime import clearing
 from vllm_neuron.frameworks.runtime.call_queue import ASYNC_CALLS
 from vllm_neuron.frameworks.static import support
-from vllm_neuron.frameworks.static.graph import builder
+from vllm_neuron.frameworks.static.graph import builder, encoder
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.parallel.collectives import Collectives
 from vllm_neuron.frameworks.static.runtime import core_weights
@@ -92,9 +93,10 @@ def build(spec: GraphSpec, folder: Path, work: Path) -> None:
 
 
 def _compiler_bytes(spec: GraphSpec, module: Any, tag: str, first_input: Tensor) -> int:
-    if spec.is_tower:  # It takes pixels, of which a patch usually has 3 x 16 x 16 or a few less.
+    if spec.is_tower:
         weights = sum(each.numel() for each in module.parameters())
-        return host_memory.for_weights(weights, first_input.numel() // (3 * 16 * 16))
+        patches = math.prod(module.tower.attention_shape(encoder.graphs(spec)[tag]))
+        return host_memory.for_weights(weights, patches)
     context_len = int(re.split("[_x]", tag)[-1])
     return host_memory.for_text(spec, first_input.numel(), context_len)
 

@@ -82,12 +82,13 @@ class StaticDevice(Device):
         graphs = [] if spec.cpu else shapes.graphs() + shapes.drafters() + shapes.samplers()
         self._choice = BucketChoice(map(Bucket._make, graphs))
         self._choice.measure(self._padding_call)
+        has_states = is_recurrent(spec.model)  # Another stage may have the recurrent layers.
         self.capabilities = Capabilities(
             cache_bytes=StaticEstimate(spec).cache(spec) * spec.tp,
-            is_recurrent=is_recurrent(spec.model),  # Another stage may have the recurrent layers.
+            is_recurrent=has_states,
             can_choose_graphs=self._choice.has_several_sizes,
             # A NaN may have reached any recurrent state, and blocks are of no use without those.
-            clears_blocks=bool(spec.paging) and not is_recurrent(spec.model),
+            clears_blocks=bool(spec.paging) and not has_states,
             has_8_bit_weights=bool(spec.quantization),
             has_8_bit_cache=bool(spec.cache_dtype),
             max_top_k=1,
@@ -114,6 +115,9 @@ class StaticDevice(Device):
         if rows and rows[0].mode is Mode.SAMPLE:  # So do these.
             self._sample(rows, calls)
             return partial(calls.results, rows)
+        for graph in shapes.crosses:
+            for row in (each for each in rows if each.start == 0):
+                self._store_cross_attention(graph, row)
         if decodes := list(filter(self._is_decode, rows)):
             for graph, together in shapes.decodes(decodes):
                 self._run(graph, together, calls)
@@ -211,6 +215,12 @@ class StaticDevice(Device):
             self._starts[states.written_by(row)] = range(first, row.end + 1)
             for position, snapshot in row.saves:
                 self._starts[states.of_snapshot(snapshot)] = range(position, position + 1)
+
+    def _store_cross_attention(self, graph: Graph, row: Row) -> None:
+        """It runs even for a Row without vectors, which must not see those of its slot's last."""
+        self.graph_counts.count(graph.kind, graph.width, graph.width, graph.width)
+        launch = partial(self.runtime.run, self._inputs.for_cross_attention(row))
+        self._queue.start(launch, lambda outputs: outputs[0][0].cpu())
 
     def _draft(self, smallest: Graph, rows: Sequence[Row], calls: StepCalls) -> None:
         chosen = self._choice.choose(Bucket(*smallest), *smallest[1:], rows[0].in_largest_graph)

@@ -1,4 +1,4 @@
-"""The Device that encodes images, and the memory that it takes."""
+"""The Device that encodes images, video or audio, and the memory that it takes."""
 
 from __future__ import annotations
 
@@ -19,22 +19,23 @@ from vllm_neuron.towers.base import Tower
 
 
 def _buckets(tower: Tower, spec: GraphSpec) -> list[int]:
-    return [] if spec.cpu else tower.buckets(spec.max_len)
+    return [] if spec.cpu else encoder.buckets(tower, spec)
 
 
 class TowerDevice(Device):
     def __init__(self, runtime: Runtime, spec: GraphSpec) -> None:
-        self.capabilities = Capabilities(cache_bytes=0, returns_logits=False)
         self.graph_counts, self.runtime = GraphCounts(), runtime
         self._empty = encoder.empty_model(spec)
         self._buckets = _buckets(self._empty.tower, spec)
+        largest = max(self._buckets, default=0)
+        self.capabilities = Capabilities(0, returns_logits=False, largest_tower_bucket=largest)
 
     def submit(self, rows: list[Row]) -> Pending:
         results = [Result(encoded=self._encoded(row)) for row in rows]
         return lambda: results
 
     def set_adapter(self, index: int, path: str | None) -> None:
-        raise UnsupportedError("A vision tower takes no LoRA adapters.")
+        raise UnsupportedError("A tower takes no LoRA adapters.")
 
     def clear_cache(self, blocks: list[int] | None = None) -> None:
         """A tower keeps nothing between calls."""
@@ -49,7 +50,7 @@ class TowerDevice(Device):
             vectors = self.runtime.run(call)[0][0].cpu().numpy()
             parts.append(vectors[:real].reshape(-1, vectors.shape[-1]))
             tokens = vectors.size // vectors.shape[-1]
-            self.graph_counts.count("vision", tokens, len(parts[-1]), tokens)
+            self.graph_counts.count(self._empty.tower.kind, tokens, len(parts[-1]), tokens)
         return np.concatenate(parts)
 
 
@@ -63,7 +64,7 @@ class TowerEstimate(MemoryEstimate):
         self.weights = sum(each.nbytes for each in (*empty.parameters(), *empty.buffers()))
         self.layers = Layers.of(empty.named_parameters(), *empty.tower.width_and_heads, tp=1)
         shapes = map(empty.tower.attention_shape, _buckets(empty.tower, part))
-        self._graphs = [Bucket("vision", *shape) for shape in shapes]
+        self._graphs = [Bucket(empty.tower.kind, *shape) for shape in shapes]
 
     def graphs(self, part: GraphSpec) -> list[Bucket]:
         return self._graphs

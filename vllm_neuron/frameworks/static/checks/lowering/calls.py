@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from vllm_neuron.checks.sampler import random_mask
-from vllm_neuron.device.interface import IS_EMBEDDED, Embedded, Outputs, Row, text_positions
+from vllm_neuron.device.interface import (
+    IS_EMBEDDED,
+    LAST_SEEN,
+    Embedded,
+    Outputs,
+    Row,
+    text_positions,
+)
 from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph import encoder
 from vllm_neuron.frameworks.static.graph.inputs import InputBuilder
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
-from vllm_neuron.sampling.types import TRIES, ExactSampling, PenaltyUpdate
-from vllm_neuron.towers.registry import tower_of
+from vllm_neuron.model.encoder_states import made_up
+from vllm_neuron.sampling.types import TRIES, ExactSampling, Logits, PenaltyUpdate
+from vllm_neuron.towers.registry import served_tower, tower_of
 
 ADAPTERS = 2  # With LoRA, the rows take turns with this many adapters and the base model.
 # The exact sampler decides every position with these. The penalties favour the settled tokens.
@@ -72,11 +81,16 @@ def _of_pooler(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
             Row(slot, 0, _tokens(spec, chance, length), Outputs.POOLED, second_text=(1, length))
             for slot, length in enumerate(lengths)
         ]
+        for row in rows if spec.takes_vectors else ():
+            row.embedded = _embedded(row, row.slot, spec, _vectors(row, spec, chance))
         yield Call(tag, shapes.inputs(batch, rows), [])
 
 
 def _of_decoder(spec: GraphSpec, chance: np.random.Generator) -> Iterator[Call]:
     inputs, made = InputBuilder(spec), 0
+    for graph, slot in product(GraphShapes(spec).crosses, range(spec.slots)):
+        row = Row(slot, 0, [], Outputs.NOTHING, encoder_states=made_up(spec.model, slot))
+        yield Call(graph.tag, inputs.for_cross_attention(row), [])
     for graph in GraphShapes(spec).graphs():
         ends = dict.fromkeys(range(graph.batch), 0)
         for turn in range(2):
@@ -117,14 +131,11 @@ def _completed(
         [(first + at) % inputs.scratch for at in range(blocks)] for first in firsts
     )
     row.adapter = [None, *range(ADAPTERS)][number % (ADAPTERS + 1)] if spec.lora else None
-    width = prepared_meta_model(spec).get_input_embeddings().weight.shape[1]
-    vectors = chance.standard_normal((len(row.tokens), width), np.float32)
+    vectors = _vectors(row, spec, chance)
     if not spec.is_first_stage:
         row.hidden = vectors
     elif spec.takes_vectors:
-        places = text_positions(row.start, row.end, shift=number % 3)
-        places[::2, IS_EMBEDDED] = 1
-        row.embedded = Embedded(0, places, np.tile(vectors[::2], 1 + inputs.tower.deep_layers))
+        row.embedded = _embedded(row, number, spec, vectors)
     if inputs.sizes and graph.kind not in ("score", "draft"):
         sampling = _SAMPLINGS[number % len(_SAMPLINGS)]
         if penalties := sampling.penalties:
@@ -135,6 +146,20 @@ def _completed(
         )
         row.outputs = Outputs(tokens=True, logits=True, every_position=graph.logits_per_row > 1)
     return row
+
+
+def _vectors(row: Row, spec: GraphSpec, chance: np.random.Generator) -> Logits:
+    width = prepared_meta_model(spec).get_input_embeddings().weight.shape[1]
+    return chance.standard_normal((len(row.tokens), width), np.float32)
+
+
+def _embedded(row: Row, number: int, spec: GraphSpec, vectors: Logits) -> Embedded:
+    """Every other token is a vector. Where tokens may see ahead, they see all of the Row."""
+    places, tower = text_positions(row.start, row.end, shift=number % 3), served_tower(spec)
+    places[::2, IS_EMBEDDED] = 1
+    if tower.bidirectional_tokens:
+        places[::2, LAST_SEEN] = row.end - 1
+    return Embedded(0, places, np.tile(vectors[::2], 1 + tower.deep_layers))
 
 
 def _tokens(spec: GraphSpec, chance: np.random.Generator, count: int) -> list[int]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm_neuron.device.spec import GraphSpec
+from vllm_neuron.towers.registry import tower_of
 
 # An instruction that returns a tuple is described by the tuple's first array.
 _LINE = re.compile(
@@ -74,7 +75,10 @@ class Lowered:
 
     @property
     def tokens(self) -> int:
-        """Every kind of graph has a second input with a value or two for each token or patch."""
+        if self.spec.is_tower:
+            bucket = int(self.tag.partition("_")[2])
+            return math.prod(tower_of(self.spec.model).attention_shape(bucket))
+        # Every other graph has a second input with a value or two for each token.
         return int(list(self.inputs.values())[1].numel())
 
     def each(self, *operators: str) -> Iterator[Instruction]:

@@ -116,7 +116,7 @@ def _sampler_faults(
     spec: GraphSpec, planned: list[Call], outputs: Sequence[Sequence[Sequence[Tensor]]]
 ) -> Iterator[str]:
     """Judges each sampled position by the logits of its own call."""
-    sizes = InputBuilder(spec).sizes if planned[0].rows else None
+    sizes = InputBuilder(spec).sizes if any(call.rows for call in planned) else None
     settled: dict[int, list[int]] = defaultdict(list)
     for call, tensors in zip(planned, outputs, strict=True):
         for index, row in enumerate(call.rows):

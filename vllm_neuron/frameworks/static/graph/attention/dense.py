@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vllm_neuron.device.interface import LAST_SEEN
 from vllm_neuron.frameworks.static.graph.attention import mla
 from vllm_neuron.frameworks.static.graph.attention.backend import Scoring, table_of
 from vllm_neuron.frameworks.static.graph.attention.kv_cache import KVCache
@@ -21,19 +23,22 @@ _SHORTEST_TILED = 128  # The scores of fewer new tokens than this are small anyw
 
 
 class DenseAttention:
-    def __init__(self, cache: KVCache, inputs: DecoderInputs, last_seen: Tensor) -> None:
-        """``last_seen`` [B, T] is the last position that each token attends to."""
-        self._cache, self._inputs, self._last_seen = cache, inputs, last_seen
-        self._masks: dict[Locality, Tensor] = {}
+    def __init__(
+        self, cache: KVCache, inputs: DecoderInputs, is_bidirectional: Callable[[bool], bool]
+    ) -> None:
+        """``is_bidirectional`` is the method of the Tower whose vectors the decoder takes."""
+        self._cache, self._inputs, self._is_bidirectional = cache, inputs, is_bidirectional
+        self._masks: dict[tuple[Locality, bool], Tensor] = {}
 
     def attend(
         self, index: int, module: Any, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         key, value = self.exchange(index, key, value)
         layer = self._cache.layout.layers[index]
-        mix = partial(
-            self._mix, self.mask(layer.cache.locality, layer.is_local, query.dtype), scoring
-        )
+        # The layer's locality would not do, since it has no window that no sequence can outgrow.
+        sees_ahead = self._is_bidirectional(getattr(module, "is_sliding", False))
+        mask = self.mask(layer.cache.locality, layer.is_local, query.dtype, sees_ahead)
+        mix = partial(self._mix, mask, scoring)
         if layer.cache.kind == "latent":
             return mla.attend(module, query, key, value, mix)
         return mix(query, key, value)
@@ -46,13 +51,14 @@ class DenseAttention:
             index, table_of(layout.layers[index], layout, self._inputs), key.dtype
         )
 
-    def mask(self, locality: Locality, is_local: bool, dtype: torch.dtype) -> Tensor:
+    def mask(
+        self, locality: Locality, is_local: bool, dtype: torch.dtype, sees_ahead: bool = False
+    ) -> Tensor:
         """Returns the mask [B, 1, T, positions in the table] that is added to the scores."""
-        if locality not in self._masks:
-            queries, last = (
-                self._inputs.positions[:, None, :, None],
-                self._last_seen[:, None, :, None],
-            )
+        if (kind := (locality, sees_ahead)) not in self._masks:
+            queries = last = self._inputs.positions[:, None, :, None]
+            if sees_ahead and self._inputs.mm_positions is not None:
+                last = self._inputs.mm_positions[:, None, :, LAST_SEEN, None]
             starts = self._inputs.window_starts
             table = self._inputs.window_tables if is_local else self._inputs.block_table
             assert table is not None
@@ -64,8 +70,8 @@ class DenseAttention:
                 keys, queries, last = keys + first, queries.maximum(first), last.maximum(first)
             visible = locality.visible(queries, keys, last)
             # In float16, another request's large key could outweigh any finite mask.
-            self._masks[locality] = torch.where(visible, 0.0, -torch.inf).to(dtype)
-        return self._masks[locality]
+            self._masks[kind] = torch.where(visible, 0.0, -torch.inf).to(dtype)
+        return self._masks[kind]
 
     def _mix(
         self, mask: Tensor, scoring: Scoring, query: Tensor, key: Tensor, value: Tensor

@@ -110,6 +110,19 @@ class KVCache(torch.nn.Module):
         """``shape`` and ``dtype`` are the state's, which layer_caches.py learns from this call."""
         return [each.buffer for each in self.layout.layers[index].placements]
 
+    def read_cross(self, index: int, shape: tuple[int, ...], rows: Tensor) -> list[Tensor]:
+        """Returns a cross-attention's keys and values. layer_caches.py learns their ``shape``."""
+        names = [each.buffer for each in self.layout.layers[index].placements]
+        for name in names if self.is_traced else ():
+            # NxD would take a buffer that a graph only reads for a constant. So the graph writes
+            # two small pieces of the spare row.
+            buffer = self.get_buffer(name)
+            pieces = buffer.view(-1, shape[-1])
+            last = len(pieces) - 1 - torch.arange(2, device=rows.device)
+            written = pieces.index_copy(0, last, pieces.new_zeros(2, shape[-1]))
+            setattr(self, name, written.view(buffer.shape))
+        return [self.read_state(name, rows) for name in names]
+
     def read_state(self, name: str, rows: Tensor) -> Tensor:
         return self.get_buffer(name).index_select(0, rows)
 

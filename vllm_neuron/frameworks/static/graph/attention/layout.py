@@ -70,6 +70,10 @@ class CacheLayout:
                 layers.append(layers[cache.shares_with]._replace(cache=cache))
             elif cache.kind == "recurrent":
                 layers.append(placed_state(cache, index, pending_tokens))
+            elif cache.kind == "cross":
+                sides = enumerate(cache.shapes)
+                placed = tuple(Placement(f"cross{index}_{at}", each) for at, each in sides)
+                layers.append(PlacedLayer(cache, 0, False, placed, 1))
             elif cache.kind == "hidden":
                 states_of_block = Placement("hidden_states", (block_size, *cache.shapes[0]))
                 layers.append(PlacedLayer(cache, 0, False, (states_of_block,), 1))
@@ -93,11 +97,12 @@ class CacheLayout:
         states = blocks.copy()
         for layer in layers:
             for one in layer.placements:
-                if layer.cache.kind == "recurrent":
-                    states |= {one.buffer: (one.shape, layer.cache.dtype)}
-                    states |= {STATE_POSITIONS: ((1,), torch.int32)}
+                if layer.cache.is_by_sequence:
+                    states[one.buffer] = one.shape, layer.cache.dtype
                 elif one.parts == 1:
                     blocks[one.buffer] = one.shape, layer.cache.dtype
+            if layer.cache.kind == "recurrent":
+                states[STATE_POSITIONS] = (1,), torch.int32
         return cls(layers, blocks, states, block_size, groups, pending_tokens)
 
     @functools.cached_property
@@ -177,7 +182,7 @@ def _shared_buffers(layers: Sequence[PlacedLayer]) -> dict[str, Placement]:
     wanted = {
         one.buffer: (one, layer.group, layer.cache.dtype)
         for layer in layers
-        if layer.cache.kind != "recurrent" and not layer.cache.is_of_draft_head
+        if not (layer.cache.is_by_sequence or layer.cache.is_of_draft_head)
         for one in layer.placements
     }
     moved: dict[str, Placement] = {}

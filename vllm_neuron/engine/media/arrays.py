@@ -1,9 +1,11 @@
-"""Reads an image from what vLLM's processor made of it, and identifies it by its pixels."""
+"""Reads the arrays that vLLM's processor made of an item, and identifies the item by them."""
 
 from __future__ import annotations
 
 import hashlib
 from typing import Any
+
+import numpy as np
 
 from vllm_neuron.towers.registry import fields_of
 
@@ -21,5 +23,5 @@ def digest_of(arrays: dict[str, Any]) -> str:
     """vLLM's own identifier may be one that the client chose, or differ for each request."""
     digest = hashlib.sha256(str([each.shape for each in arrays.values()]).encode())
     for each in arrays.values():
-        digest.update(each.tobytes())
+        digest.update(np.ascontiguousarray(each).data)
     return digest.hexdigest()
