@@ -135,3 +135,16 @@ def test_memory_is_what_the_drivers_counters_grew_by(llama, tmp_path, monkeypatc
     count(1, 700, 500)
     measured = verify._memory(spec, before)["measured"]
     assert measured == {"neuron3/neuron_core1": {"total": 600, "tensors": 500}}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sdk.IS_V0, reason="speech needs vLLM 0.16 or later")
+def test_whisper_is_planned_compiled_and_verified(run, tmp_path):
+    name, flags = "openai/whisper-tiny", ("--max-model-len", "32", "--max-num-seqs", "2")
+    assert "counts its audio tower" in run("plan", name, "--instance", "inf2.xlarge")["text"]
+    env = variables("static") | {"VLLM_CACHE_ROOT": sdk.fresh_cache(tmp_path)}
+    assert command("compile", name, *flags, cwd=tmp_path, **env)["sources"] == {"compiled": 2}
+    env["VLLM_NEURON_DISABLE_WARMUP_COMPILE"] = "1"
+    report = command("verify", name, *flags, cwd=tmp_path, **env)
+    assert (report["status"], report["fallbacks"]) == (0, [])
+    assert {"prompt_lengths", "staggered_batches"} <= with_status(report, "passed")

@@ -5,10 +5,11 @@ from itertools import chain
 
 import pytest
 import torch
+import transformers
 
-from benchmarks import device_cost, published_steps
+from benchmarks import device_cost, published_steps, tower_padding
 from benchmarks.device_limit import Limit
-from tests.support.published import CHECKPOINTS, text_config
+from tests.support.published import CHECKPOINTS, TOWERS, text_config
 from vllm_neuron.device.spec import E4M3, Paging, Spec
 from vllm_neuron.frameworks.cost import graphs
 from vllm_neuron.frameworks.cost.graphs import GraphCounter
@@ -132,3 +133,11 @@ def test_the_memory_estimate_covers_what_the_longest_graphs_make(config):
 def test_no_graph_exists_only_because_a_tile_is_rounded_to_blocks():
     listed = GraphShapes(spec_of(LLAMA, block=48, max_len=4096).target).graphs()
     assert all(each.context_len >= each.width for each in listed)
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="needs transformers 5")
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * ("ASR" not in each)) for each in TOWERS]
+)
+def test_padding_wastes_at_most_half_of_a_towers_time(name):
+    assert 0.2 < tower_padding.most_wasted(tower_padding.counter_of(name)) <= 0.5

@@ -1,15 +1,20 @@
-"""Audio in a chat through vLLM and Qwen3-ASR's own processor."""
+"""Audio through vLLM and a model's own processor: Qwen3-ASR in a chat, and Whisper offline."""
 
 import base64
 
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers
+from vllm import SamplingParams
 
 from tests.support import sounds
 from tests.support.engines import PAGED, engine, params
+from tests.support.models import Model
+from tests.support.server import serve
 from vllm_neuron.compat.failures import BadRequest
+from vllm_neuron.compat.versions import RELEASE
 
 
 def tone(seconds, pitch):
@@ -67,3 +72,37 @@ def test_clips_in_a_chat(models, where, is_first_layout):
         )  # fmt: skip
         best = torch.cat(expected.logits).log_softmax(-1).amax(-1).sum()
         assert output.outputs[0].cumulative_logprob == pytest.approx(float(best), abs=5e-3)
+
+
+@pytest.mark.slow
+def test_a_chat_and_a_transcription_over_http(models, tmp_path):
+    model, file = sounds.qwen_asr(models), sounds.as_file(tone(2.37, 900), "FLAC", 44100, 2)
+    with serve(model.path, "cpu", tmp_path, "--max-model-len", "128") as server:
+        client, options = server.client, {"model": model.path, "temperature": 0}
+        for bad, cause in (b"no sound" * 9, "corrupt"), (sounds.as_file(tone(12, 9)), "12 seconds"):
+            with pytest.raises(openai.BadRequestError, match=cause):
+                client.chat.completions.create(messages=message(bad), **options)
+        answer = client.chat.completions.create(messages=message(file), max_tokens=3, **options)
+        assert answer.usage.prompt_tokens > 31 and answer.usage.completion_tokens == 3
+        heard = client.audio.transcriptions.create(file=("speech", file), language="en", **options)
+        assert heard.usage.seconds == 3
+        assert server.metric("neuron:graph_calls_total", graph="audio")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(RELEASE < (0, 16), reason="speech needs vLLM 0.16 or later")
+def test_whisper_in_the_llm_class():
+    name, start = "openai/whisper-tiny", "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+    speech = sounds.spoken("The children are playing in the garden.")
+
+    def heard(samples):
+        given = {"prompt": start, "multi_modal_data": {"audio": (samples, sounds.RATE)}}
+        return running.llm.generate(given, SamplingParams(temperature=0, max_tokens=20))[0]
+
+    model = Model(name, transformers.WhisperForConditionalGeneration.from_pretrained(name))
+    with engine(model, "cpu", max_model_len=64) as running:
+        with pytest.raises(BadRequest, match="this clip has 31"):
+            heard(tone(31, 100))
+        with pytest.raises((BadRequest, ValueError), match="audio"):
+            running.llm.generate(start, params())
+        assert "garden" in heard(speech).outputs[0].text

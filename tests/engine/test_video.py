@@ -11,8 +11,8 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support import sdk
-from tests.support.engines import PAGED, engine, params
+from tests.support import heads, sdk
+from tests.support.engines import PAGED, engine, metric, params
 from tests.support.models import prompt
 from tests.support.pictures import as_part, as_video_part, drawn, film, mp4, png, with_processor
 from vllm_neuron.compat.failures import BadRequest
@@ -80,6 +80,7 @@ def test_frames_beside_an_image_and_text(running):
         "the tin hen sat in the rain" + VIDEO * len(videos) + " and " + IMAGE * len(images)
         for videos, images in cases
     ]
+    texts[3] += " the tin hen sat in the rain" * 5  # A recurrent model keeps no short prefix.
     prompts = [
         {
             "prompt": text,
@@ -156,6 +157,28 @@ def test_videos_that_cannot_be_served_are_refused_before_they_are_decoded(runnin
     assert chat(
         running, as_video_part(file), as_part(png(drawn("circle", "red", (16, 16))))
     ).finished
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
+@pytest.mark.parametrize("where", ["cpu", "static"])
+def test_media_beside_the_models_own_draft_head(models, where):
+    model = heads.mtp(models, NEWEST, is_good=True, has_processor=True)
+    options = {"speculative_config": model.speculative_config(2), "max_model_len": 256}
+    video, image = described(film("red", 4, (80, 16))), drawn("square", "green", (24, 24))
+    cases = {f"the {VIDEO} and": ([video], []), f"a hen {IMAGE}": ([], [image]), "tin": ([], [])}
+    prompts = [
+        {"prompt": text, "multi_modal_data": {"video": videos} if videos else {"image": images}}
+        if videos or images
+        else text
+        for text, (videos, images) in cases.items()
+    ]
+    with engine(model, where, **PAGED | options) as running:
+        running.worker.model_runner.stepper.drafter.policy = None  # It then always drafts.
+        outputs = running.llm.generate(prompts, params(12, logprobs=0), use_tqdm=False)
+        assert metric("vllm:spec_decode_num_accepted_tokens_total") > 9
+    for output, (text, each) in zip(outputs, cases.items(), strict=True):
+        assert_as_hugging_face(model, output, text, *each)
 
 
 @pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")

@@ -13,6 +13,7 @@ import transformers
 from tests.support import architectures
 from tests.support.models import SIZES, VOCABULARY, Model, save
 from tests.support.multimodal import multimodal
+from tests.support.pictures import with_processor
 from vllm_neuron.device.spec import Speculation
 from vllm_neuron.model.weights.head_weights import has_embeddings
 from vllm_neuron.settings.checkpoint import read_checkpoint
@@ -20,6 +21,7 @@ from vllm_neuron.settings.checkpoint import read_checkpoint
 WIDTH = SIZES["hidden_size"]
 GLM = architectures.HEAD | {"n_routed_experts": 4, "num_experts_per_tok": 2, "use_qk_norm": True}
 GLM |= {"moe_intermediate_size": 32, "attention_bias": True}
+_WEIGHTS = shutil.ignore_patterns("*.safetensors")
 _QWEN_NAMES = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
 _QWEN_NAMES |= {"post_norm": "norm", "mtp_block": "layers.0"}
 
@@ -67,7 +69,7 @@ class _WithMtp(WithHead):
 
 
 @functools.cache
-def mtp(models, model_type, is_good=False):
+def mtp(models, model_type, is_good=False, has_processor=False):
     """A model with an MTP head. It needs transformers 5.
 
     ``qwen3_5`` and ``qwen3_5_moe`` are multimodal. With ``is_good``, the next token depends mostly
@@ -76,7 +78,11 @@ def mtp(models, model_type, is_good=False):
     from transformers.modeling_layers import MtpModel
 
     if is_whole := model_type in ("qwen3_5", "qwen3_5_moe"):
-        base = multimodal(models, model_type)
+        base = (
+            with_processor(models, model_type)[0]
+            if has_processor
+            else multimodal(models, model_type)
+        )
     elif model_type == "glm4_moe":
         base = models.get(model_type, **GLM)
     else:
@@ -85,6 +91,7 @@ def mtp(models, model_type, is_good=False):
     if is_good:
         _weaken_layers(hf)
     save(hf, folder)
+    shutil.copytree(base.path, folder, dirs_exist_ok=True, ignore=_WEIGHTS)
     text = copy.copy(hf)
     text.config = copy.deepcopy(hf.config.get_text_config())
     text.config.num_mtp_layers, text.config.mtp_layer_types = 1, ["full_attention"]

@@ -100,6 +100,21 @@ CHECKPOINTS = {
         "phi3", 3072, 8192, 32, 24, 8, vocab_size=200064, tie_word_embeddings=True
     ),
 }
+_GEMMA_4_TOWER = dict(zip(_NAMES.split(), (1152, 4304, 27, 16, 16), strict=True), head_dim=72)
+_LLAMA_4_TOWER = {"hidden_size": 1408, "image_size": 336, "vision_output_dim": 4096}
+# A checkpoint for each way in which a tower's graphs are sized.
+TOWERS = {
+    "Qwen3.5": _QWEN_27B,
+    "Qwen2.5-VL": _with_vision("qwen2_5_vl", text_config("qwen2_5_vl_text"), hidden_size=1280),
+    "Gemma 4 26B": CHECKPOINTS["google/gemma-4-26B-A4B"] | {"vision_config": _GEMMA_4_TOWER},
+    "Llama 4": CHECKPOINTS["meta-llama/Llama-4-Scout-17B-16E"] | {"vision_config": _LLAMA_4_TOWER},
+    "Mistral 3": _with_vision("mistral3", text_config("mistral"), image_size=1540, patch_size=14),
+    "Qwen3-ASR": {
+        "model_type": "qwen3_asr",
+        "text_config": text_config("qwen3"),
+        "audio_config": {},
+    },
+}
 
 
 @functools.cache

@@ -32,8 +32,9 @@ _QWEN |= {"n_window_infer": 200}
 _AUDIO_TOKENS = {"audio_token": "<|audio_pad|>", "audio_bos_token": "<|audio_start|>"}
 _AUDIO_TOKENS |= {"audio_eos_token": "<|audio_end|>"}
 _CHAT = (
-    "{% for part in messages[0].content %}{{ part.text if part.type == 'text' else "
-    "'<|audio_start|><|audio_pad|><|audio_end|>' }}{% endfor %}"
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|audio_start|><|audio_pad|><|audio_end|>' }}"
+    "{% endfor %}{% endfor %}"
 )
 
 

@@ -16,6 +16,7 @@ from vllm_neuron.compat import media, versions
 from vllm_neuron.compat.failures import BadRequest
 from vllm_neuron.engine.admission import why_no_media
 from vllm_neuron.engine.media import images, limits, videos
+from vllm_neuron.engine.media.measured import Undecoded
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.text_config import OTHER_PARTS, SECTIONS
 from vllm_neuron.patches import arguments, speech
@@ -164,7 +165,13 @@ def _limit_media() -> None:
 
     for owner, name in media.prompt_processors():
         around(owner, name)(admit)
+    from vllm.multimodal.parse import MultiModalDataParser
     from vllm.v1.engine.input_processor import InputProcessor
+
+    @around(MultiModalDataParser, "_get_video_with_metadata")
+    def count_undecoded(original: Any, parser: Any, video: Any) -> Any:
+        """vLLM 0.16 parses a prompt's media to count them, before we have admitted them."""
+        return (video, {}) if isinstance(video, Undecoded) else original(parser, video)
 
     @around(InputProcessor, "__init__")
     def load_at_start(original: Any, inputs: Any, *args: Any, **kwargs: Any) -> None:

@@ -19,7 +19,7 @@ from vllm_neuron.towers.attention import attended, by_head
 from vllm_neuron.towers.base import Fields, GraphInputs, Inputs, Tower, waves
 
 _FEATURES = "input_audio_features"  # vLLM's name. It has cut the processor's padding off.
-_BUCKETS = [1, 4]
+_BUCKETS = [1, 3]
 _STRIDE = 8  # Three convolutions each halve a chunk's frames.
 # Qwen's first checkpoints have these names.
 _RENAMED = {
@@ -74,7 +74,8 @@ class Qwen3ASR(Tower):
 
     def forward(self, model: Any, features: Tensor, windows: Tensor) -> Tensor:
         tower, heads = model.audio_tower, self._tower.encoder_attention_heads
-        states = features.to(model.dtype).unflatten(1, (-1, 1, self._chunk)).permute(1, 2, 0, 3)
+        chunks = features.unflatten(1, (-1, 1, self._chunk)).permute(1, 2, 0, 3)
+        states = chunks.to(tower.conv2d1.weight.dtype)
         for convolution in tower.conv2d1, tower.conv2d2, tower.conv2d3:
             states = functional.gelu(convolution(states))
         states = tower.conv_out(states.permute(0, 3, 1, 2).flatten(2))

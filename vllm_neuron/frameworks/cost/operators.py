@@ -61,6 +61,8 @@ class OperatorCounter(TorchDispatchMode):
                 self.counts["streamed_bytes"] += self._weights[address].nbytes
             if operator in _FIRST_FACTOR:
                 self._count_product(*args[_FIRST_FACTOR[operator] :][:2])
+            elif operator is _aten.convolution:
+                self.counts["weight_flops"] += 2 * result.numel() * args[1][0].numel()
             elif addresses and all(each in self._weights for each in addresses):
                 self._weights[_address(result)] = result  # Such as 8-bit codes times their scales.
         return result

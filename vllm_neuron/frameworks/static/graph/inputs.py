@@ -75,8 +75,10 @@ class InputBuilder:
         elif self._spec.takes_vectors:
             vectors = input_embeds.inputs(rows, inputs.input_ids, self._embeddings, self.tower)
             inputs = inputs._replace(**vectors)
-        if self._spec.model.encoder_positions:  # Padding reads the spare row after the slots'.
-            slots = [row.slot for row in rows] + [self._spec.slots] * padding
+        if self._spec.model.encoder_positions:
+            # The spare row holds whichever clip came last, so padding reads a running one's.
+            slots = [row.slot for row in rows] or [self._spec.slots]
+            slots += slots[:1] * (batch - len(slots))
             inputs = inputs._replace(encoder_rows=torch.tensor(slots, dtype=torch.int32))
         if self.sizes:
             settings = exact_sampler.settings(self.sizes, batch, enumerate(rows))
