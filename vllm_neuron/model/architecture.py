@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -51,10 +51,10 @@ def shared_meta_model(checkpoint: Checkpoint) -> Any:
 
     Making one takes a second for a large model, and sizing asks for it many times.
     """
-    return _cached_meta_model(json.dumps(asdict(checkpoint), default=str))
+    return _cached_meta_model(checkpoint.as_json())
 
 
-@functools.lru_cache(maxsize=2)  # A target and its draft.
+@functools.lru_cache(maxsize=4)  # A target, its draft, and a small copy of each.
 def _cached_meta_model(fields: str) -> Any:
     return meta_model(Checkpoint(**json.loads(fields)))
 
@@ -97,7 +97,7 @@ def has_attention_registry(model: Any) -> bool:
     Only then can we supply our own. An older model has a class for each attention implementation,
     and no other can be added.
     """
-    sources = {inspect.getmodule(type(module)) for module in model.modules()}
+    sources = map(inspect.getmodule, set(map(type, model.modules())))
     return any(hasattr(each, "ALL_ATTENTION_FUNCTIONS") for each in sources)
 
 
@@ -111,7 +111,10 @@ def name_of(module: Any, model: Any) -> str:
 
 
 def is_recurrent(checkpoint: Checkpoint) -> bool:
-    return checkpoint.task.generates and has_recurrent_layers(shared_meta_model(checkpoint))
+    return checkpoint.task.generates and _is_recurrent(shared_meta_model(checkpoint))
+
+
+_is_recurrent = functools.lru_cache(maxsize=2)(has_recurrent_layers)  # Sizing asks often.
 
 
 def attends_itself(model: Any) -> bool:

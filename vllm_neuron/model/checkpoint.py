@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -62,6 +63,10 @@ class Checkpoint:
         """How many of an encoder's vectors the decoder attends to, or 0 if it stands alone."""
         is_whisper = self.config.get("model_type") == "whisper"
         return int(self.config.get("max_source_positions", 1500)) if is_whisper else 0
+
+    def as_json(self) -> str:
+        """Returns its fields as one text, by which caches know it. ``asdict`` is far slower."""
+        return json.dumps(vars(self), default=str)
 
     def own_code(self) -> list[Path]:
         """The Python files that the checkpoint brings, if transformers may run them."""

@@ -10,7 +10,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -63,12 +63,12 @@ _made: dict[tuple[str, int, int], Miniature] = {}
 def of(checkpoint: Checkpoint, max_len: int, stages: int = 0) -> Miniature:
     """Sizing tries many lengths, and those that pass the same limits share one copy."""
     if max_len > _LONGER_THAN_ANY_PROMPT:
-        limits = _possible_limits(json.dumps(asdict(checkpoint), default=str))
+        limits = _possible_limits(checkpoint.as_json())
         max_len = min((each for each in limits if each >= max_len), default=sys.maxsize)
     fewest_layers = max(min(stages, MOST_STAGES), 2)
 
     def key(model: Checkpoint, length: int) -> tuple[str, int, int]:
-        return json.dumps(asdict(model), default=str), length, fewest_layers
+        return model.as_json(), length, fewest_layers
 
     if not (made := _made.get(asked := key(checkpoint, max_len))):
         made = _made[asked] = _make(checkpoint, max_len, fewest_layers)

@@ -11,6 +11,34 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _SELECTS = torch.ops.aten.index, torch.ops.aten.index_select
+_MOST_RESULTS = 50_000
+_results: dict[Any, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+
+
+def on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator, or makes a tensor like the one that it gave before for such arguments.
+
+    PyTorch works out most shapes on the meta device in Python, which is slow, and a model's layers
+    repeat the same few calls.
+    """
+    if any(each.alias_info for each in func._schema.returns):  # It returns a view, or writes.
+        return func(*args, **kwargs)
+    key = func, _described(args), _described(list(kwargs.items()))
+    if known := _results.get(key):
+        return torch.empty_strided(*known[:2], dtype=known[2], device=_META)
+    result = func(*args, **kwargs)
+    is_own = func is not torch.ops.aten._unsafe_view.default  # Its schema hides that it is a view.
+    if is_own and isinstance(result, Tensor) and result.is_meta and len(_results) < _MOST_RESULTS:
+        _results[key] = result.shape, result.stride(), result.dtype
+    return result
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return type(value), value  # 1, 1.0 and True are equal, but give results of different types.
 
 
 class WithoutWeights(TorchDispatchMode):
@@ -31,7 +59,7 @@ class WithoutWeights(TorchDispatchMode):
         if func._schema.is_mutable:
             return args[0]
         args, kwargs = tree_map_only(Tensor, lambda each: each.to(_META), (args, kwargs))
-        result = func(*args, **kwargs | ({"device": _META} if kwargs.get("device") else {}))
+        result = on_meta(func, args, kwargs | ({"device": _META} if kwargs.get("device") else {}))
         if not is_real or func.overloadpacket in _SELECTS:  # Some of the weights are weights too.
             return result
         return tree_map_only(Tensor, lambda each: torch.zeros(each.shape, dtype=each.dtype), result)

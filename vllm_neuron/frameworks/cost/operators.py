@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from vllm_neuron.model.without_weights import on_meta
+
 _aten = torch.ops.aten
 _GATHERS = _aten.index_select, _aten.embedding, _aten.index, _aten.gather
 _WRITES = {_aten.index_copy: 3, _aten.index_put: 2}  # With the place of the new values.
@@ -39,7 +41,7 @@ class OperatorCounter(TorchDispatchMode):
         self._unread = set(self._stored)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, operator = func(*args, **kwargs or {}), func.overloadpacket
+        result, operator = on_meta(func, args, kwargs or {}), func.overloadpacket
         if func.is_view or operator is _aten._unsafe_view or not isinstance(result, Tensor):
             return result
         addresses = [_address(each) for each in args if isinstance(each, Tensor)]

@@ -25,9 +25,8 @@ def prepare(model: Any, spec: GraphSpec) -> Any:
 
 def prepared_meta_model(spec: GraphSpec) -> Any:
     """Returns the prepared model on the meta device. It is shared, so callers keep its shapes."""
-    head = spec.draft_head and asdict(spec.draft_head)
-    fields = json.dumps([asdict(spec.model), head], default=str)
-    return _cached_meta_model(fields, spec.dtype, expert_method(spec))
+    head = spec.draft_head and json.dumps(asdict(spec.draft_head), default=str)
+    return _cached_meta_model(spec.model.as_json(), head, spec.dtype, expert_method(spec))
 
 
 def expert_method(spec: GraphSpec) -> Method | None:
@@ -49,9 +48,10 @@ def _prepare(model: Any, generates: bool, method: Method | None) -> Any:
 
 
 @functools.lru_cache(maxsize=4)
-def _cached_meta_model(fields: str, dtype: str, method: Method | None) -> Any:
-    target, head = json.loads(fields)
-    checkpoint = Checkpoint(**target)
+def _cached_meta_model(
+    target: str, draft_head: str | None, dtype: str, method: Method | None
+) -> Any:
+    checkpoint, head = Checkpoint(**json.loads(target)), json.loads(draft_head or "{}")
     model, kind = None, getattr(torch, dtype)
     if method and checkpoint.config["model_type"] in moe_weights.TYPES_UNDER_TRANSFORMERS_4:
         model = moe_weights.static_copy(shared_meta_model(checkpoint), kind, method)
