@@ -64,7 +64,9 @@ def sized(name: str, length: int, slots: int, **changes: Any) -> Spec:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         wanted = reading.read(folder, {}).with_sizes(length, slots)
         flags = wanted.flags | {"override_neuron_config": {}}
-        return sizing.sized(replace(wanted.spec, **{"tp": CORES} | changes), flags, [STATIC], True)
+        return sizing.sized(
+            replace(wanted.spec, **{"tp": CORES} | changes), flags, [STATIC], True
+        ).spec
 
 
 def calls(model: CostModel, steps: Sequence[Step]) -> Counter[Work]:

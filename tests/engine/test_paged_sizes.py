@@ -55,9 +55,13 @@ def wanted(config, tp, flags, **changes):
     return Spec("", Checkpoint("m", config), "bfloat16", *sizes, tp=tp, **changes)
 
 
-def sized(config, tp, flags=None, names=(STATIC,), **changes):
+def decided(config, tp, flags=None, names=(STATIC,), **changes):
     flags = {"override_neuron_config": {}} | (flags or {})
     return sizing.sized(wanted(config, tp, flags, **changes), flags, list(names), True)
+
+
+def sized(*args, **changes):
+    return decided(*args, **changes).spec
 
 
 def test_spare_blocks_fill_a_core_but_for_its_margin(monkeypatch):
@@ -84,8 +88,10 @@ def test_a_model_for_the_smallest_host_can_be_traced_there():
 
 
 def test_where_spare_blocks_stop():
+    eight = {"max_num_seqs": 8}
+
     def held(flags=None, **changes):
-        return int(paging.sequences_held(sized(LLAMA, 1, flags, **changes)))
+        return int(paging.sequences_held(sized(LLAMA, 1, eight | (flags or {}), **changes)))
 
     assert held(names=[NXDI]) == 16 < held()
     assert held(cpu=True) == 8
@@ -150,14 +156,18 @@ def test_the_users_block_size_stands(block, is_divided):
 
 
 @functools.cache
+def gemmas_decision():
+    return decided(GEMMA, 24, LONG, BOTH)
+
+
 def gemma():
-    return sized(GEMMA, 24, LONG, BOTH)
+    return gemmas_decision().spec
 
 
 def test_static_graphs_replace_a_slot_cache_that_holds_a_fraction():
     spec, flags = gemma(), LONG | {"override_neuron_config": {}}
     assert spec.framework == STATIC and spec.divides_cache and len(spec.paging.groups) == 6
-    said = reasons.explain(wanted(GEMMA, 24, LONG), spec, flags, BOTH, 32768)
+    said = reasons.explain(wanted(GEMMA, 24, LONG), gemmas_decision(), flags, BOTH, 32768)
     assert said["framework"] == f"because the model does not fit on {NXDI}"
     flags = {"max_model_len": 32768, "kv_cache_memory_bytes": GIB // 4}
     assert sized(GEMMA, 24, flags, [NXDI]).slots < 4
@@ -168,9 +178,9 @@ def test_nxdi_stays_unless_it_is_clearly_slower_or_the_overrides_are_its_own():
     assert sized(LLAMA, 8, {}, BOTH).framework == NXDI
     assert sized(LLAMA, 8, {"max_model_len": 8192, "max_num_seqs": 4}, BOTH).framework == NXDI
     flags = {"max_model_len": 32768, "max_num_seqs": 32, "override_neuron_config": {}}
-    spec = sized(LLAMA, 8, flags, BOTH)
-    said = reasons.explain(wanted(LLAMA, 8, flags), spec, flags, BOTH, 32768)
-    assert spec.framework == STATIC and f"times as fast as {NXDI}" in said["framework"]
+    decision = decided(LLAMA, 8, flags, BOTH)
+    said = reasons.explain(wanted(LLAMA, 8, flags), decision, flags, BOTH, 32768)
+    assert decision.spec.framework == STATIC and f"times as fast as {NXDI}" in said["framework"]
     aws_plugin.translate({"tp_degree": 8}, flags)
     assert sized(LLAMA, 8, flags, BOTH).framework == NXDI
 

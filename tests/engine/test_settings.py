@@ -41,10 +41,10 @@ def test_we_win_over_the_in_tree_backend():
     assert type(current_platform).__module__ == "vllm_neuron.platform"
 
 
-def test_defaults_are_cut_with_a_log_line(described, log):
+def test_cpu_mode_serves_the_models_own_length(described, log):
     config = configure(described(max_position_embeddings=131072))
-    assert (config.model_config.max_model_len, config.scheduler_config.max_num_seqs) == (4096, 8)
-    assert "max_model_len=4096 (the model takes 131072) and max_num_seqs=8" in log.text
+    assert (config.model_config.max_model_len, config.scheduler_config.max_num_seqs) == (131072, 8)
+    assert "max_model_len=131072 and max_num_seqs=8" in log.text
     assert config.cache_config.enable_prefix_caching == (not sdk.IS_V0)
 
 
@@ -59,7 +59,7 @@ def test_defaults_shrink_to_what_fits(described):
     assert slots.max_len == 1024
     if sdk.FRAMEWORK == NXDI:  # The sequences share a paged cache, so they need not all fit.
         paged = spec_of(configure(model, "neuron", enable_prefix_caching=True, **arguments))
-        assert paged.max_len == 4096 and paged.num_blocks * paged.block_size < 64 * 4096
+        assert paged.max_len == 8192 and paged.num_blocks * paged.block_size < 64 * 4096
 
 
 def test_what_cannot_fit_is_refused_with_sizes_that_do(described):

@@ -76,8 +76,8 @@ def test_every_listed_architecture_can_be_sized_for_a_device(model_type):
     model = Checkpoint(model_type, json.loads(config.to_json_string()))
     spec = Spec(STATIC, model, "bfloat16", 1024, 8)
     for is_paged in False, True:
-        sized = sizing.sized(spec, within(14), [STATIC], is_paged)
-        assert sizes(sized) == (1024, 8) and bool(sized.paging) == is_paged
+        sized = sizing.sized(spec, within(14), [STATIC], is_paged).spec
+        assert sizes(sized) == (1024, 32) and bool(sized.paging) == is_paged
         assert Footprint.of(sized).cache > 0
 
 

@@ -9,7 +9,7 @@ from tests.support import sdk
 from tests.support.engines import variables
 from tests.support.models import prompt
 from vllm_neuron.integrations.lighteval.engine import Engine
-from vllm_neuron.settings import cache
+from vllm_neuron.settings import paging
 
 pytestmark = pytest.mark.skipif(sdk.VLLM not in ("0.16.0", "0.35.0"), reason="not a tested pair")
 
@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(sdk.VLLM not in ("0.16.0", "0.35.0"), reason="no
 def test_no_cut_or_failed_sample_is_returned(llama, monkeypatch):
     for name, value in variables("cpu").items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(cache, "DEFAULT_MAX_LEN", 64)  # The model's own limit is 1,024.
+    monkeypatch.setattr(paging, "USUAL_LENGTH", 64)  # The model's own limit is 1,024.
+    monkeypatch.setenv("NEURON_TOKEN_GEN_BUCKETS", "32")  # The length then stays the usual one.
     config = SimpleNamespace(model_fields_set=set(), max_model_length=None, data_parallel_size=1)
     engine = Engine(config, {"model": llama.path, "revision": None})
     assert engine.max_length == 63

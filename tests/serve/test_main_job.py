@@ -24,4 +24,4 @@ def test_smollm2(where, tmp_path):
         )
         assert "Rome" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         assert completion.choices[0].text.startswith(" Paris")
-        assert "building for max_model_len=4096 (the model takes 8192)" in server.log
+        assert "Sized for max_model_len=8192" in server.log

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+from contextlib import suppress
 from typing import Any
 
 from packaging.version import Version
@@ -25,6 +26,16 @@ def require_supported() -> None:
 def argument_parser() -> Any:
     module = importlib.import_module("vllm.utils" if IS_V0 else "vllm.utils.argparse_utils")
     return module.FlexibleArgumentParser
+
+
+def error_class() -> Any:
+    """Returns the class that holds the ``message`` of a server's error."""
+    if IS_V0:
+        return importlib.import_module("vllm.entrypoints.openai.protocol").ErrorResponse
+    for package in "serve.engine", "openai.engine":
+        with suppress(ImportError, AttributeError):
+            return importlib.import_module(f"vllm.entrypoints.{package}.protocol").ErrorInfo
+    return importlib.import_module("vllm.entrypoints.openai.protocol").ErrorInfo
 
 
 def replica_index(parallel: Any) -> int:

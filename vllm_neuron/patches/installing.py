@@ -10,6 +10,7 @@ from vllm_neuron.patches import (
     api_key,
     arguments,
     both_engines,
+    lengths,
     media,
     model_config,
     ports,
@@ -23,6 +24,7 @@ def install() -> None:
     refusals.install()
     both_engines.install()
     arguments.install()
+    lengths.install()
     model_config.install()
     media.install()
     api_key.install()

@@ -16,10 +16,6 @@ from vllm_neuron.settings.flag_names import flag_of
 
 logger = logging.getLogger(__name__)
 
-# These defaults are small, because every decode computes all slots, and a greater length means more
-# graphs to compile.
-DEFAULT_SLOTS = 8
-DEFAULT_MAX_LEN = 4096
 # A pooling model's slots cost nothing, and more prompts in a step make for less padding.
 _POOLING_SLOTS = 64
 
@@ -32,10 +28,28 @@ def size(
     Sizes that the user did not set are reduced until they fit, and after them the number of graphs,
     unless ``keeps_graphs`` is set. DoesNotFitError is raised if the model still does not fit.
     """
+    spec = with_default_slots(spec, user_args)
+    return _best_that_fits(forms(spec, user_args, paged_by_default), user_args, keeps_graphs)
+
+
+def forms(spec: Spec, user_args: Mapping[str, Any], paged_by_default: bool) -> list[Spec]:
+    """Returns the Spec with a slot cache, or with a copied paged one and perhaps a divided one."""
     is_paged = _is_paged(spec, user_args, paged_by_default)
-    spec = with_default_slots(replace(spec, paging=None, divides_cache=False), user_args)
-    forms = paging.forms(spec, user_args) if is_paged else [spec]
-    return _best_that_fits(forms, user_args, keeps_graphs)
+    spec = replace(spec, paging=None, divides_cache=False)
+    return paging.forms(spec, user_args) if is_paged else [spec]
+
+
+def fitting(candidates: list[Spec], user_args: Mapping[str, Any]) -> list[Spec]:
+    """Returns those of the :func:`forms` that fit as they are, each with its blocks."""
+    attempts = (_Attempt(each, user_args, may_shrink=False) for each in candidates)
+    return [each.spec for each in attempts if each.fits]
+
+
+def best(sized: list[Spec], user_args: Mapping[str, Any]) -> Spec:
+    """Chooses among the :func:`forms` that fit."""
+    chosen = sized[len(sized) > 1 and comparing.divides_better(sized[1], sized[0])]
+    _log_size_limits(chosen, user_args)
+    return chosen
 
 
 def resize(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
@@ -44,7 +58,6 @@ def resize(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
 
 
 def _best_that_fits(forms: list[Spec], user_args: Mapping[str, Any], keeps_graphs: bool) -> Spec:
-    """``forms`` are one Spec with a copied cache, and perhaps after it with a divided one."""
     attempts = [_Attempt(each, user_args) for each in forms]
     fitting = [each.spec for each in attempts if each.fits]
     if not fitting:
@@ -58,23 +71,20 @@ def _best_that_fits(forms: list[Spec], user_args: Mapping[str, Any], keeps_graph
             "the usual graphs it would not fit. %s",
             attempts[-1].refusal(),
         )
-    is_divided = len(fitting) > 1 and comparing.divides_better(fitting[1], fitting[0])
-    sized = fitting[is_divided]
-    _log_size_limits(sized, user_args)
-    return sized
+    return best(fitting, user_args)
 
 
 class _Attempt:
     """Finds the largest sizes that fit with one kind of cache, or else the smallest ones."""
 
-    def __init__(self, form: Spec, user_args: Mapping[str, Any]) -> None:
+    def __init__(self, form: Spec, user_args: Mapping[str, Any], may_shrink: bool = True) -> None:
         self._user_args = user_args
         self.memory = memory = memory_budget.for_flags(form, user_args)
         if not form.paging:
-            self.spec = _shrink(form, user_args, memory.fits)
+            self.spec = _shrink(form, user_args, memory.fits) if may_shrink else form
             _refuse_other_blocks(self.spec, user_args)
         else:
-            if "num_gpu_blocks_override" not in user_args:
+            if may_shrink and "num_gpu_blocks_override" not in user_args:
                 form = _shrink(form, user_args, self._has_room)
             self.spec = paging.filled(self._with_least_cache(form), user_args, memory)
         self.fits = memory.fits(self.spec)
@@ -139,7 +149,7 @@ def _log_size_limits(spec: Spec, user_args: Mapping[str, Any]) -> None:
             spec.model.config["model_type"], fewest, spec.slots, fewest,
         )  # fmt: skip
     we_chose_blocks = spec.paging and "num_gpu_blocks_override" not in user_args
-    if we_chose_blocks and spec.num_blocks < paging.blocks_for(spec.slots, spec, user_args):
+    if we_chose_blocks and spec.num_blocks < paging.wanted_blocks(spec, user_args):
         logger.info(
             "Only %d cache blocks fit, so long sequences may be preempted.", spec.num_blocks
         )

@@ -178,6 +178,8 @@ class FallbackChain:
             longest = max(plainer.prefill_buckets or [0])
             cost = COSTS[step].format(spec=plainer, longest_prefill=longest)
             return plainer, Fallback(step, cost, failure.cause)
+        if spec.max_len > paging.USUAL_LENGTH:
+            obstacles.append(f"A --max-model-len below {spec.max_len} makes smaller graphs.")
         raise NoFallbackError(" ".join(obstacles))
 
     def repeat(self, spec: Spec, taken: list[Fallback], built: Mapping[str, Any]) -> Spec:

@@ -124,11 +124,7 @@ class MemoryBudget:
         if needed.total <= budget:
             remedies.append("a larger --kv-cache-memory-bytes")
         else:
-            remedies.append(
-                "a smaller model or dtype"
-                if spec.cpu
-                else "a larger --tensor-parallel-size or --pipeline-parallel-size"
-            )
+            remedies.append("a smaller model or dtype" if spec.cpu else "more cores")
         where = "of host memory" if spec.cpu else f"on each of {spec.tp} NeuronCores"
         adapters = f"{gib(needed.adapters)} of LoRA adapters, " if needed.adapters else ""
         beside = f" beside about {gib(needed.graphs)} of graphs" if budget < self._budget else ""

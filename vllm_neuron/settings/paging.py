@@ -13,8 +13,10 @@ from typing import Any
 
 from vllm_neuron import frameworks
 from vllm_neuron.builds.compiling import HOST_COPIES_OF_CACHE
-from vllm_neuron.device.spec import Paging, Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, Paging, Spec
 from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.frameworks.memory.footprint import Footprint
+from vllm_neuron.frameworks.memory.loaded_graphs import LOAD_LIMIT
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.machine.instances import INSTANCES
@@ -22,6 +24,8 @@ from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.settings import cache_groups, memory_budget, prebuilt
 from vllm_neuron.settings.memory_budget import MemoryBudget
 
+# Sizing starts from these, unless flags say otherwise. growing.py then raises them.
+USUAL_LENGTH, USUAL_SLOTS = 4096, 8
 DEFAULT_BLOCK = 32
 _DEFAULT_CHUNK = 512
 HOST_SHARE = 0.8  # The weights may take this share of a host's memory while they load.
@@ -43,6 +47,36 @@ def blocks_for(sequences: int, spec: Spec, user_args: Mapping[str, Any]) -> int:
     """Returns how many blocks are needed for this many sequences of full length."""
     first, further = _blocks_of_sequences(spec, user_args)
     return with_reserve(first + (sequences - 1) * further)
+
+
+def wanted_blocks(spec: Spec, user_args: Mapping[str, Any]) -> int:
+    """Returns the running sequences' blocks. Sizes that we raised are seldom all used at once."""
+    whole = spec.slots if "max_num_seqs" in user_args else min(spec.slots, USUAL_SLOTS)
+    return _with_usual_ones(whole if "max_model_len" in user_args else 1, spec, user_args)
+
+
+def _with_usual_ones(whole: int, spec: Spec, user_args: Mapping[str, Any]) -> int:
+    """Returns the blocks for ``whole`` full sequences, and a usual one in each other slot."""
+    first, further = _blocks_of_sequences(spec, user_args)
+    usual = min(further, cache_groups.resting_blocks(spec, USUAL_LENGTH + spec.lookahead))
+    return with_reserve(first + (whole - 1) * further + (spec.slots - whole) * usual)
+
+
+def is_safe(spec: Spec, user_args: Mapping[str, Any], holds_batch: bool) -> bool:
+    """Whether the cache that the sizes call for keeps the margin for the graphs, and can be traced.
+
+    With ``holds_batch`` that is a usual sequence in each slot. Otherwise it is the cache of
+    :func:`with_room`, beside as few graphs as a fallback could load.
+    """
+    if spec.paging:
+        blocks = _with_usual_ones(1, spec, user_args)
+        least = with_blocks(spec, blocks) if holds_batch else with_room(spec, user_args)
+        if least.num_blocks > spec.num_blocks:
+            return False
+        spec = least
+    held = Footprint.of(spec if holds_batch else spec.after(FEW_BUCKETS))
+    keeps_margin = held.with_graphs + memory_budget.margin(spec, held) <= LOAD_LIMIT
+    return spec.cpu or (keeps_margin and held.cache <= _traceable(spec, held)[1])
 
 
 def with_reserve(usable: int) -> int:
@@ -129,7 +163,7 @@ def filled(spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget) -> Sp
     A recurrent model gets its snapshots first.
     """
     spec = _with_snapshots(spec, user_args, memory)
-    fewest, running = blocks_for(1, spec, user_args), blocks_for(spec.slots, spec, user_args)
+    fewest, running = blocks_for(1, spec, user_args), wanted_blocks(spec, user_args)
     if "num_gpu_blocks_override" not in user_args:
         if (most := memory.most_blocks(spec)) <= running:
             return with_blocks(spec, max(fewest, most))
@@ -145,11 +179,12 @@ def filled(spec: Spec, user_args: Mapping[str, Any], memory: MemoryBudget) -> Sp
 
 def why_this_size(spec: Spec, user_args: Mapping[str, Any]) -> str:
     """Says what decided the number of blocks that :func:`filled` chose."""
-    running = blocks_for(spec.slots, spec, user_args)
+    running = wanted_blocks(spec, user_args)
     if spec.num_blocks < running:
         return "all that fit, so long sequences may be preempted"
     blocks, bound = _with_prefixes(spec, user_args, memory_budget.for_flags(spec, user_args))
-    enough = "enough for every sequence at full length"
+    is_whole = running == blocks_for(spec.slots, spec, user_args)
+    enough = "enough for every sequence at " + ("full" if is_whole else "a usual") + " length"
     return f"{enough}, and for prefixes {bound}" if blocks > running else enough
 
 
@@ -182,7 +217,7 @@ def _with_prefixes(
     """Returns how many blocks to have if the spare ones keep prefixes, and what limits that."""
     if user_args.get("enable_prefix_caching") is False:
         return 0, ""
-    running = blocks_for(spec.slots, spec, user_args)
+    running = wanted_blocks(spec, user_args)
     bounds = {f"up to {_MOST_BLOCKS} blocks": _MOST_BLOCKS}
     if "kv_cache_memory_bytes" in user_args:
         bounds["up to --kv-cache-memory-bytes, if that fits"] = memory.most_blocks(spec)
@@ -196,11 +231,8 @@ def _with_prefixes(
         bounds["as many bytes again as the model's weights take"] = memory.most_blocks(
             spec, cache_bytes=held.cache + held.weights * spec.tp
         )
-        # Tracing gets half of a host. The rest is for vLLM's processes and the compiler.
-        name, host = _smallest_host(spec.tp, held.weights * spec.tp)
-        bounds[f"as many as the host of {name} can trace"] = memory.most_blocks(
-            spec, cache_bytes=(host // 2 - held.weights) // HOST_COPIES_OF_CACHE
-        )
+        name, most = _traceable(spec, held)
+        bounds[f"as many as the host of {name} can trace"] = memory.most_blocks(spec, most)
         # AWS's recipes have no spare blocks, so nobody has shown that many cost its graphs nothing.
         if spec.framework != STATIC:
             bounds["as many again"] = 2 * running
@@ -218,12 +250,16 @@ def _blocks_of_sequences(spec: Spec, user_args: Mapping[str, Any]) -> tuple[int,
     return peak, cache_groups.resting_blocks(spec, length)
 
 
-def _smallest_host(cores: int, weights: int) -> tuple[str, int]:
-    """Returns the name and the memory of the smallest instance on which the model could run."""
+def _traceable(spec: Spec, held: Footprint) -> tuple[str, int]:
+    """Returns the smallest instance that could run the model, and the cache that it can trace.
+
+    Tracing gets half of a host. The rest is for vLLM's processes and the compiler.
+    """
+    cores, weights = spec.tp, held.weights * spec.tp
     hosts = sorted((each.host_gib << 30, each.cores, name) for name, each in INSTANCES.items())
     able = (each for each in hosts if each[1] >= cores and HOST_SHARE * each[0] >= weights)
     size, _, name = next(able, hosts[-1])
-    return name, size
+    return name, (size // 2 - held.weights) // HOST_COPIES_OF_CACHE
 
 
 def _built(user_args: Mapping[str, Any]) -> prebuilt.BuiltCache | None:

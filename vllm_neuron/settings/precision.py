@@ -12,6 +12,7 @@ from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.frameworks.memory.footprint import Footprint, gib
 from vllm_neuron.model.architecture import experts_per_token
 from vllm_neuron.model.config import load_config
+from vllm_neuron.settings.sizing import Decision
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def may_narrow(spec: Spec) -> bool:
     return bool(spec.model.stored_format) and not spec.quantization
 
 
-def fitted(spec: Spec, size: Callable[[Spec], Spec]) -> Spec:
+def fitted(spec: Spec, size: Callable[[Spec], Decision]) -> Decision:
     """Returns ``size(spec)``, or that of a Spec with 8-bit weights if only those fit."""
     try:
         sized = size(spec)
@@ -33,14 +34,14 @@ def fitted(spec: Spec, size: Callable[[Spec], Spec]) -> Spec:
             logger.warning(
                 "Unpacked to %s, the weights do not fit. They are held as %s, which changes the "
                 "answers slightly. A larger --tensor-parallel-size would avoid that.",
-                spec.dtype, described(sized),
+                spec.dtype, described(sized.spec),
             )  # fmt: skip
-            _warn_of_experts(sized, "Raise --tensor-parallel-size")
+            _warn_of_experts(sized.spec, "Raise --tensor-parallel-size")
             return sized
         raise
     if spec.model.stored_format or spec.quantization:
-        logger.info("The weights are held as %s.", described(sized))
-    _warn_of_experts(sized, "If the model fits without --quantization, remove that flag")
+        logger.info("The weights are held as %s.", described(sized.spec))
+    _warn_of_experts(sized.spec, "If the model fits without --quantization, remove that flag")
     return sized
 
 

@@ -9,57 +9,62 @@ from typing import Any
 from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.settings import aws_plugin, cache, environment, framework, paging, prebuilt, sizing
+from vllm_neuron.settings import aws_plugin, cache, environment, framework, paging, prebuilt
+from vllm_neuron.settings.sizing import Decision
 
 # This key of additional_config carries the reasons to the worker's process.
 KEY = "neuron_reasons"
 
 
 def explain(
-    wanted: Spec, sized: Spec, user_args: Mapping[str, Any], names: list[str], longest: int
+    wanted: Spec, decision: Decision, user_args: Mapping[str, Any], names: list[str], longest: int
 ) -> dict[str, str]:
-    """Returns a phrase for each choice that turned the Spec ``wanted`` into ``sized``.
+    """Returns a phrase for each choice that turned the Spec ``wanted`` into the decision's.
 
     ``names`` are the frameworks that could be chosen, and ``longest`` is the model's own limit.
     """
-    is_prebuilt = prebuilt.framework() is not None
+    sized, is_prebuilt = decision.spec, prebuilt.framework() is not None
     chosen = "as in NEURON_COMPILED_ARTIFACTS" if is_prebuilt else "as you set"
     reasons = {
-        "framework": chosen if is_prebuilt else _framework(wanted, sized, user_args, names),
+        "framework": chosen if is_prebuilt else _framework(wanted, decision, user_args, names),
         "cores": chosen if "tensor_parallel_size" in user_args else "the default",
         "cache": _cache(sized, user_args, chosen),
     }
     if "max_model_len" in user_args:
         reasons["length"] = chosen
-    elif sized.max_len == longest:
-        reasons["length"] = "all that the model takes"
-    else:
-        why = "cut to fit in memory" if sized.max_len < wanted.max_len else "the default"
+    elif why := decision.why_not_longer:
         reasons["length"] = f"{why}; the model takes {longest}, and --max-model-len chooses"
+    else:
+        reasons["length"] = "all that the model takes"
     if "max_num_seqs" in user_args:
         reasons["sequences"] = chosen
     else:
         usual = cache.with_default_slots(replace(sized, slots=wanted.slots), user_args).slots
         why = "cut to fit in memory" if sized.slots < usual else "the default"
+        why = "as many as fit at a usual length" if sized.slots > usual else why
         reasons["sequences"] = f"{why}; --max-num-seqs chooses"
     return reasons
 
 
-def _framework(wanted: Spec, sized: Spec, user_args: Mapping[str, Any], names: list[str]) -> str:
+def _framework(
+    wanted: Spec, decision: Decision, user_args: Mapping[str, Any], names: list[str]
+) -> str:
+    sized = decision.spec
     if sized.cpu:
         return "because VLLM_NEURON_CPU_MODE is set"
     if environment.FRAMEWORK.get():
         return "because VLLM_NEURON_FRAMEWORK names it"
     if user_args.get("model_impl") == "transformers":
         return "because of --model-impl transformers"
+    if decision.why_static:
+        return f"because {decision.why_static}"
     wanted = replace(wanted, quantization=sized.quantization)
     objections = {
         name: framework.why_unsupported(replace(wanted, framework=name))
         for name in names[: names.index(sized.framework)]
     }
-    if able := [name for name, objection in objections.items() if not objection]:
-        passed_over = replace(wanted, framework=able[0])
-        return f"because {sizing.why_static(passed_over, user_args, not versions.IS_V0)}"
+    if not all(objections.values()):
+        return "because override_neuron_config has settings that only it takes"
     if objections:
         causes = (f"{name} cannot run this ({objection})" for name, objection in objections.items())
         return "because " + " and ".join(causes)

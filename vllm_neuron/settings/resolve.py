@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,12 +13,10 @@ import torch
 from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.errors import Refusals, UnsupportedError
-from vllm_neuron.model.checkpoint import Checkpoint
+from vllm_neuron.errors import DoesNotFitError, Refusals, UnsupportedError
 from vllm_neuron.model.weights import formats
 from vllm_neuron.settings import (
     aws_plugin,
-    cache,
     cache_groups,
     chip,
     environment,
@@ -48,6 +46,7 @@ logger = logging.getLogger(__name__)
 
 # These are keys of additional_config, which vLLM carries to the worker's process.
 SPEC_KEY = "neuron_spec"
+CUT_KEY = "neuron_cut"  # It says why the length is not the model's own, if we chose so.
 _USER_ARGS_KEY = "neuron_given"
 # The worker needs these engine arguments. They decide which fallbacks are allowed, and how the
 # scheduler is configured after one.
@@ -144,10 +143,8 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
         def share_cores(spec: Spec) -> list[str | int]:
             return chip.cores_by_replica(spec, config.parallel_config)
 
-        def size(spec: Spec) -> Spec:
-            return sizing.sized(spec, user_args, names, not versions.IS_V0, share_cores)
-
-        spec = precision.fitted(wanted, size)
+        decision = _sized(wanted, user_args, names, share_cores, longest)
+        spec = decision.spec
         lacks_logits = spec.task.generates and not frameworks.returns_logits(spec)
         if lacks_logits and any(refusals.attempt(generation.suppressed, config.model_config) or ()):
             refusals.add(
@@ -164,17 +161,38 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
             _USER_ARGS_KEY: {k: v for k, v in chosen.items() if k in _SENT_TO_WORKER},
             chip.CORES_KEY: share_cores(spec),
             nnsight.KEY: nnsight.is_starting.get(),
-            reasons.KEY: reasons.explain(wanted, spec, user_args, names, longest),
+            reasons.KEY: reasons.explain(wanted, decision, user_args, names, longest),
         }
         config.additional_config = {**(config.additional_config or {}), **ours}
         _apply(spec, config, user_args)
         refusals.attempt(offload.require_possible, spec, config)
-    if "max_model_len" not in user_args or "max_num_seqs" not in user_args:
-        logger.info(
-            "Graphs have static shapes: building for max_model_len=%d (the model takes %d) and "
-            "max_num_seqs=%d. Pass either flag to choose.",
-            spec.max_len, longest, spec.slots,
-        )  # fmt: skip
+    if why := decision.why_not_longer:
+        config.additional_config[CUT_KEY] = note = (
+            f"The model takes {longest} tokens, and this server {spec.max_len}, because {why}. "
+            "--max-model-len chooses the length."
+        )
+        logger.warning("%s", note)
+    logger.info("Sized for max_model_len=%d and max_num_seqs=%d.", spec.max_len, spec.slots)
+
+
+def _sized(
+    wanted: Spec,
+    user_args: Mapping[str, Any],
+    names: list[str],
+    check_cores: Callable[[Spec], object],
+    longest: int,
+) -> sizing.Decision:
+    def size(spec: Spec, *more: Any) -> sizing.Decision:
+        return precision.fitted(
+            spec, lambda each: sizing.sized(each, user_args, names, not versions.IS_V0, *more)
+        )
+
+    try:
+        return size(wanted, check_cores, longest)
+    except DoesNotFitError as error:
+        if wanted.cpu:
+            raise
+        raise DoesNotFitError(sizing.with_degree_that_fits(error, wanted, size)) from error
 
 
 def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> tuple[Spec, int]:
@@ -191,16 +209,16 @@ def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> 
         dtype = "float32"
     checkpoint = pooling.served(describe_target(model), model)
     checkpoint = replace(checkpoint, is_random=user_args.get("load_format") == "dummy")
-    max_len = longest = pooling.longest(checkpoint, model.max_model_len)
-    if "max_model_len" not in user_args:
-        max_len = min(longest, _default_len(checkpoint, model))
-    default_slots = max(cache.DEFAULT_SLOTS, user_args.get("max_num_active_seqs", 0))
+    longest = pooling.longest(checkpoint, model.max_model_len)
+    if "max_model_len" not in user_args and not checkpoint.task.generates:
+        longest = min(longest, sentence_modules.longest_text(model) or longest)
+    max_len, slots = sizing.first_sizes(user_args, longest)
     spec = Spec(
         framework="",
         model=checkpoint,
         dtype=dtype,
         max_len=max_len,
-        slots=user_args.get("max_num_seqs", default_slots),
+        slots=slots,
         tp=user_args.get("tensor_parallel_size", config.parallel_config.tensor_parallel_size),
         cpu=cpu,
         sampling=refusals.attempt(features.sampling_mode, overrides) or "exact",
@@ -230,13 +248,6 @@ def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> 
     if stored := spec.model.stored_format:
         logger.info("The weights are stored as %s, and are unpacked to %s.", stored["name"], dtype)
     return spec, longest
-
-
-def _default_len(checkpoint: Checkpoint, model_config: Any) -> int:
-    """Returns the longest sequence to build for, if the model takes as much and no flag says."""
-    buckets = (environment.PREFILL_BUCKETS.get() or []) + (environment.DECODE_BUCKETS.get() or [])
-    saved = None if checkpoint.task.generates else sentence_modules.longest_text(model_config)
-    return max([min(cache.DEFAULT_MAX_LEN, saved or cache.DEFAULT_MAX_LEN), *buckets])
 
 
 def _apply(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> None:

@@ -176,4 +176,6 @@ class Sizer:
 def _as_the_engine(spec: Spec, wanted: Wanted) -> Spec:
     named = environment.FRAMEWORK.get()
     user_args: dict[str, Any] = wanted.flags | {"override_neuron_config": {}}
-    return sizing.sized(spec, user_args, [named] if named else _IN_MAIN_SDK, not versions.IS_V0)
+    return sizing.sized(
+        spec, user_args, [named] if named else _IN_MAIN_SDK, not versions.IS_V0
+    ).spec

@@ -17,7 +17,7 @@ from vllm_neuron.model import rope
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.config import load_config
 from vllm_neuron.model.weights import formats
-from vllm_neuron.settings import cache, environment, features, media, pooling, speculation
+from vllm_neuron.settings import environment, features, media, paging, pooling, speculation
 from vllm_neuron.settings.checkpoint import has_file, read_checkpoint
 from vllm_neuron.towers.registry import why_no_tower
 
@@ -55,7 +55,7 @@ def read(model: str, user_args: dict[str, Any]) -> Wanted:
         raise ValueError(f"--dtype {dtype} is unknown. Choose among {', '.join(_DTYPES)}.")
     if flags.get("quantization", "neuron_quant") != "neuron_quant":
         formats.require_named(checkpoint, flags.pop("quantization"))
-    longest, default = _longest(checkpoint), cache.DEFAULT_MAX_LEN
+    longest, default = _longest(checkpoint), paging.USUAL_LENGTH
     length = flags.get("max_model_len", min(longest or default, default))
     may_exceed = os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
     if longest and length > longest and not may_exceed:
@@ -73,7 +73,7 @@ def read(model: str, user_args: dict[str, Any]) -> Wanted:
         model=checkpoint,
         dtype=dtype,
         max_len=length,
-        slots=flags.get("max_num_seqs", cache.DEFAULT_SLOTS),
+        slots=flags.get("max_num_seqs", paging.USUAL_SLOTS),
         sampling=features.sampling_mode({}),
         prefill_buckets=environment.PREFILL_BUCKETS.get(),
         decode_buckets=environment.DECODE_BUCKETS.get(),

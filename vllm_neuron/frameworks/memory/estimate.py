@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.frameworks.memory.loaded_graphs import Layers
+from vllm_neuron.frameworks.memory.loaded_graphs import CacheRead, Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
-from vllm_neuron.model.architecture import itemsize
+from vllm_neuron.model.architecture import ModelDims, is_recurrent, itemsize
 
 
 class MemoryEstimate(ABC):
@@ -40,6 +41,16 @@ class MemoryEstimate(ABC):
     def graphs(self, part: GraphSpec) -> list[Bucket]:
         """Returns the graphs that are loaded for this model."""
         return []
+
+    def instructions(self, graph: Bucket, part: GraphSpec) -> int:
+        """Without ``layers.reads``, every layer is taken to attend to the whole context."""
+        layers = self.layers
+        if not (layers.reads or is_recurrent(part.model)):
+            shape = ModelDims.of(part.model)
+            read = CacheRead(shape.kv_heads_per_core(part.tp), shape.cached_width, 0, 1)
+            layers = replace(layers, reads=(read,) * (layers.dense + layers.with_experts))
+            graph = graph._replace(context_len=max(graph.context_len, graph.width))
+        return layers.instructions(graph)
 
     def scratchpad(self, graph: Bucket, part: GraphSpec) -> int:
         """Returns the bytes of scratchpad that one of those graphs needs."""

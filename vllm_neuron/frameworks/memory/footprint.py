@@ -83,6 +83,16 @@ class Estimator:
         )
 
 
+def most_instructions(spec: Spec) -> int:
+    """Returns the estimate for the largest graph whose size follows the length and the slots."""
+    framework, most = frameworks.get(spec.framework), 0
+    for model, part in (each for stage in spec.by_stage() for each in _models(stage)):
+        if not part.is_tower:
+            estimate = framework.memory_estimate(model, part)
+            most = max(most, *(estimate.instructions(each, part) for each in estimate.graphs(part)))
+    return most
+
+
 def _graph_bytes(estimated: list[tuple[MemoryEstimate, GraphSpec]]) -> int:
     """All the graphs on a core share one scratchpad, even those of different models."""
     code = scratchpad = 0

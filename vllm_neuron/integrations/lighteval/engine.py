@@ -15,7 +15,7 @@ from typing import Any
 from vllm_neuron import integrations
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import cores
-from vllm_neuron.settings import cache, chip, environment
+from vllm_neuron.settings import chip, environment, paging
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Engine:
         # limit.
         saved = read_checkpoint(arguments["model"], arguments["revision"]).config
         limit = saved.get("max_position_embeddings") or saved.get("n_positions")
-        if (length := config.max_model_length) is None and limit and limit <= cache.DEFAULT_MAX_LEN:
+        if (length := config.max_model_length) is None and limit and limit <= paging.USUAL_LENGTH:
             length = limit
         if length:
             arguments["max_model_len"] = length + 1
@@ -50,7 +50,9 @@ class Engine:
             built_length = self._start_replicas(config.data_parallel_size, arguments)
         self.max_length: int = built_length - 1
         # Whether the length is our own default, which a run on another backend would not have.
-        self._is_shortened = not (length or environment.MAX_MODEL_LEN.get())
+        self._is_shortened = not (
+            length or environment.MAX_MODEL_LEN.get() or built_length == limit
+        )
         model_config = SimpleNamespace(max_seq_len_to_capture=built_length)
         self.llm_engine = SimpleNamespace(model_config=model_config)
 
