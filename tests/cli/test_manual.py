@@ -57,6 +57,7 @@ ELSEWHERE = {
     "vllm-neuron lighteval": (
         "integrations/test_lighteval.py::test_two_replicas_of_two_cores_from_a_yaml_file"
     ),
+    "curl localhost:8000/v1/audio": "serve/test_speech.py::test_formats",
     "curl localhost:8000/rerank": "engine/test_pooling.py::test_the_routes_of_a_cross_encoder",
 }
 CANNOT_RUN = {
