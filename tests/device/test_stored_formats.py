@@ -32,7 +32,7 @@ from vllm_neuron.device.spec import Spec, Speculation
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.frameworks.validation import audit
-from vllm_neuron.model.weights import loader, quantized_layers
+from vllm_neuron.model.weights import formats, loader, quantized_layers
 from vllm_neuron.model.weights.decoder_weights import lazy_tensors
 from vllm_neuron.settings.checkpoint import read_checkpoint
 
@@ -133,7 +133,8 @@ def test_a_format_conforms_on_static_graphs(llama, tmp_path, name, cores):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "name"), [("mixtral", "gptq-desc-act"), ("qwen3_moe", "fp8-block")]
+    ("model_type", "name"),
+    [("mixtral", "gptq-desc-act"), ("qwen3_moe", "fp8-block"), ("olmoe", "auto-round-gptq")],
 )
 def test_experts_that_are_quantized_one_by_one(models, tmp_path, model_type, name):
     assert_same_logits(quantized(tiny(models, model_type), name, tmp_path / name))
@@ -244,6 +245,14 @@ def test_a_layer_that_does_not_fit_its_format_is_refused(llama, tmp_path, fault)
             audit_on(checkpoint, [framework])
 
 
+def test_the_flag_may_name_auto_round_as_any_vllm_spells_it(llama, tmp_path):
+    checkpoint = quantized(llama, "auto-round-gptq", tmp_path / "model").checkpoint
+    for flag in "inc", "auto-round", "auto_round", "gptq_marlin":
+        formats.require_named(checkpoint, flag)
+    with pytest.raises(UnsupportedError, match="stored as AutoRound's auto_round:auto_gptq"):
+        formats.require_named(checkpoint, "awq")
+
+
 def test_8_bit_tensors_that_nothing_declares_are_never_cast(llama, tmp_path):
     folder = rewritten(llama, tmp_path / "bare", quantize(tensors_of(llama.path), "fp8-tensor")[0])
     with pytest.raises(UnsupportedError, match=r"stored as float8_e4m3fn .* declares"):
@@ -262,6 +271,14 @@ def test_8_bit_tensors_that_nothing_declares_are_never_cast(llama, tmp_path):
         ("ct-w4", {"format": "marlin-24"}, "marlin-24 format"),
         ("ct-w4", {"transform_config": {"config_groups": {}}}, "with a transform_config"),
         ("ct-w4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ("auto-round", {"packing_format": "auto_round:mlx"}, "AutoRound's auto_round:mlx format"),
+        ("auto-round", {"extra_config": {"lm_head": {"bits": 3}}}, "with 3-bit int layers"),
+        ("auto-round", {"data_type": "mx_int"}, "with 4-bit mx_int layers"),
+        ("auto-round", {"act_bits": 8}, "with quantized activations"),
+        ("auto-round", {"group_size": 48}, "groups of both 32 and 48"),
+        ("auto-round", {"rotation_config": {"block_size": 32}}, "with a rotation_config"),
+        ("auto-round", {"packing_format": None, "backend": "auto_round:exllamav2"}, "exllamav2"),
+        ("auto-round-awq", {"bits": 8}, "auto_awq format with 8-bit int layers"),
         ("fp8-block", {"weight_block_size": 128}, "malformed"),
     ],
 )

@@ -148,6 +148,35 @@ def _gptq(layout="gptq", bits=4, group_size=32, desc_act=False):
     return pack, described | settings | {"sym": False}
 
 
+def _auto_round(packing, pack, **settings):
+    described = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    return pack, described | {"bits": 4, "group_size": 32, "sym": False} | settings
+
+
+def auto_round_mixed(weight, zero_offset):
+    """The inputs of down_proj end in a part of a group, and attention's k and v stay in floats."""
+    if len(weight) == 32:
+        return {"weight": weight}, weight
+    own = {"bits": 8, "group_size": 64} if weight.shape[1] == 96 else {}
+    parts, exact = by_input(weight, "gptq", zero_offset=zero_offset, **own)
+    return {role: parts[role] for role in ("qweight", "qzeros", "scales")}, exact
+
+
+def mxfp8(weight):
+    exponents = torch.randint(118, 122, (len(weight), weight.shape[1] // 32), dtype=torch.uint8)
+    spread = (2.0 ** (exponents.int() - 127)).repeat_interleave(32, 1)
+    codes = (weight / spread).clamp(-448, 448).to(FP8)
+    return {"weight": codes, "weight_scale": exponents}, codes.float() * spread
+
+
+_MIXED = {
+    "block_name_to_quantize": "model.layers",
+    "extra_config": {
+        ".*down_proj": {"bits": 8, "group_size": 64},
+        ".*[kv]_proj": {"bits": 16, "data_type": "float"},
+        "lm_head": {"bits": 4, "group_size": 32, "act_bits": 16, "super_bits": None},
+    },
+}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "static"}
 _FLOAT8, _INT4 = {"type": "float", "num_bits": 8}, {"type": "int", "num_bits": 4}
 _GROUPS = {"strategy": "group", "group_size": 32}
@@ -197,6 +226,15 @@ FORMATS = {
     "gptq-v2": _gptq("gptq_v2", group_size=64),
     "gptq-8": _gptq(bits=8, group_size=-1),
     "gptq-2": _gptq(bits=2),
+    "auto-round": _auto_round("auto_round", partial(auto_round_mixed, zero_offset=0), **_MIXED),
+    "auto-round-gptq": _auto_round(
+        "auto_round:auto_gptq", partial(auto_round_mixed, zero_offset=1), **_MIXED
+    ),
+    "auto-round-awq": _auto_round("auto_round:auto_awq", partial(by_input, method="awq")),
+    "auto-round-fp8": _auto_round(
+        None, partial(fp8, block=BLOCK), bits=8, data_type="fp", group_size=BLOCK
+    ),
+    "auto-round-mxfp8": _auto_round("auto_round:llm_compressor", mxfp8, bits=8, data_type="mx_fp"),
 }
 
 

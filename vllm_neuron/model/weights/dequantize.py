@@ -91,6 +91,8 @@ class Bytes(Packing):
         _require(is_int8 or is_fp8, f"its codes are {self._codes.dtype}")
         # DeepSeek's weight_scale_inv multiplies too, despite its name.
         scales = parts["weight_scale" if "weight_scale" in parts else "weight_scale_inv"]
+        if scales.dtype == torch.uint8 and stored.method == "auto-round":  # This is MXFP8.
+            scales = _powers_of_two(scales)
         _require(scales.is_floating_point(), f"its scales are {scales.dtype}")
         layout = self.shape, stored.tiles, parts.get("weight_g_idx")
         self._scales, zeros = _Tiles(scales, *layout), parts.get("weight_zero_point")
@@ -155,7 +157,7 @@ class Nvfp4(Packing):
 
 
 class Mxfp4(Packing):
-    """4-bit floats, with a power of two for each 32, whose exponent is stored plus 127."""
+    """4-bit floats, with a power of two for each 32."""
 
     def __init__(self, parts: Parts, stored: StoredFormat) -> None:
         self._codes = _matrix({"codes": parts["weight_packed"].flatten(1)}, "codes", torch.uint8)
@@ -166,7 +168,7 @@ class Mxfp4(Packing):
 
     def rows(self, start: int, stop: int) -> Tensor:
         values = _fp4(self._codes[start:stop])
-        scales = torch.exp2(self._exponents[start:stop].float() - 127)
+        scales = _powers_of_two(self._exponents[start:stop])
         values.view(stop - start, -1, 32).mul_(scales[..., None])
         return values
 
@@ -238,6 +240,11 @@ def _fp4(codes: Tensor) -> Tensor:
     values = torch.tensor([*_FP4, *(-each for each in _FP4)])
     of_byte = torch.cartesian_prod(values, values).flip(1)
     return torch.nn.functional.embedding(codes.int(), of_byte).flatten(1)
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    """The MX formats store each scale as its exponent plus 127."""
+    return torch.exp2(exponents.float() - 127)
 
 
 def _matrix(parts: Parts, name: str, dtype: torch.dtype | None = None) -> Tensor:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from vllm_neuron.errors import UnsupportedError
@@ -17,6 +19,7 @@ FLAG_VALUES = {
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), ("modelopt",)),
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), ("compressed-tensors",)),
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4"), ("mxfp4",)),
+    **dict.fromkeys(("inc", "auto-round", "auto_round"), ("awq", "gptq", "auto-round")),
     "moe_wna16": ("awq", "gptq"),
     "fp8": ("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"),
     "fbgemm_fp8": ("fbgemm_fp8",),
@@ -31,12 +34,24 @@ _COMPRESSED_BITS = {
     "nvfp4-pack-quantized": (4,),
     "mxfp4-pack-quantized": (4,),
 }
+# Each packing of AutoRound that we read, with the method whose tensors it has, and a pattern for
+# the data types and widths that a layer may have.
+_INTEGERS = r"int(_a?sym|\d)?"
+_AUTO_ROUND = {
+    "auto_round": ("gptq", rf"[248]-bit {_INTEGERS}"),
+    "auto_round:gptqmodel": ("gptq", rf"[248]-bit {_INTEGERS}"),
+    "auto_round:auto_gptq": ("gptq", rf"[248]-bit {_INTEGERS}"),
+    "auto_round:auto_awq": ("awq", rf"4-bit {_INTEGERS}"),
+    "auto_round:fp8": ("auto-round", r"8-bit fp8?"),
+    "auto_round:fp8_static": ("auto-round", r"8-bit fp8?"),
+    "auto_round:llm_compressor": ("auto-round", r"[48]-bit mx_fp\w*|4-bit nv_fp\w*"),
+}
 
 
 class StoredFormat(NamedTuple):
     """What unpacking must know beyond the tensors themselves, which decide the rest by layer."""
 
-    method: str  # The quant_method of config.json.
+    method: str  # The quant_method of config.json, or the one whose tensors AutoRound has written.
     name: str  # What messages call the format.
     # The rows and columns that may share a scale. Shapes cannot tell them if the last tile is cut.
     tiles: list[list[int]]
@@ -70,7 +85,7 @@ def identify(described: Any, path: str) -> StoredFormat | None:
     raise UnsupportedError(
         f"{path} is quantized in {name}, which this backend cannot read, so use its float "
         "checkpoint or one in a format of docs/checkpoints.md (FP8, compressed-tensors, AWQ, GPTQ, "
-        "MXFP4 or NVFP4)."
+        "AutoRound, MXFP4 or NVFP4)."
     )
 
 
@@ -147,6 +162,43 @@ def _compressed_tensors(described: Mapping[str, Any]) -> StoredFormat:
     return StoredFormat("compressed-tensors", name, tiles)
 
 
+def _auto_round(described: Mapping[str, Any]) -> StoredFormat:
+    """The tensors show which layers are quantized, so ``block_name_to_quantize`` is not needed."""
+    for key in "rotation_config", "spinquant_config", "hadamard_config":
+        if described.get(key):  # The model would have to rotate its activations.
+            raise _UnknownError(f"AutoRound's format with a {key}")
+    packing = described.get("packing_format") or _implied_packing(described)
+    if packing not in _AUTO_ROUND:
+        raise _UnknownError(f"AutoRound's {packing} format")
+    (method, kinds), tiles = _AUTO_ROUND[packing], set()
+    for own in described, *(described.get("extra_config") or {}).values():
+        layer = {**described, **{key: value for key, value in own.items() if value is not None}}
+        if layer["bits"] >= 16:
+            continue
+        if not re.fullmatch(kinds, kind := f"{layer['bits']}-bit {layer.get('data_type', 'int')}"):
+            raise _UnknownError(f"AutoRound's {packing} format with {kind} layers")
+        if method != "auto-round" and (layer.get("act_bits") or 16) <= 8:  # It is packed otherwise.
+            raise _UnknownError(f"AutoRound's {packing} format with quantized activations")
+        size = layer["group_size"]
+        tiles |= {tuple(each) for each in ([size] if isinstance(size, list) else _groups(layer))}
+    # A layer's count of scales tells its size of group, unless another size is nearly the same.
+    for small, large in pairwise(sorted({width for _, width in tiles})):
+        if large < 2 * small:
+            raise _UnknownError(f"AutoRound's format with groups of both {small} and {large}")
+    offset = int(packing == "auto_round:auto_gptq")
+    return StoredFormat(method, f"AutoRound's {packing}", sorted(map(list, tiles)), offset)
+
+
+def _implied_packing(described: Mapping[str, Any]) -> str:
+    """Early releases of AutoRound named a kernel instead, and those for FP8 name nothing."""
+    backend, data_type = described.get("backend", "auto"), described.get("data_type", "int")
+    if backend not in ("auto", "gptq", "gptq:marlin", "marlin"):
+        raise _UnknownError(f"AutoRound's early format for the backend {backend}")
+    if data_type.startswith(("mx_fp", "nv_fp")):
+        return "auto_round:llm_compressor"
+    return "auto_round:fp8" if data_type.startswith("fp") else "auto_round:auto_gptq"
+
+
 def _groups(described: Mapping[str, Any]) -> list[list[int]]:
     size = int(described.get("group_size") or 0)
     return [[1, size]] if size > 0 else []
@@ -158,6 +210,7 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], StoredFormat]] = {
     "mxfp4": lambda _: StoredFormat("mxfp4", "MXFP4", []),
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "compressed_tensors": _compressed_tensors,
 }
