@@ -69,7 +69,7 @@ OTHER_VALUES = {
         "block_size": 16, "num_blocks": 500, "chunk": 256, "groups": (Locality(window=8),),
         "snapshots": 2,
     },
-    Lora: {"max_loras": 2, "max_rank": 16, "target_modules": ["q_proj"]},
+    Lora: {"max_loras": 2, "max_rank": 16, "target_modules": ["q_proj"], "max_expert_rank": 4},
 }  # fmt: skip
 
 

@@ -28,6 +28,7 @@ needs_5 = pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
 # experts. transformers 4 gets the kinds whose code differs there.
 KINDS = ["gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "granitemoehybrid", "lfm2"]
 KINDS = KINDS if sdk.IN_CHILD else ["gemma2", "llama4_text"]
+OPTIONAL_TABLES = Lora(1, 4, ["embed_tokens", "experts", "lm_head"])
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +76,7 @@ def test_gathered_experts_towers_and_poolers(models, tmp_path):
         seer = spec_of(seeing(models, name).checkpoint, takes_media=True, max_len=32)
         specs[f"{name} tower"] = seer.parts()[Part.TOWER]
     specs = at_both_degrees(specs)
+    specs["experts on 2"] = replace(specs["experts on 2"], lora=OPTIONAL_TABLES)
     specs["bert"] = spec_of(replace(models.get("bert").checkpoint, pooling="mean"), max_len=32)
     labeller = classifier(tmp_path, "modernbert", labels=3).checkpoint
     specs["classifier"] = spec_of(replace(labeller, pooling="own", classifier="sequence"))
@@ -108,7 +110,9 @@ def test_the_sampler_adapters_stages_and_fallbacks(models):
     seer = seeing(models, "qwen3_vl").checkpoint
     specs = {
         "sampler": spec_of(llama, {"vocab_size": 40_003}, slots=8, speculation=NGRAM),
-        "adapters, plain": spec_of(llama, lora=Lora(2, 4), fallbacks={PLAIN_GRAPHS}, slots=4),
+        "adapters, plain": spec_of(
+            llama, lora=Lora(2, 4, ["all-linear", "lm_head"]), fallbacks={PLAIN_GRAPHS}, slots=4
+        ),
         "last stage": spec_of(llama, stages=[1, 1], stage=1, fallbacks={PLAIN_GRAPHS}),
         "8 bits, paged": spec_of(
             mixture, quantization="s8", paging=Paging(8, 20, 64), taps=["model.norm"]
@@ -120,6 +124,25 @@ def test_the_sampler_adapters_stages_and_fallbacks(models):
     reports = assert_all_pass(specs)
     assert "all-gather" in reports["sampler on 2"]["operators"]
     assert reports["long, plain"]["graphs"][1] == "prefill_1x384_304"
+
+
+@needs_5
+@pytest.mark.slow
+def test_adapters_beyond_the_projections_beside_other_features(models):
+    seer, sizes = seeing(models, "qwen3_vl"), {"vocab_size": 40_003, "num_local_experts": 32}
+    oss, hybrid = (tiny(models, name).checkpoint for name in ("gpt_oss", "qwen3_5_moe_text"))
+    specs = {
+        "a real vocabulary": spec_of(
+            tiny(models, "qwen3_moe").checkpoint, sizes | {"num_experts": 32}
+        ),
+        "8 bits, plain": spec_of(oss, quantization="s8", fallbacks={PLAIN_GRAPHS}),
+        "a draft head": spec_of(hybrid, speculation=Speculation("mtp", 2)),
+        "images": spec_of(seer.checkpoint, takes_media=True, max_len=32),
+        "last stage": spec_of(oss, stages=[1, 1], stage=1),
+    }
+    assert_all_pass(
+        {name: replace(each, lora=OPTIONAL_TABLES, tp=2) for name, each in specs.items()}
+    )
 
 
 @needs_5

@@ -62,8 +62,8 @@ def test_a_spec():
     paging = Paging(16, 9, 64, (Locality(), Locality(chunk=32)), 2)
     shared = (
         "framework", model, "float32", 256, 4, 2, True, "host", paging, True, [32], [64], 8,
-        Lora(2, 8, ["q_proj"]), "s8", "fp8", {"fused_qkv": True}, ["model.layers.0"], True, True,
-        Adopted(True, False), frozenset({"plain graphs"}), True, [3, 4], 1,
+        Lora(2, 8, ["q_proj"], 4), "s8", "fp8", {"fused_qkv": True}, ["model.layers.0"], True,
+        True, Adopted(True, False), frozenset({"plain graphs"}), True, [3, 4], 1,
     )  # fmt: skip
     spec = Spec(
         *shared, Speculation("eagle", 3, model, True, 1, 2, True, True), [3], {"a": "/a"}, 9

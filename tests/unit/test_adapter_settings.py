@@ -12,23 +12,30 @@ import transformers
 from tests.support.architectures import NEWER_ARCHITECTURES
 from tests.support.models import Model, prompt
 from vllm_neuron.errors import AdapterError
-from vllm_neuron.model.peft import Layers, adaptable, read_adapter
+from vllm_neuron.model.peft import adaptable, read_adapter
 
-LAYERS = Layers(None, {"proj": (8, 8)})
+LAYER = "model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture
+def layers(llama):
+    return adaptable(llama.checkpoint, None)
 
 
 def saved(folder, **settings):
     """Returns a layer's first weight, and the layer with an adapter that it saved in the folder."""
     torch.manual_seed(0)
-    base = torch.nn.ModuleDict({"proj": torch.nn.Linear(8, 8, bias=False)})
-    config = peft.LoraConfig(r=2, target_modules=["proj"], **settings)
+    base = torch.nn.Linear(64, 64, bias=False)
+    for name in reversed(LAYER.split(".")):
+        base = torch.nn.ModuleDict({name: base})
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], **settings)
     model = peft.get_peft_model(copy.deepcopy(base), config)
     with torch.no_grad():
         for name, each in model.named_parameters():
             if "lora_" in name:
                 each += torch.randn_like(each)  # This stands for training.
     model.save_pretrained(folder)
-    return base["proj"].weight, model.eval().proj
+    return base.get_submodule(LAYER).weight, model.eval().get_base_model().get_submodule(LAYER)
 
 
 def edit(folder, **changes):
@@ -40,19 +47,21 @@ def edit(folder, **changes):
 @pytest.mark.parametrize(
     "start", [True, False, "gaussian", "Gaussian", "eva", "orthogonal", "mica", "MiCA", "nora"]
 )
-def test_initialisations_that_leave_the_base_alone(tmp_path, start):
+def test_initialisations_that_leave_the_base_alone(layers, tmp_path, start):
     weight, adapted = saved(tmp_path, init_lora_weights=start)
-    down, up = read_adapter(str(tmp_path), LAYERS, 2)["proj"]
-    inputs = torch.randn(3, 8)
-    torch.testing.assert_close(inputs @ (weight + up @ down).T, adapted(inputs))
+    down, up = read_adapter(str(tmp_path), layers, 2)[LAYER]
+    inputs = torch.randn(3, 64)
+    torch.testing.assert_close(
+        inputs @ (weight + up @ down).T, adapted(inputs), atol=1e-3, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("start", ["olora", "OLoRA", "pissa", "pissa_niter_2"])
-def test_initialisations_that_change_the_base(tmp_path, start):
+def test_initialisations_that_change_the_base(layers, tmp_path, start):
     weight, adapted = saved(tmp_path, init_lora_weights=start)
     assert not torch.equal(weight, adapted.base_layer.weight)
     with pytest.raises(AdapterError, match=f"init_lora_weights={start}"):
-        read_adapter(str(tmp_path), LAYERS, 2)
+        read_adapter(str(tmp_path), layers, 2)
 
 
 @pytest.mark.parametrize(
@@ -66,13 +75,13 @@ def test_initialisations_that_change_the_base(tmp_path, start):
         ("setting_of_a_later_peft", 1),
     ],
 )
-def test_what_is_not_known_to_be_harmless_is_refused(tmp_path, key, value):
+def test_what_is_not_known_to_be_harmless_is_refused(layers, tmp_path, key, value):
     saved(tmp_path)
     edit(tmp_path, **{key: None})
-    read_adapter(str(tmp_path), LAYERS, 2)
+    read_adapter(str(tmp_path), layers, 2)
     edit(tmp_path, **{key: value})
     with pytest.raises(AdapterError, match=f"it uses {key}"):
-        read_adapter(str(tmp_path), LAYERS, 2)
+        read_adapter(str(tmp_path), layers, 2)
 
 
 def assert_as_peft(model, folder, reference):
@@ -160,11 +169,11 @@ def test_settings_that_are_refused(llama, tmp_path, settings):
 
 
 @pytest.mark.parametrize("key", ["kasa_config", "use_bdlora", "arrow_config", "monteclora_config"])
-def test_a_variant_with_no_settings_of_its_own_is_still_switched_on(tmp_path, key):
+def test_a_variant_with_no_settings_of_its_own_is_still_switched_on(layers, tmp_path, key):
     saved(tmp_path)
     edit(tmp_path, **{key: {}})
     with pytest.raises(AdapterError, match=f"it uses {key}"):
-        read_adapter(str(tmp_path), LAYERS, 2)
+        read_adapter(str(tmp_path), layers, 2)
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,12 @@ def _spelled(part: GraphSpec) -> dict[str, Fields]:
         "decode_buckets": {"NEURON_TOKEN_GEN_BUCKETS": part.decode_buckets},
         "scoring_width": {"VLLM_NEURON_SCORING_WIDTH": part.scoring_width or None},
         "lookahead": {"num_speculative_tokens": part.lookahead or None},
-        "lora": _renamed(lora, max_rank="max_lora_rank", target_modules="lora_target_modules"),
+        "lora": _renamed(
+            lora,
+            max_rank="max_lora_rank",
+            target_modules="lora_target_modules",
+            max_expert_rank="max_expert_lora_rank",
+        ),
         "cache_dtype": {"override.kv_cache_dtype": part.cache_dtype} if part.cache_dtype else {},
         "overrides": _prefixed("override", overrides),
         "role": {"fused_speculation" if part.is_fused else "images": role} if role else {},

@@ -86,8 +86,14 @@ class Paging:
 class Lora:
     max_loras: int
     max_rank: int
-    # None means every projection of attention and of the MLP.
+    # The kinds of layer that get tables, as model/peft.py names them. None means every projection.
     target_modules: list[str] | None = None
+    max_expert_rank: int | None = None  # None means ``max_rank``.
+
+    @property
+    def max_ranks(self) -> tuple[int, int]:
+        """The highest rank of an adapter for any other layer, and for a routed expert."""
+        return self.max_rank, self.max_expert_rank or self.max_rank
 
     @property
     def table_size(self) -> int:

@@ -31,4 +31,4 @@ def audit(spec: Spec, will_load: bool = True) -> None:
     for path in spec.preloaded_adapters.values():
         if spec.lora and Path(path).is_dir():
             layers = peft.adaptable(spec.model, spec.lora_modules)
-            peft.read_adapter(path, layers, spec.lora.max_rank)
+            peft.read_adapter(path, layers, *spec.lora.max_ranks)

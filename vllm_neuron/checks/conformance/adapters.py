@@ -12,8 +12,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from vllm_neuron.checks import merging
 from vllm_neuron.checks.conformance.checker import Checker
-from vllm_neuron.model.peft import Factors, adaptable
+from vllm_neuron.model.peft import EMBEDDING, Factors, Layers, adaptable
 
 # The sizes to try for an adapter's change to each weight, as a fraction of that weight's norm.
 _STRENGTHS = [0.02 * 1.5**step for step in range(12)]
@@ -57,27 +58,37 @@ def _decode(checker: Checker, adapters: Mapping[int, int | None]) -> None:
 
 def _load(checker: Checker, index: int, folder: Path, rank: int, seed: int) -> None:
     """Writes a random adapter to ``folder``, and loads it into row ``index`` of the table."""
-    checker.adapters[index] = adapter = _random_adapter(checker, rank, seed)
+    layers = adaptable(checker.spec.model, checker.spec.lora_modules)
+    checker.adapters[index] = adapter = _random_adapter(checker, layers, rank, seed)
     tensors = {}
     for name, (down, up) in adapter.items():
-        tensors[f"base_model.model.{name}.lora_A.weight"] = down
-        tensors[f"base_model.model.{name}.lora_B.weight"] = up * (rank / _ALPHA)
+        up, pattern = up * (up.shape[-1] / _ALPHA), "lora_{}.weight"
+        if layers.kinds[name] == EMBEDDING:
+            pattern = "lora_embedding_{}"
+        elif name in layers.stacks:
+            owner, _, leaf = name.rpartition(".")
+            name = owner if leaf == "down_proj" else f"{owner}.base_layer"
+            down, up = down.flatten(0, 1), up.permute(1, 2, 0).flatten(1).contiguous()
+        for side, factor in ("A", down), ("B", up):
+            tensors[f"base_model.model.{name}.{pattern.format(side)}"] = factor
     folder.mkdir()
     safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": _ALPHA}
+    config = {"peft_type": "LORA", "peft_version": "0.20.0", "lora_alpha": _ALPHA}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     checker.device.set_adapter(index, str(folder))
 
 
-def _random_adapter(checker: Checker, rank: int, seed: int) -> dict[str, Factors]:
+def _random_adapter(checker: Checker, layers: Layers, rank: int, seed: int) -> dict[str, Factors]:
     """Makes an adapter just strong enough that a device which ignored it would clearly fail."""
-    generator = torch.Generator().manual_seed(seed)
-    unit = {}
-    for name, (inputs, outputs) in adaptable(checker.spec.model, checker.spec.lora_modules).items():
-        weight = checker.reference.get_submodule(name).weight.detach()
-        down = torch.randn(rank, inputs, generator=generator) / inputs**0.5
-        up = torch.randn(outputs, rank, generator=generator)
-        unit[name] = Factors(down, up * (weight.float().norm() / up.norm()))
+    assert checker.spec.lora
+    generator, unit = torch.Generator().manual_seed(seed), {}
+    for name in layers:
+        shapes = layers.shapes(name, rank, min(rank, checker.spec.lora.max_ranks[1]))
+        down, up = (torch.randn(shape, generator=generator) for shape in shapes)
+        changed = merging.changes(checker.reference, {name: Factors(down, up)})
+        norms = [getattr(module, leaf).detach().float().norm() for module, leaf, _ in changed]
+        scale = torch.stack(norms).norm() / up.norm()
+        unit[name] = Factors(down / down.shape[-1] ** 0.5, up * scale)
     base = checker.expected(_PROBE)
     for strength in _STRENGTHS:
         adapter = {name: Factors(down, up * strength) for name, (down, up) in unit.items()}

@@ -7,14 +7,13 @@ could make the device and the reference diverge for the rest of a case.
 from __future__ import annotations
 
 import random
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from vllm_neuron.checks import merging
 from vllm_neuron.checks.conformance.block_pool import BlockPool
 from vllm_neuron.device.buckets import geometric_buckets
 from vllm_neuron.device.interface import Device, Mode, Outputs, Result, Row
@@ -144,10 +143,7 @@ class Checker:
         self, tokens: list[int], count: int = 1, adapter: dict[str, Factors] | None = None
     ) -> Logits:
         """Returns the reference's logits for the last ``count`` positions."""
-        with torch.no_grad(), ExitStack() as hooks:
-            for name, factors in (adapter or {}).items():
-                layer = self.reference.get_submodule(name)
-                hooks.enter_context(layer.register_forward_hook(partial(_adapted, factors)))
+        with torch.no_grad(), merging.applied(self.reference, adapter or {}):
             ids = torch.tensor([tokens])
             heard = encoder_states.as_inputs(self.spec.model, tokens[:1], self.reference)
             output = self.reference(
@@ -155,12 +151,6 @@ class Checker:
             )
         logits: Logits = output.logits[0, -count:].float().numpy()
         return logits
-
-
-def _adapted(factors: Factors, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-    """A forward hook that adds an adapter's change to a linear layer's output."""
-    change: torch.Tensor = inputs[0].float() @ factors.down.T @ factors.up.T
-    return output + change.to(output.dtype)
 
 
 def _describe(row: Row) -> str:

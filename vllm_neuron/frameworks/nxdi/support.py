@@ -13,6 +13,7 @@ from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.model import rope
 from vllm_neuron.model.config import load_config, with_classic_rope
 from vllm_neuron.model.layers import configured_locality
+from vllm_neuron.model.peft import adaptable
 
 REGISTRY = "neuronx_distributed_inference.utils.constants"
 MASK_GRAPHS = "masked_sampling_model"  # NxD's name for the graphs of masking.py.
@@ -57,6 +58,10 @@ def why_unsupported(spec: GraphSpec) -> str | None:
         return "it returns no embeddings"
     if spec.taps:
         return "it captures no module's output"
+    if spec.lora_modules:
+        layers = adaptable(spec.model, spec.lora_modules)
+        if kinds := sorted({layers.kinds[name] for name in layers.optional & layers.keys()}):
+            return f"it applies no LoRA adapters to {' or '.join(kinds)}"
     if spec.cache_dtype == E5M2 and release() < (0, 8):
         remedy = "use --kv-cache-dtype fp8"
         return f"its 8-bit cache has only the E4M3 format before release 0.8; {remedy}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from vllm_neuron.frameworks.static import support
 from vllm_neuron.frameworks.static.graph.attention.layout import PlacedLayer
 from vllm_neuron.frameworks.static.graph.layer_caches import cache_layout
 from vllm_neuron.frameworks.static.graph.layers import int8
+from vllm_neuron.frameworks.static.graph.layers.lora import AdapterTable
 from vllm_neuron.frameworks.static.graph.parallel import sharding, stage
 from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
@@ -23,7 +24,6 @@ from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.recurrent_states import StateRows
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes, scratch_block
 from vllm_neuron.model.architecture import ModelDims, itemsize
-from vllm_neuron.model.peft import adaptable
 
 
 class StaticEstimate(MemoryEstimate):
@@ -41,7 +41,7 @@ class StaticEstimate(MemoryEstimate):
         else:  # On a core its activations are in the scratchpad. On the host they count as a layer.
             reads = ()
             self.per_token = self._shape.kv_heads * self._shape.cached_width * size * part.cpu
-        self._adapters = _adapters(plan, part, is_owned)
+        self._adapters = AdapterTable(part, plan).bytes_per_core if part.lora else 0
         held = (pair for pair in self._model.named_parameters() if is_owned(pair[0]))
         hidden = self._model.config.get_text_config().hidden_size
         self.layers = replace(Layers.of(held, hidden, self._shape.heads, part.tp), reads=reads)
@@ -94,14 +94,3 @@ def _weights(model: Any, plan: Plan, part: GraphSpec) -> Iterator[tuple[str, int
             yield name, count + count // shape[input_dims[name]] * tensor.element_size()
         else:
             yield name, count * tensor.element_size()
-
-
-def _adapters(plan: Plan, part: GraphSpec, is_owned: Callable[[str], bool]) -> int:
-    if not part.lora:
-        return 0
-    features = 0
-    for name, (inputs, outputs) in adaptable(part.model, part.lora_modules).items():
-        if (cut := plan.sharded_dims.get(f"{name}.weight")) and name not in plan.joined:
-            inputs, outputs = (cut.shard.width, outputs) if cut.dim else (inputs, cut.shard.width)
-        features += (inputs + outputs) * is_owned(name)
-    return (part.lora.table_size + 1) * part.lora.max_rank * features * itemsize(part.dtype)

@@ -16,6 +16,7 @@ from vllm_neuron.frameworks.static.graph.parallel import sharding
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.model import draft_heads, fixed_rope
 from vllm_neuron.model.architecture import attends_itself, has_recurrent_layers, shared_meta_model
+from vllm_neuron.model.peft import EXPERTS
 from vllm_neuron.towers.registry import served_tower
 
 # The values of ``layer_types`` that we know.
@@ -66,6 +67,8 @@ def _faults(spec: GraphSpec) -> Iterator[str]:
         yield lacking
     if not spec.cpu and (block := moe_weights.unknown_experts(model)):
         yield f"the shapes in its {block} follow the routing, so it runs in CPU mode alone"
+    if EXPERTS in (spec.lora_modules or ()) and (block := moe_weights.unknown_experts(model)):
+        yield f"the experts of its {block} take no adapters; merge yours, or use vLLM 0.35"
     if spec.task.generates and (
         model.config.model_type in _ALIBI or spec.model.config.get("alibi")
     ):

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
+from vllm_neuron.checks import merging
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.interface import Outputs, Row
 from vllm_neuron.device.spec import FEW_BUCKETS, GraphSpec, Lora
@@ -115,9 +115,8 @@ def _decoder_differences(spec: GraphSpec, made: Miniature, seed: int) -> Iterato
     model, expected = made.untouched(), {}
     for slot in 1, 0:
         expected[slot] = made.output(model, [prompts[slot]])[0]
-        for name, (down, up) in adapter.items() if slot else ():
-            layer = model.get_submodule(name)
-            layer.weight += (up @ down).T if isinstance(layer, Conv1D) else up @ down
+        if slot:
+            merging.merge(model, adapter)
     stages = [(_ours(each), InputBuilder(each), each) for each in spec.by_stage()]
     for module, _, part in stages if spec.lora else ():
         for name, by_rank in AdapterTable(part, Plan(1)).rows_of(adapter):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_neuron.frameworks.static.graph.layers import linear
+from vllm_neuron.frameworks.static.graph.layers import expert_lora, linear
 from vllm_neuron.sampling.graph_ops import one_hot
 
 # The rates, in GB/s, at which a Trn1 core gathered bfloat16 experts, and read weights in a chain of
@@ -84,6 +84,7 @@ def _of_all(
     """Returns the weighted sum [T, width], or without ``weights`` each pick's [T, k, width]."""
     name, stack = first_projection(experts), "eio" if experts.is_transposed else "eoi"
     states = torch.einsum(f"ti,{stack}->teo", hidden, linear.weight_of(experts, name))
+    states = expert_lora.add_for_all(experts, name, hidden, states)
     if scales is not None:
         states = states * _by_expert(marks, scales)[..., None]
     if experts.has_bias:
@@ -91,31 +92,35 @@ def _of_all(
     # An expert that was not picked may overflow, and a product with zero would keep that.
     states = torch.where(marks.any(1)[..., None], _activated(experts, states), 0)
     down = linear.weight_of(experts, "down_proj")
-    if weights is None:
-        return marks.to(states.dtype) @ torch.einsum(f"tei,{stack}->teo", states, down)
-    states = (states * _by_expert(marks, weights)[..., None]).to(hidden.dtype)
-    return torch.einsum(f"tei,{stack}->to", states, down)
+    if weights is not None:
+        states = (states * _by_expert(marks, weights)[..., None]).to(hidden.dtype)
+    outputs = torch.einsum(f"tei,{stack}->{'teo' if weights is None else 'to'}", states, down)
+    outputs = expert_lora.add_for_all(experts, "down_proj", states, outputs)
+    return marks.to(states.dtype) @ outputs if weights is None else outputs
 
 
 def _of_picked(experts: Any, hidden: Tensor, indices: Tensor, scales: Tensor | None) -> Tensor:
     """Returns each pick's output [T, k, width]."""
     rows = hidden[:, None].expand(-1, indices.shape[1], -1)
-    rows, owners = (rows if scales is None else rows * scales[..., None]), indices.flatten()
+    rows = rows if scales is None else rows * scales[..., None]
+    places = expert_lora.places(experts, indices)
     if experts.method is not Method.LOOP:
-        return _through(experts, rows.flatten(0, 1)[:, None], owners).reshape(rows.shape)
+        blocks = rows.flatten(0, 1)[:, None]
+        return _through(experts, blocks, indices.flatten(), places.flatten()).reshape(rows.shape)
     outputs = rows.new_empty(rows.shape)
-    for owner in owners.unique():
-        is_its = indices == owner
-        outputs[is_its] = _through(experts, rows[is_its][None], owner[None])[0]
+    for place in places.unique():
+        is_its = places == place
+        outputs[is_its] = _through(experts, rows[is_its][None], indices[is_its][:1], place[None])[0]
     return outputs
 
 
-def _through(experts: Any, blocks: Tensor, owners: Tensor) -> Tensor:
-    """Runs each block of rows through its own expert, without the last bias."""
+def _through(experts: Any, blocks: Tensor, owners: Tensor, places: Tensor) -> Tensor:
+    """Runs each block of rows through its own expert and adapter, without the last bias."""
 
     def product(states: Tensor, name: str) -> Tensor:
         weights = linear.weight_of(experts, name, owners)
-        return states @ (weights if experts.is_transposed else weights.mT)
+        output = states @ (weights if experts.is_transposed else weights.mT)
+        return expert_lora.add_for_picked(experts, name, states, places, output)
 
     states = product(blocks, name := first_projection(experts))
     if experts.has_bias:

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from vllm_neuron.frameworks.static.graph.layers import moe
+from vllm_neuron.model.peft_experts import ROLES
 
 # The model types whose experts we can trace under transformers 4.
 TYPES_UNDER_TRANSFORMERS_4 = "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "llama4_text"
 # These blocks of transformers 4 route by softmax and top-k.
 _LISTED = re.compile(r"(Mixtral|Qwen2Moe|Qwen3Moe|Olmoe)SparseMoeBlock")
 _LISTED_WEIGHT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
-_ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}  # Mixtral's names.
 
 Named = tuple[list[str], Tensor]
 
@@ -117,7 +117,7 @@ def restacked(model: Any, tensors: Iterable[Named]) -> Iterator[Named]:
 def _place(stacks: dict[str, Tensor], index: int, leaf: str, weight: Tensor) -> None:
     gate, up = stacks["gate_up_proj"][index].chunk(2)
     places = {"gate_proj": gate, "up_proj": up, "down_proj": stacks["down_proj"][index]}
-    places[_ROLES.get(leaf, leaf)].copy_(weight)
+    places[ROLES.get(leaf, leaf)].copy_(weight)
 
 
 def _gated(module: Any, states: Tensor) -> Tensor:
