@@ -16,6 +16,7 @@ from vllm_neuron.frameworks.static.graph.layers.moe import Method
 from vllm_neuron.model import draft_heads
 from vllm_neuron.model.architecture import meta_model, shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint, DraftHead
+from vllm_neuron.model.peft import EXPERTS
 
 
 def prepare(model: Any, spec: GraphSpec) -> Any:
@@ -31,8 +32,9 @@ def prepared_meta_model(spec: GraphSpec) -> Any:
 
 def expert_method(spec: GraphSpec) -> Method | None:
     """Returns how experts are computed, or None if the model's own code does it."""
-    if spec.cpu:  # That code already computes only the picked experts, but needs float weights.
-        return Method.LOOP if spec.quantization else None
+    # That code already computes only the picked experts, but needs float weights and no adapters.
+    if spec.cpu:
+        return Method.LOOP if spec.quantization or EXPERTS in (spec.lora_modules or ()) else None
     # Gathers of 8-bit experts have taken a hundred times as long as their size explains.
     return Method.ALL if spec.plain_graphs or spec.quantization else Method.FASTEST
 
