@@ -16,27 +16,36 @@ UV := .venv/uv/bin/uv
 # The pinned Helm if micromamba can install it, or else the user's own, or else none.
 PINNED_HELM := .venv/helm/bin/helm
 HELM ?= $(if $(shell command -v micromamba),$(PINNED_HELM),$(shell command -v helm))
+# Debian's Prometheus if apt knows it, or else the user's own. conda-forge's has no promtool.
+DEBIAN_PROMETHEUS := .venv/prometheus/usr/bin/prometheus
+PROMETHEUS_PACKAGES = $(filter prometheus promtool,$(shell apt-cache pkgnames prom 2>/dev/null))
+PROMETHEUS ?= $(if $(PROMETHEUS_PACKAGES),$(DEBIAN_PROMETHEUS),$(shell command -v prometheus))
 CHART := docker/helm/vllm-neuron
+DEVICES := $(wildcard /dev/neuron*)
 export UV_NATIVE_TLS ?= true
 # Or every start would compile vLLM, torch and transformers to bytecode again.
 unexport PYTHONDONTWRITEBYTECODE
 
-ifeq ($(wildcard /dev/neuron*),)
+ifeq ($(DEVICES),)
+  SERVING := $(ENV)
   MODE := $(if $(VLLM_NEURON_FRAMEWORK)$(VLLM_NEURON_PYTHON),,VLLM_NEURON_CPU_MODE=1)
   PACKAGE := -e .
 else
+  # As in the quick start, install.sh chooses the release of vLLM, unless the user has set VLLM.
+  SERVING := .venv/neuron-$(if $(filter file,$(origin VLLM)),default,$(VLLM))
   PACKAGE := -e '.[nxdi]' -c requirements/sdk-2.28.txt --index-strategy unsafe-best-match \
     --extra-index-url https://pip.repos.neuron.amazonaws.com
 endif
 
-.PHONY: demo serve test test-core test-slow test-releases lint lint-chart helm docs benchmark install
+.PHONY: demo serve test test-core test-slow test-releases lint lint-chart helm prometheus docs \
+  version benchmark install
 .SECONDARY:
 
-demo: $(ENV)/.installed
-	$(MODE) $(ENV)/bin/python examples/demo.py $(MODEL)
+demo: $(SERVING)/.installed
+	$(MODE) $(SERVING)/bin/python examples/demo.py $(MODEL)
 
-serve: $(ENV)/.installed
-	$(MODE) $(ENV)/bin/vllm serve $(MODEL) $(ARGS)
+serve: $(SERVING)/.installed
+	$(MODE) $(SERVING)/bin/vllm serve $(MODEL) $(ARGS)
 
 test: $(ENV)/.with-test
 	$(ENV)/bin/python -m pytest $(ARGS)
@@ -73,9 +82,19 @@ else
 	done
 endif
 
-# Prints the path of Helm, or nothing if there is none.
+# These print the program's path, or nothing if there is none.
 helm: $(filter $(PINNED_HELM),$(HELM))
 	@echo $(HELM)
+
+prometheus:
+	@$(if $(filter $(DEBIAN_PROMETHEUS),$(PROMETHEUS)),$(MAKE) --silent $(DEBIAN_PROMETHEUS) >&2)
+	@echo $(PROMETHEUS)
+
+# Copies the package's version into the files that cannot read it.
+version:
+	version=$$($(PYTHON) -c 'import vllm_neuron; print(vllm_neuron.__version__)') && \
+	sed -Ei "s/(vllm-neuron:|^version: |^appVersion: |image\.version=)[0-9]+\.[0-9]+\.[0-9]+/\1$$version/" \
+	  $(CHART)/Chart.yaml docker/Dockerfile docker/compose.yaml docker/kubernetes/*.yaml docs/*.md
 
 docs: $(ENV)/.with-test
 	$(ENV)/bin/python -m tests.support.pages
@@ -94,6 +113,16 @@ $(PINNED_HELM): requirements/helm.txt
 	rm -rf .venv/helm
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/helm \
 	  --override-channels --channel conda-forge --file $< >&2
+	touch $@
+
+# It is only unpacked, because installing it would need root and start a service.
+$(DEBIAN_PROMETHEUS):
+	mkdir -p .venv/prometheus
+	cd .venv/prometheus && apt-get download --quiet $(PROMETHEUS_PACKAGES) && \
+	  for package in *.deb; do dpkg --extract $$package . && rm $$package; done
+
+.venv/neuron-%/.installed: install.sh pyproject.toml $(wildcard requirements/*.txt)
+	PYTHON=$(PYTHON) ./install.sh $(@D) --editable .
 	touch $@
 
 $(ENV)/.installed: pyproject.toml requirements/vllm-$(VLLM).txt | $(UV)

@@ -7,10 +7,10 @@
 ARG IMAGE=neuron
 
 FROM public.ecr.aws/neuron/pytorch-inference-neuronx:2.9.0-neuronx-py312-sdk2.28.0-ubuntu24.04 AS neuron
-ENV RELEASE=0.35.0 SDK_FOLDER=/opt/conda VLLM_NEURON_PYTHON=/opt/conda/bin/python
+ENV RELEASE=0.35.0 SDK_FOLDER=/opt/conda
 
 FROM public.ecr.aws/neuron/pytorch-inference-neuronx:2.7.0-neuronx-py310-sdk2.25.0-ubuntu22.04 AS tnx
-ENV RELEASE=0.9.2 VLLM_NEURON_PYTHON=/opt/conda/bin/python VLLM_NEURON_FRAMEWORK=transformers-neuronx
+ENV RELEASE=0.9.2 SDK_FOLDER=/opt/conda VLLM_NEURON_FRAMEWORK=transformers-neuronx
 
 FROM python:3.11.7-slim-bookworm AS cpu
 ENV RELEASE=0.35.0 VLLM_NEURON_CPU_MODE=1
@@ -30,7 +30,8 @@ USER ${RUN_AS}
 WORKDIR /home/server
 VOLUME /cache
 EXPOSE 8000 8080
-LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+LABEL org.opencontainers.image.version=0.2.0 \
+    com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
 # A first start compiles, which can take an hour.
 HEALTHCHECK --start-period=90m --interval=15s --timeout=10s \
     CMD ["/opt/vllm/bin/python", "-m", "vllm_neuron.container.health"]

@@ -10,16 +10,19 @@ x-server: &server
   shm_size: 1gb
   init: true
   restart: on-failure
+  pull_policy: build  # Or a changed checkout would go on running the image that was built first.
 
 services:
   neuron:
     <<: *server
     profiles: [neuron]
+    image: vllm-neuron:0.2.0
     build: {context: .., dockerfile: docker/Dockerfile, args: {IMAGE: neuron}}
     devices: [/dev/neuron0]
   cpu:
     <<: *server
     profiles: [cpu]
+    image: vllm-neuron:0.2.0-cpu
     build: {context: .., dockerfile: docker/Dockerfile, args: {IMAGE: cpu}}
 
 volumes:

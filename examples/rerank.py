@@ -1,7 +1,7 @@
 """Answers a question from a few passages: retrieves some, reranks those, and reads the best.
 
 A NeuronCore serves one process at a time, so each model runs in a process that ends before the next
-one starts. A service would keep three servers running, each on cores of its own.
+one starts. three_servers.sh keeps all three running instead, each on cores of its own.
 """
 
 import multiprocessing

@@ -8,7 +8,7 @@ from __future__ import annotations
 import glob
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"  # After a change, `make version` copies it into docker/ and docs/.
 
 # The vllm-neuron command sets this variable to select our platform even without a Neuron device. It
 # is an environment variable because vLLM's own subprocesses must see it too.
@@ -16,13 +16,16 @@ _CLAIMED = "_VLLM_NEURON_CLAIMED"
 
 
 def _is_wanted() -> bool:
-    """Whether there is a Neuron device, or a variable asks for this backend."""
+    """Whether there is a Neuron device or SDK, or a variable asks for this backend."""
+    from vllm_neuron.machine import interpreter
+
     return bool(
         os.environ.get(_CLAIMED)
         or glob.glob("/dev/neuron*")
+        or os.path.lexists(interpreter.SDK_FOLDER)
         or os.environ.get("VLLM_NEURON_FRAMEWORK")
         or os.environ.get("VLLM_NEURON_PYTHON")
-        or os.environ.get("VLLM_NEURON_CPU_MODE", "").lower() not in ("", "0", "false")
+        or interpreter.is_cpu_mode()
     )
 
 

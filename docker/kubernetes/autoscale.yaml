@@ -1,4 +1,4 @@
-# Needs prometheus-adapter, with the rule in docs/containers.md.
+# Needs prometheus-adapter, with the values in docker/helm/vllm-neuron/monitoring/adapter.yaml.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -7,7 +7,11 @@ spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: vllm-neuron}
   minReplicas: 2
   maxReplicas: 8
-  metrics:
+  metrics:  # Kubernetes takes the larger count, so a fleet that is full stays though no request waits.
+    - type: Pods
+      pods:
+        metric: {name: vllm_load}
+        target: {type: AverageValue, averageValue: "0.7"}
     - type: Pods
       pods:
         metric: {name: vllm_requests_waiting}

@@ -21,7 +21,7 @@ spec:
       containers:
         - name: compile
           command: [vllm-neuron, compile, --config, /etc/vllm/flags.yaml]
-          image: your-registry/vllm-neuron:0.1.0
+          image: your-registry/vllm-neuron:0.2.0
           envFrom: [{configMapRef: {name: vllm-neuron-environment}}]
           env:
             - name: HF_TOKEN

@@ -6,8 +6,10 @@ spec:
   selector:
     matchLabels: {app: vllm-neuron}
   progressDeadlineSeconds: 6000
-  strategy:  # An old pod frees its chip before a new one asks for it.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  # An old pod serves until its successor is ready, which needs a spare chip. With none, the new pod
+  # stays Pending, so swap these two numbers. That is an outage only if there is a single replica.
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
       labels: {app: vllm-neuron}
@@ -39,7 +41,7 @@ spec:
         - name: server
           # Only vLLM 0.35 has --shutdown-timeout, so remove it for the tnx image.
           args: [--config, /etc/vllm/flags.yaml, --shutdown-timeout=120]
-          image: your-registry/vllm-neuron:0.1.0
+          image: your-registry/vllm-neuron:0.2.0
           envFrom: [{configMapRef: {name: vllm-neuron-environment}}]
           env:
             - name: HF_TOKEN
@@ -57,7 +59,7 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: shm, mountPath: /dev/shm}
           ports: [{name: http, containerPort: 8000}]
-          resources:
+          resources:  # For a larger tensor-parallel-size, multiply all three by its chips.
             requests: {cpu: "3", memory: 12Gi}
             limits: {aws.amazon.com/neuron: 1}  # One chip has two cores.
           lifecycle:  # The server goes on while the Service and load balancers drop it.

@@ -53,6 +53,10 @@ ELSEWHERE = {
         "serve/test_first_start.py::test_make_demo_and_make_serve_in_a_read_only_folder"
     ),
     r"pip install \. ": "serve/test_install.py::test_the_wheel_serves",
+    r"\./install.sh ": "serve/test_install.py::test_the_quick_start_serves_with_no_variable",
+    "examples/three_servers.sh": (
+        "serve/test_three_servers.py::test_each_equals_hugging_face_on_cores_of_its_own"
+    ),
     "uv pip install .*nemo": "integrations/test_nemo.py::test_forward",
     "vllm-neuron lighteval": (
         "integrations/test_lighteval.py::test_two_replicas_of_two_cores_from_a_yaml_file"
@@ -65,7 +69,7 @@ CANNOT_RUN = {
     "kubectl ": "there is no cluster",
     "aws ": "there is no AWS account",
     "pip install .*repos.neuron.amazonaws.com": "AWS's index cannot be reached",
-    r"docker/install.sh \S+ \S+ \S+": "it installs the SDK from AWS's index",
+    r"\. \S+/bin/activate": "it is Python's own script, and changes only the shell",
     r"pip install '(\.|ray)\[\w+\]'$": "it would change the tests' own environment",
     "ray start": "Ray would contact outside hosts; tests/support/ray_cluster.py starts it cut off",
     "hf download": "it is Hugging Face's own command, and downloads 700 MB",

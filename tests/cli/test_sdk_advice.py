@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 
 from vllm_neuron.cli import doctor
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.frameworks import installed, remedies
-from vllm_neuron.frameworks.registry import FRAMEWORKS, NXD, NXDI, STATIC
+from vllm_neuron.frameworks import installed
+from vllm_neuron.frameworks.registry import FRAMEWORKS, NXD, NXDI, STATIC, TNX
 from vllm_neuron.machine import hardware, runtime_library, sdks
 from vllm_neuron.settings import chip, framework, resolve
 
@@ -81,7 +81,7 @@ def test_the_tested_sdk_passes(host):
 def test_parts_of_different_sdks(host):
     assert host(BASE | {NXDI: "0.5.9230", "neuronx-cc": "2.20.9961.0"}, runtime=27) == {}
     nki = host(SDK_228 | {"nki": "0.3.0"})["nki"]
-    assert nki["status"] == "problem" and "-c requirements/sdk-2.28.txt" in nki["remedy"]
+    assert nki["status"] == "problem" and ": ./install.sh FOLDER" in nki["remedy"]
     newer = host(SDK_228 | {"neuronx-cc": "2.24.5133.0", "nki": "0.3.0"})
     assert "different SDKs" in newer["compiler"]["detail"] and "Inf2" in newer["nki"]["detail"]
     for runtime, words in (27, "2.27.51 is older"), (33, "asynchronous"), ("damaged", "loaded"):
@@ -106,8 +106,9 @@ def test_no_remedy_names_a_runtime_or_an_sdk_that_the_driver_refuses(host):
     advised = set()
     for versions, driver, runtime in itertools.product(packages, drivers, (30, 34, "damaged")):
         text = " ".join(each["remedy"] for each in host(versions, driver, runtime).values())
-        advised |= {(driver, each) for each in re.findall(r"(?:runtime-lib |sdk-)(2\.\d+)", text)}
-        assert driver < "2.29" or not re.search(r"runtime-lib 2\.(2|3[0-2])|sdk-2\.2", text)
+        text = text.replace(": ./install.sh", ": SDK=2.28 ./install.sh")  # That is its default.
+        advised |= {(driver, each) for each in re.findall(r"(?:runtime-lib |SDK=)(2\.\d+)", text)}
+        assert driver < "2.29" or not re.search(r"runtime-lib 2\.(2|3[0-2])|SDK=2\.2", text)
         assert driver > "2.27" or "runtime-lib 2.32" not in text
     assert advised >= {("2.26.5.0", "2.30"), ("2.26.5.0", "2.28"), ("2.30.2.0", "2.31")}
 
@@ -121,7 +122,7 @@ def test_the_current_machine_image(host, versions, named):
     with pytest.raises(UnsupportedError, match="No Neuron framework is installed") as refusal:
         framework.candidates()
     for text in str(refusal.value), f"{found['SDK']['detail']} {found['SDK']['remedy']}":
-        for words in named, "Deep Learning AMI", "dkms 2.26", "new virtual env", "sdk-2.31.txt":
+        for words in named, "Deep Learning AMI", "dkms 2.26", "new virtual env", "SDK=2.31 ./":
             assert words in text
 
 
@@ -148,16 +149,24 @@ def test_a_start_and_doctor_refuse_to_drop_the_execution_barrier(host, monkeypat
         resolve.prepare({})
 
 
+def test_the_remedy_for_transformers_neuronx_names_its_sdk(host, monkeypatch):
+    host(BASE)
+    monkeypatch.setenv("VLLM_NEURON_FRAMEWORK", TNX)
+    with pytest.raises(UnsupportedError, match=f"SDK={FRAMEWORKS[TNX].sdk} VLLM=0.9.2 ./install"):
+        framework.candidates()
+
+
 @pytest.mark.parametrize(
-    ("name", "sdk"), [*((name, None) for name in FRAMEWORKS), (STATIC, "2.31")]
+    ("extra", "sdk"),
+    [("nxdi", "2.28"), ("tnx", "2.25"), ("torch-neuronx", "2.28"), ("torch-neuronx", "2.31")],
 )
-def test_each_install_line_pins_what_its_extra_needs(name, sdk):
-    words, root = remedies.install_command(name, sdk).split(), Path(__file__).parents[2]
-    lines = (root / words[words.index("-c") + 1]).read_text().splitlines()
+def test_each_sdks_file_pins_what_its_extra_needs(extra, sdk):
+    root = Path(__file__).parents[2]
+    lines = (root / f"requirements/sdk-{sdk}.txt").read_text().splitlines()
     pins = dict(line.removesuffix(".*").split("==") for line in lines if line[0] != "#")
     project = pytest.importorskip("tomllib").loads((root / "pyproject.toml").read_text())["project"]
-    for each in map(Requirement, project["optional-dependencies"][FRAMEWORKS[name].extra]):
+    for each in map(Requirement, project["optional-dependencies"][extra]):
         assert pins[each.name] in each.specifier
-    (release,) = (each for each in sdks.SDKS if each.name == (sdk or FRAMEWORKS[name].sdk))
+    (release,) = (each for each in sdks.SDKS if each.name == sdk)
     assert pins["neuronx-cc"].startswith(sdks.dotted(release.compiler))
     assert "libneuronxla" in pins

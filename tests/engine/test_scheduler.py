@@ -39,8 +39,8 @@ def test_a_users_scheduler_runs_and_a_connectors_stats_arrive_beside_ours(llama,
         monkeypatch.setattr(
             front.engine_core, "get_output", lambda: decoder.decode(MsgpackEncoder().encode(take()))
         )
-        before = metric("neuron:graph_calls_total")
+        before = metric("neuron:graph_calls_total", bucket="none")  # CPU mode has no other.
         running.assert_greedy(*running.run(Request(prompt(5)), Request(prompt(9), arrives=2)))
-        assert metric("neuron:graph_calls_total") > before
+        assert metric("neuron:graph_calls_total", bucket="none") > before
     assert CountingScheduler.updates >= 8 and len(logged) >= 8
     assert all(each.kv_connector_stats == {"transfers": [3]} for each in logged)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import fcntl
+import functools
 import os
 import signal
 import sys
@@ -21,7 +23,23 @@ def load_error(status: int) -> RuntimeError:
     return RuntimeError(_LOAD_ERRORS[status])
 
 
+@functools.cache
+def _take_cores(folder: str) -> None:
+    """A process holds its visible cores, or else all of them, until it ends."""
+    first, _, last = os.environ.get("NEURON_RT_VISIBLE_CORES", "").partition("-")
+    numbers = range(int(first), int(last or first) + 1) if first else os.listdir(folder)
+    for number in numbers:
+        try:
+            core = os.open(f"{folder}/{number}", os.O_WRONLY)
+            fcntl.flock(core, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            raise load_error(9) from None
+        os.write(core, f"{os.getpid():10}".encode())
+
+
 def reached(moment: str) -> None:
+    if moment == "load" and (folder := os.environ.get("SDK_ON_CPU_CORES")):
+        _take_cores(folder)
     listing = os.environ.get("SDK_ON_CPU_LOAD_FAILS")
     if moment == "load" and listing and (statuses := Path(listing).read_text().split()):
         Path(listing).write_text(" ".join(statuses[1:]))

@@ -13,6 +13,7 @@ from tests.support import sdk
 from tests.support.engines import variables
 from tests.support.models import prompt
 from tests.support.server import Server, free_port, serve, wait_for
+from vllm_neuron.device.spec import HOST_SAMPLING, SLOT_CACHE
 from vllm_neuron.frameworks.registry import NXDI
 
 pytestmark = pytest.mark.skipif(sdk.IS_REAL, reason="it needs the stand-in's faults")
@@ -50,6 +51,8 @@ def test_it_equals_hugging_face_and_compiles_once(models, tmp_path, fault, flags
             for tokens in prompt(5), prompt(700), prompt(700) + prompt(9):
                 assert server.complete(tokens, 6) == model.greedy(tokens, 6)
             assert {each for each in (SLOTS, KERNEL, HOST) if each in server.log} == expected
+            for text, step in (SLOTS, SLOT_CACHE), (HOST, HOST_SAMPLING):
+                assert server.metric("neuron:fallbacks_total", step=step) == (text in expected)
         assert bool(graphs.read_text()) == is_first
 
 

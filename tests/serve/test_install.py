@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,8 @@ import pytest
 from tests.support import sdk
 from tests.support.models import prompt
 from tests.support.server import serve
+from vllm_neuron import __version__
+from vllm_neuron.frameworks.registry import NXDI
 
 pytestmark = pytest.mark.skipif(sdk.VLLM != "0.16.0", reason="one vLLM release is enough")
 
@@ -74,11 +78,16 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel(source, tmp_path_factory):
+def wheel_file(source, tmp_path_factory):
     built = tmp_path_factory.mktemp("dist")
     run(*UV, "build", "--python", sys.executable, "--out-dir", built, cwd=source)
     (file,) = built.glob("*.whl")
-    return Install(tmp_path_factory.mktemp("wheel"), file)
+    return file
+
+
+@pytest.fixture(scope="module")
+def wheel(wheel_file, tmp_path_factory):
+    return Install(tmp_path_factory.mktemp("wheel"), wheel_file)
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +127,96 @@ def test_the_wheel_serves(wheel, llama, tmp_path, monkeypatch):
             assert server.complete(tokens, 8) == llama.greedy(tokens, 8)
     # Python leaves bytecode beside what it imports, so it was this copy's worker that ran.
     assert list(wheel.packages.glob("vllm_neuron/v1/__pycache__/worker.*.pyc"))
+
+
+def install(*words, script=CHECKOUT / "install.sh", **variables):
+    variables = os.environ | {"PYTHON": sys.executable, "UV_COMPILE_BYTECODE": "0"} | variables
+    return subprocess.run([script, *words], env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"VLLM": "0.11.0"}, "no requirements/vllm-0.11.0.txt"),
+        ({"SDK": "2.32"}, "no requirements/sdk-2.32.txt"),
+        ({"PYTHON": "echo"}, "need Python 3.11 or 3.12"),
+    ],
+)
+def test_the_installer_refuses_before_it_makes_anything(tmp_path, variables, message):
+    done = install(tmp_path / "new", SDK_INDEX=tmp_path.as_uri(), **variables)
+    assert done.returncode == 2 and message in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def stand_in_index(folder):
+    """A package index with the SDK's pinned names. They hold only the path of the stand-in."""
+    for pin in (CHECKOUT / "requirements/sdk-2.28.txt").read_text().splitlines():
+        if pin.startswith("#"):
+            continue
+        name, version = pin.replace("*", "999").split("==")
+        stem = f"{name.replace('-', '_')}-{version}"
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        (folder / name).mkdir()
+        (folder / name / "index.html").write_text(f'<a href="{stem}-py3-none-any.whl"></a>')
+        with zipfile.ZipFile(folder / name / f"{stem}-py3-none-any.whl", "w") as file:
+            if name == NXDI:
+                file.writestr("sdk.pth", f"{sdk.FOLDER}\n{sdk.STAND_IN}\n")
+                needs = (CHECKOUT / "requirements/child-nxdi.txt").read_text().splitlines()[1:]
+                metadata += "".join(f"Requires-Dist: {each}\n" for each in needs)
+            file.writestr(f"{stem}.dist-info/METADATA", metadata)
+            file.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            file.writestr(f"{stem}.dist-info/RECORD", "")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sdk.IS_REAL or sdk.NAME != "nxdi-0.8", reason="it installs the stand-in")
+def test_the_quick_start_serves_with_no_variable(source, wheel_file, llama, tmp_path, monkeypatch):
+    sdk.require(NXDI)
+    (index := tmp_path / "index").mkdir()
+    for name in "PYTHONPATH", "VLLM_NEURON_CPU_MODE", "VLLM", "MAKEFLAGS":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SDK_INDEX", index.as_uri())
+    monkeypatch.setenv("UV_COMPILE_BYTECODE", "0")
+    folder = source / ".venv/neuron-default"  # The Makefile's, so that it need not install twice.
+    try:
+        stand_in_index(index)
+        done = install(folder, wheel_file)
+        assert done.returncode == 0, done.stderr
+        assert "has SDK 2.28, and not 2.31" in install(folder, SDK="2.31").stderr
+
+        command = [folder / "bin/vllm-neuron", "doctor", "--json"]
+        report = json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True).stdout)
+        well = " | ".join(each["detail"] for each in report["findings"] if each["status"] == "ok")
+        for words in "SDK 2.28", "0.35.0", f"vllm-neuron {__version__}", "and transformers 5.":
+            assert words in well, report
+
+        flags = "--served-model-name", "m", "--dtype", "float32", "--max-model-len", "128"
+        bare = "env", "-u", "VLLM_NEURON_CPU_MODE"
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", str(folder / "bin/python"))
+            with serve(llama.path, "cpu", tmp_path, *flags, prefix=bare) as server:
+                for tokens in prompt(1), prompt(37):
+                    assert server.complete(tokens, 8) == llama.greedy(tokens, 8)
+                assert f"on {NXDI} in" in server.log
+                (child,) = server.descendants("ipc.child")
+                assert child.cmdline()[0] == str(folder / "neuron-sdk/bin/python")
+
+        # An image has an SDK already. Here it is the one from above, moved and without its mark.
+        theirs = (folder / "neuron-sdk").rename(tmp_path / "theirs")
+        (theirs / ".vllm-neuron-sdk").unlink()
+        shutil.rmtree(index)
+        done = install("0.35.0", folder, theirs, script=source / "docker/install.sh")
+        assert done.returncode == 0, done.stderr
+        make = (
+            "make",
+            "demo",
+            "DEVICES=/dev/neuron0",
+            f"MODEL={llama.path}",
+            f"PYTHON={sys.executable}",
+        )
+        shown = run(*make, cwd=source)
+        assert f"on {NXDI} in" in shown and "'The capital of France is' -> " in shown
+        assert (folder / "neuron-sdk").resolve() == theirs
+    finally:
+        for each in folder, tmp_path / "theirs":
+            shutil.rmtree(each, ignore_errors=True)

@@ -28,17 +28,17 @@ _Quoting.add_representer(
 
 
 @functools.cache
-def _find_helm():
-    """The Makefile installs the pinned Helm if it can. HELM names another."""
+def find(program):
+    """The Makefile installs it if it can. HELM or PROMETHEUS names another."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
-    command = ["make", "--silent", "helm"]
+    command = ["make", "--silent", program]
     path = subprocess.check_output(command, cwd=CHECKOUT, env=variables, text=True).strip()
     return path and str(CHECKOUT / path if "/" in path else path)
 
 
 def render(*options, release="demo", **values):
     """Returns the chart's objects. Helm's `template` command contacts no cluster."""
-    if not (helm := _find_helm()):
+    if not (helm := find("helm")):
         pytest.skip("neither helm nor micromamba is installed, so the chart is not tested")
     done = subprocess.run(
         [helm, "template", release, CHART, "--values", "-", *options],

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 def cluster_with(objects, folder):
     """Yields the options that render an upgrade against an API server on loopback.
 
-    The server knows the kinds of ``objects``, and holds the Secrets among them.
+    The server knows the kinds of ``objects``, and holds the Secrets and claims among them.
     """
     routes = {
         "/version": {"major": "1", "minor": "33", "gitVersion": "v1.33.0"},
@@ -26,8 +26,8 @@ def cluster_with(objects, folder):
             routes["/apis"]["groups"].append({"name": group, "versions": versions})
         listed = routes.setdefault(path, {"groupVersion": version, "resources": []})["resources"]
         listed.append({"name": f"{kind.lower()}s", "kind": kind, "namespaced": True})
-        if kind == "Secret":
-            routes[f"{path}/namespaces/default/secrets/{each['metadata']['name']}"] = each
+        if kind in ("Secret", "PersistentVolumeClaim"):
+            routes[f"{path}/namespaces/default/{kind.lower()}s/{each['metadata']['name']}"] = each
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

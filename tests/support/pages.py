@@ -82,7 +82,9 @@ def blocks():
         (f"`{flag(name)}`" + (f", except for {code(allowed)}" if allowed else ""), remedy)
         for name, (allowed, remedy) in flags.LIMITED.items()
     ]
-    series = [(f"`{name}`", "", meaning) for name, meaning in metrics.HISTOGRAMS.items()]
+    series = [
+        (f"`{name}`", "", text) for name, text in (metrics.HISTOGRAMS | metrics.GAUGES).items()
+    ]
     series += [
         (f"`{name}_total`", code(labels), text) for name, (labels, text) in metrics.COUNTERS.items()
     ]

@@ -297,6 +297,7 @@ def test_the_entry_point_is_quick_to_refuse(tmp_path):
 def test_the_build_context_has_every_script_that_the_image_runs():
     docker = CHECKOUT / "docker"
     text = (docker / "Dockerfile").read_text() + (docker / "install.sh").read_text()
-    scripts = set(re.findall(r"docker/[\w-]+\.sh", text))
-    assert len(scripts) > 1
+    text += (CHECKOUT / "install.sh").read_text()
+    scripts = set(re.findall(r"(?:docker/)?[\w-]+\.sh", text))
+    assert len(scripts) == 3
     assert {f"!{each}" for each in scripts} <= set((CHECKOUT / ".dockerignore").read_text().split())

@@ -3,6 +3,8 @@
 import base64
 import functools
 import importlib
+import json
+import math
 import re
 
 import pytest
@@ -22,6 +24,7 @@ from tests.support.chart import (
     variables_of,
 )
 from tests.support.kubernetes_api import cluster_with
+from tests.support.monitoring import ADAPTER, ALERTS, DASHBOARD
 from tests.support.pictures import as_part, drawn, picture_site, png
 from vllm_neuron.compat import versions
 from vllm_neuron.machine.instances import INSTANCES
@@ -48,6 +51,8 @@ EVERYTHING = {
     "autoscaling": {"enabled": True, "target": 0.5},
     "service": {"type": "LoadBalancer", "annotations": {"a": "1"}},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "alerts": {"enabled": True, "labels": {"release": "prometheus"}},
+    "dashboard": {"enabled": True},
     "podLabels": {"team": "a", "app.kubernetes.io/component": "other"},
     "podAnnotations": {"a": "b"},
     "volumes": [{"name": "adapters", "emptyDir": {}}],
@@ -122,7 +127,7 @@ def chips(pod):
 
 def test_the_schemas_of_kubernetes_accept_it(objects):
     validator = pytest.importorskip("kubernetes_validate", reason="`make lint` installs it")
-    custom = "LeaderWorkerSet", "ServiceMonitor"
+    custom = "LeaderWorkerSet", "ServiceMonitor", "PrometheusRule"
     checked = [each for each in objects if each["kind"] not in custom]
     if of_kind(objects, "LeaderWorkerSet"):
         checked += [{"apiVersion": "v1", "kind": "Pod", **pod} for pod in serving(objects).values()]
@@ -194,12 +199,86 @@ def test_the_default_instances_are_those_that_the_package_knows():
     )
 
 
-def test_a_rollout_needs_no_spare_chip(objects):
+def rollout(objects):
     spec = workload(objects)["spec"]
     steps = spec.get("strategy", {}).get("rollingUpdate")
     steps = steps or spec["rolloutStrategy"]["rollingUpdateConfiguration"]
-    assert steps["maxSurge"] == 0
-    assert steps["maxUnavailable"] in (1, "25%")
+    return steps["maxSurge"], steps["maxUnavailable"]
+
+
+@pytest.mark.parametrize(
+    ("values", "wanted"),
+    [
+        ({}, (1, 0)),
+        ({"replicas": 2}, (0, 1)),
+        ({"replicas": 2, "autoscaling": {"enabled": True}}, (1, 0)),
+        ({"autoscaling": {"enabled": True, "minReplicas": 2}}, (0, 1)),
+        ({"pipeline": PIPELINE, **SCHEDULER}, (1, 0)),
+        ({"rollout": {"maxUnavailable": 1}}, (0, 1)),
+        ({"rollout": {"maxSurge": 0}}, (0, 1)),
+        ({"replicas": 4, "rollout": {"maxUnavailable": 0}}, (1, 0)),
+        ({"replicas": 4, "rollout": {"maxSurge": "50%"}}, ("50%", 0)),
+        ({"rollout": {"maxSurge": 2, "maxUnavailable": "25%"}}, (2, "25%")),
+    ],
+)
+def test_a_rollout_keeps_a_server_and_needs_spare_chips_only_for_a_single_one(values, wanted):
+    assert rollout(render(**values)) == wanted
+
+
+def test_the_plain_manifests_have_the_charts_defaults():
+    plain, chart = objects_of("plain"), render(autoscaling={"enabled": True})
+    assert rollout(plain) == rollout(chart)
+    scalers = [the(each, "HorizontalPodAutoscaler")["spec"] for each in (plain, chart)]
+    assert scalers[0]["metrics"] == scalers[1]["metrics"]
+    for role, pod in pods(chart).items():
+        assert container(pod)["resources"] == container(pods(plain)[role])["resources"]
+
+
+@pytest.mark.parametrize(
+    ("load", "waiting", "wanted"), [(1, 0, 9), (0.7, 0, 6), (0.2, 0, 2), (0.1, 8, 12)]
+)
+def test_the_autoscaler_shrinks_only_a_fleet_that_has_room(load, waiting, wanted):
+    """For six replicas, by Kubernetes's formula. test_alerts.py checks the metrics' queries."""
+    seen = {"vllm_load": load, "vllm_requests_waiting": waiting}
+    assert seen.keys() == ADAPTER.keys()
+    metrics = the(objects_of("autoscaled"), "HorizontalPodAutoscaler")["spec"]["metrics"]
+    ratios = [
+        seen[each["pods"]["metric"]["name"]] / float(each["pods"]["target"]["averageValue"])
+        for each in metrics
+    ]
+    assert math.ceil(6 * max(ratios)) == wanted
+
+
+def test_the_chart_ships_the_dashboard_and_the_alerts_of_its_own_release():
+    objects = objects_of("everything")
+    shipped = the(objects, "ConfigMap")
+    assert shipped["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert json.loads(shipped["data"]["vllm-neuron.json"]) == DASHBOARD
+    rules = the(objects, "PrometheusRule")
+    assert rules["metadata"]["labels"]["release"] == "prometheus"
+    ours = f'job="{the(objects, "Service")["metadata"]["name"]}", namespace="default"'
+    assert rules["spec"] == yaml.safe_load(ALERTS.read_text().replace('job="vllm-neuron"', ours))
+
+
+def sizes(objects):
+    server, job = (container(pods(objects)[role])["resources"] for role in ("server", "compile"))
+    claim = the(objects, "PersistentVolumeClaim")["spec"]["resources"]
+    return server["requests"], job["requests"]["memory"], claim["requests"]["storage"]
+
+
+def test_sizes_follow_the_cores_unless_they_are_given(tmp_path):
+    small, large = render(), {"flags": {"tensor-parallel-size": 24}, **SCHEDULER}
+    assert sizes(small) == ({"cpu": "3", "memory": "12Gi"}, "64Gi", "100Gi")
+    assert sizes(render(**large)) == ({"cpu": "36", "memory": "144Gi"}, "192Gi", "768Gi")
+    given = render(
+        resources={"requests": {"cpu": "5"}, "limits": {"memory": "9Gi"}},
+        compile={"resources": {"requests": {"memory": "7Gi"}}},
+        cache={"size": "1Ti"},
+        **large,
+    )
+    assert sizes(given) == ({"cpu": "5"}, "7Gi", "1Ti")
+    with cluster_with(small, tmp_path) as options:
+        assert sizes(render(*options, **large))[2] == "100Gi"
 
 
 def test_a_pod_lives_until_its_requests_have_finished(objects):
@@ -511,7 +590,9 @@ def test_a_probe_that_runs_a_step_has_time_for_it():
         ({"mediaDomains": [], "flags": {"allowed-media-domains": "a"}}, "Remove those"),
         ({"cache": {"persistent": False}}, "No build could reach the servers"),
         ({"cache": {"persistent": False, "existingClaim": "a"}}, "needs cache.persistent"),
-        ({"rollout": {"maxUnavailable": 0}}, "cannot both be 0"),
+        ({"rollout": {"maxSurge": 0, "maxUnavailable": 0}}, "cannot both be 0"),
+        ({"alerts": {"enabled": True}}, "serviceMonitor.enabled"),
+        ({"autoscaling": {"loadTarget": 70}}, "loadTarget"),
         ({"autoscaling": {"minReplicas": 9}}, "is above"),
         ({"probes": {"livenessPath": "/other"}}, "livenessPath"),
     ],

@@ -7,6 +7,8 @@ import pytest
 
 import vllm_neuron
 from vllm_neuron.compat.releases import TESTED, verdict
+from vllm_neuron.errors import UnsupportedError
+from vllm_neuron.machine import interpreter
 
 PLATFORM = "vllm_neuron.platform.NeuronPlatform"
 
@@ -37,6 +39,23 @@ def test_variables(plain_machine, monkeypatch, name, value, claims):
 def test_a_device_file(plain_machine, monkeypatch):
     monkeypatch.setattr(vllm_neuron.glob, "glob", lambda pattern: [pattern.replace("*", "0")])
     assert vllm_neuron.register() == PLATFORM
+
+
+def test_an_sdk_inside_the_environment_is_used_unless_a_variable_says_otherwise(
+    plain_machine, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(interpreter, "SDK_FOLDER", str(link := tmp_path / "neuron-sdk"))
+    assert (vllm_neuron.register(), interpreter.chosen()) == (None, None)
+    link.symlink_to(tmp_path / "sdk")
+    with pytest.raises(UnsupportedError, match=r"no longer a program\. Run install\.sh again"):
+        interpreter.chosen()
+    (python := tmp_path / "sdk/bin/python").parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    assert (vllm_neuron.register(), interpreter.chosen()) == (PLATFORM, str(python))
+    monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "1")
+    assert interpreter.chosen() is None
+    monkeypatch.setenv("VLLM_NEURON_PYTHON", sys.executable)
+    assert interpreter.chosen() == sys.executable
 
 
 def test_the_entry_point_imports_nothing_heavy():

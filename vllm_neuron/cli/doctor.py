@@ -93,7 +93,7 @@ def _sdk() -> Iterator[Finding]:
     if environment.CPU_MODE.get():
         return
     if newer := survey.newer_stack():
-        yield Finding("SDK", "problem", newer, remedies.install_sdk(in_new_environment=True))
+        yield Finding("SDK", "problem", newer, remedies.install_sdk())
         return
     install = remedies.install_sdk()
     libraries = {entry.distribution: name for name, entry in FRAMEWORKS.items()}
@@ -102,8 +102,7 @@ def _sdk() -> Iterator[Finding]:
     tools = "torch-neuronx", "neuronx-cc", "libneuronxla"
     placeholders += [name for name in tools if (survey.release(name) or (2, 0)) < (1, 13)]
     for name in placeholders:
-        remedy = f"Run `pip uninstall {name}`. {install}"
-        yield Finding(name, "problem", "it is PyPI's placeholder", remedy)
+        yield Finding(name, "problem", "it is PyPI's placeholder", install)
     if not survey.frameworks:
         remedy = f"If the SDK has an environment of its own, set VLLM_NEURON_PYTHON. {install}"
         yield Finding("SDK", "problem", "no framework is installed", remedy)
@@ -141,7 +140,7 @@ def _verdict_on_sdk(library: str, candidates: list[sdks.Sdk]) -> Finding:
         detail = f"AWS supports the NxDI of SDK {name} only on Trn2 and later"
     else:
         return Finding("SDK", "ok", f"SDK {name}")
-    return Finding("SDK", "warning", detail, remedies.install_sdk(in_new_environment=True))
+    return Finding("SDK", "warning", detail, remedies.install_sdk())
 
 
 def _compilers_sdk(survey: installed.InstalledPackages) -> sdks.Sdk | None:
@@ -171,7 +170,7 @@ def _compiler() -> Iterator[Finding]:
         yield Finding("nki", "problem" if nki else "warning", detail, install)
     elif nki and nki >= (0, 3) and library == NXDI:  # Static graphs use no kernels.
         detail = f"NxDI's kernels for nki {dotted(nki)} do not run on Inf2 or Trn1"
-        yield Finding("nki", "warning", detail, remedies.install_sdk(in_new_environment=True))
+        yield Finding("nki", "warning", detail, remedies.install_sdk())
     elif nki:
         yield Finding("nki", "ok", survey.versions["nki"])
 
@@ -221,8 +220,12 @@ def _vllm() -> Iterator[Finding]:
 
 def _plugins() -> Iterator[Finding]:
     package_folder = Path(vllm_neuron.__file__).parent
-    other_versions = {each.version for each in importlib.metadata.distributions(name="vllm-neuron")}
-    other_versions.discard(vllm_neuron.__version__)
+    # AWS's package has had our version numbers too, but it has no command of this name.
+    other_versions = {
+        each.version
+        for each in importlib.metadata.distributions(name="vllm-neuron")
+        if not each.entry_points.select(group="console_scripts", name="vllm-neuron")
+    }
     if other_versions or (package_folder / "worker").is_dir():
         where = ", ".join(other_versions) or package_folder / "worker"
         detail = f"AWS's package of the same name is installed too ({where})"

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_neuron.device.interface import BlockCopies, Device, Pending, Result, Row
+from vllm_neuron.device.interface import BlockCopies, Device, GraphCounts, Pending, Result, Row
 from vllm_neuron.device.wrapper import DeviceWrapper
 
 
@@ -22,7 +22,10 @@ class Stats:
     device_rows: int = 0  # How many rows the device sampled.
     host_rows: int = 0  # How many rows the host sampled.
     restarts: int = 0
+    # The rest describes the start, so only the first statistics have it.
     builds: dict[str, int] = field(default_factory=dict)  # How many builds came from each source.
+    fallbacks: list[str] = field(default_factory=list)
+    max_sequences: int = 0
 
 
 class TimedDevice(DeviceWrapper):
@@ -32,8 +35,9 @@ class TimedDevice(DeviceWrapper):
     copying their results.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, is_compiled: bool) -> None:
         super().__init__(device)
+        self._is_compiled = is_compiled
         self.stats = Stats()
         # While a profile is taken, this marks a phase of the step in the trace.
         self.phase: Callable[[str], AbstractContextManager[Any]] = nullcontext
@@ -76,4 +80,9 @@ class TimedDevice(DeviceWrapper):
         """Returns the statistics, and starts again from zero."""
         stats, self.stats = self.stats, Stats()
         stats.graphs = self.graph_counts.take()
+        if not self._is_compiled:  # A call can have any size, and each would become a series.
+            merged = GraphCounts()
+            for name, counts in stats.graphs.items():
+                merged.add({f"{name.split()[0]} none": counts})
+            stats.graphs = merged.take()
         return vars(stats)

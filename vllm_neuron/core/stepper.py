@@ -71,7 +71,7 @@ class Stepper:
         self._replica = replica
         self._seeds = random.Random(f"{seed} {replica}" if replica and seed is not None else seed)
         self._checked = checked = CheckedDevice(device)
-        self.timed_device = TimedDevice(checked)
+        self.timed_device = TimedDevice(checked, is_compiled=not spec.cpu)
         self._slots = SlotTable(checked, spec)
         self._recovery = Recovery(checked, spec, self._forget_device, self._slots.block_contents)
         self.encoder = Encoder(self.timed_device, spec)

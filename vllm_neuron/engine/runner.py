@@ -17,7 +17,7 @@ from vllm_neuron.core.adapter_files import Adapter, snapshot
 from vllm_neuron.core.stepper import Stepper
 from vllm_neuron.device.interface import Device
 from vllm_neuron.device.spec import Build, Part, Spec
-from vllm_neuron.engine import draft_times, summary
+from vllm_neuron.engine import draft_times, metrics, summary
 from vllm_neuron.engine.adapters import snapshot_of
 from vllm_neuron.engine.pooling import Pooler
 from vllm_neuron.engine.profiling import Profiler
@@ -107,7 +107,9 @@ class RunnerBase:
         if spec.takes_media:
             self.stepper.encoder.use_on_host(partial(host_tower, spec))
         self.stepper.drafter.policy = draft_times.policy_for(spec)
-        self.stepper.timed_device.stats.builds = dict(self._loader.store.sources)
+        stats = self.stepper.timed_device.stats
+        stats.builds, stats.max_sequences = dict(self._loader.store.sources), spec.slots
+        stats.fallbacks = metrics.fallbacks_of(self.start, spec)
         for path in spec.preloaded_adapters.values():
             self.stepper.load_adapter(snapshot(path))
 

@@ -19,7 +19,7 @@ from vllm_neuron.frameworks.registry import FRAMEWORKS
 from vllm_neuron.machine import interpreter
 
 SEPARATE_ENVIRONMENT_HINT = (
-    "Give the SDK an environment of its own, and name its python in VLLM_NEURON_PYTHON."
+    "Give the SDK an environment of its own with install.sh, or name one in VLLM_NEURON_PYTHON."
 )
 
 _LITE = "libtorch-neuronx-lite"
@@ -84,7 +84,7 @@ class InstalledPackages:
 
 
 def current() -> InstalledPackages:
-    """Surveys the interpreter that runs the framework: VLLM_NEURON_PYTHON, or else this one."""
+    """Surveys the interpreter that runs the framework: the SDK's own, or else this one."""
     python = interpreter.chosen()
     return _handshake(python) if python else here()
 
@@ -151,8 +151,8 @@ def _handshake(python: str) -> InstalledPackages:
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = str(error)
     raise UnsupportedError(
-        f"{interpreter.VARIABLE} is {python}, which cannot run a Neuron framework: {cause}. "
-        "Give the python of the environment that has the Neuron SDK."
+        f"{python} cannot run a Neuron framework: {cause}. "
+        f"Set {interpreter.VARIABLE} to the python of the environment that has the Neuron SDK."
     )
 
 

@@ -25,7 +25,6 @@ class Entry(NamedTuple):
     distribution: str  # AWS's library, as pip names it.
     # A file that only the real library has. PyPI has empty placeholders with the same names.
     marker_file: str
-    extra: str  # The extra of this package that installs it.
     sdk: str  # The SDK release to install it from. requirements/ has a constraints file for each.
     keyed_versions: tuple[str, ...]  # The distributions whose versions are part of a build's key.
     needs_transformers_4: bool
@@ -40,7 +39,6 @@ FRAMEWORKS = {
         folder="nxdi",
         distribution=NXDI,
         marker_file="neuronx_distributed_inference/models/application_base.py",
-        extra="nxdi",
         sdk=MAIN_SDK,
         keyed_versions=(NXDI, *_TRACER, *_COMPILER),
         needs_transformers_4=True,
@@ -50,7 +48,6 @@ FRAMEWORKS = {
         folder="tnx",
         distribution=TNX,
         marker_file="transformers_neuronx/decoder.py",
-        extra="tnx",
         sdk="2.25",
         keyed_versions=(TNX, *_COMPILER),
         needs_transformers_4=True,
@@ -60,7 +57,6 @@ FRAMEWORKS = {
         folder="static",
         distribution=NXD,
         marker_file="neuronx_distributed/trace/model_builder_v2.py",
-        extra="torch-neuronx",
         sdk=MAIN_SDK,
         keyed_versions=(*_TRACER, *_COMPILER),
         needs_transformers_4=False,

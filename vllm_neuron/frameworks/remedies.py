@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from vllm_neuron.frameworks.registry import FRAMEWORKS, NXDI, STATIC
+from vllm_neuron.frameworks.registry import TNX
 from vllm_neuron.machine import hardware, sdks
 
-INDEX = "https://pip.repos.neuron.amazonaws.com"
 CHANGE_DRIVER = (
     f"For the tested SDK, {sdks.MAIN.name}, launch its Deep Learning AMI Neuron (Ubuntu 24.04), or "
     f"put aws-neuronx-dkms {sdks.dotted(sdks.MAIN.driver)} on the host and reboot."
@@ -17,30 +16,18 @@ def driver_is_too_new() -> bool:
     return bool(sdks.conflict(hardware.driver_version(), sdks.MAIN.runtime))
 
 
-def install_command(framework: str, sdk: str | None = None) -> str:
-    """Returns the pip command that installs a framework, from its usual SDK or from ``sdk``.
-
-    Without the constraints file, pip would mix the parts of several SDKs.
-    """
-    entry = FRAMEWORKS[framework]
-    return (
-        f"pip install '.[{entry.extra}]' -c requirements/sdk-{sdk or entry.sdk}.txt "
-        f"--extra-index-url {INDEX}"
-    )
-
-
-def install_sdk(in_new_environment: bool = False) -> str:
-    """Says how to get an SDK that starts on this host."""
-    where = "in a new virtual environment, from" if in_new_environment else "in"
-    run = f"run this {where} this project's folder"
-    vllm = " -r requirements/vllm-0.16.0.txt" * in_new_environment
-    if not driver_is_too_new():
-        return f"To install SDK {sdks.MAIN.name}, {run}: {install_command(NXDI)}{vllm}"
-    return (
-        f"{CHANGE_DRIVER} To keep this host's driver, which refuses that SDK's runtime, you can "
-        f"try static graphs on SDK {sdks.LAST_WITH_NXD.name}, which is not tested. For that, "
-        f"{run}: {install_command(STATIC, sdks.LAST_WITH_NXD.name)}{vllm}"
-    )
+def install_sdk(framework: str | None = None) -> str:
+    """Says how to get an SDK that starts on this host, and has the framework if one is named."""
+    run = "run this in the project's folder, which makes a new virtual environment:"
+    if driver_is_too_new():
+        sdk = sdks.LAST_WITH_NXD.name
+        return (
+            f"{CHANGE_DRIVER} To keep this host's driver, which refuses that SDK's runtime, you "
+            f"can try static graphs on SDK {sdk}, which is not tested. For that, {run} "
+            f"SDK={sdk} ./install.sh FOLDER"
+        )
+    choice = "SDK=2.25 VLLM=0.9.2 " if framework == TNX else ""
+    return f"To install vLLM and the SDK, {run} {choice}./install.sh FOLDER"
 
 
 def install_runtime(sdk: sdks.Sdk) -> str:

@@ -1,4 +1,4 @@
-"""How to start the interpreter that VLLM_NEURON_PYTHON names, and to set this one's variables."""
+"""How to find and start the Neuron SDK's interpreter, and to set this one's variables."""
 
 from __future__ import annotations
 
@@ -12,26 +12,46 @@ from pathlib import Path
 from vllm_neuron.errors import UnsupportedError
 
 VARIABLE = "VLLM_NEURON_PYTHON"
-# The folder, in the SDK's environment, that docker/install.sh puts transformers 5 in. NxDI needs
+# install.sh puts the SDK's environment here, or a link to it.
+SDK_FOLDER = os.path.join(sys.prefix, "neuron-sdk")
+# The folder, in the SDK's environment, that install.sh puts transformers 5 in. NxDI needs
 # transformers 4, so that stays the environment's own.
 NEWER_TRANSFORMERS = "transformers-5"
 _BOOTSTRAP = Path(__file__).parents[1] / "_bootstrap.py"
 _OF_THIS_INTERPRETER = (VARIABLE, "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
 
 
-def chosen() -> str | None:
-    """Returns the absolute path of the interpreter, or None if the variable is not set.
+def is_cpu_mode() -> bool:
+    """Never raises, since vLLM asks while it looks for plugins. A start refuses a bad value."""
+    return os.environ.get("VLLM_NEURON_CPU_MODE", "").strip().lower() not in ("", "0", "false")
 
-    Symbolic links are not resolved, because a virtual environment's python is such a link.
+
+def chosen() -> str | None:
+    """Returns the absolute path of the interpreter, or None if this process runs the framework.
+
+    It is the one that the variable names, or else the one that install.sh has set up. A link to it
+    is not resolved, because a virtual environment's python is such a link.
     """
     if not (text := os.environ.get(VARIABLE, "").strip()):
-        return None
+        return _installed()
     if not (program := shutil.which(os.path.expanduser(text))):
         raise UnsupportedError(
             f"{VARIABLE} is {text}, which is not a program. Give the python of the environment "
             "that has the Neuron SDK, as in /opt/neuron/bin/python."
         )
     return os.path.abspath(program)
+
+
+def _installed() -> str | None:
+    if is_cpu_mode() or not os.path.lexists(SDK_FOLDER):
+        return None
+    python = os.path.join(os.path.realpath(SDK_FOLDER), "bin", "python")
+    if not shutil.which(python):
+        raise UnsupportedError(
+            f"The Neuron SDK was installed with {python}, which is no longer a program. "
+            f"Run install.sh again, or name the SDK's python in {VARIABLE}."
+        )
+    return python
 
 
 def command(python: str, module: str, *arguments: object) -> list[str]:

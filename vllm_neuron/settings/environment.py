@@ -79,7 +79,8 @@ PYTHON = Variable(
     "VLLM_NEURON_PYTHON",
     str,
     "the path of an interpreter",
-    "Run the framework in a child process under it, and restart that if it dies or hangs.",
+    "Run the framework in a child process under it, and restart that if it dies or hangs. Unset: "
+    "the SDK's that [`install.sh`](deployment.md#installing) set up, except in CPU mode.",
 )
 STEP_TIMEOUT = Variable(
     "VLLM_NEURON_STEP_TIMEOUT",

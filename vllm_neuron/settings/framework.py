@@ -18,13 +18,9 @@ logger = logging.getLogger(__name__)
 
 
 def _how_to_install() -> str:
-    if remedies.driver_is_too_new():
-        commands = f"{remedies.install_sdk()}\n"
-    else:
-        commands = "The frameworks, and how to install each from this project's folder:\n"
-        commands += "".join(f"  {name}: {remedies.install_command(name)}\n" for name in FRAMEWORKS)
     return (
-        f"{commands}The packages of these names on PyPI are placeholders. "
+        f"{remedies.install_sdk(environment.FRAMEWORK.get())}\n"
+        "The Neuron packages on PyPI are placeholders. "
         "If the SDK has an environment of its own, name its python in VLLM_NEURON_PYTHON. "
         "To run with no Neuron package, set VLLM_NEURON_CPU_MODE=1."
     )
@@ -59,7 +55,7 @@ def candidates(model_impl: str | None = None) -> list[str]:
     survey = installed.current()
     where = f" under {python} ({survey})" if (python := interpreter.chosen()) else ""
     if newer := survey.newer_stack():
-        remedy = remedies.install_sdk(in_new_environment=True)
+        remedy = remedies.install_sdk()
         raise UnsupportedError(f"No Neuron framework is installed{where}: {newer}. {remedy}")
     if missing := [name for name in ("torch", "transformers") if name not in survey.versions]:
         raise UnsupportedError(

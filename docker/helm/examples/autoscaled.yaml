@@ -21,3 +21,5 @@ resources:
   requests: {cpu: "16", memory: 64Gi}
 autoscaling: {enabled: true, minReplicas: 2}
 serviceMonitor: {enabled: true}
+alerts: {enabled: true}
+dashboard: {enabled: true}

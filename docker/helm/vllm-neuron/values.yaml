@@ -29,7 +29,7 @@ mediaDomains: []
 # The weights and the builds.
 cache:
   persistent: true  # If false, each pod has `size` of its node's disk.
-  size: 100Gi
+  size: ""  # The default is 32Gi for each core of the model, and at least 100Gi.
   storageClass: ""  # It must offer ReadWriteMany. The default is the cluster's.
   existingClaim: ""
   sharedUrl: ""  # VLLM_NEURON_SHARED_CACHE, such as s3://bucket/vllm-neuron.
@@ -38,8 +38,7 @@ compile:
   enabled: true
   beforeUpgrade: true  # An upgrade leaves the servers alone until the Job has succeeded.
   inServers: false  # Whether a server that finds no build may compile one.
-  resources:
-    requests: {cpu: "16", memory: 64Gi}
+  resources: {}  # It requests 16 CPUs by default, and 8Gi for each core of a stage, at least 64Gi.
   nodeSelector: {kubernetes.io/arch: amd64}
   tolerations: []
 
@@ -53,8 +52,7 @@ pipeline:
 
 # For each server pod.
 chips: 0  # With 0, as many as the flags and the pipeline need.
-resources:
-  requests: {cpu: "3", memory: 12Gi}
+resources: {}  # It requests 3 CPUs and 12Gi for each chip by default.
 sharedMemory: 1Gi
 
 # Inf1 and Trn2 offer the same resource, so the chart names the instances that it can use.
@@ -79,7 +77,9 @@ drain:
   pauseSeconds: 15  # The server goes on while the Service and load balancers drop it.
   finishSeconds: 120  # Then open requests have this long. It needs vLLM 0.35; set 0 for others.
 
-rollout: {maxSurge: 0, maxUnavailable: 1}  # A surge needs spare chips.
+# With auto, several replicas are replaced in turn. A single one serves until its successor is ready,
+# which needs spare chips. If there are none, set maxUnavailable to 1, and accept an outage.
+rollout: {maxSurge: auto, maxUnavailable: auto}
 disruptionBudget: {enabled: true, maxUnavailable: 1}
 
 probes:
@@ -89,15 +89,20 @@ probes:
   livenessPath: /health
 
 autoscaling:
-  enabled: false  # It needs prometheus-adapter, with the rule in docs/containers.md.
+  enabled: false  # It needs prometheus-adapter, with the values in monitoring/adapter.yaml.
   minReplicas: 1
   maxReplicas: 8
   metric: vllm_requests_waiting
   target: 4
+  loadMetric: vllm_load  # The share that is in use of a replica's batch or cache.
+  loadTarget: 0.7
   scaleDownSeconds: 900  # A replica takes minutes to load.
 
 service: {type: ClusterIP, port: 80, annotations: {}}
 serviceMonitor: {enabled: false, interval: 15s, labels: {}}
+alerts: {enabled: false, labels: {}}  # A PrometheusRule with monitoring/alerts.yaml.
+# A ConfigMap with monitoring/dashboard.json, which Grafana's sidecar finds by its label.
+dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 serviceAccount:
   existing: ""
   annotations: {}  # Such as eks.amazonaws.com/role-arn, for a shared cache in S3.

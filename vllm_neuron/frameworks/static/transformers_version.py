@@ -30,10 +30,7 @@ def why_lacking(spec: GraphSpec) -> str | None:
         return None
     if installed.current().newer_transformers and not transformers.__version__.startswith("4."):
         return None
-    return (
-        f"it needs transformers 5 for {cause}; use vLLM 0.35 with the SDK's environment as "
-        "docker/install.sh sets it up (docs/deployment.md)"
-    )
+    return f"it needs transformers 5 for {cause}; use vLLM 0.35, as install.sh sets it up"
 
 
 def _what_needs_5(spec: GraphSpec) -> str | None:

@@ -16,6 +16,13 @@ labels:
   {{- include "neuron.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* The same with more labels. Takes a list: the chart's context, and those labels. */}}
+{{- define "neuron.labelledMetadata" -}}
+name: {{ (first .).Release.Name | quote }}
+labels:
+  {{- merge (include "neuron.labels" (first .) | fromYaml) (last .) | toYaml | nindent 2 }}
+{{- end }}
+
 {{/* The pods that hold chips. The Job's pod is not among them. */}}
 {{- define "neuron.serving" -}}
 matchLabels:
@@ -32,18 +39,6 @@ matchExpressions:
 {{/* Not empty if the Job runs as a hook, before Helm changes anything else. */}}
 {{- define "neuron.isHook" -}}
 {{- if and .Release.IsUpgrade .Values.compile.beforeUpgrade }}true{{ end -}}
-{{- end }}
-
-{{/* A chip has two cores, and each stage of each data-parallel replica has cores of its own. */}}
-{{- define "neuron.chips" -}}
-{{- $degree := int (index .Values.flags "tensor-parallel-size" | default 1) }}
-{{- $replicas := int (index .Values.flags "data-parallel-size" | default 1) }}
-{{- $cores := mul $degree $replicas (div .Values.pipeline.stages .Values.pipeline.hosts) }}
-{{- $needed := div (add $cores 1) 2 }}
-{{- if and .Values.chips (lt (int .Values.chips) (int $needed)) }}
-{{- fail (printf "chips is %d, but each pod needs %d cores, which is %d chips." (int .Values.chips) $cores $needed) }}
-{{- end }}
-{{- .Values.chips | default $needed | int }}
 {{- end }}
 
 {{/*

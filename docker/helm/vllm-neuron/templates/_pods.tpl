@@ -43,7 +43,7 @@ volumes:
       claimName: {{ $values.cache.existingClaim | default .root.Release.Name | quote }}
     {{- else }}
     emptyDir:
-      sizeLimit: {{ quote $values.cache.size }}
+      sizeLimit: {{ include "neuron.cacheSize" .root | quote }}
     {{- end }}
   - name: shm
     emptyDir:
@@ -68,15 +68,8 @@ volumeMounts:
   {{- with $values.volumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
-{{- $resources := deepCopy (ternary $values.compile.resources $values.resources $isJob) }}
-{{- if not $isJob }}
-{{- $_ := mergeOverwrite $resources (dict "limits" (dict "aws.amazon.com/neuron" (include "neuron.chips" .root | int))) }}
-{{- end }}
-{{- if not $values.cache.persistent }}
-{{- $_ := merge $resources (dict "requests" (dict "ephemeral-storage" $values.cache.size)) }}
-{{- end }}
 resources:
-  {{- toYaml $resources | nindent 2 }}
+  {{- include "neuron.resources" . | nindent 2 }}
 {{- with $values.envFrom }}
 envFrom:
   {{- toYaml . | nindent 2 }}

@@ -12,5 +12,5 @@ spec:
   {{- end }}
   resources:
     requests:
-      storage: {{ quote .Values.cache.size }}
+      storage: {{ include "neuron.cacheSize" . | quote }}
 {{- end }}

@@ -86,6 +86,9 @@
 {{- if not (or .Values.rollout.maxSurge .Values.rollout.maxUnavailable) }}
 {{- fail "rollout.maxSurge and rollout.maxUnavailable cannot both be 0." }}
 {{- end }}
+{{- if and .Values.alerts.enabled (not .Values.serviceMonitor.enabled) }}
+{{- fail "The alerts read the series that serviceMonitor.enabled collects. Set that too." }}
+{{- end }}
 {{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) }}
 {{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas." }}
 {{- end }}

@@ -10,7 +10,7 @@ spec:
   progressDeadlineSeconds: {{ add .Values.probes.startupSeconds 600 }}
   strategy:
     type: RollingUpdate
-    rollingUpdate: {{ toJson .Values.rollout }}
+    rollingUpdate: {{ include "neuron.rollout" . }}
   selector:
     matchLabels:
       {{- include "neuron.selector" . | nindent 6 }}

@@ -12,7 +12,7 @@ spec:
   startupPolicy: LeaderCreated  # A leader cannot become ready without its followers.
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {{ toJson .Values.rollout }}
+    rollingUpdateConfiguration: {{ include "neuron.rollout" . }}
   leaderWorkerTemplate:
     size: {{ int .Values.pipeline.hosts }}
     restartPolicy: RecreateGroupOnPodRestart  # A stage cannot join a pipeline that has started.

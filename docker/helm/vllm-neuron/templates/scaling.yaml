@@ -29,12 +29,15 @@ spec:
   {{- with .Values.autoscaling }}
   minReplicas: {{ int .minReplicas }}
   maxReplicas: {{ int .maxReplicas }}
+  {{- /* Kubernetes takes the larger count, so a fleet that is full stays though no request waits. */}}
   metrics:
+    {{- range $name, $target := dict .metric .target .loadMetric .loadTarget }}
     - type: Pods
       pods:
         metric:
-          name: {{ quote .metric }}
-        target: {type: AverageValue, averageValue: {{ toJson .target | quote }}}
+          name: {{ quote $name }}
+        target: {type: AverageValue, averageValue: {{ toJson $target | quote }}}
+    {{- end }}
   behavior:
     scaleDown: {stabilizationWindowSeconds: {{ int .scaleDownSeconds }}}
   {{- end }}
