@@ -87,7 +87,7 @@ def test_a_row(sampling):
     row.second_text, row.in_largest_graph = [1, 2], True
     vectors = np.arange(6, dtype=np.float32).reshape(2, 3)
     row.embedded = Embedded(-3, text_positions(2, 4), vectors.T)
-    row.hidden = vectors + 1
+    row.hidden, row.encoder_states = vectors + 1, vectors + 2
     row.encoder_inputs = {"pixel_values": vectors, "mask": vectors > 2}
     for each in row, outputs:
         assert_no_default(each)

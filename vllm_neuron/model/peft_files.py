@@ -55,9 +55,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         and key not in _APPLIED_OR_HARMLESS
         and str(value).lower() not in _HARMLESS_VALUES.get(key, ())
     ]
+    parameters = config.get("target_parameters") or []
     used += [
         f"target_parameters={each}"
-        for each in config.get("target_parameters") or ()
+        for each in (parameters if isinstance(parameters, list) else [[parameters]])
         if not _APPLIED_PARAMETER.fullmatch(str(each))
     ]
     if used:
