@@ -62,7 +62,7 @@ def post(server, **body):
 
 def test_the_start(server):
     assert sorted(re.findall(r"This stage has NeuronCores (\S+)\.", server.log)) == ["4-5", "6-7"]
-    assert "Falling back to torch-neuronx" in server.log and "into a pipeline" in server.log
+    assert "on torch-neuronx" in server.log and "into a pipeline" in server.log
     assert server.log.count("passed the check at start") == 1
 
 
@@ -130,7 +130,7 @@ def test_adapters_and_one_that_overflows(server, llama, adapters, tmp_path):
 
     *answers, failed = at_once(ask, [*models, "huge"])
     assert answers == [model.greedy(prompt(20), 25) for model in models.values()]
-    assert failed.status_code == 400 and "not finite" in failed.text
+    assert failed.status_code == 500 and "not finite" in failed.text
 
 
 def test_a_lost_device_is_restarted(server, llama):

@@ -2,7 +2,8 @@
 
 Offline, a completion has the ``finish_reason`` "error" and the cause as its ``stop_reason``. An
 embedding is empty, a score is NaN, and the output has an ``error``. A server's engine raises the
-cause, which every route answers with status 400, since the same request would fail again.
+cause. Its routes answer with status 500 if the device crashed or its output was not finite, and
+with 400 if the request asked for something impossible.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import contextlib
 import importlib
 import logging
 import math
+import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +20,21 @@ from typing import Any
 import torch
 from vllm import outputs
 
+from vllm_neuron.core.recovery import RequestError
+
 logger = logging.getLogger(__name__)
 
 BadRequest: type[Exception] = ValueError
 with contextlib.suppress(ImportError):  # 0.35 answers a plain ValueError with an empty 500.
     BadRequest = importlib.import_module("vllm.exceptions").VLLMValidationError
+
+# A cause travels between vLLM's processes as a string, so its first words say whose fault it is.
+_SERVERS_FAULT = "The server failed on this request. "
+_SERVER_ERROR_HOMES = (
+    "vllm.exceptions",
+    "vllm.entrypoints.openai.engine.serving",
+    "vllm.entrypoints.openai.serving_engine",
+)
 
 # While ``LLM.score`` runs, this collects the error of each text that fails, by its request id.
 failed_texts: ContextVar[dict[str, Any] | None] = ContextVar("vllm_neuron_failed", default=None)
@@ -42,7 +54,20 @@ def describe(error: Exception) -> str:
     Our own errors are ValueErrors with a full message. A user's logits processor may raise any
     other type, so that type is named too.
     """
+    if isinstance(error, RequestError):
+        return f"{_SERVERS_FAULT}{error}"
     return str(error) if isinstance(error, ValueError) and str(error) else repr(error)
+
+
+def exception_for(cause: str) -> Exception:
+    """Returns the exception that makes a server's routes send the cause with the right status."""
+    kind: type[Exception] = BadRequest
+    if cause.startswith(_SERVERS_FAULT):  # Whichever of these modules has the class is imported.
+        found = (
+            getattr(sys.modules.get(each), "GenerationError", None) for each in _SERVER_ERROR_HOMES
+        )
+        kind = next(filter(None, found), Exception)
+    return kind(cause)
 
 
 def mark_embedding(output: Any, cause: str) -> None:

@@ -39,7 +39,10 @@ class NotFiniteError(RuntimeError):
 
 
 class RequestError(ValueError):
-    """The request met a fault while it ran alone. It fails, and the server goes on."""
+    """The request met a fault while it ran alone. It fails, and the server goes on.
+
+    A valid request should not do that, so the fault counts as the server's.
+    """
 
 
 FAULTS = DeviceLostError, NotFiniteError

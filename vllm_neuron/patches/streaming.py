@@ -1,4 +1,4 @@
-"""Gives a refused streaming request its 4xx status.
+"""Gives a refused streaming request its status.
 
 vLLM sends "200 OK" before the engine has run the request, and a refusal then comes as an event.
 With this patch, the response waits briefly for its first event.

@@ -52,5 +52,5 @@ async def _raise_cause(original: Any, *args: Any, **kwargs: Any) -> AsyncGenerat
     async with contextlib.aclosing(original(*args, **kwargs)) as outputs:
         async for output in outputs:
             if cause := failures.cause_of(output):
-                raise failures.BadRequest(cause)
+                raise failures.exception_for(cause)
             yield output

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from vllm_neuron import frameworks, integrations
-from vllm_neuron.core.recovery import RequestError
 from vllm_neuron.core.sequence import Outcome, SampledBy, Sequence, Work
 from vllm_neuron.core.stepper import Step, Stepper
 from vllm_neuron.device.interface import Result
@@ -72,7 +71,7 @@ class _TracingStepper(Stepper):
             super()._complete_alone(work, outcome, crashes)
             return
         cause = "A trace in this batch gave NaN or crashed the device."
-        self._fail(work, outcome, RequestError(f"{cause} Run the traces one at a time."))
+        self._fail(work, outcome, ValueError(f"{cause} Run the traces one at a time."))
 
     def review(self, step: Step, results: list[Result]) -> None:
         """Shows the tapped outputs and logits to the traces, which may edit the logits."""
