@@ -12,9 +12,10 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_neuron.compat import versions
-from vllm_neuron.patches import ports, spellings
+from vllm_neuron.patches import ports, spellings, startup_log
 
 versions.require_supported()
+startup_log.install()
 spellings.accept_keywords()
 ports.bind_torchs_stores()
 # With replicas, each API server waits this many seconds for the engines. vLLM's default of ten
@@ -49,6 +50,15 @@ class NeuronPlatform(Platform):
     @classmethod
     def set_device(cls, device: torch.device) -> None:
         """Does nothing, because a worker chooses its cores through the environment."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """Does nothing, because vLLM's kernels are for GPUs and none of them runs here."""
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        """vLLM compiles no model here, but warns of any backend other than its default."""
+        return "inductor"
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -32,6 +32,7 @@ NOTICE = "have no effect on Neuron"
 REFUSED_AS = {
     "kv_offloading_backend": ("lmcache", "--kv-offloading-size", "1"),
     "attention_config": ['{"use_non_causal": true}'],
+    "calculate_kv_scales": ["--kv-cache-dtype", "fp8"],
     "kv_cache_dtype_skip_layers": ["0", "--kv-cache-dtype", "fp8"],
 }
 
@@ -129,6 +130,27 @@ def test_a_flag_without_effect_changes_nothing_and_is_named(line, plain, log, na
     is_set = getattr(arguments, name) != getattr(line.parse(), name)
     assert is_set or name == "use_v2_block_manager"  # That flag can only repeat its default.
     assert not is_set or re.search(rf"{NOTICE}.*{flag_of(name)}[,.]", log.text)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [(name, each) for name, values in ignored_flags.IDLE_VALUES.items() for each in values],
+)
+def test_a_value_without_effect_changes_nothing_and_is_named(llama, plain, log, name, value):
+    assert spec_of(configure(llama, **{name: value})) == plain
+    assert re.search(rf"{NOTICE}.*{flag_of(name)} {value}\.", log.text)
+
+
+def test_weights_are_not_streamed_from_an_object_store():
+    with pytest.raises(UnsupportedError, match="Copy them to a folder"):
+        flags.refuse_object_store("s3://bucket/model")
+
+
+def test_a_flag_is_refused_only_where_it_would_change_the_arithmetic(llama):
+    assert configure(llama, enable_lora=True, dtype="float16", lora_dtype="float16")
+    with pytest.raises(ValueError, match=r"--lora-dtype float16 .* which is bfloat16"):
+        configure(llama, enable_lora=True, dtype="bfloat16", lora_dtype="float16")
+    assert not flags.unsupported({"calculate_kv_scales": True})
 
 
 def test_no_flag_is_named_that_the_user_did_not_set(llama, line, log):

@@ -106,6 +106,8 @@ SIGNS = {
     "model_config._read_sentence_modules": lambda: lacks(
         "Dense", "transformers_utils/config.py", "get_pooling_config"
     ),
+    "lengths.install": lambda: "maximum context length" in source("[er]*/**/*.py"),
+    "startup_log.install": lambda: "Using max model len" in source(MODEL_CONFIG),
     "streaming.install": lambda: lacks("anext", "entrypoints/openai/**/api_*.py"),
     "shutdown._fail_if_engine_died": lambda: lacks("raise", LAUNCHER, "terminate_if_errored"),
     "ray_executor.install": lambda: (

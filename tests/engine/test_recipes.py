@@ -146,8 +146,11 @@ def test_a_launch_line_is_refused_with_a_remedy(llama, flags, overrides, message
         launch(llama, flags, overrides)
 
 
-def test_eagle_says_that_it_turns_prefix_caching_off(eagle, log):
-    launch(eagle[0], f"{EAGLE} {PREFIXES}".replace("DRAFT", eagle[1].path), {})
+def test_eagle_turns_prefix_caching_off_only_for_a_line_of_aws(eagle, log):
+    flags = f"{EAGLE} {PREFIXES}".replace("DRAFT", eagle[1].path)
+    with pytest.raises(ValueError, match="--enable-prefix-caching cannot be honoured"):
+        launch(eagle[0], flags, {})
+    launch(eagle[0], flags, QUICK_START)
     assert "Prefix caching is off, although it was asked for" in log.text
 
 

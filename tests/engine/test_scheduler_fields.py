@@ -13,7 +13,7 @@ from tests.support import sdk
 MEDIA = "The core encodes an image when a Row first needs it. V0 refuses all but tokens."
 CONNECTORS = "Other connectors are refused, and the one that offloads needs only its metadata."
 PIPELINE = "It is for vLLM's way to run a pipeline. Our last stage has all tokens itself."
-MULTI_STEP = "It is for --num-scheduler-steps, which is refused at start."
+MULTI_STEP = "It is for --num-scheduler-steps, which is ignored."
 ENGINES_OWN = "Only vLLM's own scheduler and engine read it."
 VLLMS_DRAFTS = "It is for vLLM's own speculative worker. The core makes and checks its drafts."
 SWAPPING = "Preemption recomputes, and the samples of a request share only full blocks."

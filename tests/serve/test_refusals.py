@@ -40,7 +40,6 @@ def test_flags_and_sizes_are_refused_together_as_typed(llama, tmp_path):
     assert {each.partition(" is not supported on Neuron. ")[0] for each in typed} == {
         "--cpu_offload_gb=4",
         "-q bitsandbytes",
-        "--enable-expert-parallel",
     }
     assert "CPU mode has no NeuronCores" in cores
 

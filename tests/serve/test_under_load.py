@@ -1,11 +1,14 @@
 """One server with every feature on: mixed traffic, failing requests, and SIGTERM at the end."""
 
 import json
+import re
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import failing, routes, sdk
 from tests.support.failing import IMPOSSIBLE, NO_TOKEN_LEFT, OVERFLOWING_TOKEN
@@ -33,6 +36,10 @@ def flags_of(arguments):
 def server(llama, adapters, tmp_path_factory):
     flags = flags_of(engine_arguments(SERVER))
     flags += ["--lora-modules", *(f"a{index}={adapters[index].path}" for index in (0, 1))]
+    huge = shutil.copytree(adapters[0].path, tmp_path_factory.mktemp("adapter") / "huge")
+    tensors = load_file(file := huge / "adapter_model.safetensors")
+    save_file({name: each * 1e30 for name, each in tensors.items()}, file)
+    flags.append(f"huge={huge}")
     if "replicas" in SERVER:
         flags += ["--api-server-count", "1"]  # Each one more would import vLLM again.
     # Forked engines need not import vLLM again.
@@ -49,6 +56,16 @@ def events(response):
     lines = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
     assert lines[-1] == "[DONE]"
     return [json.loads(line) for line in lines[:-1]]
+
+
+@pytest.mark.skipif(sdk.IS_V0, reason="vLLM 0.9.2 warns that it uses its older engine")
+def test_a_healthy_start_warns_of_nothing(server):
+    alarming = re.compile(r"(?i)warn|error|fail|deprecat|triton|no cuda|not valid")
+    # The first two warnings are real, and the last line lists all of vLLM's settings.
+    excused = re.compile("Found ulimit|lora_requests_info|engine .* with config")
+    lines = server.log.partition("Application startup complete")[0].splitlines()
+    assert not [each for each in lines if alarming.search(each) and not excused.search(each)]
+    assert server.log.count("Resolved architecture") == 1 and "max model len" not in server.log
 
 
 def test_every_feature_on_each_replica(server, llama, adapters):
@@ -113,6 +130,15 @@ def test_failed_requests_learn_why_and_their_neighbours_finish(server, llama):
     wait_for(lambda: not server.metric("vllm:num_requests_running"), 30)
 
 
+def test_output_that_is_not_finite_is_the_servers_fault(server, llama):
+    for route, given in ROUTES.items():
+        for stream in False, True:
+            response = server.http.post(route, json={"model": "huge", "stream": stream} | given)
+            assert response.status_code == (400 if sdk.IS_V0 else 500), response.text
+            assert "not finite" in response.text
+    assert server.complete(prompt(9), 4) == llama.greedy(prompt(9), 4)
+
+
 def test_sigterm_under_load_ends_every_request_and_then_the_server(server):
     clients, samples, tokens = 16, 32, 100  # Far more than fits in the time that they are given.
 
@@ -161,7 +187,8 @@ def test_a_failed_embedding_learns_why(llama, tmp_path):
         assert server.is_healthy()
     for given, response in zip(prompts, responses, strict=True):
         if OVERFLOWING_TOKEN in given:
-            assert response.status_code == 400 and "not finite" in response.text
+            assert response.status_code == (400 if sdk.IS_V0 else 500)
+            assert "not finite" in response.text
         else:
             state = llama.hf.model(torch.tensor([given]))[0][0, -1]
             expected = (state / state.norm()).tolist()

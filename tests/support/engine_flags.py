@@ -18,7 +18,8 @@ BY_US = """
     pooler_config reasoning_config revision rope_scaling rope_theta runner scheduler_cls seed
     spec_method spec_model spec_tokens speculative_config task tensor_parallel_size
     trust_remote_code worker_cls disable_hybrid_kv_cache_manager prefix_cache_retention_interval
-    kv_offloading_size
+    kv_offloading_size lora_dtype
+    enable_lora_embedding_modules enable_mixed_moe_lora_format max_expert_lora_rank
 """.split()
 
 # These parts of vLLM run here as they do beside a GPU. Each maps to the arguments that it reads.
@@ -78,7 +79,7 @@ VALUES = {
     "ir_op_priority": '{"rms_norm": ["native"]}',
     "kernel_config": '{"enable_flashinfer_autotune": false}',
     "kv_transfer_config": '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}',
-    "load_format": "runai_streamer",
+    "load_format": "tensorizer",
     "mamba_backend": "flashinfer",
     "mamba_config": '{"enable_stochastic_rounding": true}',
     "mamba_prefill_backend": "flashinfer",

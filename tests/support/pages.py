@@ -22,6 +22,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 CONDITIONS = {
     "attention_config": "with `use_non_causal`",
     "aux_output_config": "with `enable_return_routed_experts`",
+    "calculate_kv_scales": "with an 8-bit cache",
     "code_revision": "with `--trust-remote-code`, a Hub id and another `--revision`",
     "kv_cache_dtype_skip_layers": "with an 8-bit cache",
 }

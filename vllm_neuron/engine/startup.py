@@ -221,7 +221,7 @@ class Startup:
             )  # fmt: skip
         if check.sampler_fault:
             self._sample_on_host(device, f"The device's sampler is wrong: {check.sampler_fault}.")
-        logger.info("The device passed the check at start in %.1f s.", check.seconds)
+        logger.info("The loaded model passed the check at start in %.1f s.", check.seconds)
         return device
 
     def _check_tower(self, device: Device, report: CheckReport) -> None:

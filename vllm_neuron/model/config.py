@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from typing import Any
 
 import transformers
@@ -13,7 +15,17 @@ from vllm_neuron.model.checkpoint import Checkpoint
 
 _RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
 _IS_4 = _RELEASE < (5, 0)
+# The keyword under which a model takes its dtype. Later releases warn of the older one.
+DTYPE_KEYWORD = "torch_dtype" if _RELEASE < (4, 56) else "dtype"
 _USE_5 = "use vLLM 0.35 with transformers 5"
+
+# transformers advises a GPU's kernels for recurrent layers, whose code our graphs replace. This is
+# not among the patches of vLLM, because the child makes models too.
+_KERNEL_ADVICE = re.compile(
+    r"The fast path is not available|`\w+` is falling back to its reference"
+)
+for _handler in logging.getLogger("transformers").handlers:
+    _handler.addFilter(lambda record: not _KERNEL_ADVICE.match(record.getMessage()))
 
 
 def with_classic_rope(config: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _KEY_HEADS = re.compile(r".*key_value_heads|.*kv_heads")
 SMALL_LIMIT = 16
 # These never make a model behave differently from some position on. RoPE's settings are among them,
 # because support.py and positions.py see to those.
-_NO_LIMIT = re.compile(r".*(_id|_ids|_index|position|rope|rotary|theta|layer|vocab|seed).*")
+_NO_LIMIT = re.compile(r".*(_id|_ids|_index|position|rope|rotary|theta|layer|vocab|seed).*|top_k")
 _WIDTH = re.compile(r"hidden_size|.*_dim|.*_heads|.*_rank|.*intermediate_size.*|.*experts")
 
 

@@ -56,12 +56,16 @@ def install() -> None:
             _patch_server()
 
         def create(args: Any) -> Any:
-            idle = ignored_flags.among(_chosen(args))
-            ignored_flags.log([n for n in idle if getattr(args, n) != _default(args, n)])
-            args = _without(args, idle)
+            flags.refuse_object_store(str(args.model))
+            chosen = _chosen(args)
+            changed = {name: each for name, each in chosen.items() if each != _default(args, name)}
+            ignored = ignored_flags.announce(changed)
+            args = _without(args, ignored_flags.among(chosen))
             given = resolve.prepare(_chosen(args))
+            args = _for_vllm(args, given)
+            args.additional_config[ignored_flags.KEY] = ignored
             with set_to(_given, given):
-                return original(_for_vllm(args, given), *rest, **options)
+                return original(args, *rest, **options)
 
         if not (refused := flags.unsupported(_chosen(args))):
             return create(args)
@@ -97,6 +101,8 @@ def _chosen(args: Any) -> dict[str, Any]:
         is_default = defaults.is_marked(value) if field.name in defaults.NAMES else value == default
         if value is not None and not is_default and value not in ({}, []):
             chosen[field.name] = value
+    if named := getattr(args, "lora_modules", None):  # spellings.py has added it.
+        chosen["lora_modules"] = named
     return chosen
 
 
@@ -158,4 +164,4 @@ def _speculative_config(config: dict[str, Any]) -> dict[str, Any]:
     is_refused = method == "draft_model" and (0, 13) <= versions.RELEASE < (0, 15)
     if is_refused or method == "mtp" or (method == "eagle3" and not versions.IS_V0):
         return {"method": "ngram", "num_speculative_tokens": config.get("num_speculative_tokens")}
-    return config
+    return {k: v for k, v in config.items() if k not in ignored_flags.IDLE_SPECULATIVE_KEYS}

@@ -21,8 +21,8 @@ from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.model.text_config import OTHER_PARTS, SECTIONS
 from vllm_neuron.patches import arguments, speech
 from vllm_neuron.patches.wrapping import around, needed_by, set_to
-from vllm_neuron.settings.checkpoint import describe_target
-from vllm_neuron.settings.media import MODALITIES, modalities_in, served
+from vllm_neuron.settings.checkpoint import architecture_name, describe_target
+from vllm_neuron.settings.media import MODALITIES, REASON_KEY, modalities_in, served, why_none_in
 
 logger = logging.getLogger(__name__)
 
@@ -54,11 +54,14 @@ def _load_no_processor() -> None:
 
     @around(EngineArgs, "create_model_config")
     def decide(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
-        modalities = _modalities(args)
+        modalities, reason = _modalities(args)
         if "audio" in modalities and isinstance(args, AsyncEngineArgs):
             speech.install()
         with set_to(_takes_media, bool(modalities)):
-            return original(_for_media(args, modalities) if modalities else args, *rest, **options)
+            model = original(_for_media(args, modalities) if modalities else args, *rest, **options)
+        if reason:
+            setattr(model.hf_config, REASON_KEY, reason)
+        return model
 
     @around(importlib.import_module(ModelConfig.__module__), "get_config")
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,19 +74,23 @@ def _load_no_processor() -> None:
         return config
 
 
-def _modalities(args: Any) -> list[str]:
+def _modalities(args: Any) -> tuple[list[str], str | None]:
+    """Returns the modalities that are served, and why a multimodal model has none."""
     try:
         checkpoint = describe_target(args)
     except UnsupportedError:
-        return []  # It is refused later, where vLLM may have the better message.
+        return [], None  # It is refused later, where vLLM may have the better message.
+    logger.info("Resolved architecture: %s", architecture_name(checkpoint))
     modalities, reason = served(checkpoint, args, arguments.given_so_far())
-    if reason and checkpoint.whole_config:
+    if not checkpoint.whole_config:
+        return modalities, None
+    if reason:
         logger.info(
             "Serving the text decoder (%s) of the multimodal model %s. A request with media is "
             "refused, because %s.",
             checkpoint.config["model_type"], checkpoint.whole_config["model_type"], reason,
         )  # fmt: skip
-    return modalities
+    return modalities, reason
 
 
 def _for_media(args: Any, modalities: list[str]) -> Any:
@@ -134,7 +141,8 @@ def _require_served(names: Any, owner: Any) -> None:
     """``owner`` is an object of vLLM's that knows the ModelConfig."""
     config = getattr(owner, "_tracker", owner).model_config
     if reason := why_no_media(names, modalities_in(config)):
-        raise BadRequest(reason)
+        cause = why_none_in(config)
+        raise BadRequest(reason + f" The model's media are off, because {cause}." * bool(cause))
 
 
 @needed_by("0.13.0", "0.16.0", "0.24.0", "0.35.0")

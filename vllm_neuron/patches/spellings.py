@@ -90,6 +90,9 @@ def _patch_engine_args(module: Any) -> None:
     def from_flags(owner: Any, namespace: argparse.Namespace) -> Any:
         args = from_cli_args(owner, namespace)
         _apply(args, {name: getattr(namespace, name, None) for name in missing})
+        # This flag belongs to the server, but its adapters decide which tables the graphs need.
+        named = getattr(namespace, "lora_modules", None) or ()
+        args.lora_modules = {each.name: each.path for each in named}
         return args
 
     module.EngineArgs.from_cli_args = classmethod(from_flags)

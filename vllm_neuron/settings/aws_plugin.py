@@ -101,10 +101,13 @@ def needs_static_graphs(user_args: Mapping[str, Any], frameworks: list[str]) -> 
 
 
 def _prefer_eagle_to_paging(overrides: dict[str, Any], user_args: dict[str, Any]) -> None:
-    """Turns prefix caching off under NxDI's EAGLE, which cannot be combined with it.
+    """Lets a line for AWS's plugin run NxDI's EAGLE, though ours has no prefix caching.
 
-    A draft model or ngram keeps its refusal, since the static graphs run those over a paged cache.
+    Such a line has overrides, or the count of blocks that AWS's plugin needs. Any other line that
+    asks for both is refused.
     """
+    if not (user_args.get(HAS_LIBRARY_KEYS) or "num_gpu_blocks_override" in user_args):
+        return
     speculation = user_args.get("speculative_config") or {}
     is_eagle = overrides.get("enable_eagle_speculation")
     is_eagle = is_eagle or speculation.get("method") in ("eagle", "eagle3")
@@ -117,7 +120,7 @@ def _prefer_eagle_to_paging(overrides: dict[str, Any], user_args: dict[str, Any]
         "paged cache. The answers are the same, but a shared prefix is computed for each request. "
         "If that costs more than EAGLE gains, remove --speculative-config."
     )
-    user_args["enable_prefix_caching"] = False
+    del user_args["enable_prefix_caching"]
     user_args.pop("num_gpu_blocks_override", None)
     overrides.pop("prefix_buckets", None)
 

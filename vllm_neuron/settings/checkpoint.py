@@ -100,6 +100,12 @@ def describe_target(model: Any) -> Checkpoint:
     )  # fmt: skip
 
 
+def architecture_name(checkpoint: Checkpoint) -> str:
+    """Returns the class that config.json names, or else the model's type."""
+    config = checkpoint.whole_config or checkpoint.config
+    return str((config.get("architectures") or [config["model_type"]])[0])
+
+
 def tokenizer_of(model_config: Any) -> Any:
     return transformers.AutoTokenizer.from_pretrained(
         model_config.tokenizer,

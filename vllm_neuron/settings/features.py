@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_neuron.device.spec import E4M3, E5M2, Lora, Spec
 from vllm_neuron.errors import UnsupportedError
-from vllm_neuron.settings import environment
+from vllm_neuron.settings import adapters, environment
 from vllm_neuron.settings.overrides import take_adapters
 
 _CACHE_FORMATS = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": E5M2}
@@ -77,6 +77,7 @@ def with_lora(spec: Spec, config: Any, user_args: Mapping[str, Any]) -> Spec:
         if preloaded or modules:
             raise UnsupportedError("override_neuron_config has LoRA keys. Pass --enable-lora too.")
         return replace(spec, overrides=overrides)
+    spec = replace(spec, preloaded_adapters=preloaded, overrides=overrides)
     limits = config.lora_config.max_loras, config.lora_config.max_lora_rank
-    lora = Lora(*limits, sorted(modules) if modules else None)
-    return replace(spec, lora=lora, preloaded_adapters=preloaded, overrides=overrides)
+    modules = sorted(modules) if modules else adapters.target_modules(spec, user_args)
+    return replace(spec, lora=Lora(*limits, modules, user_args.get("max_expert_lora_rank")))

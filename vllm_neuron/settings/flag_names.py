@@ -9,11 +9,8 @@ from typing import Any
 # vLLM's short spellings of the flags that we may refuse.
 _SHORT = {
     "-dc": "--diffusion-config",
-    "-dcp": "--decode-context-parallel-size",
     "-dpb": "--data-parallel-backend",
-    "-ep": "--enable-expert-parallel",
     "-n": "--nnodes",
-    "-pcp": "--prefill-context-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-q": "--quantization",
     "-sc": "--speculative-config",

@@ -8,40 +8,33 @@ from pathlib import Path
 from typing import Any
 
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.errors import Refusals
+from vllm_neuron.errors import Refusals, UnsupportedError
 from vllm_neuron.model.layers import configured_locality
 from vllm_neuron.model.weights import formats
 from vllm_neuron.settings.flag_names import as_typed
-from vllm_neuron.settings.ignored_flags import member
+from vllm_neuron.settings.ignored_flags import IDLE_VALUES, member
 
 _NO_SUCH = "This backend does not have that feature; remove the flag."
-_USE_TP = "Split the model over cores with --tensor-parallel-size"
 _NO_OFFLOAD = "Neuron graphs cannot read weights or cache from host memory; remove the flag."
 
 # These arguments must keep vLLM's default. Each maps to the remedy that the error gives.
 REFUSED = {
-    "prefill_context_parallel_size": f"{_USE_TP}, or set NxDI's cp_degree override.",
-    "decode_context_parallel_size": f"{_USE_TP}, or set NxDI's flash_decoding_enabled override.",
-    "enable_expert_parallel": f"{_USE_TP}, or set NxDI's moe_ep_degree override.",
     "device_ids": "Choose cores with NEURON_RT_VISIBLE_CORES.",
     "kv_transfer_config": "Remove the flag. Disaggregated prefill and other connectors are not "
     "supported, but --kv-offloading-size keeps the cache in host memory.",
     "cpu_offload_gb": _NO_OFFLOAD,
     "offload_group_size": _NO_OFFLOAD,
-    "num_scheduler_steps": "Remove the flag. From vLLM 0.13 on, steps overlap without it.",
-    "num_lookahead_slots": "Use --speculative-config.",
-    "model_loader_extra_config": "The framework loads the weights itself; remove the flag.",
     "model_weights": "Give the weights' folder or hub id as the model.",
     "code_revision": "A model's own code comes from --revision; make the two equal.",
     "kv_cache_dtype_skip_layers": "--kv-cache-dtype applies to all layers; remove one of the two.",
+    "calculate_kv_scales": "Scales come from the checkpoint, or else are 1; remove the flag.",
     "attention_config": "A decoder's attention is causal here; remove use_non_causal from it.",
     **dict.fromkeys(
         """
-        aux_output_config calculate_kv_scales checkpoint_prepare_on_startup diffusion_config
-        ec_transfer_config enable_elastic_ep enable_eplb enable_lora_bias
-        enable_lora_embedding_modules enable_prompt_adapter enable_return_routed_experts
-        enable_trace_replay long_lora_scaling_factors masked_token_ids model_class_overrides
-        override_attention_dtype prefix_match_unit quantization_config return_sampling_mask
+        aux_output_config checkpoint_prepare_on_startup diffusion_config ec_transfer_config
+        enable_elastic_ep enable_lora_bias enable_prompt_adapter
+        enable_return_routed_experts enable_trace_replay long_lora_scaling_factors masked_token_ids
+        model_class_overrides override_attention_dtype quantization_config return_sampling_mask
         watermark_config weight_transfer_config
         """.split(),
         _NO_SUCH,
@@ -57,17 +50,15 @@ LIMITED: dict[str, tuple[tuple[str, ...], str]] = {
     ),
     "data_parallel_backend": (("mp",), "Start each host's replicas there, with --headless."),
     "load_format": (
-        ("hf", "safetensors", "pt", "dummy"),
-        "Use a safetensors or PyTorch checkpoint.",
+        ("hf", "safetensors", "pt", "dummy", *IDLE_VALUES["load_format"]),
+        "Remove the flag, and use a safetensors or PyTorch checkpoint.",
     ),
-    "preemption_mode": (("recompute",), _NO_OFFLOAD),
     "quantization": (
         ("neuron_quant", *formats.FLAG_VALUES),
         "Remove the flag, or use --quantization neuron_quant for 8-bit weights.",
     ),
     "device": (("neuron", "cpu"), "Remove the flag."),
     "kv_offloading_backend": (("native",), "Remove the flag, to use vLLM's own connector."),
-    "lora_dtype": ((), "Adapters have the model's dtype; remove the flag."),
 }
 
 # These arguments ask nothing of a text model, so they are refused only for one that takes media.
@@ -94,7 +85,10 @@ _HAS_EFFECT: dict[str, Callable[[Mapping[str, Any]], Any]] = {
         and not Path(user_args.get("model", "no folder")).is_dir()  # Only the hub has revisions.
     ),
     "kv_offloading_backend": lambda user_args: user_args.get("kv_offloading_size"),
-    "kv_cache_dtype_skip_layers": lambda user_args: "fp8" in user_args.get("kv_cache_dtype", ""),
+    **dict.fromkeys(
+        ("calculate_kv_scales", "kv_cache_dtype_skip_layers"),
+        lambda user_args: "fp8" in user_args.get("kv_cache_dtype", ""),
+    ),
 }
 
 _NO_DISAGGREGATION = "Disaggregated prefill is not supported; unset it."
@@ -116,6 +110,14 @@ def refuse_variables() -> None:
                 refusals.add(f"{name} is set, and this backend does not read it. {remedy}")
 
 
+def refuse_object_store(model: str) -> None:
+    """vLLM would fetch only the small files, and leave the weights to a loader of its own."""
+    if "://" in model:
+        raise UnsupportedError(
+            f"The weights cannot be streamed from {model}. Copy them to a folder, and serve that."
+        )
+
+
 def unsupported(user_args: Mapping[str, Any]) -> dict[str, str]:
     """Returns, for each of the user's arguments that is refused, its cause and remedy."""
     causes = {}
@@ -135,6 +137,10 @@ def unsupported_for(spec: Spec, user_args: Mapping[str, Any], modalities: list[s
         REFUSED_WITH_VIDEO if "video" in modalities else {}
     )
     causes = [_cause(n, user_args[n], remedy) for n, remedy in refused.items() if user_args.get(n)]
+    dtype = str(user_args.get("lora_dtype", spec.dtype))
+    if spec.lora and dtype not in (spec.dtype, f"torch.{spec.dtype}"):
+        remedy = f"Adapters have the model's dtype, which is {spec.dtype}; remove the flag."
+        causes.append(_cause("lora_dtype", dtype, remedy))
     # vLLM usually cuts the length to the window, and then no token ever leaves the window.
     if user_args.get("disable_sliding_window") and (
         window := configured_locality(spec.model, spec.max_len).window

@@ -18,6 +18,7 @@ from vllm_neuron.towers.registry import modalities_of, why_no_tower
 MODALITIES = "image", "video", "audio"
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json"
 _OWN_CHOICE = "the flags allow none"
+REASON_KEY = "_neuron_why_no_media"  # In vLLM's hf_config, it takes the reason to every process.
 
 
 def served(
@@ -57,6 +58,11 @@ def modalities_in(model_config: Any) -> list[str]:
     return list(filter(model_config.multimodal_config.get_limit_per_prompt, MODALITIES))
 
 
+def why_none_in(model_config: Any) -> str | None:
+    """Returns why ``served`` has switched a multimodal model's media off, if it has."""
+    return getattr(model_config.hf_config, REASON_KEY, None)
+
+
 def has_processor(checkpoint: Checkpoint, token: Any) -> bool:
     return any(has_file(checkpoint, name, token) for name in _PROCESSOR_FILES)
 
@@ -79,10 +85,12 @@ def _why_off(
             return "the packages that read audio are missing; run pip install '.[audio]'"
     if pipeline.count(user_args) > 1:
         return "a pipeline takes only text"
-    is_mistrals = "mistral" in (args.config_format, args.tokenizer_mode)
-    if not has_processor(checkpoint, args.hf_token) or is_mistrals or args.skip_tokenizer_init:
+    if args.tokenizer_mode == "mistral":
+        return "media need Hugging Face's tokenizer, which --tokenizer-mode mistral rules out"
+    if not has_processor(checkpoint, args.hf_token) or args.skip_tokenizer_init:
         return "media need the model's processor and tokenizer in Hugging Face's format"
-    is_for_a_library = set(user_args.get("override_neuron_config") or ()) - {WORKER_COUNT}
+    of_any_framework = {WORKER_COUNT, "target_modules"}
+    is_for_a_library = set(user_args.get("override_neuron_config") or ()) - of_any_framework
     if is_for_a_library or STATIC not in framework.candidates(user_args.get("model_impl")):
         return f"only the {STATIC} framework takes media, and the settings ask for another"
     if prebuilt.lacks_tower() and not is_asked:

@@ -16,15 +16,15 @@ from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.model.checkpoint import Checkpoint
 from vllm_neuron.model.weights import head_weights
 from vllm_neuron.model.weights.files import Weights
-from vllm_neuron.settings import cache, memory_budget
+from vllm_neuron.settings import cache, ignored_flags, memory_budget
 from vllm_neuron.settings.checkpoint import download, read_checkpoint, read_config
 
 logger = logging.getLogger(__name__)
 
-_SPECULATIVE_KEYS = """
-    method model num_speculative_tokens prompt_lookup_max prompt_lookup_min revision max_model_len
-    draft_tensor_parallel_size
-""".split()
+_SPECULATIVE_KEYS = [
+    *"method model num_speculative_tokens prompt_lookup_max prompt_lookup_min revision".split(),
+    *ignored_flags.IDLE_SPECULATIVE_KEYS,
+]
 # An EAGLE head has one layer, or a few. A deeper draft is not downloaded just to be looked at.
 _DEEPEST_EAGLE = 4
 
@@ -137,10 +137,6 @@ def _refuse_unsupported(spec: Spec, asked: Mapping[str, Any], length: Any, token
     problem = None
     if unknown := [key for key in asked if key not in _SPECULATIVE_KEYS and asked[key]]:
         problem = f"{unknown[0]} is not supported on Neuron; remove it"
-    elif (asked.get("draft_tensor_parallel_size") or spec.tp) != spec.tp:
-        problem = "the draft runs on the target's cores; remove draft_tensor_parallel_size"
-    elif (asked.get("max_model_len") or spec.max_len) < spec.max_len:
-        problem = "the draft is built for the target's length; remove max_model_len"
     elif length not in (None, tokens, tokens + 1):
         problem = "the speculation_length override disagrees with it; remove the override"
     elif spec.scoring_width:

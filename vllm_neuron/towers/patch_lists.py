@@ -30,7 +30,7 @@ class PatchTower(Tower):
     def __init__(self, config: Any, merge: int, most_tokens: int, frames: int = 1) -> None:
         """One token stands for a square of patches with the side ``merge``."""
         super().__init__(config)
-        self._merge, self._most_tokens = merge, most_tokens
+        self._merge, self.most_tokens = merge, most_tokens
         self._patch = config.vision_config.patch_size
         self._patch_values = frames * 3 * self._patch**2
 
@@ -50,7 +50,7 @@ class PatchTower(Tower):
         height, width = self._grid(inputs)
         is_even = not (height % self._merge or width % self._merge)
         each = self.smallest_bucket(inputs)
-        return is_even and tokens == self._frames(inputs) * each and each <= self._most_tokens
+        return is_even and tokens == self._frames(inputs) * each and each <= self.most_tokens
 
     def buckets(self, max_len: int, most_patches: int) -> list[int]:
         """Each graph does at least half the work of the next, so padding never wastes more.
@@ -59,7 +59,7 @@ class PatchTower(Tower):
         Trn1, it equals the weights' share when there are about as many as the tower is wide.
         """
         per_token, width = self._merge**2, self.width_and_heads[0]
-        sizes = [min(max_len, self._most_tokens, most_patches // per_token)]
+        sizes = [min(max_len, self.most_tokens, most_patches // per_token)]
         while (patches := sizes[0] * per_token) > _FEW_PATCHES:
             half_work = patches * (width + patches) / 2
             fewer = math.ceil((math.sqrt(width**2 + 4 * half_work) - width) / 2 / per_token)
@@ -97,7 +97,7 @@ class PatchTower(Tower):
         return 1, bucket * self._merge**2
 
     def _sample_picture(self, max_len: int) -> Any:
-        tokens = min(_SAMPLE_TOKENS_A_SIDE, math.isqrt(min(max_len, self._most_tokens)))
+        tokens = min(_SAMPLE_TOKENS_A_SIDE, math.isqrt(min(max_len, self.most_tokens)))
         return picture(tokens * self._merge * self._patch)
 
     def random_call(self, bucket: int, chance: np.random.Generator) -> GraphInputs:

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_neuron.device.spec import SMALLER_TOWER, GraphSpec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.static.graph.ops import KnownOperators
+from vllm_neuron.model.config import DTYPE_KEYWORD
 from vllm_neuron.model.weights.decoder_weights import read
 from vllm_neuron.model.weights.files import Weights
 from vllm_neuron.model.weights.formats import StoredFormat
@@ -37,8 +38,8 @@ class Encoder(torch.nn.Module):
         super().__init__()
         self.tower = tower_of(spec.model)
         self.model = self.tower.make_model(
-            torch_dtype=getattr(torch, spec.dtype),
             attn_implementation="sdpa" if spec.cpu else "eager",
+            **{DTYPE_KEYWORD: getattr(torch, spec.dtype)},
         )
         graph = functools.partial(self.tower.forward, self.model)
 
