@@ -72,8 +72,17 @@ def test_the_compilers_limit_cuts_the_length_on_the_framework_that_was_named(res
 
 def test_a_slot_cache_keeps_its_slots(resolved):
     room = 8 * 21000 * 4 * 2 * 128 * 2  # For 8 sequences, in 4 layers with one head on a core.
-    spec, cut = resolved(enable_prefix_caching=False, kv_cache_memory_bytes=room)
+    flags = {"enable_prefix_caching": False, "kv_cache_memory_bytes": room}
+    spec, cut = resolved(enable_chunked_prefill=False, **flags)
     assert sizes(spec) == (20480, 8) and "memory" in cut
+
+
+@needs_v1
+def test_without_prefix_caching_pages_replace_only_slots_that_do_not_fit(resolved):
+    flags = {"enable_prefix_caching": False, "kv_cache_memory_bytes": 2**29, "max_num_seqs": 8}
+    assert not resolved(max_model_len=8192, **flags)[0].paging
+    assert resolved(max_model_len=65536, **flags)[0].paging
+    assert sizes(resolved(**flags)[0]) == (LONGEST, 8)
 
 
 @needs_v1

@@ -15,7 +15,7 @@ from tests.support import sdk
 from tests.support.engines import configure, only_on
 from tests.support.models import LLAMA_8B
 from vllm_neuron.device.spec import Spec
-from vllm_neuron.frameworks import installed, remedies
+from vllm_neuron.frameworks import installed
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
 from vllm_neuron.frameworks.static.support import why_unsupported
 from vllm_neuron.settings import sentence_modules
@@ -146,7 +146,7 @@ def test_hf_overrides_reach_the_device(llama):
         ({"cpu_offload_gb": 1}, {}, "--cpu-offload-gb"),
         ({"kv_cache_dtype": "fp8_inc"}, {}, "cache_dtype" if sdk.IS_V0 else "--kv-cache-dtype"),
         ({"quantization": "awq"}, {}, "neuron_quant"),
-        ({"load_format": "runai_streamer"}, {}, "--load-format"),
+        ({"load_format": "tensorizer"}, {}, "--load-format"),
         ({"distributed_executor_backend": "ray"}, {}, "--distributed-executor-backend"),
         ({"tensor_parallel_size": 2}, {}, "CPU mode has no NeuronCores"),
         ({"num_gpu_blocks_override": 3, "enable_prefix_caching": True}, {}, "cannot hold one"),
@@ -155,7 +155,11 @@ def test_hf_overrides_reach_the_device(llama):
         (overriding(max_batch_size=7), {}, "must equal max_num_seqs"),
         (overriding(speculation_length=4), {}, "--speculative-config"),
         ({}, {"VLLM_NEURON_SAMPLING": "fast"}, "`exact`, `device` or `host`"),
-        ({}, {"VLLM_NEURON_FRAMEWORK": "nxd"}, "(?s)nxd is unknown.*transformers-neuronx: pip"),
+        (
+            {},
+            {"VLLM_NEURON_FRAMEWORK": "nxd"},
+            "(?s)nxd is unknown.*transformers-neuronx.*install.sh",
+        ),
         ({}, {"VLLM_NEURON_FRAMEWORK": NXDI}, "Unset one of them"),
     ],
 )
@@ -190,7 +194,7 @@ def test_a_placeholder_counts_as_uninstalled(llama, tmp_path, monkeypatch):
     (tmp_path / package / "__init__.py").write_text("raise ImportError('a placeholder')")
     monkeypatch.syspath_prepend(tmp_path)
     env = {"VLLM_NEURON_CPU_MODE": "0", "VLLM_NEURON_FRAMEWORK": other}
-    with pytest.raises(ValueError, match=f"(?s){other} is not installed.*{remedies.INDEX}"):
+    with pytest.raises(ValueError, match=f"(?s){other} is not installed.*install.sh"):
         configure(llama, env=env)
 
 

@@ -39,8 +39,7 @@ def why_no_media(names: Iterable[str], served: Sequence[str]) -> str | None:
     if not (found := [text for word, text in _MEDIA.items() if word in words]):
         return None
     taken = " and ".join(["text", *(each.replace("image", "images") for each in served)])
-    hint = "" if served else " Its log says why, if the model has more."
-    return f"This request has {' and '.join(found)}, and this server takes only {taken}.{hint}"
+    return f"This request has {' and '.join(found)}, and this server takes only {taken}."
 
 
 def validator_of(vllm_config: Any) -> RequestValidator:
@@ -164,7 +163,7 @@ class RequestValidator:
         now, checked = stamp(path), self._good_adapters.get(path)
         # The worker may still hold an adapter whose files were deleted.
         if checked is None or now not in (checked, (path,)):
-            read_adapter(path, self._layers, lora.max_rank)
+            read_adapter(path, self._layers, *lora.max_ranks)
             self._good_adapters[path] = now
         return request
 

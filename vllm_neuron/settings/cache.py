@@ -11,7 +11,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.device.spec import FEW_BUCKETS, Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.frameworks.registry import STATIC
-from vllm_neuron.settings import comparing, memory_budget, paging
+from vllm_neuron.settings import comparing, memory_budget, nnsight, paging
 from vllm_neuron.settings.flag_names import flag_of
 
 logger = logging.getLogger(__name__)
@@ -33,10 +33,22 @@ def size(
 
 
 def forms(spec: Spec, user_args: Mapping[str, Any], paged_by_default: bool) -> list[Spec]:
-    """Returns the Spec with a slot cache, or with a copied paged one and perhaps a divided one."""
+    """Returns the Spec with each cache that it may have: slots, copied pages, and divided ones."""
     is_paged = _is_paged(spec, user_args, paged_by_default)
     spec = replace(spec, paging=None, divides_cache=False)
-    return paging.forms(spec, user_args) if is_paged else [spec]
+    may_page = is_paged or (paged_by_default and _may_page_without_prefixes(spec, user_args))
+    return [spec] * (not is_paged) + (paging.forms(spec, user_args) if may_page else [])
+
+
+def _may_page_without_prefixes(spec: Spec, user_args: Mapping[str, Any]) -> bool:
+    """On a GPU, --no-enable-prefix-caching keeps the pages, and the other sizes count on them."""
+    return (
+        spec.framework == STATIC
+        and user_args.get("enable_chunked_prefill", True)
+        and "num_gpu_blocks_override" not in user_args
+        and user_args.get("block_size", 0) < spec.max_len
+        and not (spec.cpu or nnsight.is_starting.get() or frameworks.describe(spec).why_no_paging)
+    )
 
 
 def fitting(candidates: list[Spec], user_args: Mapping[str, Any]) -> list[Spec]:
@@ -46,7 +58,10 @@ def fitting(candidates: list[Spec], user_args: Mapping[str, Any]) -> list[Spec]:
 
 
 def best(sized: list[Spec], user_args: Mapping[str, Any]) -> Spec:
-    """Chooses among the :func:`forms` that fit."""
+    """Chooses among the :func:`forms` that fit. Pages replace slots only for larger sizes."""
+    if not sized[0].paging:
+        least = sized[0].max_len, sized[0].slots
+        sized = [each for each in sized if (each.max_len, each.slots) > least] or sized[:1]
     chosen = sized[len(sized) > 1 and comparing.divides_better(sized[1], sized[0])]
     _log_size_limits(chosen, user_args)
     return chosen

@@ -81,10 +81,6 @@ class Growth:
                 "with LongRoPE, more would change the answers to short prompts",
             ),
             (
-                (self._user_args.get("speculative_config") or {}).get("max_model_len"),
-                "--speculative-config limits it",
-            ),
-            (
                 self._modest.max_len * self._is_tuned(spec),
                 "your buckets or overrides may not suit more",
             ),

@@ -12,7 +12,7 @@ from vllm_neuron.builds import artifacts
 from vllm_neuron.builds.key import field_of
 from vllm_neuron.device.spec import PLAIN_GRAPHS, Spec
 from vllm_neuron.errors import UnsupportedError, build_mismatch, differences, unusable_build
-from vllm_neuron.frameworks.registry import FRAMEWORKS
+from vllm_neuron.frameworks.registry import FRAMEWORKS, STATIC
 from vllm_neuron.model.locality import Locality
 from vllm_neuron.settings import environment
 from vllm_neuron.settings.overrides import AS_FLAGS
@@ -92,6 +92,9 @@ def fill_flags(user_args: dict[str, Any]) -> None:
     else:
         return
     built["enable_prefix_caching"] = bool(built["enable_prefix_caching"])
+    has_static_pages = built["enable_prefix_caching"] and framework() == STATIC
+    if has_static_pages and user_args.get("enable_prefix_caching") is False:
+        user_args.setdefault("enable_chunked_prefill", True)  # Sizing may have chosen its pages.
     if not built["enable_prefix_caching"]:
         del built["block_size"], built["num_gpu_blocks_override"]
     elif saved and user_args.get("num_gpu_blocks_override") == built["num_gpu_blocks_override"] - 1:

@@ -44,8 +44,7 @@ class Decision(NamedTuple):
 def first_sizes(user_args: Mapping[str, Any], longest: int) -> tuple[int, int]:
     """Returns the length and the slots from which to size a model that takes ``longest`` tokens."""
     buckets = (environment.PREFILL_BUCKETS.get() or []) + (environment.DECODE_BUCKETS.get() or [])
-    drafted = (user_args.get("speculative_config") or {}).get("max_model_len") or longest
-    length = min(longest, drafted, max([paging.USUAL_LENGTH, *buckets]))
+    length = min(longest, max([paging.USUAL_LENGTH, *buckets]))
     slots = min(paging.USUAL_SLOTS, user_args.get("max_num_batched_tokens", sys.maxsize))
     slots = max(slots, user_args.get("max_num_active_seqs", 0))
     if "max_model_len" in user_args:  # A pooling model may have fewer positions than that.
