@@ -108,6 +108,12 @@ def is_installed(framework: str) -> bool:
 
 
 def version(distribution: str) -> str | None:
+    return _version(distribution, *sys.path)
+
+
+@functools.cache
+def _version(distribution: str, *_path: str) -> str | None:
+    """Sizing asks hundreds of times, and each search reads the metadata again."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

@@ -59,6 +59,16 @@ def _cached_meta_model(fields: str) -> Any:
     return meta_model(Checkpoint(**json.loads(fields)))
 
 
+def shared_config(checkpoint: Checkpoint) -> Any:
+    """Like ``load_config``, for callers that only read it. transformers is slow to check one."""
+    return _cached_config(checkpoint.as_json())
+
+
+@functools.lru_cache(maxsize=4)
+def _cached_config(fields: str) -> Any:
+    return load_config(Checkpoint(**json.loads(fields)))
+
+
 def auto_class(checkpoint: Checkpoint) -> Any:
     if checkpoint.classifier == "sequence":
         return transformers.AutoModelForSequenceClassification
@@ -158,7 +168,7 @@ class ModelDims:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> ModelDims:
-        config = load_config(checkpoint).get_text_config()
+        config = shared_config(checkpoint).get_text_config()
         layers = config.num_hidden_layers
         if getattr(config, "is_heterogeneous", False):
             config = config.per_layer_config[0]

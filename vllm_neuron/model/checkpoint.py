@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import weakref
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Any
+
+_texts: dict[int, str] = {}  # Kept apart, since a build's key and the child get all of its fields.
 
 
 class Task(Enum):
@@ -65,8 +68,11 @@ class Checkpoint:
         return int(self.config.get("max_source_positions", 1500)) if is_whisper else 0
 
     def as_json(self) -> str:
-        """Returns its fields as one text, by which caches know it. ``asdict`` is far slower."""
-        return json.dumps(vars(self), default=str)
+        """Returns its fields as one text, by which caches know it. It is made only once."""
+        if id(self) not in _texts:
+            _texts[id(self)] = json.dumps(vars(self), default=str)
+            weakref.finalize(self, _texts.pop, id(self))
+        return _texts[id(self)]
 
     def own_code(self) -> list[Path]:
         """The Python files that the checkpoint brings, if transformers may run them."""

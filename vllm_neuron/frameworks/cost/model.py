@@ -16,8 +16,9 @@ from vllm_neuron.frameworks.cost.rates import MEASURED, Rates, Work
 from vllm_neuron.frameworks.registry import STATIC
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
 from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
-from vllm_neuron.frameworks.static.graph.layer_caches import SLOT_BLOCK
+from vllm_neuron.frameworks.static.graph.layer_caches import SLOT_BLOCK, block_size, localities_of
 from vllm_neuron.frameworks.static.graph.shapes import Graph, GraphShapes
+from vllm_neuron.frameworks.static.graph.sizeless import remembered
 from vllm_neuron.frameworks.static.memory import StaticEstimate
 
 
@@ -132,7 +133,10 @@ def _counting(part: GraphSpec) -> Callable[[Graph], Work]:
 
     def work(graph: Graph) -> Work:
         try:
-            return counter().count(graph).work
+            key = graph, localities_of(part), block_size(part), part.cache_groups
+            return remembered(
+                part, (*key, bool(part.snapshots)), lambda: counter().count(graph).work
+            )
         except Exception as error:  # The model's own code may raise anything.
             raise UnsupportedError(
                 f"The work in {part.model.path} cannot be counted ({first_line(error)})."

@@ -12,9 +12,8 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.memory.estimate import MemoryEstimate
 from vllm_neuron.frameworks.memory.loaded_graphs import Layers
 from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
-from vllm_neuron.model.architecture import ModelDims, itemsize, shared_meta_model
+from vllm_neuron.model.architecture import ModelDims, itemsize, shared_config, shared_meta_model
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.config import load_config
 
 TILE = 128  # Both libraries round a slot's length up to a multiple of this.
 FLOAT32 = 4
@@ -58,7 +57,7 @@ class LibraryEstimate(MemoryEstimate):
     """The base of the estimates for NxDI and TNX. Its subclasses supply what differs."""
 
     def __init__(self, checkpoint: Checkpoint, part: GraphSpec) -> None:
-        config = load_config(checkpoint).get_text_config()
+        config = shared_config(checkpoint).get_text_config()
         self.shape = ModelDims.of(checkpoint)
         self.hidden: int = config.hidden_size
         self.vocabulary: int = config.vocab_size

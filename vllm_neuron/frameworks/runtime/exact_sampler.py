@@ -13,7 +13,7 @@ import torch
 from vllm_neuron.device.buckets import round_up
 from vllm_neuron.device.interface import LAST_SAMPLED, Result, Row
 from vllm_neuron.device.spec import GraphSpec
-from vllm_neuron.model.config import load_config
+from vllm_neuron.model.architecture import shared_config
 from vllm_neuron.sampling import graph_format
 from vllm_neuron.sampling.graph_format import FOLD, IS_DECIDED, LOG_TOTAL, MASK_BITS, Sizes
 from vllm_neuron.sampling.types import MOST_SUPPRESSED, ExactSampling, Logits
@@ -24,7 +24,7 @@ _GREEDY = ExactSampling(())
 
 def sizes(spec: GraphSpec, positions: int) -> Sizes:
     """Returns the sampler's sizes, for graphs that sample up to ``positions`` in a row."""
-    vocabulary = load_config(spec.model).get_text_config().vocab_size
+    vocabulary = shared_config(spec.model).get_text_config().vocab_size
     suppressed = spec.suppressed_count
     on_device = suppressed if suppressed <= MOST_SUPPRESSED else 0
     return Sizes(vocabulary, spec.slots, positions, spec.lookahead + 1, on_device)

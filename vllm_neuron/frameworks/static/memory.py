@@ -23,6 +23,7 @@ from vllm_neuron.frameworks.static.graph.pooler_shapes import PoolerShapes
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.recurrent_states import StateRows
 from vllm_neuron.frameworks.static.graph.shapes import GraphShapes, scratch_block
+from vllm_neuron.frameworks.static.graph.sizeless import remembered
 from vllm_neuron.model.architecture import ModelDims, itemsize
 
 
@@ -30,10 +31,7 @@ class StaticEstimate(MemoryEstimate):
     def __init__(self, part: GraphSpec) -> None:
         self._model, self._shape = prepared_meta_model(part), ModelDims.of(part.model)
         plan, size = sharding.plan_of(part), itemsize(part.dtype)
-        is_owned = stage.owns(part)
-        self.weights = sum(
-            size for name, size in _weights(self._model, plan, part) if is_owned(name)
-        )
+        self.weights, self.layers = remembered(part, "held", lambda: _held(part))
         if part.task.generates:
             layout = cache_layout(part)
             layers, reads = layout.layers, tuple(map(_cache_read, layout.attending))
@@ -42,9 +40,7 @@ class StaticEstimate(MemoryEstimate):
             reads = ()
             self.per_token = self._shape.kv_heads * self._shape.cached_width * size * part.cpu
         self._adapters = AdapterTable(part, plan).bytes_per_core if part.lora else 0
-        held = (pair for pair in self._model.named_parameters() if is_owned(pair[0]))
-        hidden = self._model.config.get_text_config().hidden_size
-        self.layers = replace(Layers.of(held, hidden, self._shape.heads, part.tp), reads=reads)
+        self.layers = replace(self.layers, reads=reads)
 
     def cache(self, part: GraphSpec) -> int:
         if not part.task.generates:
@@ -81,6 +77,15 @@ def _cache_read(layer: PlacedLayer) -> CacheRead:
     (heads, key), (_, value) = layer.cache.shapes
     window = layer.cache.locality.size if layer.is_local else 0
     return CacheRead(heads, key + value, window, layer.sharers)
+
+
+def _held(part: GraphSpec) -> tuple[int, Layers]:
+    """Returns the bytes of a core's weights, and the sizes of its layers."""
+    model, is_owned = prepared_meta_model(part), stage.owns(part)
+    weights = _weights(model, sharding.plan_of(part), part)
+    held = (pair for pair in model.named_parameters() if is_owned(pair[0]))
+    widths = model.config.get_text_config().hidden_size, ModelDims.of(part.model).heads
+    return sum(size for name, size in weights if is_owned(name)), Layers.of(held, *widths, part.tp)
 
 
 def _weights(model: Any, plan: Plan, part: GraphSpec) -> Iterator[tuple[str, int]]:

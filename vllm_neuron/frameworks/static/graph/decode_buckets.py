@@ -13,6 +13,7 @@ from vllm_neuron.device.spec import GraphSpec
 from vllm_neuron.frameworks.static.graph.attention.layout import CacheLayout
 from vllm_neuron.frameworks.static.graph.layers import moe
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
+from vllm_neuron.frameworks.static.graph.sizeless import remembered
 from vllm_neuron.machine.hardware import CORE_BYTES
 from vllm_neuron.model.architecture import experts_per_token
 
@@ -72,7 +73,7 @@ def drafting(spec: GraphSpec, layout: CacheLayout) -> dict[int, list[int]]:
 
 def gathers_experts(spec: GraphSpec, rows: int) -> bool:
     model = prepared_meta_model(spec)
-    block = next(filter(moe.is_stacked, model.modules()), None)
+    block = remembered(spec, "experts", lambda: next(filter(moe.is_stacked, model.modules()), None))
     if not (block and block.method is moe.Method.FASTEST):
         return False
     return moe.gathering_wins(rows * experts_per_token(model.config), block.num_experts)

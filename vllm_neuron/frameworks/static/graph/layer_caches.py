@@ -31,6 +31,7 @@ from vllm_neuron.frameworks.static.graph.parallel.sharding import Plan
 from vllm_neuron.frameworks.static.graph.parallel.shards import Shard, evenly
 from vllm_neuron.frameworks.static.graph.prepare import prepared_meta_model
 from vllm_neuron.frameworks.static.graph.signature import DecoderInputs
+from vllm_neuron.frameworks.static.graph.sizeless import remembered
 from vllm_neuron.model import draft_heads, miniature
 from vllm_neuron.model.layers import LayerCache
 from vllm_neuron.model.locality import Locality
@@ -47,7 +48,7 @@ def block_size(spec: GraphSpec) -> int:
 def cache_layout(spec: GraphSpec, is_split: bool = True) -> CacheLayout:
     """Returns the layout of one core's cache, or of the whole model's if it is not split."""
     is_split = is_split and not choice.has_older_attention(spec)
-    caches = tuple(layer_caches(spec, sharding.plan_of(spec) if is_split else None))
+    caches = _shared_caches(spec, is_split)
     reads_windows = not choice.has_own_attention(spec)
     divides, pending = choice.divides_cache(spec), spec.lookahead + 1
     return _layout(caches, block_size(spec), spec.cache_groups, reads_windows, divides, pending)
@@ -60,7 +61,19 @@ def groups_of(spec: GraphSpec) -> tuple[Locality, ...]:
     """Returns the cache groups of the whole model, which every stage of a pipeline shares."""
     if not spec.task.generates or choice.has_own_attention(spec):
         return (Locality(),)
-    return cache_groups(layer_caches(replace(spec, stage=None)))
+    return cache_groups(_shared_caches(replace(spec, stage=None), is_split=False))
+
+
+def localities_of(spec: GraphSpec) -> tuple[Locality, ...]:
+    return tuple(miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities)
+
+
+def _shared_caches(spec: GraphSpec, is_split: bool) -> tuple[LayerCache, ...]:
+    return remembered(
+        spec,
+        ("caches", is_split, localities_of(spec)),
+        lambda: tuple(layer_caches(spec, sharding.plan_of(spec) if is_split else None)),
+    )
 
 
 def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
@@ -68,7 +81,7 @@ def layer_caches(spec: GraphSpec, plan: Plan | None = None) -> list[LayerCache]:
 
     With a ``plan``, the shapes are those on one core.
     """
-    localities = miniature.of(spec.model, spec.max_len, len(spec.stages)).true_localities
+    localities = localities_of(spec)
     whole, is_owned = _recorded(prepared_meta_model(spec)), stage.owns(spec)
     narrow = cache_scales.DTYPES.get(spec.cache_dtype or "")
     own = [index for index, layer in enumerate(whole) if is_owned(layer.module)]
