@@ -22,6 +22,7 @@ from benchmarks import harness
 from benchmarks.device_limit import Limit, Step, agent_steps
 from tests.support.published import CHECKPOINTS
 from vllm_neuron.cli.plan import reading
+from vllm_neuron.cli.plan.line import Line
 from vllm_neuron.core.snapshots import answer_interval
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.frameworks.cost.graphs import GraphCounter
@@ -62,7 +63,7 @@ def sized(name: str, length: int, slots: int, **changes: Any) -> Spec:
     """Returns the Spec that the engine would make for the model's text on static graphs."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
-        wanted = reading.read(folder, {}).with_sizes(length, slots)
+        wanted = reading.read(Line(folder)).with_sizes(length, slots)
         flags = wanted.flags | {"override_neuron_config": {}}
         return sizing.sized(
             replace(wanted.spec, **{"tp": CORES} | changes), flags, [STATIC], True

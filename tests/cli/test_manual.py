@@ -283,7 +283,9 @@ def test_the_walkthrough_compiles_and_deploys_what_it_planned(shell):
 @runs
 def test_the_charts_pipeline_has_the_sizes_that_plan_gives(shell):
     values = yaml.safe_load((CHECKOUT / "docker/helm/examples/pipeline.yaml").read_text())
-    plan = planned("plan", values["model"], "--instance", values["instanceTypes"][0])["pipeline"]
+    sizes = (f"--{name}={values['flags'][name]}" for name in ("max-model-len", "max-num-seqs"))
+    where = "--instance", values["instanceTypes"][0]
+    plan = planned("plan", values["model"], *where, *sizes)["pipeline"]
     chosen = plan["chosen"]
     assert values["pipeline"] == {
         "stages": chosen["pipeline_parallel_size"],

@@ -24,7 +24,7 @@ def test_plan_takes_a_known_format_and_the_flag_that_names_it(run, modelopt):
         return run("plan", modelopt(algorithm), "--instance", "inf2.xlarge", *flags, twice=False)
 
     report = plan("NVFP4", "--quantization", "modelopt_fp4")
-    assert report["status"] == 0 and "--quantization" not in report["command"]
+    assert report["status"] == 0 and report["chosen"]["weight_type"] == "bfloat16"
     report = plan("NVFP4", "--quantization", "awq")
     assert report["status"] == 2 and "stored as ModelOpt's NVFP4" in str(report)
     report = plan("W4A8_AWQ")

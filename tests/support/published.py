@@ -9,10 +9,12 @@ import json
 import tempfile
 from pathlib import Path
 
-from vllm_neuron.cli.plan import Goal, choosing, reading
+from vllm_neuron.cli.plan import Request, reading
+from vllm_neuron.cli.plan.line import Line
 from vllm_neuron.cli.plan.options import Sizer
 from vllm_neuron.frameworks.registry import NXDI
 from vllm_neuron.machine.instances import INSTANCES
+from vllm_neuron.settings.paging import HOST_SHARE
 
 SIZES = {"max_model_len": 4096, "max_num_seqs": 8}
 _NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -124,13 +126,13 @@ def smallest(name):
         Path(folder, "config.json").write_text(json.dumps(CHECKPOINTS[name]))
         # Without this file, a model's vision tower is neither served nor counted.
         Path(folder, "preprocessor_config.json").write_text("{}")
-        sizer = Sizer(reading.read(folder, SIZES))
+        sizer = Sizer(reading.read(Line(folder, SIZES)), Request(2048, 0, 256))
         for instance in (each for each in INSTANCES if each.startswith("inf2") or "32" in each):
             machine = INSTANCES[instance]
-            options = [sizer.option(machine, tp) for tp in machine.degrees]
-            fitting = [each for each in options if each.is_whole]
-            if fitting and not choosing.best(sizer, machine, fitting, Goal()).strains_host(machine):
-                return instance, vars(fitting[0])
+            for option in map(sizer.sizes, machine.degrees):
+                weights = option.weight_bytes_per_core * option.tensor_parallel_size
+                if option.is_whole and weights <= HOST_SHARE * (machine.host_gib << 30):
+                    return instance, vars(option)
     raise AssertionError(f"{name} fits on no instance.")
 
 

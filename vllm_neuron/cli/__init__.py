@@ -4,6 +4,10 @@ Each subcommand imports its module only when it runs, so that --help is quick. I
 name ends in an underscore, or it would hide that module.
 """
 
+import atexit
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -35,21 +39,13 @@ def doctor_(as_json: Json = False) -> None:
         show(doctor.examine())
 
 
-@app.command("plan")
+@app.command("plan", context_settings=_PASS_ON, options_metavar="[OPTIONS] MODEL [FLAGS]")
 def plan_(
-    model: Model,
+    context: typer.Context,
     instance: Annotated[str, typer.Option(help="Such as inf2.48xlarge.")],
-    max_model_len: Annotated[int | None, typer.Option(min=1)] = None,
-    max_num_seqs: Annotated[int | None, typer.Option(min=1)] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="The default is the model's half precision.")
+    cores: Annotated[
+        str | None, typer.Option(help="Only some of its cores: a number, or a range such as 4-11.")
     ] = None,
-    quantization: Annotated[str | None, typer.Option(help="neuron_quant: 8-bit weights.")] = None,
-    speculative_config: Annotated[
-        str | None, typer.Option(help="As for `vllm serve`. It counts in memory, not in speed.")
-    ] = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
     goal: Annotated[str | None, typer.Option(help="latency or throughput.")] = None,
     max_token_ms: Annotated[
         float | None, typer.Option(min=0.1, help="The longest wait between two tokens.")
@@ -57,8 +53,15 @@ def plan_(
     requests_per_second: Annotated[
         float | None, typer.Option(min=0.001, help="A load to count instances for.")
     ] = None,
+    input_tokens: Annotated[
+        str | None,
+        typer.Option(help="Of a typical request. By default 2048, or --max-model-len / 4."),
+    ] = None,
+    cached_tokens: Annotated[
+        str | None, typer.Option(help="How many of those the prefix cache usually has.")
+    ] = None,
     output_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Of each such request. The default is 256.")
+        str | None, typer.Option(help="Of a typical request. The default is 256.")
     ] = None,
     lengths: Annotated[
         Path | None,
@@ -75,27 +78,36 @@ def plan_(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show what fits on an instance, or on several, and how to serve it. Reads no weights."""
-    with reporting(as_json) as show:
+    """Show what fits on an instance, or on several, and how to serve it. Reads no weights.
+
+    Takes MODEL and the flags of `vllm serve`, or a whole line that starts a server.
+    """
+    with reporting(as_json) as show, _without_collecting():
         from vllm_neuron.cli import plan
 
-        flags = {
-            "max_model_len": max_model_len,
-            "max_num_seqs": max_num_seqs,
-            "dtype": dtype,
-            "quantization": quantization,
-            "speculative_config": speculative_config,
-            "revision": revision,
-            "trust_remote_code": trust_remote_code or None,
-        }
         if not lengths and (column or buckets or multiple_of):
             raise ValueError("--column, --buckets and --multiple-of need --lengths.")
         multiple_of = multiple_of or 128
         traffic = plan.Traffic(lengths, column, buckets, multiple_of) if lengths else None
-        if output_tokens and not requests_per_second:
-            raise ValueError("--output-tokens needs --requests-per-second.")
-        aim = plan.Goal(goal, max_token_ms, requests_per_second, output_tokens or 256)
-        show(plan.plan(model, instance, {k: v for k, v in flags.items() if v}, traffic, aim))
+        request = plan.Request.parse(input_tokens, cached_tokens, output_tokens)
+        aim = plan.Goal(goal, max_token_ms, requests_per_second)
+        show(plan.plan(context.args, instance, cores, aim, request, traffic))
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports and models without weights make many objects and little garbage.
+
+    Python would spend a quarter of the command's time in looking for that.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # These two calls make them old, or the next collection would visit them all.
+        gc.unfreeze()
+        gc.enable()
+        atexit.register(gc.freeze)
 
 
 @app.command("compile", context_settings=_PASS_ON)

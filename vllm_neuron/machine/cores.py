@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.machine import hardware
@@ -58,13 +59,10 @@ def divide(size: int, workers: int) -> list[Share]:
     """
     if not (cores := named()):
         return [size] * workers
-    step, free = _alignment(size), set(cores)
-    shares: list[Share] = []
-    for first in cores:
-        if first % step == 0 and free.issuperset(group := range(first, first + size)):
-            free.difference_update(group)
-            shares.append(f"{first}-{group[-1]}" if size > 1 else str(first))
+    is_torus = hardware.chip_name() == "Trainium1"
+    shares: list[Share] = [*map(spelt, groups(cores, size, is_torus))]
     if len(shares) < workers:
+        step = _alignment(size, is_torus)
         start = f", beginning at a multiple of {step}" * (step > 1)
         raise UnsupportedError(
             f"{VISIBLE} is {os.environ[VISIBLE]}, which has room for {len(shares)} of {workers} "
@@ -75,7 +73,22 @@ def divide(size: int, workers: int) -> list[Share]:
     return shares[:workers]
 
 
-def _alignment(size: int) -> int:
+def groups(cores: Sequence[int], size: int, is_torus: bool) -> list[range]:
+    """Returns as many groups of ``size`` as can work together among these cores."""
+    step, free, found = _alignment(size, is_torus), set(cores), []
+    for first in cores:
+        if first % step == 0 and free.issuperset(group := range(first, first + size)):
+            free.difference_update(group)
+            found.append(group)
+    return found
+
+
+def spelt(cores: Sequence[int]) -> str:
+    """Writes a run of cores as a value of NEURON_RT_VISIBLE_CORES."""
+    return f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else str(cores[0])
+
+
+def _alignment(size: int, is_torus: bool) -> int:
     """Returns the number that the first core of a group must be a multiple of.
 
     Inferentia2's chips form a ring, in which any neighbours can work together. Trainium1's form a
@@ -83,7 +96,7 @@ def _alignment(size: int) -> int:
     """
     if size % hardware.CORES_PER_CHIP:
         return 1
-    return size if hardware.chip_name() == "Trainium1" else hardware.CORES_PER_CHIP
+    return size if is_torus else hardware.CORES_PER_CHIP
 
 
 def take(share: Share) -> str:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import logging
+from contextvars import ContextVar
 from dataclasses import replace
 
 from vllm_neuron import frameworks
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks import installed, remedies
-from vllm_neuron.frameworks.registry import FRAMEWORKS, STATIC
+from vllm_neuron.frameworks.registry import FRAMEWORKS, MAIN_SDK, STATIC
 from vllm_neuron.machine import interpreter
 from vllm_neuron.settings import environment, prebuilt
 from vllm_neuron.towers.registry import modalities_of
 
 logger = logging.getLogger(__name__)
+
+# A plan is for another machine, which is taken to have the main SDK whatever is installed here.
+is_planning = ContextVar("vllm_neuron_is_planning", default=False)
 
 
 def _how_to_install() -> str:
@@ -52,6 +56,10 @@ def candidates(model_impl: str | None = None) -> list[str]:
             "Use that framework, or name an empty folder to compile into."
         )
     named = named or built_by
+    # With this value, vLLM forbids Hugging Face's model code, which the static framework runs.
+    others = [name for name in FRAMEWORKS if name != STATIC or model_impl != "vllm"]
+    if is_planning.get():
+        return [named] if named else [name for name in others if FRAMEWORKS[name].sdk == MAIN_SDK]
     survey = installed.current()
     where = f" under {python} ({survey})" if (python := interpreter.chosen()) else ""
     if newer := survey.newer_stack():
@@ -61,10 +69,7 @@ def candidates(model_impl: str | None = None) -> list[str]:
         raise UnsupportedError(
             f"{missing[0]} is not installed{where}. Install the Neuron SDK there."
         )
-    usable = [name for name in survey.frameworks if named in (None, name)]
-    # With this value, vLLM forbids Hugging Face's model code, which the static framework runs.
-    if model_impl == "vllm" and not named:
-        usable = [name for name in usable if name != STATIC]
+    usable = [name for name in survey.frameworks if name in ([named] if named else others)]
     if not usable:
         what = f"The framework {named} is not" if named else "No Neuron framework is"
         raise UnsupportedError(f"{what} installed{where}. {_how_to_install()}")

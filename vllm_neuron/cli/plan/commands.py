@@ -2,41 +2,64 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from typing import Any
 
+from vllm_neuron.cli.plan.line import Line
 from vllm_neuron.cli.plan.options import Option
-from vllm_neuron.cli.plan.reading import Wanted
-from vllm_neuron.settings import environment
+from vllm_neuron.machine import cores
+from vllm_neuron.settings.flag_names import flag_of
+
+# The Option decides on these, whatever the user's line has.
+_LAYOUT = """
+    tensor_parallel_size pipeline_parallel_size data_parallel_size nnodes node_rank master_addr
+    headless
+""".split()
 
 
-def serve(wanted: Wanted, option: Option) -> list[str]:
+def serve(line: Line, option: Option) -> list[str]:
     """Returns each host's command. Those of several hosts read their addresses from variables."""
-    replicas = {"data_parallel_size": option.replicas} if option.replicas > 1 else {}
-    line = _line("vllm serve", wanted, option, replicas)
+    visible = {cores.VISIBLE: option.visible_cores} if option.visible_cores else {}
+    text = _text(line.variables | visible, "vllm serve", line.model, server_flags(line, option))
     if option.hosts == 1:
-        return [line]
+        return [text]
     return [
-        f"VLLM_HOST_IP=$HOST_{rank} {line} --nnodes {option.hosts} --node-rank {rank} "
+        f"VLLM_HOST_IP=$HOST_{rank} {text} --nnodes {option.hosts} --node-rank {rank} "
         f"--master-addr $HOST_0{' --headless' * (rank > 0)}"
         for rank in range(option.hosts)
     ]
 
 
-def compile_(wanted: Wanted, option: Option) -> str:
+def compile_(line: Line, option: Option) -> str:
     """Returns the command that builds the graphs of all stages, which all replicas share."""
-    return _line("vllm-neuron compile", wanted, option, {})
+    return _text(line.variables, "vllm-neuron compile", line.model, _engine_flags(line, option))
 
 
-def _line(program: str, wanted: Wanted, option: Option, more: dict[str, Any]) -> str:
-    sizes = ["tensor_parallel_size", "max_model_len", "max_num_seqs"]
-    sizes[1:1] = ["pipeline_parallel_size"] if option.layers_by_stage else []
-    flags = {name: getattr(option, name) for name in sizes}
-    flags |= {name: value for name, value in wanted.flags.items() if name not in flags} | more
-    words = [*program.split(), wanted.spec.model.path]
-    if buckets := wanted.spec.prefill_buckets:
-        words.insert(0, f"{environment.PREFILL_BUCKETS.name}={','.join(map(str, buckets))}")
+def server_flags(line: Line, option: Option) -> dict[str, Any]:
+    replicas = {"data_parallel_size": option.replicas} if option.replicas > 1 else {}
+    others = {name: value for name, value in line.server_flags.items() if name not in _LAYOUT}
+    return _engine_flags(line, option) | replicas | others
+
+
+def _engine_flags(line: Line, option: Option) -> dict[str, Any]:
+    """A size that is left open stays so, since the engine sizes its cache by which are named."""
+    flags: dict[str, Any] = {"tensor_parallel_size": option.tensor_parallel_size}
+    if option.layers_by_stage:
+        flags["pipeline_parallel_size"] = option.pipeline_parallel_size
+    if "max_model_len" in line.flags:
+        flags["max_model_len"] = line.flags["max_model_len"]
+    if option.names_batch or "max_num_seqs" in line.flags:
+        flags["max_num_seqs"] = option.max_num_seqs
+    return flags | {name: value for name, value in line.flags.items() if name not in _LAYOUT}
+
+
+def _text(variables: dict[str, str], program: str, model: str, flags: dict[str, Any]) -> str:
+    words = [*program.split(), model]
     for name, value in flags.items():
-        flag = ("--no-" if value is False else "--") + name.replace("_", "-")
-        words += [flag] if isinstance(value, bool) else [flag, str(value)]
-    return shlex.join(words)
+        words.append(flag_of(f"no_{name}" if value is False else name))
+        if not isinstance(value, bool):
+            values = value if isinstance(value, list) else [value]
+            words += [each if isinstance(each, str) else json.dumps(each) for each in values]
+    settings = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    return " ".join([*settings, shlex.join(words)])

@@ -6,36 +6,47 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm_neuron.cli.output import table
+from vllm_neuron.cli.plan.choosing import MERITS
 from vllm_neuron.cli.plan.options import Option
+from vllm_neuron.cli.plan.place import Place
 from vllm_neuron.cli.plan.reading import Wanted
+from vllm_neuron.cli.plan.speed import Request
 from vllm_neuron.compat import versions
 from vllm_neuron.frameworks.memory.footprint import gib
 from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
-from vllm_neuron.machine.instances import Instance
+from vllm_neuron.settings.flag_names import flag_of
 from vllm_neuron.towers.registry import tower_of
 
 _SHORT_NAMES: dict[str | None, str] = {NXDI: "NxDI", TNX: "TNX", STATIC: "static"}
-_HEADER = "Cores Framework Length Seqs Weights Cache Holds ms/token Tokens/s".split()
 
 
 def degrees(options: list[Option]) -> Any:
+    """A column that no row has a value for is left out."""
+    shown = {
+        heading: name
+        for heading, (name, _) in MERITS.items()
+        if any(getattr(each, name) for each in options)
+    }
     rows = [
-        (each.tensor_parallel_size, "does not fit" if each.lacks_memory else "not valid")
+        (each.tensor_parallel_size, "", "does not fit" if each.lacks_memory else "not valid")
         if each.problem
         else (
             each.tensor_parallel_size,
+            each.replicas,
             _SHORT_NAMES[each.framework],
-            each.max_model_len,
-            each.max_num_seqs,
-            gib(each.weight_bytes_per_core),
-            gib(each.cache_bytes_per_core),
-            each.conversations or "",
-            each.token_ms or "",
-            each.tokens_per_second or "",
+            *(getattr(each, name) or "" for name in shown.values()),
         )
         for each in options
     ]
-    return table(_HEADER, rows)
+    return table(["Cores", "Replicas", "Framework", *shown], rows)
+
+
+def typical(request: Request) -> str:
+    cached = f", of which {request.cached_tokens} are cached," * bool(request.cached_tokens)
+    return (
+        f"A typical request has {request.input_tokens} input tokens{cached} and "
+        f"{request.output_tokens} output tokens. --input-tokens and --output-tokens change that."
+    )
 
 
 def described(wanted: Wanted, option: Option) -> Iterator[str]:
@@ -59,15 +70,14 @@ def described(wanted: Wanted, option: Option) -> Iterator[str]:
     elif spec.takes_media:
         kind = tower_of(spec.model).kind
         yield f"That counts its {kind} tower, of which every core holds a copy."
-    elif wanted.lacks_processor:
-        yield "It has no preprocessor_config.json, so it is served without its tower."
+    elif wanted.why_no_media:
+        yield f"It is served without its tower, because {wanted.why_no_media}."
     if not spec.task.generates:
         yield f"It is served to {'classify' if spec.model.classifier else 'embed'} text."
-    is_default = "max_model_len" not in wanted.flags and not option.is_cut
-    if is_default and (wanted.longest or 0) > option.max_model_len:
+    if option.why_not_longer:
         yield (
-            f"The length of {option.max_model_len} tokens is the default. The model takes "
-            f"{wanted.longest}, which --max-model-len can ask for."
+            f"The model takes {wanted.longest} tokens, and this layout {option.max_model_len}, "
+            f"because {option.why_not_longer}."
         )
     if option.conversations:
         whose = f"The caches of its {option.replicas} replicas hold"
@@ -75,19 +85,22 @@ def described(wanted: Wanted, option: Option) -> Iterator[str]:
         yield (
             f"{whose if option.replicas > 1 else 'Its cache holds'} "
             f"{_counted(option.conversations, 'whole conversation')} of {option.max_model_len} "
-            f"tokens.{divided * option.divides_cache}"
+            f"tokens, or {_counted(option.typical_conversations, 'typical one')}."
+            f"{divided * option.divides_cache}"
         )
     if option.token_ms:
-        each = f" in each of {option.replicas} replicas" * (option.replicas > 1)
         yield (
-            f"Estimated: {option.token_ms} ms a token, and {option.tokens_per_second} tokens a "
-            f"second with {_counted(option.max_num_seqs, 'sequence')} running{each}."
+            f"Estimated, with {_counted(option.running, 'typical request')} running: "
+            f"{option.first_token_ms} ms to the first token, {option.token_ms} ms for each further "
+            f"one, and {option.tokens_per_second} tokens a second in all."
         )
+    if names := ", ".join(map(flag_of, wanted.line.server_flags)):
+        yield f"These are not flags of the engine, and are passed on unchecked: {names}."
 
 
-def warnings(wanted: Wanted, option: Option, machine: Instance) -> dict[str, str]:
+def warnings(wanted: Wanted, option: Option, place: Place) -> dict[str, str]:
     """Returns a sentence for each thing that the user may not expect, by a name for programs."""
-    found = {}
+    found, machine = {}, place.machine
     sizes = f"{_counted(option.max_num_seqs, 'sequence')} of {option.max_model_len} tokens"
     if option.is_cut:
         shorter = option.max_model_len < wanted.spec.max_len
@@ -106,21 +119,27 @@ def warnings(wanted: Wanted, option: Option, machine: Instance) -> dict[str, str
         found["device_memory"] = (
             f"Memory is tight: {gib(option.spare_bytes_per_core)} is left on a core beside an "
             f"estimated {gib(option.graph_bytes_per_core)} for the graphs and their activations at "
-            f"{option.max_model_len} tokens. If the model fails to load, use more cores or a lower "
-            "--max-model-len."
+            f"{option.max_model_len} tokens. If it fails to load, the engine compiles again with "
+            "fewer blocks or graphs. A lower --max-model-len makes that less likely."
+        )
+    if option.has_large_graphs:
+        found["compiler_limit"] = (
+            "A graph may have more instructions than the compiler takes, and the engine would then "
+            "fall back to slower ones. More cores or a lower --max-model-len make them smaller."
         )
     if option.strains_host(machine):
         found["host_memory"] = (
-            f"The weights pass through {machine.host_gib} GiB of host memory. Add swap."
+            f"The weights pass through {machine.host_gib} GiB of host memory. "
+            + ("Lower --kv-offloading-size." if option.host_cache_bytes else "Add swap.")
         )
     if option.idle_cores:
-        cause = (
-            "Replicas need vLLM 0.13 or later"
-            if versions.IS_V0 and option.idle_cores >= option.tensor_parallel_size
-            else f"They are too few for another group of {option.tensor_parallel_size}"
-        )
+        cause = "Another replica does not fit on them"
+        if "data_parallel_size" in wanted.line.flags:
+            cause = "--data-parallel-size asks for no more replicas"
+        elif versions.IS_V0 and option.idle_cores >= option.tensor_parallel_size:
+            cause = "Replicas need vLLM 0.13 or later"
         found["idle_cores"] = (
-            f"It leaves {option.idle_cores} of the {machine.cores} cores idle. {cause}."
+            f"It leaves {option.idle_cores} of the {len(place.cores)} cores idle. {cause}."
         )
     return found
 
