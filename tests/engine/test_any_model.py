@@ -21,7 +21,7 @@ UNNAMED = {"VLLM_NEURON_FRAMEWORK": ""}
 def test_it_is_the_fallback_and_can_be_asked_for(llama, models, log):
     sdk.require_model_builder(in_process=False)
     assert spec_of(configure(models.get("phi3"), "neuron", UNNAMED)).framework == STATIC
-    assert "Falling back to torch-neuronx" in log.text
+    assert "Choosing torch-neuronx" in log.text
     assert spec_of(configure(llama, "neuron", UNNAMED)).framework == sdk.FRAMEWORK
     assert (
         spec_of(configure(llama, "neuron", UNNAMED, model_impl="transformers")).framework == STATIC

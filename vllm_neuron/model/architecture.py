@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_neuron.errors import UnsupportedError, first_line
 from vllm_neuron.model.checkpoint import Checkpoint
-from vllm_neuron.model.config import load_config
+from vllm_neuron.model.config import DTYPE_KEYWORD, load_config
 
 _RANDOM_FILLS = torch.Tensor.normal_, torch.Tensor.uniform_, torch.nn.init.kaiming_uniform_
 
@@ -81,13 +81,14 @@ def auto_class(checkpoint: Checkpoint) -> Any:
 def instantiate(checkpoint: Checkpoint, dtype: torch.dtype = torch.float32) -> Any:
     """Creates the Hugging Face model from its configuration, without reading its weights."""
     options = {"trust_remote_code": checkpoint.trust_remote_code, "attn_implementation": "eager"}
+    options[DTYPE_KEYWORD] = dtype
     if not transformers.__version__.startswith("4."):
         options["experts_implementation"] = "eager"  # The default fails on some widths on a CPU.
     config = load_config(checkpoint)
     if config.model_type == "modernbert":  # transformers 4 would run parts under torch.compile.
         config.reference_compile = False
     with _NoFillsOnMeta():
-        model = auto_class(checkpoint).from_config(config, torch_dtype=dtype, **options).eval()
+        model = auto_class(checkpoint).from_config(config, **options).eval()
     if not (checkpoint.task.generates or checkpoint.classifier) and hasattr(model, "pooler"):
         # BERT's pooler serves only classification, and many checkpoints leave it out.
         model.pooler = None
@@ -98,7 +99,7 @@ def from_pretrained(checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) 
     """Has transformers itself load the model with all of its weights."""
     options |= {"trust_remote_code": checkpoint.trust_remote_code, "attn_implementation": "eager"}
     load = auto_class(checkpoint).from_pretrained
-    return load(checkpoint.path, config=load_config(checkpoint), torch_dtype=dtype, **options)
+    return load(checkpoint.path, config=load_config(checkpoint), **options | {DTYPE_KEYWORD: dtype})
 
 
 def has_attention_registry(model: Any) -> bool:

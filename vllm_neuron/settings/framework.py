@@ -93,7 +93,7 @@ def choose(spec: Spec, names: list[str]) -> Spec:
         objection = why_unsupported(candidate)
         if objection is None:
             if objections:
-                logger.warning("Falling back to %s. %s", name, " ".join(objections))
+                logger.info("Choosing %s. %s", name, " ".join(objections))
             return candidate
         objections.append(f"{name} cannot run {spec.model.path}: {objection}.")
     if STATIC in names:  # That an AWS library lacks the model altogether is then beside the point.
