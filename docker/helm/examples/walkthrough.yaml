@@ -7,7 +7,7 @@ flags:
   max-model-len: 8192
   max-num-seqs: 8
   dtype: bfloat16
-replicas: 6
+replicas: 5
 instanceTypes: [inf2.8xlarge]
 resources:
   requests: {cpu: "16", memory: 64Gi}

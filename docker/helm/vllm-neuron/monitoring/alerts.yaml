@@ -33,7 +33,7 @@ groups:
           summary: "{{ $labels.instance }} lost its device, and restarted it."
           description: Its requests were replayed. If this repeats on one host, replace the host.
 
-      # Such a request gets status 400, so the rule for 5xx does not see it.
+      # A stream that fails has had status 200 already, so the rule for 5xx does not see it.
       - alert: NeuronRequestsFail
         expr: >-
           sum by (job, namespace, model_name)
