@@ -52,9 +52,10 @@ def test_eagle3_leaves_nxdi_only_for_prefix_caching(models, caches, expected):
 def test_plan_counts_the_head(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "0")
     (tmp_path / "config.json").write_text(json.dumps(CHECKPOINTS["Qwen/Qwen3.5-27B"]))
-    flag = {"speculative_config": '{"method": "qwen3_5_mtp", "num_speculative_tokens": 3}'}
-    plain, drafting = (plan(str(tmp_path), "inf2.24xlarge", each, None).data for each in ({}, flag))
-    assert flag["speculative_config"] in shlex.split(drafting["command"])
+    flag = ["--speculative-config", '{"method": "qwen3_5_mtp", "num_speculative_tokens": 3}']
+    words = [str(tmp_path), "-tp", "12"]
+    plain, drafting = (plan(words + each, "inf2.24xlarge").data for each in ([], flag))
+    assert flag[1] in shlex.split(drafting["command"])
     ours, theirs = (each["degrees"][-1]["weight_bytes_per_core"] for each in (drafting, plain))
     assert ours > theirs
 

@@ -62,6 +62,7 @@ def install() -> None:
             ignored = ignored_flags.announce(changed)
             args = _without(args, ignored_flags.among(chosen))
             given = resolve.prepare(_chosen(args))
+            given["lora_modules"] = getattr(args, "lora_modules", {})  # spellings.py has added it.
             args = _for_vllm(args, given)
             args.additional_config[ignored_flags.KEY] = ignored
             with set_to(_given, given):
@@ -101,8 +102,6 @@ def _chosen(args: Any) -> dict[str, Any]:
         is_default = defaults.is_marked(value) if field.name in defaults.NAMES else value == default
         if value is not None and not is_default and value not in ({}, []):
             chosen[field.name] = value
-    if named := getattr(args, "lora_modules", None):  # spellings.py has added it.
-        chosen["lora_modules"] = named
     return chosen
 
 
