@@ -3,19 +3,37 @@
 import functools
 import itertools
 import json
+import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import transformers
 from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
 from tests.support import sdk
-from tests.support.engines import PAGED, SLOT_CACHE, Request, configure, engine, only_on, params
+from tests.support.adapters import ENDS, EVERYTHING, of_experts
+from tests.support.adapters import adapted as by_peft
+from tests.support.architectures import tiny
+from tests.support.engines import (
+    PAGED,
+    SLOT_CACHE,
+    Request,
+    configure,
+    engine,
+    only_on,
+    params,
+    variables,
+)
 from tests.support.models import prompt
-from vllm_neuron.frameworks.registry import NXDI, TNX
+from tests.support.pictures import drawn, with_processor
+from vllm_neuron.cli.compile import engine_arguments
+from vllm_neuron.device.spec import Lora
+from vllm_neuron.frameworks.registry import NXDI, STATIC, TNX
+from vllm_neuron.settings.resolve import spec_of
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "max_model_len": 160}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
@@ -219,6 +237,82 @@ def test_adapters_from_the_override_keys(llama, adapters, tmp_path):
         requests = [using(LoRARequest(name, i + 1, " "), prompt(5)) for i, name in enumerate("abc")]
         for request, model in zip(running.run(*requests), adapters, strict=True):
             running.assert_greedy(request, model=model)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_that_is_named_at_start_gets_its_tables(llama, adapters):
+    """NxDI has none for the embedding and the head, so static graphs take its place."""
+    only_on(NXDI, "neuron")
+    ends = llama.with_adapter("ends", 4, r=2, target_modules=["embed_tokens", "lm_head"])
+
+    def spec_for(*words):
+        with mock.patch.dict(os.environ, variables("neuron")):
+            del os.environ["VLLM_NEURON_FRAMEWORK"]
+            flags = [llama.path, "--enable-lora", "--max-model-len", "64", *words]
+            return spec_of(engine_arguments(flags).create_engine_config())
+
+    plain = spec_for("--lora-modules", f"a={adapters[1].path}")
+    assert (plain.framework, plain.lora_modules) == (NXDI, None)
+    wider = spec_for("--lora-modules", f"a={adapters[1].path}", f"b={ends.path}")
+    assert (wider.framework, wider.lora_modules) == (
+        STATIC,
+        ["all-linear", "embed_tokens", "lm_head"],
+    )
+
+
+@pytest.mark.skipif(not sdk.IN_CHILD, reason="only this vLLM has the flags")
+def test_the_flags_that_ask_for_tables(llama):
+    def asked(**flags):
+        return spec_of(configure(llama, **LORA, **flags)).lora
+
+    ends = {"enable_lora_embedding_modules": True}
+    assert asked(**ends, max_expert_lora_rank=2) == Lora(2, 8, EVERYTHING, 2)
+    assert asked(**ends, lora_target_modules=["qkv_proj"]) == Lora(2, 8, ["qkv_proj"])
+
+
+EVERY_TABLE = LORA | {
+    "additional_config": {"override_neuron_config": {"target_modules": EVERYTHING}}
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(sdk.IS_V0, reason="needs a paged cache")
+def test_adapters_for_experts_and_for_the_head_through_an_engine(models, tmp_path):
+    model, given = tiny(models, "mixtral"), prompt(20) * 2
+    ends = by_peft(model, tmp_path / "ends", target_modules=ENDS)
+    references = [of_experts(model, tmp_path / "experts"), model, ends]
+    loras = [None if each is model else lora(each) for each in references]
+    sizes = {"tensor_parallel_size": 2, "max_model_len": 64}
+    drafts = {"speculative_config": NGRAM | {"prompt_lookup_min": 1}}
+    with engine(model, "static", **EVERY_TABLE | PAGED | sizes | drafts) as running:
+        scoring = params(6, prompt_logprobs=0)
+        requests = running.run(*(Request(given, scoring, extra={"lora_request": e}) for e in loras))
+        assert any(len({row.adapter for row in call}) == 3 for call in running.calls)
+        for request, reference in zip(requests, references, strict=True):
+            running.assert_greedy(request, model=reference)
+            reported = zip(request.output.prompt_logprobs[1:], given[1:], strict=True)
+            expected = reference.logits(given).log_softmax(-1)[range(39), given[1:]].tolist()
+            assert [at[token].logprob for at, token in reported] == pytest.approx(
+                expected, abs=1e-3
+            )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(sdk.IS_V0, reason="images need vLLM 0.13 or later")
+def test_an_adapter_for_the_embedding_leaves_an_images_vectors_alone(models, tmp_path):
+    model, placeholder = with_processor(models, "qwen2_5_vl")
+    adapter = by_peft(model, tmp_path, target_modules=ENDS)
+    text, picture = f"the hen {placeholder} sat", drawn("circle", "red", (40, 24))
+    with engine(model, limit_mm_per_prompt={"image": 1}, **EVERY_TABLE | PAGED) as running:
+        given = {"prompt": text, "multi_modal_data": {"image": picture}}
+        (output,) = running.llm.generate(given, params(1, logprobs=0), lora_request=lora(adapter))
+    processor = transformers.AutoProcessor.from_pretrained(model.path)
+    inputs = processor(text=text, images=[picture], return_tensors="pt")
+    inputs.pop("token_type_ids", None)
+    best = adapter.hf(**inputs).logits[0, -1].log_softmax(-1).max().item()
+    assert output.outputs[0].cumulative_logprob == pytest.approx(best, abs=1e-3)
 
 
 def test_tnx_refuses_lora(llama):
