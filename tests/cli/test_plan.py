@@ -230,16 +230,19 @@ def test_a_tower_counts_unless_the_flags_allow_no_media(tmp_path):
     assert not takes_media("--language-model-only")
 
 
-def test_each_flag_of_vllm_serve_is_read_as_vllm_reads_it(monkeypatch):
+def test_each_flag_of_vllm_serve_is_read_as_vllm_reads_it(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_NEURON_CPU_MODE", "1")
-    engine_arguments(["m"])
+    engine_arguments([str(tmp_path)])  # It has vLLM choose this platform.
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
     commands = versions.argument_parser()().add_subparsers(dest="subparser")
     ours = line._Parser()
     monkeypatch.setattr(line, "_Parser", lambda: ours)
     for action in ServeSubcommand().subparser_init(commands)._actions:
-        value = [] if action.nargs == 0 else [str(next(iter(action.choices or ()), 1))]
+        choices = action.choices or next(
+            (e.choices for e in ours._actions if e.dest == action.dest), 0
+        )
+        value = [] if action.nargs == 0 else [str(next(iter(choices or ()), 1))]
         value = ["{}"] if action.dest in (*line._GROUPS, "override_neuron_config") else value
         for flag in set(action.option_strings) - {"-h", "--help", "--config", "--model", "-O"}:
             parsed = line.parse(["m", flag, *value])
@@ -403,7 +406,8 @@ def test_stages_share_a_host_if_more_cores_would_only_repeat_the_cache(run, engi
     heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 1024}
     folder = llama(tmp_path, num_hidden_layers=12, max_position_embeddings=2**19, **heads)
     flags = "--max-model-len", "384K", "--max-num-seqs", 1, "--no-enable-prefix-caching"
-    plan = run("plan", folder, "--instance", "inf2.24xlarge", *flags, "--input-tokens", 9)
+    flags += "--no-enable-chunked-prefill", "--input-tokens", 9
+    plan = run("plan", folder, "--instance", "inf2.24xlarge", *flags)
     chosen = plan["chosen"]
     assert plan["status"] == 0 and all(each["lacks_memory"] for each in plan["degrees"][:3])
     assert (chosen["hosts"], chosen["pipeline_parallel_size"], chosen["replicas"]) == (1, 3, 1)
@@ -585,6 +589,7 @@ def test_a_model_that_no_instance_could_run_is_refused_in_one_sentence(run, tmp_
         ("--speculative-config.method ngram", "num_speculative_tokens"),
         ("--cpu-offload-gb 4", "not supported on Neuron"),
         ("--enable-lora --lora-modules sql", "NAME=PATH"),
+        ("--lengths a --enable-prefix-caching", "needs a slot cache"),
         ("stray", "follows no flag"),
     ],
 )

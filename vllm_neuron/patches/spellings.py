@@ -81,7 +81,7 @@ def _patch_engine_args(module: Any) -> None:
         for name in defaults.NAMES:
             keywords.setdefault(name, defaults.marked(getattr(module.EngineArgs, name)))
         original(args, *rest, **keywords)
-        _apply(args, old)
+        apply_old(args, old)
 
     for owner in module.EngineArgs, module.AsyncEngineArgs:
         around(owner, "__init__")(translate)
@@ -89,7 +89,7 @@ def _patch_engine_args(module: Any) -> None:
 
     def from_flags(owner: Any, namespace: argparse.Namespace) -> Any:
         args = from_cli_args(owner, namespace)
-        _apply(args, {name: getattr(namespace, name, None) for name in missing})
+        apply_old(args, {name: getattr(namespace, name, None) for name in missing})
         # This flag belongs to the server, but its adapters decide which tables the graphs need.
         named = getattr(namespace, "lora_modules", None) or ()
         args.lora_modules = {each.name: each.path for each in named}
@@ -114,7 +114,8 @@ def _mark_llm_defaults(module: Any) -> None:
         keywords[name] = defaults.marked(keywords[name])
 
 
-def _apply(args: Any, old: dict[str, Any]) -> None:
+def apply_old(args: Any, old: dict[str, Any]) -> None:
+    """Moves the values of the old arguments to where this vLLM keeps them."""
     if old.get("device") not in (None, "auto", "neuron", "cpu"):
         raise ValueError(f"--device ({old['device']}) is not supported on Neuron. Remove the flag.")
     if getattr(args, "runner", None) == "embedding":  # NeMo passes the older name of the task.

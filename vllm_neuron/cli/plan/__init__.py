@@ -28,6 +28,7 @@ from vllm_neuron.machine import cores
 from vllm_neuron.machine.instances import INSTANCES
 from vllm_neuron.machine.interpreter import temporary_variables
 from vllm_neuron.settings import pipeline, precision
+from vllm_neuron.settings.flag_names import flag_of
 
 __all__ = ["Goal", "Request", "Traffic", "plan"]
 _IN_FULL = "with nothing cut and with the weights as asked"
@@ -57,9 +58,9 @@ def plan(
     line.variables.pop("VLLM_HOST_IP", None)  # It differs between hosts.
     place = Place.of(instance, some_cores)
     if traffic:  # A paged cache prefills in chunks, whose lengths are not the prompts'.
-        if line.flags.get("enable_prefix_caching"):
-            raise ValueError("--lengths needs a slot cache. Remove --enable-prefix-caching.")
-        line.flags["enable_prefix_caching"] = False
+        for name in "enable_prefix_caching", "enable_chunked_prefill":
+            if line.flags.setdefault(name, False):
+                raise ValueError(f"--lengths needs a slot cache. Remove {flag_of(name)}.")
     with temporary_variables(line.variables), _quiet():
         wanted = reading.read(line)
         return _Planner(wanted, place, goal or Goal(), request or Request(), traffic).report()

@@ -111,7 +111,9 @@ def _default(name: str) -> Any:
 def _chosen(line: Line) -> dict[str, Any]:
     """Returns the flags that the engine would take for the user's own choices."""
     args = SimpleNamespace(**dict.fromkeys(FIELDS) | line.flags)
-    spellings._apply(args, {name: line.flags[name] for name in line.flags.keys() - FIELDS.keys()})
+    spellings.apply_old(
+        args, {name: line.flags[name] for name in line.flags.keys() - FIELDS.keys()}
+    )
     chosen: dict[str, Any] = {"model": line.model}
     for name in FIELDS:
         if getattr(args, name) not in (None, None if name in defaults.NAMES else _default(name)):
