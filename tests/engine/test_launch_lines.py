@@ -225,7 +225,7 @@ def test_a_line_gives_the_features_that_it_gives_on_a_gpu(line, words, llama, tm
         config = resolved([lay_out(tmp_path / name, MODELS[name], words), *flags])
     found = features_of(config)
     if line.startswith(SHORTER):
-        assert found.length < expected.length and CUT_KEY in config.additional_config
+        assert 32768 <= found.length < expected.length and CUT_KEY in config.additional_config
         expected = expected._replace(length=found.length)
     assert found == expected
     if "--tool-call-parser" in flags:

@@ -1,5 +1,7 @@
 """A hybrid of recurrent and attention layers through the engine, under transformers 5."""
 
+from contextlib import suppress
+
 import pytest
 
 from tests.support import engines, sdk
@@ -7,9 +9,11 @@ from tests.support.architectures import tiny
 from tests.support.engines import Request, metric, params
 from tests.support.models import prompt
 from vllm_neuron.builds import key
+from vllm_neuron.builds.failures import Failure
 from vllm_neuron.device.spec import NO_SNAPSHOTS
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.settings import memory_budget, paging, prebuilt
+from vllm_neuron.settings.fallbacks import FallbackChain, NoFallbackError
 from vllm_neuron.settings.resolve import spec_of
 
 pytestmark = pytest.mark.skipif(not sdk.IN_CHILD, reason="needs transformers 5")
@@ -119,6 +123,22 @@ def test_snapshots_beside_adapters_sleep_and_a_recurrent_draft_model(models):
         running.llm.sleep()
         running.llm.wake_up()
         assert [cached(model), cached(model)] == [0, 160]
+
+
+def test_prefix_caching_that_was_asked_for_keeps_its_snapshots(models):
+    model, sizes = tiny(models, "qwen3_5_text"), {"max_model_len": 64, "max_num_seqs": 4}
+    sizes["num_gpu_blocks_override"] = 9
+    built = spec_of(engines.configure(model, "static", **sizes))
+    for flags in {}, {"enable_prefix_caching": True}:
+        chain, spec = FallbackChain(built, sizes | flags), built
+        with suppress(NoFallbackError):
+            while spec.snapshots:
+                spec = chain.step_down(spec, Failure("compile", "An unknown error."))[0]
+        assert bool(spec.snapshots) == bool(flags)
+    sizes["kv_cache_memory_bytes"] = Footprint.of(built.after(NO_SNAPSHOTS)).cache
+    assert not spec_of(engines.configure(model, "static", **sizes)).snapshots
+    with pytest.raises(ValueError, match="no snapshot of the recurrent layers fits"):
+        engines.configure(model, "static", enable_prefix_caching=True, **sizes)
 
 
 def test_snapshots_give_way_to_the_cache_unless_a_build_has_them(models):

@@ -21,6 +21,7 @@ from vllm_neuron.device.spec import (
     HOST_SAMPLING,
     HOST_TOWER,
     NO_ATTENTION_KERNEL,
+    NO_SNAPSHOTS,
     OTHER_FRAMEWORK,
     PLAIN_GRAPHS,
     SEPARATE_DRAFT,
@@ -244,6 +245,10 @@ class FallbackChain:
         return list(dict.fromkeys(cures + first + steps))
 
     def _own_step(self, spec: Spec, own: OwnFallback, failure: Failure) -> tuple[Spec, Fallback]:
+        if own.step == NO_SNAPSHOTS and self._user_args.get("enable_prefix_caching"):
+            raise UnsupportedError(
+                "Graphs without snapshots are ruled out by --enable-prefix-caching. Remove it."
+            )
         plainer = self._shrinker.refitted(spec.after(own.step), f"The fallback to {own.step}")
         kind = failure.stage, failure.code
         self._guesses = _Guesses(kind, self._before_guesses(spec, failure), plainer)

@@ -114,7 +114,7 @@ def why_unsupported(spec: Spec) -> str | None:
     if spec.takes_media and spec.framework != STATIC:
         if modalities_of(spec.model) == ["audio"]:
             return "it takes no audio"
-        return """it takes no images; --limit-mm-per-prompt '{"image": 0}' serves only text"""
+        return "it takes no images"
     if spec.speculation and spec.framework != STATIC:
         if spec.asks_for_draft_head:
             return "it runs no MTP head"

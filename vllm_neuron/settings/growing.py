@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_neuron import frameworks
-from vllm_neuron.device.spec import Spec
+from vllm_neuron.device.spec import FEW_BUCKETS, Spec
 from vllm_neuron.errors import DoesNotFitError, UnsupportedError
 from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
 from vllm_neuron.frameworks.memory.footprint import Footprint, most_instructions
@@ -26,6 +26,7 @@ from vllm_neuron.settings.flag_names import flag_of
 # Larger batches come first. Beyond these the host limits a step (docs/performance.md).
 _BATCHES = 32, 16
 _HOST_SHARE = 0.5  # In CPU mode the memory is not ours alone.
+_LONGEST_WITH_FEW_GRAPHS = 32768
 NO_MEMORY = "more would not fit in memory"
 
 
@@ -81,6 +82,10 @@ class Growth:
                 "with LongRoPE, more would change the answers to short prompts",
             ),
             (
+                _LONGEST_WITH_FEW_GRAPHS * self._modest.few_buckets,
+                "only a few graphs fit, and they pad every prompt to the whole length",
+            ),
+            (
                 self._modest.max_len * self._is_tuned(spec),
                 "your buckets or overrides may not suit more",
             ),
@@ -97,7 +102,8 @@ class Growth:
     def _forms(self, spec: Spec) -> list[Spec]:
         """Returns the Spec with each kind of cache that is safe at its length."""
         slots = cache.with_default_slots(spec, self._user_args).slots
-        spec = replace(spec, slots=min(slots, self._modest.slots))
+        slots, fallbacks = min(slots, self._modest.slots), self._modest.fallbacks & {FEW_BUCKETS}
+        spec = replace(spec, slots=slots).after(*fallbacks)
         if objection := framework.why_unsupported(spec):
             raise DoesNotFitError(f"{spec.framework} cannot run more: {objection}")
         try:

@@ -14,6 +14,7 @@ from vllm_neuron import frameworks
 from vllm_neuron.compat import versions
 from vllm_neuron.device.spec import Spec
 from vllm_neuron.errors import DoesNotFitError, Refusals, UnsupportedError
+from vllm_neuron.model.architecture import is_recurrent
 from vllm_neuron.model.weights import formats
 from vllm_neuron.settings import (
     aws_plugin,
@@ -151,6 +152,13 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
                 "The model's generation config suppresses some tokens, which graphs that return no "
                 "logits cannot do. Compile with VLLM_NEURON_SAMPLING=exact, or pass "
                 "--generation-config vllm to allow those tokens."
+            )
+        wants_prefixes = user_args.get("enable_prefix_caching") and prebuilt.CACHE not in user_args
+        if wants_prefixes and not spec.snapshots and is_recurrent(spec.model):
+            refusals.add(
+                "--enable-prefix-caching cannot be honoured: no snapshot of the recurrent layers "
+                "fits beside the cache. Remove the flag, or leave more memory with a lower "
+                "--max-model-len or a higher --tensor-parallel-size."
             )
         chosen = prebuilt.as_chosen(user_args)
         refusals.attempt(cache_groups.require_possible, spec, user_args)
