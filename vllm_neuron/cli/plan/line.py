@@ -23,7 +23,7 @@ from vllm_neuron.patches import spellings
 from vllm_neuron.settings.flag_names import flag_of
 
 FIELDS = {each.name: each for each in dataclasses.fields(arg_utils.AsyncEngineArgs)}
-_SHORT = dict(
+_ALIASES = dict(
     each.split("=")
     for each in """
     api_server_count=-asc attention_config=-ac compilation_config=-cc data_parallel_address=-dpa
@@ -33,6 +33,7 @@ _SHORT = dict(
     decode_context_parallel_size=-dcp diffusion_config=-dc enable_expert_parallel=-ep nnodes=-n
     node_rank=-r pipeline_parallel_size=-pp prefill_context_parallel_size=-pcp quantization=-q
     speculative_config=-sc tensor_parallel_size=-tp
+    gpu_memory_utilization=--device-memory-utilization
     """.split()
 )
 _POSITIVE = """
@@ -86,7 +87,7 @@ class _Parser(versions.argument_parser()):  # type: ignore[misc]
         super().__init__(add_help=False)
         self.add_argument("serve")
         for name, each in FIELDS.items():
-            self.add_argument(flag_of(name), *_SHORT.get(name, "").split(), **_options(each))
+            self.add_argument(flag_of(name), *_ALIASES.get(name, "").split(), **_options(each))
         spellings.accept_flags(self)
 
     def parse_known_args(self, words: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
@@ -133,11 +134,11 @@ def _options(engine_field: dataclasses.Field[Any]) -> dict[str, Any]:
 def _server_flags(words: list[str]) -> dict[str, Any]:
     """Returns each flag's values as they were typed, or True for a flag that has none."""
     flags: dict[str, list[str]] = {}
-    long_names = {short: name for name, short in _SHORT.items()}
+    names = {alias: name for name, alias in _ALIASES.items()}
     for word in words:
         head, equals, text = word.partition("=")
         if word.startswith("-"):
-            name = long_names.get(head) or head.removeprefix("--").replace("-", "_")
+            name = names.get(head) or head.removeprefix("--").replace("-", "_")
             alike = difflib.get_close_matches(name.removeprefix("no_"), FIELDS, 1, _ALIKE)
             if alike or name.startswith("_"):
                 hint = "".join(f" Did you mean {flag_of(each)}?" for each in alike)
