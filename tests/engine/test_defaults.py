@@ -70,6 +70,7 @@ def test_the_compilers_limit_cuts_the_length_on_the_framework_that_was_named(res
     assert MOST_INSTRUCTIONS / 2 < most_instructions(spec) <= MOST_INSTRUCTIONS
 
 
+@pytest.mark.skipif(sdk.IS_V0, reason="it has no --kv-cache-memory-bytes")
 def test_a_slot_cache_keeps_its_slots(resolved):
     room = 8 * 21000 * 4 * 2 * 128 * 2  # For 8 sequences, in 4 layers with one head on a core.
     flags = {"enable_prefix_caching": False, "kv_cache_memory_bytes": room}

@@ -12,7 +12,7 @@ from vllm_neuron.compat import versions
 from vllm_neuron.patches.wrapping import around, needed_by
 from vllm_neuron.settings.resolve import CUT_KEY
 
-_ABOUT_LENGTH = re.compile(r"maximum (context|model) length|max_model_len|model's maximum")
+_ABOUT_LENGTH = re.compile(r"(context|model) length|max_model_len")
 
 
 @needed_by("0.9.2", "0.13.0", "0.16.0", "0.24.0", "0.35.0")

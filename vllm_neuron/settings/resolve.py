@@ -129,7 +129,7 @@ def resolve(config: Any, user_args: Mapping[str, Any]) -> None:
     names.
     """
     with Refusals() as refusals:
-        spec, longest = _as_asked(config, user_args, refusals)
+        spec, longest = as_asked(config, user_args, refusals)
         names = framework.candidates(user_args.get("model_impl"))
         # NNsight makes this configuration with one core, however many the engine will have, so
         # the model must not be sized for it.
@@ -203,7 +203,7 @@ def _sized(
         raise DoesNotFitError(sizing.with_degree_that_fits(error, wanted, size)) from error
 
 
-def _as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> tuple[Spec, int]:
+def as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> tuple[Spec, int]:
     """Returns the Spec before it has a framework or is sized, and the model's own longest length.
 
     A feature that is refused is left out, so that the checks of the others can go on.

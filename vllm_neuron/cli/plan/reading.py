@@ -93,7 +93,7 @@ def read(line: Line) -> Wanted:
         flags["dtype"] = args.dtype = _DTYPES.get(dtype, dtype)
         modalities, why_not = media.served(checkpoint, args, flags)
         config = _vllm_config(args, checkpoint, modalities)
-        spec, longest = resolve._as_asked(config, flags, refusals)
+        spec, longest = resolve.as_asked(config, flags, refusals)
         spec = offload.read(pipeline.with_stages(spec, pipeline.count(flags)), config)
         spec = speculation.read(spec, config, flags)
         names = framework.candidates(flags.get("model_impl"))
