@@ -250,7 +250,8 @@ def test_each_flag_of_vllm_serve_is_read_as_vllm_reads_it(monkeypatch, tmp_path)
             is_engines = action.dest in line.FIELDS or name in line.FIELDS
             assert not others and (name == action.dest or not is_engines), flag
             if name in line.FIELDS and action.type in (int, float):
-                assert read == action.type(*value), flag
+                number = action.type(*value)
+                assert read == ([number] if action.nargs in ("+", "*") else number), flag
             elif name in line.FIELDS and isinstance(action, argparse.BooleanOptionalAction):
                 action(None, theirs := argparse.Namespace(), [], flag)
                 assert read == getattr(theirs, name), flag

@@ -124,7 +124,7 @@ def _options(engine_field: dataclasses.Field[Any]) -> dict[str, Any]:
     options: dict[str, Any] = {"type": value}
     if typing.get_origin(engine_field.type) is typing.Literal:
         options["choices"] = typing.get_args(engine_field.type)
-    if "list" in kinds and "dict" not in kinds:
+    if kinds & {"list", "set", "tuple"} and "dict" not in kinds:
         options["nargs"] = "+"
     elif engine_field.name == "hf_token":
         options |= {"nargs": "?", "const": True}
