@@ -644,3 +644,9 @@ def test_it_says_which_column_it_read_and_what_it_skipped(run, llama_8b):
     }
     assert "Rows read from the column Input Tokens: 2. Skipped: 4." in plan["text"]
     assert "2 no length (first on line 4)" in plan["text"]
+
+
+def test_the_compile_line_has_the_adapters_that_decide_the_tables(run, llama_8b):
+    flags = "--max-model-len 256 --enable-lora --lora-modules a=/absent".split()
+    text = run("plan", llama_8b, "--instance", "inf2.xlarge", *flags)["text"]
+    assert re.search(r"vllm-neuron compile .*--lora-modules a=/absent", text)

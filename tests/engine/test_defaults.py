@@ -101,12 +101,25 @@ def test_without_prefix_caching_pages_replace_only_slots_that_do_not_fit(resolve
             (8192, 32),
             "--max-num-batched-tokens",
         ),
+        (
+            {"env": {"VLLM_NEURON_OVERRIDES": '{"compilation_worker_count": 1}'}},
+            (LONGEST, 32),
+            None,
+        ),
         ({"env": {"NEURON_TOKEN_GEN_BUCKETS": "512,1024"}}, (4096, 8), "your buckets"),
     ],
 )
 def test_defaults_give_way_to_flags(resolved, flags, expected, cause):
     spec, cut = resolved(**flags)
     assert sizes(spec) == expected and (cause in cut if cause else not cut)
+
+
+@needs_v1
+def test_a_library_keeps_room_for_its_slot_cache(resolved):
+    room = 16 * 9000 * 4 * 2 * 128 * 2
+    spec, cut = resolved(names=[NXDI], max_num_seqs=16, kv_cache_memory_bytes=room)
+    assert spec.paging and spec.max_len == 8192 and "no room to fall back" in cut
+    assert resolved(names=[NXDI], max_num_batched_tokens=4096)[0].max_len == 4096
 
 
 def test_the_length_gives_way_to_a_framework_that_cannot_run_it(resolved):

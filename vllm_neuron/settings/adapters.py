@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from vllm_neuron.device.spec import Spec
@@ -29,9 +28,15 @@ def target_modules(spec: Spec, user_args: Mapping[str, Any]) -> list[str] | None
     """
     kinds = {kind for flag, asked in _ASKED_BY.items() if user_args.get(flag) for kind in asked}
     for name, path in {**user_args.get("lora_modules", {}), **spec.preloaded_adapters}.items():
-        with suppress(AdapterError):  # It is raised again when the adapter is loaded.
+        try:
             layers = peft.adaptable(spec.model, None)
             kinds |= peft.lacking_kinds(adapter_folder(name, path, spec), layers)
+        except AdapterError as error:  # A machine that only compiles need not have the adapters.
+            logger.warning(
+                "%s The graphs get no further tables for it. If it changes the embedding, the head "
+                "or experts, name those in --lora-target-modules.",
+                error,
+            )
     if not kinds:
         return None
     logger.info("LoRA gets tables for %s, beside the projections.", ", ".join(sorted(kinds)))

@@ -7,7 +7,8 @@ size that we choose must keep a margin that the user's own sizes need not.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,9 @@ from vllm_neuron.frameworks.compiler.jobs import WORKER_COUNT
 from vllm_neuron.frameworks.memory.footprint import Footprint, most_instructions
 from vllm_neuron.frameworks.memory.loaded_graphs import MOST_INSTRUCTIONS
 from vllm_neuron.frameworks.registry import STATIC
+from vllm_neuron.frameworks.static.graph.attention.choice import DENSE_ATTENTION
 from vllm_neuron.model import fixed_rope
+from vllm_neuron.model.layers import configured_locality
 from vllm_neuron.settings import cache, framework, memory_budget, paging, speculation, step_tokens
 from vllm_neuron.settings.flag_names import flag_of
 
@@ -27,6 +30,7 @@ from vllm_neuron.settings.flag_names import flag_of
 _BATCHES = 32, 16
 _HOST_SHARE = 0.5  # In CPU mode the memory is not ours alone.
 _LONGEST_WITH_FEW_GRAPHS = 32768
+_FOR_ANY_SIZE = {WORKER_COUNT, "lora_ckpt_json", "lora_modules", "skip_warmup", "target_modules"}
 NO_MEMORY = "more would not fit in memory"
 
 
@@ -75,8 +79,13 @@ class Growth:
 
     def _ceiling(self, spec: Spec, limit: int) -> tuple[int, str | None]:
         """Returns ``limit``, or a lower one that no amount of memory would raise, and its cause."""
+        has_no_window = self._user_args.get("disable_sliding_window")
         ceilings: list[tuple[int | None, str | None]] = [
             (limit, None),
+            (
+                configured_locality(spec.model, limit).window if has_no_window else None,
+                "--disable-sliding-window allows no more",
+            ),
             (
                 fixed_rope.base_length(spec.model.config, "longrope"),
                 "with LongRoPE, more would change the answers to short prompts",
@@ -94,7 +103,7 @@ class Growth:
 
     def _is_tuned(self, spec: Spec) -> bool:
         """Whether the user has settings that were written for particular sizes."""
-        overrides = set(self._user_args["override_neuron_config"]) - {WORKER_COUNT}
+        overrides = set(self._user_args["override_neuron_config"]) - _FOR_ANY_SIZE
         return bool(
             overrides or spec.prefill_buckets or spec.decode_buckets or self._modest.adopted
         )
@@ -123,7 +132,7 @@ class Growth:
         """Says what is wrong with a sized Spec that fits, or returns None."""
         modest, user_args = self._modest, self._user_args
         for name in "max_num_batched_tokens", "max_num_scheduled_tokens":
-            if user_args.get(name, float("inf")) < step_tokens.fewest(spec, user_args):
+            if user_args.get(name, math.inf) < step_tokens.fewest(spec, user_args):
                 return f"{flag_of(name)} allows no more"
         if not spec.cpu and most_instructions(spec) > MOST_INSTRUCTIONS:
             return "longer graphs may exceed the compiler's limit"
@@ -135,7 +144,31 @@ class Growth:
         has_room = paging.is_safe(spec, user_args, holds_batch=is_batch)
         if is_plainer or not has_room or (is_batch and _reads_empty_slots(spec)):
             return NO_MEMORY
+        if not (is_batch or all(map(self._stays_open, self._fallbacks(spec)))):
+            return "more would leave no room to fall back if the compiler fails"
         return None
+
+    def _fallbacks(self, spec: Spec) -> Iterator[Spec]:
+        """Yields the builds that the Spec may fall back to, and that need more memory than it."""
+        if paging.is_divided(spec):
+            yield spec.after(DENSE_ATTENTION)
+        if spec.framework != self._modest.framework:
+            yield replace(self._modest, max_len=spec.max_len)
+        elif spec.paging and spec.framework != STATIC:
+            yield replace(spec, paging=None)
+
+    def _stays_open(self, fallback: Spec) -> bool:
+        """Whether this fallback is possible, or was not at the modest length either."""
+        user_args = self._user_args
+        least = replace(fallback, slots=user_args.get("max_num_seqs", 1)).after(FEW_BUCKETS)
+
+        def is_possible(spec: Spec) -> bool:
+            if spec.paging or user_args.get("max_num_batched_tokens", math.inf) >= spec.max_len:
+                with suppress(UnsupportedError):
+                    return bool(cache.fitting([spec], user_args))
+            return False
+
+        return is_possible(least) or not is_possible(replace(least, max_len=self._modest.max_len))
 
 
 def _reads_empty_slots(spec: Spec) -> bool:

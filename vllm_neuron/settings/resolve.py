@@ -219,7 +219,8 @@ def as_asked(config: Any, user_args: Mapping[str, Any], refusals: Refusals) -> t
     checkpoint = replace(checkpoint, is_random=user_args.get("load_format") == "dummy")
     longest = pooling.longest(checkpoint, model.max_model_len)
     if "max_model_len" not in user_args and not checkpoint.task.generates:
-        longest = min(longest, sentence_modules.longest_text(model) or longest)
+        saved = sentence_modules.longest_text(model) or longest
+        longest = min(longest, max([saved, *(environment.PREFILL_BUCKETS.get() or ())]))
     max_len, slots = sizing.first_sizes(user_args, longest)
     spec = Spec(
         framework="",

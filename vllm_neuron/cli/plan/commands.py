@@ -33,7 +33,10 @@ def serve(line: Line, option: Option) -> list[str]:
 
 def compile_(line: Line, option: Option) -> str:
     """Returns the command that builds the graphs of all stages, which all replicas share."""
-    return _text(line.variables, "vllm-neuron compile", line.model, _engine_flags(line, option))
+    flags = _engine_flags(line, option)
+    if adapters := line.server_flags.get("lora_modules"):  # They decide which layers get tables.
+        flags["lora_modules"] = adapters
+    return _text(line.variables, "vllm-neuron compile", line.model, flags)
 
 
 def server_flags(line: Line, option: Option) -> dict[str, Any]:
