@@ -300,6 +300,9 @@ def test_what_the_page_for_gpu_users_says_of_flags(shell):
     page = (CHECKOUT / "docs/migration.md").read_text()
     ignored = re.findall(r"`(--[\w-]+)`", page.split("### Ignored")[1].split("###")[0])
     values = {
+        "--load-format": ["fastsafetensors"],
+        "--config-format": ["mistral"],
+        "--speculative-config": ["{}"],
         "--compilation-config": ['{"cudagraph_capture_sizes": [1, 2]}'],
         "--swap-space": ["8"],
         "--attention-backend": ["FLASH_ATTN"],

@@ -63,9 +63,9 @@ def test_the_size_from_which_the_host_encodes_images(models):
 
 
 def test_a_scheduler_of_the_users_own_keeps_its_warning(llama, caplog):
-    scheduler = configure(llama, scheduler_cls="queue.Queue").scheduler_config
+    scheduler = configure(llama, scheduler_cls="queue.LifoQueue").scheduler_config
     with mock.patch.object(
         logging.getLogger("vllm.config.scheduler"), "handlers", [caplog.handler]
     ):
         scheduler.get_scheduler_cls()
-    assert "Using custom scheduler class queue.Queue" in caplog.text
+    assert "Using custom scheduler class queue.LifoQueue" in caplog.text

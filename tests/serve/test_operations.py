@@ -78,9 +78,11 @@ def server(llama, folder):
 
 
 def test_one_block_of_the_log_says_what_was_chosen_and_why(server):
-    block = "\n".join(server.log.partition("] Loaded /")[2].splitlines()[1:8])
+    block = "\n".join(server.log.partition("] Loaded /")[2].splitlines()[1:9])
     rows = dict(re.findall(r"  (\w+): +(.*)", block))
-    assert list(rows) == "framework cores cache length sequences sampler graphs".split(), block
+    assert list(rows) == "model framework cores cache length sequences sampler graphs".split(), (
+        block
+    )
     assert rows["length"] == f"{LENGTH} tokens (as you set)"
     assert rows["sequences"] == "2 at once (as you set)"
     assert "float32 weights (" in rows["framework"] and rows["cache"].endswith(")")

@@ -1,4 +1,7 @@
-"""The real Whisper over HTTP, on real speech, as static graphs in the child."""
+"""The real Whisper on real speech, as static graphs in the child.
+
+The client calls "/v1/audio/transcriptions" and "/v1/audio/translations".
+"""
 
 import io
 from concurrent.futures import ThreadPoolExecutor

@@ -30,7 +30,8 @@ def picture(height, width):
         ("gemma4", {}),
         ("gemma4", {"max_soft_tokens": 140}),
         ("llama4", {}),
-        ("llama4", {"max_patches": 4, "resize_to_max_canvas": True}),
+        # transformers 4's own processor fails with the second option.
+        ("llama4", {"max_patches": 4, "resize_to_max_canvas": sdk.IN_CHILD}),
         ("mistral3", {}),
         ("mistral3", {"size": {"longest_edge": 40}}),
         ("qwen2_5_vl", {}),
