@@ -243,6 +243,7 @@ def test_adapters_from_the_override_keys(llama, adapters, tmp_path):
 def test_an_adapter_that_is_named_at_start_gets_its_tables(llama, adapters):
     """NxDI has none for the embedding and the head, so static graphs take its place."""
     only_on(NXDI, "neuron")
+    sdk.require_model_builder(in_process=False)
     ends = llama.with_adapter("ends", 4, r=2, target_modules=["embed_tokens", "lm_head"])
 
     def spec_for(*words):
