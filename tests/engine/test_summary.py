@@ -62,10 +62,8 @@ def test_the_size_from_which_the_host_encodes_images(models):
         assert rows(text, "media")[0].endswith(ending)
 
 
-def test_a_scheduler_of_the_users_own_keeps_its_warning(llama, caplog):
+def test_a_scheduler_of_the_users_own_keeps_its_warning(llama, log):
     scheduler = configure(llama, scheduler_cls="queue.LifoQueue").scheduler_config
-    with mock.patch.object(
-        logging.getLogger("vllm.config.scheduler"), "handlers", [caplog.handler]
-    ):
+    with mock.patch.object(logging.getLogger("vllm.config.scheduler"), "handlers", [log.handler]):
         scheduler.get_scheduler_cls()
-    assert "Using custom scheduler class queue.LifoQueue" in caplog.text
+    assert "Using custom scheduler class queue.LifoQueue" in log.text
