@@ -72,24 +72,26 @@ def resize(spec: Spec, user_args: Mapping[str, Any]) -> Spec:
     return _best_that_fits([spec], user_args, keeps_graphs=False)
 
 
-def _best_that_fits(forms: list[Spec], user_args: Mapping[str, Any], keeps_graphs: bool) -> Spec:
-    attempts = [_Attempt(each, user_args) for each in forms]
-    fitting, length = [each.spec for each in attempts if each.fits], forms[0].max_len
+def _best_that_fits(
+    candidates: list[Spec], user_args: Mapping[str, Any], keeps_graphs: bool
+) -> Spec:
+    attempts = [_Attempt(each, user_args) for each in candidates]
+    sized, length = [each.spec for each in attempts if each.fits], candidates[0].max_len
     may_help = not keeps_graphs and any(each.memory.holds_weights for each in attempts)
     # At the usual length few graphs cost little, so they go before that length does.
-    if may_help and all(each.max_len < length for each in fitting):
-        tries = (_Attempt(each.after(FEW_BUCKETS), user_args) for each in forms)
+    if may_help and all(each.max_len < length for each in sized):
+        tries = (_Attempt(each.after(FEW_BUCKETS), user_args) for each in candidates)
         fewer = [each.spec for each in tries if each.fits]
-        if fewer := [each for each in fewer if each.max_len == length or not fitting]:
+        if fewer := [each for each in fewer if each.max_len == length or not sized]:
             logger.warning(
                 "As few graphs as possible are loaded, so short sequences are padded much more. "
                 "With the usual graphs it would not fit. %s",
-                "" if fitting else attempts[-1].refusal(),
+                "" if sized else attempts[-1].refusal(),
             )
-            fitting = fewer
-    if not fitting:
+            sized = fewer
+    if not sized:
         raise attempts[-1].refusal()
-    return best(fitting, user_args)
+    return best(sized, user_args)
 
 
 class _Attempt:

@@ -35,7 +35,7 @@ from vllm_neuron.device.spec import (
 from vllm_neuron.errors import UnsupportedError
 from vllm_neuron.frameworks.memory.footprint import Footprint
 from vllm_neuron.frameworks.protocol import OwnFallback
-from vllm_neuron.frameworks.runtime.bucket_choice import Bucket
+from vllm_neuron.frameworks.static.graph import encoder
 from vllm_neuron.settings import cache, environment, framework, paging, shrinking
 from vllm_neuron.settings.flag_names import flag_of
 
@@ -220,13 +220,11 @@ class FallbackChain:
 
     def _steps_after(self, spec: Spec, failure: Failure) -> list[str]:
         """Returns the steps that may avoid this failure, in the order to try them."""
+        known = failure.known
         if failure.part == Part.TOWER.name:  # No other step changes the tower.
-            is_too_large = bool(failure.known and failure.known.is_too_large)
-            may_shrink = is_too_large and _tower_graphs(spec.after(SMALLER_TOWER)) != _tower_graphs(
-                spec
-            )
+            may_shrink = known and known.is_too_large and _has_large_tower_graphs(spec)
             return [SMALLER_TOWER if may_shrink else HOST_TOWER]
-        steps, known = usual_steps(spec), failure.known
+        steps = usual_steps(spec)
         # If only the fused graph failed, the other parts have compiled.
         first = [SEPARATE_DRAFT] * (failure.part == Part.FUSED.name and SEPARATE_DRAFT in steps)
         own = [
@@ -417,9 +415,9 @@ def _declared(spec: Spec) -> dict[str, OwnFallback]:
     return {each.step: each for each in frameworks.get(spec.framework).own_fallbacks}
 
 
-def _tower_graphs(spec: Spec) -> list[Bucket]:
-    part = spec.parts()[Part.TOWER]
-    return frameworks.get(part.framework).memory_estimate(part.model, part).graphs(part)
+def _has_large_tower_graphs(spec: Spec) -> bool:
+    tower = spec.parts()[Part.TOWER]
+    return encoder.graphs(tower.after(SMALLER_TOWER)) != encoder.graphs(tower)
 
 
 def _decoders(spec: Spec) -> list[GraphSpec]:

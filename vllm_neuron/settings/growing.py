@@ -28,7 +28,7 @@ from vllm_neuron.settings.flag_names import flag_of
 
 # Larger batches come first. Beyond these the host limits a step (docs/performance.md).
 _BATCHES = 32, 16
-_HOST_SHARE = 0.5  # In CPU mode the memory is not ours alone.
+_CPU_MODE_SHARE = 0.5  # In CPU mode the memory is not ours alone.
 _LONGEST_WITH_FEW_GRAPHS = 32768
 _FOR_ANY_SIZE = {WORKER_COUNT, "lora_ckpt_json", "lora_modules", "skip_warmup", "target_modules"}
 NO_MEMORY = "more would not fit in memory"
@@ -39,7 +39,7 @@ class Growth:
 
     def __init__(self, modest: Spec, user_args: Mapping[str, Any], paged_by_default: bool) -> None:
         self._modest, self._paged_by_default = modest, paged_by_default
-        share = {"gpu_memory_utilization": _HOST_SHARE} if modest.cpu else {}
+        share = {"gpu_memory_utilization": _CPU_MODE_SHARE} if modest.cpu else {}
         self._user_args: Mapping[str, Any] = {**share, **user_args}
 
     def longest(self, rivals: list[Spec], limit: int) -> tuple[int, str | None]:
@@ -70,10 +70,12 @@ class Growth:
     def with_largest_batch(self, spec: Spec) -> Spec:
         """Returns the sized Spec with as many slots as its cache holds at the usual length."""
         is_open = spec.task.generates and not spec.cpu and "max_num_seqs" not in self._user_args
-        for slots in _BATCHES if is_open and not self._is_tuned(spec) else ():
+        if not is_open or self._is_tuned(spec):
+            return spec
+        for slots in (each for each in _BATCHES if each > spec.slots):
             with suppress(UnsupportedError):  # A number of blocks may fix the slots.
                 larger = cache.fitting([replace(spec, slots=slots)], self._user_args)
-                if slots > spec.slots and larger and not self._obstacle(larger[0], is_batch=True):
+                if larger and not self._obstacle(larger[0], is_batch=True):
                     return larger[0]
         return spec
 

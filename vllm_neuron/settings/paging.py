@@ -69,8 +69,10 @@ def is_safe(spec: Spec, user_args: Mapping[str, Any], holds_batch: bool) -> bool
     :func:`with_room`, beside as few graphs as a fallback could load.
     """
     if spec.paging:
-        blocks = _with_usual_ones(1, spec, user_args)
-        least = with_blocks(spec, blocks) if holds_batch else with_room(spec, user_args)
+        if holds_batch:
+            least = with_blocks(spec, _with_usual_ones(1, spec, user_args))
+        else:
+            least = with_room(spec, user_args)
         if least.num_blocks > spec.num_blocks:
             return False
         spec = least

@@ -57,9 +57,7 @@ class Option:
     has_few_buckets: bool = False  # Whether it fits only with as few graphs as possible.
     spare_bytes_per_core: int = 0  # What the tensors and the graphs leave of a core.
     is_tight: bool = False
-    has_large_graphs: bool = (
-        False  # Whether one may have more instructions than the compiler takes.
-    )
+    has_large_graphs: bool = False  # Whether one may exceed the compiler's limit on instructions.
     pipeline_parallel_size: int = 1
     layers_by_stage: list[int] = field(default_factory=list)
     hosts: int = 1
